@@ -1,0 +1,89 @@
+/* Errors, options and the workspace: what every other part of moekit shares.
+ *
+ * Structs that begin with `size` may grow in later releases. Start from their moekit_default_*()
+ * call, which fills in the size that your program was compiled with. */
+#ifndef MOEKIT_BASE_H
+#define MOEKIT_BASE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MOEKIT_API __attribute__((visibility("default")))
+
+/* The body of a moekit_default_*() call: zero is the default of every field. */
+#define MOEKIT_RETURN_DEFAULTS(type)                                                               \
+    type defaults;                                                                                 \
+    memset(&defaults, 0, sizeof defaults);                                                         \
+    defaults.size = sizeof defaults;                                                               \
+    return defaults
+
+typedef enum moekit_status {
+    MOEKIT_OK = 0,
+    MOEKIT_ERR_ARGUMENT = 1,    /* the call itself is wrong */
+    MOEKIT_ERR_IO = 2,          /* the system could not open, read or write a file */
+    MOEKIT_ERR_FORMAT = 3,      /* a file is damaged or contradicts itself */
+    MOEKIT_ERR_UNSUPPORTED = 4, /* a model, format or option that moekit does not know */
+    MOEKIT_ERR_LIMIT = 5,       /* input past a stated limit */
+    MOEKIT_ERR_MEMORY = 6,
+} moekit_status;
+
+/* Written only when a call fails, and always optional. The message is one line of printable UTF-8.
+ */
+typedef struct moekit_error {
+    moekit_status status;
+    char message[1020];
+} moekit_error;
+
+#define MOEKIT_MAX_DIMENSION 1048576 /* rows or columns of one matrix */
+#define MOEKIT_MAX_EXPERTS 65536
+#define MOEKIT_MAX_SLOTS 1024 /* experts a token */
+#define MOEKIT_MAX_THREADS 1024
+
+typedef enum moekit_precision {
+    MOEKIT_PRECISION_FAST = 0,      /* int8 activations, in blocks of 32, against integer weights */
+    MOEKIT_PRECISION_F32 = 1,       /* f32 activations on vector kernels */
+    MOEKIT_PRECISION_BF16 = 2,      /* f32 sums with DeepSeek's bf16 rounding points */
+    MOEKIT_PRECISION_REFERENCE = 3, /* scalar loops in double: slow, and the definition */
+} moekit_precision;
+
+typedef enum moekit_quantize {
+    MOEKIT_QUANTIZE_NONE = 0,
+    MOEKIT_QUANTIZE_INT8 = 1,
+    MOEKIT_QUANTIZE_INT4 = 2,
+} moekit_quantize;
+
+typedef struct moekit_options {
+    size_t size;
+    moekit_precision precision;
+    moekit_quantize quantize; /* narrows experts' wider weights as they load; never a router */
+    int64_t threads;          /* 0: one for each CPU that the process may use */
+    const char *isa;          /* a name from moekit_isa_name(), or NULL for the fastest */
+} moekit_options;
+
+static inline moekit_options moekit_default_options(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_options);
+}
+
+MOEKIT_API const char *moekit_version(void);
+
+/* The instruction sets that this machine can run, slowest first; NULL past the last. */
+MOEKIT_API const char *moekit_isa_name(int64_t index);
+
+/* Scratch memory for one call at a time. One workspace serves any number of layers. It grows to a
+ * bound that does not depend on the number of tokens, and calls then allocate nothing. */
+typedef struct moekit_workspace moekit_workspace;
+
+MOEKIT_API moekit_status moekit_workspace_create(moekit_workspace **workspace, moekit_error *error);
+MOEKIT_API int64_t moekit_workspace_bytes(const moekit_workspace *workspace);
+MOEKIT_API void moekit_workspace_free(moekit_workspace *workspace);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

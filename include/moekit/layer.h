@@ -1,0 +1,121 @@
+/* An MoE layer: how to describe one over your own memory, and how to run it.
+ * Activations are dense f32 arrays, one row a token. */
+#ifndef MOEKIT_LAYER_H
+#define MOEKIT_LAYER_H
+
+#include <moekit/matrix.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum moekit_score {
+    MOEKIT_SCORE_SOFTMAX = 0, /* over all experts */
+    MOEKIT_SCORE_SIGMOID = 1,
+    MOEKIT_SCORE_SQRT_SOFTPLUS = 2,
+    MOEKIT_SCORE_WINNERS_SOFTMAX = 3, /* logits rank; a softmax over the winners weighs */
+} moekit_score;
+
+typedef enum moekit_group_rank {
+    MOEKIT_GROUP_BEST_TWO = 0, /* a group is worth the sum of its two best ranks */
+    MOEKIT_GROUP_BEST = 1,
+} moekit_group_rank;
+
+/* How logits become experts and weights. */
+typedef struct moekit_routing {
+    size_t size;
+    int64_t experts;
+    int64_t slots; /* experts a token */
+    moekit_score score;
+    moekit_group_rank group_rank;
+    int64_t groups, groups_used;  /* only the best groups' experts can win; 0: no groups */
+    float temperature;            /* divides the logits; 0 means 1 */
+    float scale;                  /* multiplies the weights last; 0 means 1 */
+    bool renormalize;             /* divide the winners' scores by their sum */
+    const float *correction_bias; /* [experts] or NULL: added to the scores for ranking only */
+    const int32_t *token_experts; /* [vocabulary, slots] or NULL: the token id picks the experts */
+    int64_t vocabulary;
+} moekit_routing;
+
+static inline moekit_routing moekit_default_routing(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_routing);
+}
+
+/* With a limit L, first gate = min(gate, L) and up = clamp(up, -L, L). */
+typedef enum moekit_activation {
+    MOEKIT_SWIGLU = 0,       /* silu(gate) * up */
+    MOEKIT_GPT_OSS_GLU = 1,  /* gate * sigmoid(1.702 gate) * (up + 1) */
+    MOEKIT_RELU_SQUARED = 2, /* max(up, 0)^2; there is no gate matrix */
+} moekit_activation;
+
+/* Sizes follow from the matrices. Formats may differ from one matrix to the next. */
+typedef struct moekit_layer_spec {
+    size_t size;
+    const moekit_routing *routing;
+    const moekit_matrix *router;           /* [experts, hidden]; NULL if you route yourself */
+    const moekit_matrix *gate, *up, *down; /* arrays, one matrix an expert */
+    const moekit_matrix *shared_gate, *shared_up, *shared_down; /* the shared expert, or NULL */
+    const moekit_matrix
+        *shared_router;        /* [1, hidden] or NULL: its sigmoid weighs the shared expert */
+    float limit, shared_limit; /* 0: none */
+    moekit_activation activation;
+} moekit_layer_spec;
+
+static inline moekit_layer_spec moekit_default_layer_spec(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_layer_spec);
+}
+
+typedef struct moekit_layer_info {
+    size_t size;
+    int64_t hidden, width;
+    int64_t shared_width; /* 0 without a shared expert */
+    int64_t experts, slots, groups, groups_used;
+    int64_t vocabulary; /* above 0 where token ids pick the experts */
+    moekit_score score;
+    moekit_group_rank group_rank;
+    moekit_activation activation;
+    float temperature, scale, limit, shared_limit;
+    bool renormalize, has_correction_bias, has_shared_router;
+    moekit_format router_format;
+    moekit_format formats[3], shared_formats[3];  /* gate, up, down; the first expert's */
+    int64_t bytes;                                /* of all weights, as the source stores them */
+    int64_t bytes_per_token;                      /* of those that one token uses */
+    int64_t packed_bytes, packed_bytes_per_token; /* the same in memory, once loaded */
+} moekit_layer_info;
+
+static inline moekit_layer_info moekit_default_layer_info(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_layer_info);
+}
+
+/* Any number of threads may use one layer at once, each with a workspace of its own. */
+typedef struct moekit_layer moekit_layer;
+
+/* The structs, the routing tables and both routers are copied. An expert's weights are read and
+ * packed on its first use, so they must stay valid until moekit_layer_load() has succeeded or the
+ * layer is freed. In reference precision all weights must outlive the layer. `options` may be NULL.
+ */
+MOEKIT_API moekit_status moekit_layer_create(const moekit_layer_spec *spec,
+                                             const moekit_options *options, moekit_layer **layer,
+                                             moekit_error *error);
+
+/* Loads every expert now instead of on first use. */
+MOEKIT_API moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error);
+
+MOEKIT_API void moekit_layer_describe(const moekit_layer *layer, moekit_layer_info *info);
+
+/* The layer's own rule and tables, valid while it lives. */
+MOEKIT_API const moekit_routing *moekit_layer_routing(const moekit_layer *layer);
+
+MOEKIT_API void moekit_layer_free(moekit_layer *layer);
+
+/* y = layer(x), both [tokens, hidden]; they may be the same array. `token_ids` is [tokens], and may
+ * be NULL unless token ids pick the experts. A token's result has the same bits whatever the number
+ * of threads and whichever tokens share the call. After a failure y is unspecified. */
+MOEKIT_API moekit_status moekit_forward(const moekit_layer *layer, moekit_workspace *workspace,
+                                        const float *x, const int32_t *token_ids, int64_t tokens,
+                                        float *y, moekit_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

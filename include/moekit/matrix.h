@@ -1,0 +1,113 @@
+/* Weight matrices as checkpoints store them. A matrix is [rows, columns] = [outputs, inputs]. */
+#ifndef MOEKIT_MATRIX_H
+#define MOEKIT_MATRIX_H
+
+#include <moekit/base.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum moekit_format {
+    /* Plain numbers, little-endian. */
+    MOEKIT_F32 = 0,
+    MOEKIT_F16 = 1,
+    MOEKIT_BF16 = 2,
+    MOEKIT_E8M0 = 3, /* scales only */
+    MOEKIT_I32 = 4,  /* indices and zero points only */
+    MOEKIT_I64 = 5,  /* indices only */
+
+    /* GGUF blocks, which hold their own scales. A row is a whole number of blocks. */
+    MOEKIT_Q4_0 = 6,
+    MOEKIT_Q4_1 = 7,
+    MOEKIT_Q5_0 = 8,
+    MOEKIT_Q5_1 = 9,
+    MOEKIT_Q8_0 = 10,
+    MOEKIT_Q2_K = 11,
+    MOEKIT_Q3_K = 12,
+    MOEKIT_Q4_K = 13,
+    MOEKIT_Q5_K = 14,
+    MOEKIT_Q6_K = 15,
+    MOEKIT_IQ4_NL = 16,
+    MOEKIT_IQ4_XS = 17,
+    MOEKIT_MXFP4 = 18,
+    MOEKIT_NVFP4 = 19,
+    MOEKIT_IQ1_S = 20,
+    MOEKIT_IQ1_M = 21,
+    MOEKIT_IQ2_XXS = 22,
+    MOEKIT_IQ2_XS = 23,
+    MOEKIT_IQ2_S = 24,
+    MOEKIT_IQ3_XXS = 25,
+    MOEKIT_IQ3_S = 26,
+
+    /* Codes that need the matrix's `scales`. A row is a bit stream, lowest bits first, that starts
+     * on a byte. Without `offsets`, an n-bit unsigned code stands for code - 2^(n-1). */
+    MOEKIT_FP8_E4M3 = 27, /* also a format of scales */
+    MOEKIT_FP4_E2M1 = 28,
+    MOEKIT_INT8 = 29, /* signed */
+    MOEKIT_UINT2 = 30,
+    MOEKIT_UINT3 = 31,
+    MOEKIT_UINT4 = 32,
+    MOEKIT_UINT5 = 33,
+    MOEKIT_UINT6 = 34,
+    MOEKIT_UINT8 = 35,
+
+    /* 4-bit codes in 32-bit words, with `scales` and zero points. The grid's elements are words. */
+    MOEKIT_GPTQ4 = 36,    /* a word holds 8 columns of a row; zero points are stored less one */
+    MOEKIT_GPTQ4_V2 = 37, /* the same, with zero points as they are */
+    MOEKIT_AWQ4 = 38,     /* a word holds 8 rows of a column, as 0 2 4 6 1 3 5 7; zero points too */
+} moekit_format;
+
+/* A two-dimensional array of any alignment; absent if `data` is NULL. Element (i, j) lies at
+ * data + i * row_stride + j * column_stride, in bytes. A stride of 0 means densely packed, row
+ * after row. GGUF blocks and bit streams take no column stride. */
+typedef struct moekit_grid {
+    const void *data;
+    moekit_format format;
+    int64_t row_stride, column_stride;
+} moekit_grid;
+
+typedef struct moekit_matrix {
+    size_t size;
+    int64_t rows, columns;
+    moekit_grid weights;
+
+    /* One scale (F32, F16, BF16, E8M0 or FP8_E4M3) for each block of group_rows x group_columns
+     * weights; the last blocks may be short. 0 means one row, and all columns. */
+    moekit_grid scales;
+    int64_t group_rows, group_columns;
+
+    /* For unsigned codes, one of two things. In the format of `scales` and of their shape:
+     * weight = code * scale + offset. As I32: zero points as wide as the codes, those of
+     * neighbouring rows sharing a word, and weight = (code - zero point) * scale. */
+    moekit_grid offsets;
+
+    moekit_grid column_groups; /* I32 [1, columns]: each column's group, where they are scattered */
+    moekit_grid factor;        /* one float that multiplies every weight */
+    moekit_grid divisor;       /* one float that divides every weight */
+    moekit_grid bias;          /* floats [1, rows], added to the product */
+} moekit_matrix;
+
+static inline moekit_matrix moekit_default_matrix(void) { MOEKIT_RETURN_DEFAULTS(moekit_matrix); }
+
+/* A densely stored matrix of plain numbers or GGUF blocks. */
+static inline moekit_matrix moekit_dense_matrix(moekit_format format, int64_t rows, int64_t columns,
+                                                const void *data) {
+    moekit_matrix matrix = moekit_default_matrix();
+    matrix.rows = rows;
+    matrix.columns = columns;
+    matrix.weights.data = data;
+    matrix.weights.format = format;
+    return matrix;
+}
+
+/* Such as "Q4_K"; NULL for a value that is no format. */
+MOEKIT_API const char *moekit_format_name(moekit_format format);
+
+/* The bytes of a dense row, without separate scales; -1 if the format cannot hold such a row. */
+MOEKIT_API int64_t moekit_row_bytes(moekit_format format, int64_t columns);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,46 @@
+/* Checkpoints: GGUF and safetensors, whole or in parts. */
+#ifndef MOEKIT_MODEL_H
+#define MOEKIT_MODEL_H
+
+#include <moekit/layer.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Any number of threads may use one model at once. */
+typedef struct moekit_model moekit_model;
+
+/* Reads headers only. `path` is a GGUF file (any part of a split one), a checkpoint folder, or a
+ * safetensors or index file in one. */
+MOEKIT_API moekit_status moekit_model_open(const char *path, moekit_model **model,
+                                           moekit_error *error);
+
+/* Layers that came from the model stay usable: its files close with the last of them. */
+MOEKIT_API void moekit_model_close(moekit_model *model);
+
+/* "gguf" or "safetensors". */
+MOEKIT_API const char *moekit_model_container(const moekit_model *model);
+
+/* The GGUF architecture or the config's model type. */
+MOEKIT_API const char *moekit_model_family(const moekit_model *model);
+
+/* Counts dense layers too. */
+MOEKIT_API int64_t moekit_model_layer_count(const moekit_model *model);
+
+MOEKIT_API bool moekit_model_is_moe_layer(const moekit_model *model, int64_t index);
+
+/* From the headers alone. */
+MOEKIT_API moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t index,
+                                                     moekit_layer_info *info, moekit_error *error);
+
+/* Reads the router now and each expert on its first use. `options` may be NULL.
+ * Free the layer with moekit_layer_free(). */
+MOEKIT_API moekit_status moekit_model_layer(moekit_model *model, int64_t index,
+                                            const moekit_options *options, moekit_layer **layer,
+                                            moekit_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

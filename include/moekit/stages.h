@@ -1,0 +1,82 @@
+/* The steps of moekit_forward(), each callable alone. `ids` and `weights` are [tokens, slots], and
+ * an id of -1 is an empty slot. */
+#ifndef MOEKIT_STAGES_H
+#define MOEKIT_STAGES_H
+
+#include <moekit/layer.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Picks each token's experts, best first, with exact ties to the lower id. */
+MOEKIT_API moekit_status moekit_route(const moekit_layer *layer, moekit_workspace *workspace,
+                                      const float *x, const int32_t *token_ids, int64_t tokens,
+                                      int32_t *ids, float *weights, moekit_error *error);
+
+/* The router's product with its bias, [tokens, experts], before the temperature. */
+MOEKIT_API moekit_status moekit_logits(const moekit_layer *layer, moekit_workspace *workspace,
+                                       const float *x, int64_t tokens, float *logits,
+                                       moekit_error *error);
+
+/* moekit_route() from logits [tokens, experts], with no layer. */
+MOEKIT_API moekit_status moekit_route_logits(const moekit_routing *routing,
+                                             moekit_workspace *workspace, const float *logits,
+                                             const int32_t *token_ids, int64_t tokens, int32_t *ids,
+                                             float *weights, moekit_error *error);
+
+/* Every expert's score, and its rank: the score plus the correction bias. All [tokens, experts]. */
+MOEKIT_API moekit_status moekit_scores(const moekit_routing *routing, const float *logits,
+                                       int64_t tokens, float *scores, float *ranks,
+                                       moekit_error *error);
+
+/* A stable sort of the requests by expert. Request r is slot r % slots of token r / slots.
+ *   offsets   [experts + 1]     expert e owns sorted positions offsets[e] to offsets[e + 1]
+ *   requests  [tokens * slots]  the request at each sorted position, up to offsets[experts]
+ *   positions [tokens * slots]  each request's sorted position, or -1; may be NULL */
+MOEKIT_API moekit_status moekit_sort(const int32_t *ids, int64_t tokens, int64_t slots,
+                                     int64_t experts, int64_t *offsets, int64_t *requests,
+                                     int64_t *positions, moekit_error *error);
+
+typedef enum moekit_experts_part {
+    MOEKIT_ALL_EXPERTS = 0,
+    MOEKIT_ROUTED_EXPERTS = 1,
+    MOEKIT_SHARED_EXPERT = 2, /* `ids`, `weights` and `slots` are not used */
+} moekit_experts_part;
+
+/* Everything after routing, with routing of your own: any number of slots, and an expert may repeat
+ * within a token. x and y may be the same array. */
+MOEKIT_API moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *workspace,
+                                        moekit_experts_part part, const float *x, int64_t tokens,
+                                        const int32_t *ids, const float *weights, int64_t slots,
+                                        float *y, moekit_error *error);
+
+typedef enum moekit_projection {
+    MOEKIT_GATE = 0,
+    MOEKIT_UP = 1,
+    MOEKIT_DOWN = 2
+} moekit_projection;
+
+/* Multiplies rows offsets[e] to offsets[e + 1] of x by that projection of expert e, for every e. */
+MOEKIT_API moekit_status moekit_grouped_product(const moekit_layer *layer,
+                                                moekit_workspace *workspace,
+                                                moekit_projection projection, const float *x,
+                                                const int64_t *offsets, float *y,
+                                                moekit_error *error);
+
+/* The routed experts' activation over `count` values. h may be `gate` or `up`. */
+MOEKIT_API moekit_status moekit_activate(const moekit_layer *layer, const float *gate,
+                                         const float *up, int64_t count, float *h,
+                                         moekit_error *error);
+
+/* y[t] = the sum over slots of weights[t, k] * rows[positions[t, k]], in ascending position.
+ * `rows` is [row_count, width] and y [tokens, width]. */
+MOEKIT_API moekit_status moekit_combine(const float *rows, int64_t row_count, int64_t width,
+                                        const int64_t *positions, const float *weights,
+                                        int64_t tokens, int64_t slots, float *y,
+                                        moekit_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

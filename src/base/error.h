@@ -1,0 +1,40 @@
+#ifndef MK_BASE_ERROR_H
+#define MK_BASE_ERROR_H
+
+#include <inttypes.h>
+#include <moekit/base.h>
+
+#define MK_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+
+/* Text from a file may be passed as it is: control characters and broken UTF-8 become '?'. */
+MK_PRINTF(3) void mk_set_error(moekit_error *error, moekit_status status, const char *format, ...);
+
+/* Puts "<context>: " before the message that is already there. */
+MK_PRINTF(2) void mk_add_context(moekit_error *error, const char *format, ...);
+
+/* A macro, so that static analysis sees which status comes back. */
+#define mk_fail(error, status, ...) (mk_set_error(error, status, __VA_ARGS__), (status))
+
+#define mk_fail_memory(error, what) mk_fail(error, MOEKIT_ERR_MEMORY, "out of memory for %s", what)
+
+#define MK_TRY(call)                                                                               \
+    do {                                                                                           \
+        moekit_status tried_ = (call);                                                             \
+        if (tried_ != MOEKIT_OK) return tried_;                                                    \
+    } while (0)
+
+/* Refuses a NULL argument by name. */
+#define MK_REQUIRE(pointer, error)                                                                 \
+    do {                                                                                           \
+        if (!(pointer)) return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s is NULL", #pointer);        \
+    } while (0)
+
+static inline moekit_status mk_check_range(const char *what, int64_t value, int64_t least,
+                                           int64_t most, moekit_error *error) {
+    if (value >= least && value <= most) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                   "%s is %" PRId64 ", outside the range %" PRId64 " to %" PRId64, what, value,
+                   least, most);
+}
+
+#endif

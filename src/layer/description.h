@@ -1,0 +1,46 @@
+/* What a layer is, with nothing left of the model, file or tensor names that it came from. */
+#ifndef MK_LAYER_DESCRIPTION_H
+#define MK_LAYER_DESCRIPTION_H
+
+#include "store/source.h"
+#include <moekit/stages.h>
+
+enum { MK_PROJECTIONS = 3 };
+
+struct mk_expert_sources {
+    struct mk_source projections[MK_PROJECTIONS]; /* by moekit_projection */
+};
+
+struct mk_description {
+    moekit_routing routing; /* its two tables are the sources below, not its pointers */
+    moekit_activation activation;
+    float limit, shared_limit;
+    struct mk_source router;          /* [experts, hidden] */
+    struct mk_source correction_bias; /* floats [1, experts] */
+    struct mk_source token_experts;   /* I32 or I64 [vocabulary, slots] */
+    struct mk_source shared_router;   /* [1, hidden] */
+    struct mk_expert_sources
+        *experts; /* from calloc: routing.experts of them, then the shared one */
+};
+
+/* Refuses a description that is past a limit or at odds with itself, and fills in the defaults that
+ * zeros stand for. Reads no file. */
+moekit_status mk_description_complete(struct mk_description *description, moekit_error *error);
+
+/* For a completed description. `info` may be of any release's size. */
+void mk_description_summarize(const struct mk_description *description, moekit_quantize quantize,
+                              moekit_layer_info *info);
+
+/* What keeps a description's files open. */
+struct mk_owner {
+    void *object;
+    void (*release)(void *object);
+};
+
+/* Completes the description. Takes over its `experts` and one release of `owner`, on failure too.
+ */
+moekit_status mk_layer_create(struct mk_description *description, struct mk_owner owner,
+                              const moekit_options *options, moekit_layer **layer,
+                              moekit_error *error);
+
+#endif
