@@ -1,0 +1,23 @@
+/* What the readers accept. Each bound is far above any real model, and docs/models.md lists it. */
+#ifndef MK_CHECKPOINT_BOUNDS_H
+#define MK_CHECKPOINT_BOUNDS_H
+
+enum {
+    MK_MAX_HEADER_BYTES = 256 << 20, /* of one GGUF or safetensors file, or of an index */
+    MK_MAX_SHARDS = 4096,
+    MK_MAX_TENSORS = 1 << 21,
+    MK_MAX_NAME_BYTES = 255, /* of a tensor or a GGUF key */
+    MK_MAX_RANK = 16,
+    MK_MAX_LAYERS = 4096,
+    MK_MAX_GGUF_KEYS = 65536,
+    MK_MAX_CONFIG_BYTES = 32 << 20,
+    MK_MAX_NESTING = 32,
+    /* json-c spends some 800 bytes on an empty object, so a text's length alone bounds too little.
+     */
+    MK_MAX_CONFIG_OBJECTS = 1 << 17,
+    MK_MAX_CONFIG_VALUES = 1 << 20,
+    MK_MAX_ENTRY_BYTES =
+        256 << 10, /* of one entry of a header or an index, unless it is a string */
+};
+
+#endif

@@ -1,0 +1,174 @@
+#include "checkpoint/folder.h"
+
+#include "base/numbers.h"
+#include "checkpoint/paths.h"
+#include "checkpoint/safetensors.h"
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+static const char INDEX[] = "model.safetensors.index.json";
+static const char SINGLE_FILE[] = "model.safetensors";
+
+struct listing {
+    const char *folder;
+    json_object *shards; /* file names as keys: a set that keeps its order */
+};
+
+/* A dangling link counts, so that opening it reports the file as missing. */
+static bool holds(const struct listing *listing, const char *name) {
+    struct mk_path path;
+    struct stat facts;
+    return mk_path_format(&path, NULL, "%s%s", listing->folder, name) == MOEKIT_OK &&
+           lstat(path.text, &facts) == 0;
+}
+
+static moekit_status list_shard(struct listing *listing, const char *name, moekit_error *error) {
+    if (mk_json_member(listing->shards, name)) return MOEKIT_OK;
+    if (json_object_object_length(listing->shards) == MK_MAX_SHARDS)
+        return mk_fail(error, MOEKIT_ERR_LIMIT, "%s: more shards than the limit of %d",
+                       listing->folder, MK_MAX_SHARDS);
+    return mk_json_set(listing->shards, name, json_object_new_boolean(true), error);
+}
+
+static bool stays_in_folder(const char *name) {
+    return name[0] && name[0] != '/' && strncmp(name, "../", 3) != 0 && !strstr(name, "/../");
+}
+
+static moekit_status visit_weight(struct mk_json *json, const char *tensor, void *listing,
+                                  moekit_error *error) {
+    json_object *value;
+    MK_TRY(mk_json_value(json, &value, error));
+    const char *name = mk_json_string(value);
+    moekit_status status;
+    if (name && stays_in_folder(name)) status = list_shard(listing, name, error);
+    else
+        status = mk_fail(error, MOEKIT_ERR_FORMAT,
+                         "%s: weight_map puts tensor '%.255s' in '%.255s', which is not the name "
+                         "of a file inside the checkpoint's folder",
+                         json->path, tensor, name ? name : "");
+    json_object_put(value);
+    return status;
+}
+
+static moekit_status visit_index(struct mk_json *json, const char *key, void *listing,
+                                 moekit_error *error) {
+    if (strcmp(key, "weight_map") == 0) return mk_json_members(json, visit_weight, listing, error);
+    json_object *value;
+    MK_TRY(mk_json_value(json, &value, error));
+    json_object_put(value);
+    return MOEKIT_OK;
+}
+
+static moekit_status list_index(struct listing *listing, const char *name, moekit_error *error) {
+    struct mk_path path;
+    struct mk_file file;
+    struct mk_json json;
+    MK_TRY(mk_path_format(&path, error, "%s%s", listing->folder, name));
+    MK_TRY(mk_file_open(&file, path.text, error));
+    moekit_status status = mk_json_open_file(&json, &file, MK_MAX_HEADER_BYTES, error);
+    if (status == MOEKIT_OK) status = mk_json_document(&json, visit_index, listing, error);
+    mk_json_close(&json);
+    mk_file_close(&file);
+    if (status != MOEKIT_OK || json_object_object_length(listing->shards) > 0) return status;
+    return mk_fail(error, MOEKIT_ERR_FORMAT, "%s: the index has no weight_map, or an empty one",
+                   path.text);
+}
+
+/* A numbered name tells of shards that may be missing. Some writers count from 0, and then the
+ * last number may or may not be the count. */
+static moekit_status list_with_siblings(struct listing *listing, const char *name,
+                                        moekit_error *error) {
+    if (mk_json_member(listing->shards, name)) return MOEKIT_OK;
+    MK_TRY(list_shard(listing, name, error));
+    struct mk_shard_name shard;
+    if (!mk_shard_name_parse(name, &shard)) return MOEKIT_OK;
+    for (int number = 1; number < shard.count + (shard.number > 0); number++) {
+        struct mk_path sibling;
+        MK_TRY(mk_shard_sibling(&shard, number, &sibling, error));
+        MK_TRY(list_shard(listing, sibling.text, error));
+    }
+    return MOEKIT_OK;
+}
+
+static moekit_status fail_no_weights(const char *folder, struct dirent *const *entries, int count,
+                                     moekit_error *error) {
+    static const char PICKLE[] = "is a PyTorch pickle, which must be converted first";
+    static const struct {
+        const char *suffix, *advice;
+    } lookalikes[] = {
+        {".gguf", "can be opened by its own path"},
+        {"snapshots", "holds the checkpoints of a Hugging Face cache: name a folder in it"},
+        {".bin", PICKLE},
+        {".pt", PICKLE},
+        {".pth", PICKLE},
+    };
+    for (int64_t kind = 0; kind < MK_COUNT(lookalikes); kind++)
+        for (int i = 0; i < count; i++)
+            if (mk_has_suffix(entries[i]->d_name, lookalikes[kind].suffix))
+                return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
+                               "%s: the folder has no safetensors file; '%s' %s", folder,
+                               entries[i]->d_name, lookalikes[kind].advice);
+    return mk_fail(error, MOEKIT_ERR_IO, "%s: the folder has no safetensors file", folder);
+}
+
+/* macOS leaves a ._NAME beside each file that it copies to another file system. */
+static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
+
+static moekit_status list_all(struct listing *listing, moekit_error *error) {
+    struct dirent **entries;
+    int count = scandir(listing->folder, &entries, is_visible, versionsort);
+    if (count < 0) return mk_fail(error, MOEKIT_ERR_IO, "%s: %s", listing->folder, strerror(errno));
+    moekit_status status = MOEKIT_OK;
+    for (int i = 0; i < count && status == MOEKIT_OK; i++)
+        if (mk_has_suffix(entries[i]->d_name, ".safetensors"))
+            status = list_with_siblings(listing, entries[i]->d_name, error);
+    if (status == MOEKIT_OK && json_object_object_length(listing->shards) == 0)
+        status = fail_no_weights(listing->folder, entries, count, error);
+    for (int i = 0; i < count; i++) free(entries[i]);
+    free(entries);
+    return status;
+}
+
+static moekit_status list_default(struct listing *listing, moekit_error *error) {
+    if (holds(listing, INDEX)) return list_index(listing, INDEX, error);
+    if (holds(listing, SINGLE_FILE)) return list_shard(listing, SINGLE_FILE, error);
+    return list_all(listing, error);
+}
+
+static moekit_status list_shards(struct listing *listing, const char *chosen, moekit_error *error) {
+    if (mk_has_suffix(chosen, ".json") && strcmp(chosen, "config.json") != 0)
+        return list_index(listing, chosen, error);
+    MK_TRY(list_default(listing, error));
+    if (!mk_has_suffix(chosen, ".safetensors") || mk_json_member(listing->shards, chosen))
+        return MOEKIT_OK;
+    /* The user named another set of weights than the folder's own. */
+    json_object_put(listing->shards);
+    listing->shards = json_object_new_object();
+    if (!listing->shards) return mk_fail_memory(error, "a list of shards");
+    return list_with_siblings(listing, chosen, error);
+}
+
+static moekit_status open_listed(struct mk_checkpoint *checkpoint, const struct listing *listing,
+                                 moekit_error *error) {
+    struct mk_path path;
+    MK_TRY(mk_path_format(&path, error, "%sconfig.json", listing->folder));
+    MK_TRY(mk_json_read_config(path.text, &checkpoint->keys, error));
+    json_object_iter shard;
+    json_object_object_foreachC(listing->shards, shard) {
+        MK_TRY(mk_path_format(&path, error, "%s%s", listing->folder, shard.key));
+        MK_TRY(mk_safetensors_add(checkpoint, path.text, error));
+    }
+    return MOEKIT_OK;
+}
+
+moekit_status mk_folder_open(struct mk_checkpoint *checkpoint, const char *folder,
+                             const char *chosen, moekit_error *error) {
+    struct listing listing = {folder, json_object_new_object()};
+    if (!listing.shards) return mk_fail_memory(error, "a list of shards");
+    moekit_status status = list_shards(&listing, chosen, error);
+    if (status == MOEKIT_OK) status = open_listed(checkpoint, &listing, error);
+    json_object_put(listing.shards);
+    return status;
+}

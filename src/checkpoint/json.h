@@ -1,0 +1,64 @@
+/* JSON with bounded memory. Headers and indexes are read one member at a time, since json-c's tree
+ * of a whole one would take over a kilobyte a tensor. */
+#ifndef MK_CHECKPOINT_JSON_H
+#define MK_CHECKPOINT_JSON_H
+
+#include "base/file.h"
+#include <json-c/json.h>
+
+/* A text and a position in it. */
+struct mk_json {
+    const char *path; /* for messages */
+    char *text;       /* with a NUL after its last byte */
+    int64_t bytes, position;
+    json_tokener *tokener;
+};
+
+/* Each of these three needs mk_json_close(), after a failure too. */
+moekit_status mk_json_open_range(struct mk_json *json, const struct mk_file *file, int64_t offset,
+                                 int64_t bytes, moekit_error *error);
+moekit_status mk_json_open_file(struct mk_json *json, const struct mk_file *file,
+                                int64_t most_bytes, moekit_error *error);
+moekit_status mk_json_open_text(struct mk_json *json, const char *path, const char *text,
+                                moekit_error *error);
+void mk_json_close(struct mk_json *json);
+
+/* Must consume the member's value, with mk_json_value() or mk_json_members(). */
+typedef moekit_status mk_json_visitor(struct mk_json *json, const char *key, void *context,
+                                      moekit_error *error);
+
+/* Visits the members of the object at the position. A null has none. */
+moekit_status mk_json_members(struct mk_json *json, mk_json_visitor *visit, void *context,
+                              moekit_error *error);
+
+/* The same for an object that is the whole text. */
+moekit_status mk_json_document(struct mk_json *json, mk_json_visitor *visit, void *context,
+                               moekit_error *error);
+
+/* Parses the value at the position, for the caller to put. JSON's null gives NULL. */
+moekit_status mk_json_value(struct mk_json *json, json_object **value, moekit_error *error);
+
+/* Reads a whole file that holds one object. */
+moekit_status mk_json_read_config(const char *path, json_object **config, moekit_error *error);
+
+/* Takes over `value`, on failure too. NULL counts as a failed allocation. */
+moekit_status mk_json_set(json_object *object, const char *key, json_object *value,
+                          moekit_error *error);
+
+/* NULL unless the value is a string. Unlike json-c's call it never writes to the value. */
+static inline const char *mk_json_string(json_object *value) {
+    return json_object_is_type(value, json_type_string) ? json_object_get_string(value) : NULL;
+}
+
+/* NULL if the member is absent or null, or `object` is no object. */
+static inline json_object *mk_json_member(const json_object *object, const char *key) {
+    return json_object_object_get(object, key);
+}
+
+/* 0 unless the value is an array. */
+static inline int64_t mk_json_length(const json_object *value) {
+    if (!json_object_is_type(value, json_type_array)) return 0;
+    return (int64_t)json_object_array_length(value);
+}
+
+#endif
