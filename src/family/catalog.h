@@ -1,0 +1,51 @@
+/* A checkpoint whose family is known: which layers it has, and where their keys and tensors are. */
+#ifndef MK_FAMILY_CATALOG_H
+#define MK_FAMILY_CATALOG_H
+
+#include "checkpoint/checkpoint.h"
+#include "family/quantization.h"
+#include "layer/description.h"
+
+struct mk_scope;
+struct mk_stack;
+
+/* Constant once it is open. */
+struct mk_catalog {
+    struct mk_checkpoint checkpoint;
+    const struct mk_dialect *dialect;
+    const void *family; /* a row of the dialect's table */
+    const char *family_name;
+    json_object *keys;        /* the language model's */
+    char key_prefix[32];      /* such as "qwen3moe." */
+    const char *layer_prefix; /* such as "model.layers." */
+    int64_t layer_count;
+    struct mk_quantization quantization;
+    bool is_moe[MK_MAX_LAYERS];
+
+    /* Chains through each layer's tensors. A link is an index into the table + 1, or 0. */
+    int32_t first_in_layer[MK_MAX_LAYERS];
+    int32_t *next_in_layer;
+};
+
+/* How one container names things. */
+struct mk_dialect {
+    const char *container;
+    void (*identify)(struct mk_scope *scope, struct mk_catalog *catalog); /* up to `is_moe` */
+    bool (*is_moe)(struct mk_scope *scope);
+    void (*describe)(struct mk_scope *scope, struct mk_description *description);
+    void (*read_matrix)(struct mk_scope *scope, struct mk_stack *stack);
+};
+
+extern const struct mk_dialect mk_gguf_dialect;
+extern const struct mk_dialect mk_hf_dialect;
+
+/* Fills a zeroed catalog, which needs closing after a failure too. */
+moekit_status mk_catalog_open(struct mk_catalog *catalog, const char *path, moekit_error *error);
+
+/* For an MoE layer. The caller frees description->experts, unless this fails. */
+moekit_status mk_catalog_describe(const struct mk_catalog *catalog, int64_t layer,
+                                  struct mk_description *description, moekit_error *error);
+
+void mk_catalog_close(struct mk_catalog *catalog);
+
+#endif

@@ -1,0 +1,269 @@
+#include "family/hf_layouts.h"
+
+#include "base/numbers.h"
+#include "family/hf_families.h"
+
+enum { MX_GROUP = 32, NVFP4_GROUP = 16, DEFAULT_FP8_BLOCK = 128, WORD_BITS = 32 };
+
+#define E8M0_TYPES "F8_E8M0 or U8"
+
+static const struct mk_quantization *settings(const struct mk_reading *r) {
+    return &r->scope->catalog->quantization;
+}
+
+static const struct mk_tensor *companion(const struct mk_reading *r, const char *suffix,
+                                         bool required) {
+    return (required ? mk_require : mk_take)(r->scope, r->stack->stem.text, suffix);
+}
+
+/* Rows that are bit streams, in elements of `element_bits`. */
+static void attach_codes(const struct mk_reading *r, moekit_format format, int64_t bits,
+                         int64_t element_bits) {
+    mk_attach(r->scope, r->stack, MK_WEIGHTS, r->weights, format, r->rows,
+              mk_ceil_div(r->columns * bits, element_bits));
+}
+
+static void attach_scales(const struct mk_reading *r, int64_t group_rows, int64_t group_columns) {
+    moekit_matrix *matrix = &r->stack->first.matrix;
+    moekit_format format = (moekit_format)r->scales->format;
+    if (mk_has_type(r->scales, E8M0_TYPES)) format = MOEKIT_E8M0;
+    matrix->group_rows = mk_min(group_rows, r->rows);
+    matrix->group_columns = mk_min(group_columns, r->columns);
+    mk_attach(r->scope, r->stack, MK_SCALES, r->scales, format, mk_ceil_div(r->rows, group_rows),
+              mk_ceil_div(r->columns, group_columns));
+}
+
+/* The config's group size; else the one that divides a row evenly among its scales. */
+static int64_t group_size(const struct mk_reading *r, int64_t stated) {
+    if (stated != 0) return stated < 0 ? r->columns : mk_min(stated, r->columns);
+    int64_t groups = mk_per_row(r->stack, r->scales);
+    if (r->columns % groups == 0) return r->columns / groups;
+    mk_refuse(r->scope, MOEKIT_ERR_FORMAT,
+              "the shape of tensor '%s' does not divide %" PRId64
+              " inputs into equal groups, and the config states no group_size",
+              r->scales->name, r->columns);
+    return r->columns;
+}
+
+static void attach_column_groups(const struct mk_reading *r, const char *suffix) {
+    const struct mk_tensor *groups = companion(r, suffix, settings(r)->reordered);
+    mk_check_type(r->scope, groups, "I32");
+    mk_attach(r->scope, r->stack, MK_COLUMN_GROUPS, groups, MOEKIT_I32, 1, r->columns);
+}
+
+static void read_plain(const struct mk_reading *r) {
+    (r->stack->transposed ? mk_attach_transposed
+                          : mk_attach)(r->scope, r->stack, MK_WEIGHTS, r->weights,
+                                       (moekit_format)r->weights->format, r->rows, r->columns);
+}
+
+static bool has_one_scale(const struct mk_reading *r) {
+    return r->scales->elements == mk_max(r->stack->count, 1);
+}
+
+/* The shapes cannot tell the block size, since the last blocks may be partial. */
+static void read_fp8_blocks(const struct mk_reading *r) {
+    const struct mk_hf_family *family = r->scope->catalog->family;
+    int64_t usual = family->fp8_block ? family->fp8_block : DEFAULT_FP8_BLOCK;
+    attach_codes(r, MOEKIT_FP8_E4M3, 8, 8);
+    if (settings(r)->block_rows)
+        attach_scales(r, settings(r)->block_rows, settings(r)->block_columns);
+    else if (has_one_scale(r)) attach_scales(r, r->rows, r->columns);
+    else attach_scales(r, usual, usual);
+}
+
+/* Bytes with scales by block, by matrix, by row or by group. */
+static void read_scaled_bytes(const struct mk_reading *r) {
+    const struct mk_quantization *stated = settings(r);
+    attach_codes(r, mk_has_type(r->weights, "I8") ? MOEKIT_INT8 : MOEKIT_FP8_E4M3, 8, 8);
+    bool by_row = mk_has_shape(r->scales, MK_AXES(r->stack->count, r->rows));
+    if (stated->block_rows && !by_row) attach_scales(r, stated->block_rows, stated->block_columns);
+    else if (has_one_scale(r)) attach_scales(r, r->rows, r->columns);
+    else attach_scales(r, 1, group_size(r, stated->group_size));
+}
+
+static void read_mxfp4(const struct mk_reading *r) {
+    attach_codes(r, MOEKIT_FP4_E2M1, 4, mk_has_type(r->weights, "U32") ? WORD_BITS : 8);
+    attach_scales(r, 1, MX_GROUP);
+}
+
+static void read_mxfp4_blocks(const struct mk_reading *r) {
+    struct mk_axes shape = {
+        {r->stack->count, r->rows, mk_ceil_div(r->columns, MX_GROUP), MX_GROUP / 2}};
+    if (mk_check_shape(r->scope, r->weights, shape))
+        mk_set_part(r->stack, MK_WEIGHTS, r->weights, MOEKIT_FP4_E2M1, r->rows);
+    attach_scales(r, 1, MX_GROUP);
+}
+
+static void read_nvfp4(const struct mk_reading *r, enum mk_part part, const char *suffix) {
+    attach_codes(r, MOEKIT_FP4_E2M1, 4, 8);
+    attach_scales(r, 1, NVFP4_GROUP);
+    mk_attach_floats(r->scope, r->stack, part, companion(r, suffix, true), 1);
+}
+
+static void read_nvfp4_modelopt(const struct mk_reading *r) {
+    read_nvfp4(r, MK_FACTOR, ".weight_scale_2");
+}
+
+static void read_nvfp4_compressed(const struct mk_reading *r) {
+    read_nvfp4(r, MK_DIVISOR, ".weight_global_scale");
+}
+
+static void read_packed_integers(const struct mk_reading *r) {
+    int64_t bits = settings(r)->bits;
+    if (bits == 0) bits = mk_per_row(r->stack, r->weights) > mk_ceil_div(r->columns, 8) ? 8 : 4;
+    int64_t group = group_size(r, settings(r)->group_size);
+    attach_codes(r, bits == 8 ? MOEKIT_UINT8 : MOEKIT_UINT4, bits, WORD_BITS);
+    attach_scales(r, 1, group);
+    const struct mk_tensor *zeros = companion(r, ".weight_zero_point", settings(r)->asymmetric);
+    mk_check_type(r->scope, zeros, "I32");
+    mk_attach(r->scope, r->stack, MK_OFFSETS, zeros, MOEKIT_I32,
+              mk_ceil_div(r->rows * bits, WORD_BITS), mk_ceil_div(r->columns, group));
+    attach_column_groups(r, ".weight_g_idx");
+}
+
+/* GPTQ and AWQ share their names, and store everything with the inputs as the slow axis. */
+static void read_gptq_or_awq(const struct mk_reading *r) {
+    const struct mk_quantization *stated = settings(r);
+    int64_t row_words = mk_ceil_div(r->rows, 8);
+    if (stated->method == MK_METHOD_AWQ) {
+        mk_attach_transposed(r->scope, r->stack, MK_WEIGHTS, r->weights, MOEKIT_AWQ4, row_words,
+                             r->columns);
+    } else if (stated->method == MK_METHOD_GPTQ) {
+        mk_attach_transposed(r->scope, r->stack, MK_WEIGHTS, r->weights,
+                             stated->exact_zero_points ? MOEKIT_GPTQ4_V2 : MOEKIT_GPTQ4, r->rows,
+                             mk_ceil_div(r->columns, 8));
+        attach_column_groups(r, ".g_idx");
+    } else {
+        mk_refuse(r->scope, MOEKIT_ERR_UNSUPPORTED,
+                  "tensor '%s' needs a quantization_config whose quant_method is gptq or awq",
+                  r->weights->name);
+    }
+    int64_t group = group_size(r, stated->group_size);
+    int64_t groups = mk_ceil_div(r->columns, group);
+    const struct mk_tensor *zeros = companion(r, ".qzeros", true);
+    r->stack->first.matrix.group_columns = group;
+    mk_check_type(r->scope, zeros, "I32");
+    mk_attach_transposed(r->scope, r->stack, MK_SCALES, r->scales, (moekit_format)r->scales->format,
+                         r->rows, groups);
+    mk_attach_transposed(r->scope, r->stack, MK_OFFSETS, zeros, MOEKIT_I32, row_words, groups);
+}
+
+/* Any module may override the config's bits and group size, so both come from the shapes. */
+static void read_mlx(const struct mk_reading *r) {
+    static const moekit_format formats[] = {
+        [2] = MOEKIT_UINT2, [3] = MOEKIT_UINT3, [4] = MOEKIT_UINT4,
+        [5] = MOEKIT_UINT5, [6] = MOEKIT_UINT6, [8] = MOEKIT_UINT8};
+    int64_t row_bits = mk_per_row(r->stack, r->weights) * WORD_BITS;
+    int64_t bits = row_bits / r->columns;
+    if (row_bits % r->columns != 0 || bits >= MK_COUNT(formats) || !formats[bits]) {
+        mk_refuse(r->scope, MOEKIT_ERR_UNSUPPORTED,
+                  "the shape of tensor '%s' fits no MLX matrix of %" PRId64 " x %" PRId64
+                  " with 2, 3, 4, 5, 6 or 8 bits",
+                  r->weights->name, r->rows, r->columns);
+        return;
+    }
+    int64_t group = group_size(r, 0);
+    const struct mk_tensor *offsets = companion(r, ".biases", true);
+    attach_codes(r, formats[bits], bits, WORD_BITS);
+    attach_scales(r, 1, group);
+    mk_check_type(r->scope, offsets, r->scales->type);
+    mk_attach(r->scope, r->stack, MK_OFFSETS, offsets, (moekit_format)r->scales->format, r->rows,
+              r->columns / group);
+}
+
+/* A layout is told by the suffix and the dtype of two tensors. The first row that fits applies. */
+static const struct layout {
+    const char *weights, *weight_types;
+    const char *scales, *scale_types;
+    void (*read)(const struct mk_reading *reading);
+} layouts[] = {
+    {".weight", MK_FLOAT_TYPES, NULL, NULL, read_plain},
+    {"", MK_FLOAT_TYPES, NULL, NULL, read_plain},
+    {".weight", "F8_E4M3", ".weight_scale_inv", "F32, F16, BF16 or F8_E8M0", read_fp8_blocks},
+    {".weight", "F8_E4M3", ".weight_scale", MK_FLOAT_TYPES, read_scaled_bytes},
+    {".weight", "F8_E4M3", ".scale", "F8_E8M0, U8, F32, F16 or BF16", read_fp8_blocks},
+    {".weight", "I8", ".scale", E8M0_TYPES, read_mxfp4},
+    {".weight", "I8", ".weight_scale", MK_FLOAT_TYPES, read_scaled_bytes},
+    {".weight", "U8", ".weight_scale", "F8_E4M3", read_nvfp4_modelopt},
+    {".weight", "U8", ".weight.qs", "F32", mk_read_colibri},
+    {".weight", "U8", ".scale", E8M0_TYPES, read_mxfp4},
+    {".weight", "U32", ".scales", MK_FLOAT_TYPES, read_mlx},
+    {".weight", "U32", ".scales", "U8", read_mxfp4},
+    {".weight_packed", "I32", ".weight_scale", MK_FLOAT_TYPES, read_packed_integers},
+    {".weight_packed", "U8", ".weight_scale", "F8_E4M3", read_nvfp4_compressed},
+    {".weight_packed", "U8", ".weight_scale", E8M0_TYPES, read_mxfp4},
+    {".qweight", "I32", ".scales", MK_FLOAT_TYPES, read_gptq_or_awq},
+    {"_blocks", "U8", "_scales", E8M0_TYPES, read_mxfp4_blocks},
+};
+
+/* They describe how a GPU engine rounds activations, or repeat the shape. */
+static const char *const idle_companions[] = {".input_scale", ".input_global_scale",
+                                              ".input_zero_point", ".weight_shape"};
+
+static const struct mk_tensor *any_weights(const struct mk_scope *scope, const char *stem) {
+    const struct mk_tensor *weights = NULL;
+    for (int64_t i = 0; i < MK_COUNT(layouts) && !weights; i++)
+        weights = mk_peek(scope, stem, layouts[i].weights);
+    return weights;
+}
+
+bool mk_hf_has_matrix(const struct mk_scope *scope, const char *stem) {
+    return any_weights(scope, stem) != NULL;
+}
+
+enum fit { FITS_NOT, FITS_WEIGHTS, FITS_NAMES, FITS_ALL };
+
+static enum fit fit_of(const struct mk_scope *scope, const char *stem,
+                       const struct layout *layout) {
+    const struct mk_tensor *weights = mk_peek(scope, stem, layout->weights);
+    if (!weights || !mk_has_type(weights, layout->weight_types)) return FITS_NOT;
+    if (!layout->scales) return FITS_ALL;
+    const struct mk_tensor *scales = mk_peek(scope, stem, layout->scales);
+    if (!scales) return FITS_WEIGHTS;
+    return mk_has_type(scales, layout->scale_types) ? FITS_ALL : FITS_NAMES;
+}
+
+/* NULL after a refusal, which says what the nearest layout lacks. */
+static const struct layout *recognize(struct mk_scope *scope, const char *stem) {
+    const struct layout *nearest = NULL;
+    enum fit best = FITS_NOT;
+    for (const struct layout *layout = layouts; layout < layouts + MK_COUNT(layouts); layout++) {
+        enum fit fit = fit_of(scope, stem, layout);
+        if (fit == FITS_ALL) return layout;
+        if (fit <= best) continue;
+        best = fit;
+        nearest = layout;
+    }
+    const struct mk_tensor *weights = any_weights(scope, stem);
+    if (!weights) {
+        mk_require(scope, stem, ".weight");
+    } else if (!nearest) {
+        mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,
+                  "tensor '%s' has dtype %s, which no supported layout stores under that name",
+                  weights->name, weights->type);
+    } else if (best == FITS_NAMES) {
+        mk_check_type(scope, mk_peek(scope, stem, nearest->scales), nearest->scale_types);
+    } else {
+        mk_refuse(scope, MOEKIT_ERR_FORMAT,
+                  "tensor '%s' has dtype %s, but its scales (such as '%s%s') are missing",
+                  weights->name, weights->type, stem, nearest->scales);
+    }
+    return NULL;
+}
+
+void mk_hf_read_matrix(struct mk_scope *scope, struct mk_stack *stack) {
+    const char *stem = stack->stem.text;
+    const struct layout *layout = recognize(scope, stem);
+    if (!layout) return;
+    struct mk_reading reading = {
+        scope, stack, stack->first.matrix.rows, stack->first.matrix.columns, NULL, NULL};
+    reading.weights = mk_require(scope, stem, layout->weights);
+    if (layout->scales) reading.scales = mk_require(scope, stem, layout->scales);
+    if (!mk_scope_ok(scope)) return;
+    layout->read(&reading);
+    const char *bias = layout->weights[0] == '.' ? ".bias" : "_bias";
+    mk_attach_floats(scope, stack, MK_BIAS, mk_take(scope, stem, bias), reading.rows);
+    for (int64_t i = 0; i < MK_COUNT(idle_companions) && layout->scales; i++)
+        mk_take(scope, stem, idle_companions[i]);
+}

@@ -1,0 +1,105 @@
+#include "family/catalog.h"
+#include <moekit/model.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+struct moekit_model {
+    atomic_llong references; /* the caller's, and one for each layer */
+    char *path;
+    struct mk_catalog catalog;
+};
+
+static void release(void *object) {
+    moekit_model *model = object;
+    if (atomic_fetch_sub(&model->references, 1) > 1) return;
+    mk_catalog_close(&model->catalog);
+    free(model->path);
+    free(model);
+}
+
+moekit_status moekit_model_open(const char *path, moekit_model **model, moekit_error *error) {
+    MK_REQUIRE(model, error);
+    *model = NULL;
+    MK_REQUIRE(path, error);
+    moekit_model *opened = calloc(1, sizeof *opened);
+    if (!opened) return mk_fail_memory(error, "a model");
+    atomic_init(&opened->references, 1);
+    opened->path = strdup(path);
+    moekit_status status = opened->path ? mk_catalog_open(&opened->catalog, path, error)
+                                        : mk_fail_memory(error, "a model");
+    if (status == MOEKIT_OK) *model = opened;
+    else release(opened);
+    return status;
+}
+
+void moekit_model_close(moekit_model *model) {
+    if (model) release(model);
+}
+
+const char *moekit_model_container(const moekit_model *model) {
+    return model ? model->catalog.dialect->container : NULL;
+}
+
+const char *moekit_model_family(const moekit_model *model) {
+    return model ? model->catalog.family_name : NULL;
+}
+
+int64_t moekit_model_layer_count(const moekit_model *model) {
+    return model ? model->catalog.layer_count : 0;
+}
+
+bool moekit_model_is_moe_layer(const moekit_model *model, int64_t index) {
+    return index >= 0 && index < moekit_model_layer_count(model) && model->catalog.is_moe[index];
+}
+
+static moekit_status check_index(const moekit_model *model, int64_t index, moekit_error *error) {
+    int64_t count = model->catalog.layer_count;
+    if (index < 0 || index >= count)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                       "%s: layer %" PRId64 " is out of range: the model has layers 0 to %" PRId64,
+                       model->path, index, count - 1);
+    if (model->catalog.is_moe[index]) return MOEKIT_OK;
+    int64_t first = 0;
+    while (!model->catalog.is_moe[first]) first++;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                   "%s: layer %" PRId64 " is not an MoE layer (it is dense, with no experts); the "
+                   "first that is one is layer %" PRId64,
+                   model->path, index, first);
+}
+
+static moekit_status in_context(const moekit_model *model, int64_t index, moekit_status status,
+                                moekit_error *error) {
+    if (status != MOEKIT_OK) mk_add_context(error, "%s: layer %" PRId64, model->path, index);
+    return status;
+}
+
+static moekit_status describe(const moekit_model *model, int64_t index,
+                              struct mk_description *description, moekit_error *error) {
+    MK_REQUIRE(model, error);
+    MK_TRY(check_index(model, index, error));
+    return in_context(model, index, mk_catalog_describe(&model->catalog, index, description, error),
+                      error);
+}
+
+moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t index,
+                                          moekit_layer_info *info, moekit_error *error) {
+    struct mk_description description;
+    MK_REQUIRE(info, error);
+    MK_TRY(describe(model, index, &description, error));
+    moekit_status status = mk_description_complete(&description, error);
+    if (status == MOEKIT_OK) mk_description_summarize(&description, MOEKIT_QUANTIZE_NONE, info);
+    free(description.experts);
+    return in_context(model, index, status, error);
+}
+
+moekit_status moekit_model_layer(moekit_model *model, int64_t index, const moekit_options *options,
+                                 moekit_layer **layer, moekit_error *error) {
+    struct mk_description description;
+    MK_REQUIRE(layer, error);
+    *layer = NULL;
+    MK_TRY(describe(model, index, &description, error));
+    atomic_fetch_add(&model->references, 1);
+    struct mk_owner owner = {model, release};
+    return in_context(model, index, mk_layer_create(&description, owner, options, layer, error),
+                      error);
+}

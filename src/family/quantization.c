@@ -1,0 +1,136 @@
+#include "family/quantization.h"
+
+#include "family/keys.h"
+
+static const char *const method_names[] = {
+    [MK_METHOD_FP8] = "fp8",           [MK_METHOD_MXFP4] = "mxfp4",
+    [MK_METHOD_MODELOPT] = "modelopt", [MK_METHOD_COMPRESSED_TENSORS] = "compressed-tensors",
+    [MK_METHOD_GPTQ] = "gptq",         [MK_METHOD_AWQ] = "awq",
+    [MK_METHOD_UNSTATED] = NULL,
+};
+
+static bool has_members(struct mk_keys keys) {
+    return keys.object && json_object_object_length(keys.object) > 0;
+}
+
+static void read_block(struct mk_keys keys, const char *name, struct mk_quantization *result) {
+    json_object *list = mk_key_list(keys, name);
+    if (!list) return;
+    int64_t *sizes[] = {&result->block_rows, &result->block_columns};
+    for (int i = 0; i < 2; i++) {
+        double size = json_object_get_double(json_object_array_get_idx(list, i));
+        *sizes[i] = size >= 1 && size <= MOEKIT_MAX_DIMENSION ? (int64_t)size : 0;
+        if (mk_json_length(list) != 2 || *sizes[i] == 0 || (double)*sizes[i] != size)
+            mk_refuse(keys.scope, MOEKIT_ERR_FORMAT,
+                      "key '%s' must be a list of two positive whole numbers", name);
+    }
+}
+
+static int64_t read_group_size(struct mk_keys keys) {
+    return mk_key_integer(keys, "group_size", 0, -1, MOEKIT_MAX_DIMENSION);
+}
+
+static void require_four_bits(struct mk_keys keys, const char *method) {
+    int64_t bits = mk_key_integer(keys, "bits", 4, 1, 64);
+    if (bits != 4)
+        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
+                  "key 'bits' is %" PRId64 ", but %s is supported with 4 bits only", bits, method);
+}
+
+static void read_gptq(struct mk_keys keys, struct mk_quantization *result) {
+    require_four_bits(keys, "GPTQ");
+    const char *format_key = mk_key(keys, "checkpoint_format") ? "checkpoint_format" : "format";
+    result->exact_zero_points = mk_key_choice(keys, format_key, MK_CHOICES("gptq", "gptq_v2")) == 1;
+    /* "dynamic" overrides the settings for some modules. */
+    if (has_members(mk_key_object(keys, "dynamic"))) return;
+    result->group_size = read_group_size(keys);
+    result->reordered = mk_key_flag(keys, "desc_act", false) && result->group_size != -1;
+}
+
+static void read_awq(struct mk_keys keys, struct mk_quantization *result) {
+    require_four_bits(keys, "AWQ");
+    mk_key_choice(keys, "version", MK_CHOICES("gemm"));
+    mk_key_choice(keys, "format", MK_CHOICES("gemm"));
+    if (!mk_key_flag(keys, "zero_point", true))
+        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
+                  "key 'zero_point' is false: AWQ without zero points is not supported");
+    result->group_size = read_group_size(keys);
+}
+
+static struct mk_quantization read_scheme(struct mk_keys weights) {
+    struct mk_quantization scheme = {.method = MK_METHOD_COMPRESSED_TENSORS};
+    const char *order = mk_json_string(mk_key(weights, "actorder"));
+    read_block(weights, "block_structure", &scheme);
+    scheme.group_size = read_group_size(weights);
+    scheme.bits = mk_key_integer(weights, "num_bits", 0, 1, 64);
+    scheme.asymmetric = !mk_key_flag(weights, "symmetric", true);
+    scheme.reordered = order && strcmp(order, "group") == 0;
+    if (scheme.bits != 0 && scheme.bits != 4 && scheme.bits != 8)
+        mk_refuse(weights.scope, MOEKIT_ERR_UNSUPPORTED,
+                  "key 'num_bits' is %" PRId64 ", but compressed-tensors is supported with 4 or 8",
+                  scheme.bits);
+    return scheme;
+}
+
+/* Schemes pick their modules by patterns. Keep what all of them agree on, and leave the rest to the
+ * tensors. */
+static void merge_scheme(struct mk_quantization *result, struct mk_quantization scheme) {
+    if (result->group_size != scheme.group_size) result->group_size = 0;
+    if (result->bits != scheme.bits) result->bits = 0;
+    result->asymmetric &= scheme.asymmetric;
+    result->reordered &= scheme.reordered;
+    if (result->block_rows) return;
+    result->block_rows = scheme.block_rows;
+    result->block_columns = scheme.block_columns;
+}
+
+static void read_compressed_tensors(struct mk_keys keys, struct mk_quantization *result) {
+    mk_key_choice(keys, "format",
+                  MK_CHOICES("float-quantized", "int-quantized", "naive-quantized",
+                             "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized",
+                             "mixed-precision"));
+    if (has_members(mk_key_object(keys, "transform_config")))
+        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
+                  "key 'transform_config' is set: rotated weights are not supported");
+    struct mk_keys groups = mk_key_object(keys, "config_groups");
+    if (!groups.object) return;
+    bool first = true;
+    json_object_iter group;
+    json_object_object_foreachC(groups.object, group) {
+        struct mk_keys weights = mk_key_object(mk_key_object(groups, group.key), "weights");
+        if (!weights.object) continue;
+        if (first) *result = read_scheme(weights);
+        else merge_scheme(result, read_scheme(weights));
+        first = false;
+    }
+}
+
+/* A multimodal config has the object at its top or within text_config. */
+static struct mk_keys find_object(struct mk_scope *scope, const char *name) {
+    struct mk_keys top = {scope, scope->catalog->checkpoint.keys, ""};
+    return mk_key_object(mk_key(top, name) ? top : mk_keys_of(scope), name);
+}
+
+struct mk_quantization mk_read_quantization(struct mk_scope *scope) {
+    struct mk_quantization result = {.method = MK_METHOD_UNSTATED};
+    mk_key_choice(find_object(scope, "quantization"), "mode", MK_CHOICES("affine", "mxfp4"));
+    struct mk_keys keys = find_object(scope, "quantization_config");
+    if (mk_key(keys, "quant_method"))
+        result.method = (enum mk_quant_method)mk_key_choice(keys, "quant_method", method_names);
+    switch (result.method) {
+    case MK_METHOD_FP8:
+        mk_key_choice(keys, "fmt", MK_CHOICES("e4m3"));
+        read_block(keys, "weight_block_size", &result);
+        break;
+    case MK_METHOD_MODELOPT:
+        mk_key_choice(keys, "quant_algo",
+                      MK_CHOICES("NVFP4", "W4A16_NVFP4", "FP8", "MIXED_PRECISION"));
+        break;
+    case MK_METHOD_COMPRESSED_TENSORS: read_compressed_tensors(keys, &result); break;
+    case MK_METHOD_GPTQ: read_gptq(keys, &result); break;
+    case MK_METHOD_AWQ: read_awq(keys, &result); break;
+    case MK_METHOD_MXFP4:
+    case MK_METHOD_UNSTATED: break;
+    }
+    return result;
+}

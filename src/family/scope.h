@@ -1,0 +1,48 @@
+/* The reading of one layer. The first refusal sticks, and calls after it return harmless values, so
+ * that a family's rules can be written down one after another. */
+#ifndef MK_FAMILY_SCOPE_H
+#define MK_FAMILY_SCOPE_H
+
+#include "family/catalog.h"
+
+struct mk_scope {
+    const struct mk_catalog *catalog;
+    int64_t layer;
+    uint8_t *taken; /* a bit for each tensor of the checkpoint */
+    moekit_status status;
+    moekit_error *error;
+};
+
+moekit_status mk_scope_open(struct mk_scope *scope, const struct mk_catalog *catalog, int64_t layer,
+                            moekit_error *error);
+
+/* Returns the status of the first refusal. */
+moekit_status mk_scope_close(struct mk_scope *scope);
+
+static inline bool mk_scope_ok(const struct mk_scope *scope) { return scope->status == MOEKIT_OK; }
+
+MK_PRINTF(3) void mk_refuse(struct mk_scope *scope, moekit_status status, const char *format, ...);
+
+struct mk_name {
+    char text[MK_MAX_NAME_BYTES + 1];
+};
+
+MK_PRINTF(1) struct mk_name mk_name(const char *format, ...);
+
+/* A tensor's name is the layer's prefix, its number, a dot, `stem` and `suffix`. */
+struct mk_name mk_full_name(const struct mk_scope *scope, const char *stem, const char *suffix);
+
+/* NULL if there is none. */
+const struct mk_tensor *mk_peek(const struct mk_scope *scope, const char *stem, const char *suffix);
+
+/* Also marks the tensor as understood. NULL if there is none, or if it was taken before. */
+const struct mk_tensor *mk_take(struct mk_scope *scope, const char *stem, const char *suffix);
+
+/* The same, but NULL comes with a refusal. */
+const struct mk_tensor *mk_require(struct mk_scope *scope, const char *stem, const char *suffix);
+
+/* Refuses any tensor that starts with `stem` and was not taken: it would change the result in some
+ * way that moekit does not know. */
+void mk_refuse_untaken(struct mk_scope *scope, const char *stem);
+
+#endif
