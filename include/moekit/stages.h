@@ -19,7 +19,7 @@ MOEKIT_API moekit_status moekit_logits(const moekit_layer *layer, moekit_workspa
                                        const float *x, int64_t tokens, float *logits,
                                        moekit_error *error);
 
-/* moekit_route() from logits [tokens, experts], with no layer. */
+/* moekit_route() from logits [tokens, experts], with no layer, on the calling thread. */
 MOEKIT_API moekit_status moekit_route_logits(const moekit_routing *routing,
                                              moekit_workspace *workspace, const float *logits,
                                              const int32_t *token_ids, int64_t tokens, int32_t *ids,
@@ -29,6 +29,11 @@ MOEKIT_API moekit_status moekit_route_logits(const moekit_routing *routing,
 MOEKIT_API moekit_status moekit_scores(const moekit_routing *routing, const float *logits,
                                        int64_t tokens, float *scores, float *ranks,
                                        moekit_error *error);
+
+/* What the shared expert's output is multiplied by, [tokens]: its router's sigmoid, or 1. */
+MOEKIT_API moekit_status moekit_shared_weights(const moekit_layer *layer,
+                                               moekit_workspace *workspace, const float *x,
+                                               int64_t tokens, float *weights, moekit_error *error);
 
 /* A stable sort of the requests by expert. Request r is slot r % slots of token r / slots.
  *   offsets   [experts + 1]     expert e owns sorted positions offsets[e] to offsets[e + 1]

@@ -1,8 +1,9 @@
-/* The shapes of a matrix's parts. */
+/* The shapes of a matrix's parts, and the layout that they add up to. */
 #ifndef MK_FORMAT_MATRIX_H
 #define MK_FORMAT_MATRIX_H
 
 #include "base/error.h"
+#include "format/layout.h"
 #include <moekit/matrix.h>
 
 enum mk_part {
@@ -22,5 +23,35 @@ static inline moekit_grid *mk_matrix_part(moekit_matrix *matrix, enum mk_part pa
                             &matrix->bias};
     return grids[part];
 }
+
+/* A set of parts: bit p for part p. A part may be present before its bytes are at hand. */
+typedef unsigned mk_parts;
+
+static inline bool mk_has_part(mk_parts parts, enum mk_part part) { return parts >> part & 1; }
+
+/* In elements. A whole row of GGUF blocks or of a bit stream counts as one. */
+struct mk_shape {
+    int64_t rows, columns, element_bytes;
+};
+
+struct mk_shape mk_part_shape(const moekit_matrix *matrix, enum mk_part part);
+
+/* The bytes from a grid's first element to the end of its last. */
+static inline int64_t mk_grid_span(const moekit_grid *grid, struct mk_shape shape) {
+    return (shape.rows - 1) * grid->row_stride + (shape.columns - 1) * grid->column_stride +
+           shape.element_bytes;
+}
+
+static inline const uint8_t *mk_grid_at(const moekit_grid *grid, int64_t row, int64_t column) {
+    return (const uint8_t *)grid->data + row * grid->row_stride + column * grid->column_stride;
+}
+
+/* Refuses a matrix that cannot be read, and fills in the strides and groups that zeros stand for.
+ * With `indices`, it wants I32 or I64 in place of weights. */
+moekit_status mk_matrix_complete(moekit_matrix *matrix, mk_parts parts, bool indices,
+                                 moekit_error *error);
+
+/* For a completed matrix. */
+struct mk_layout mk_matrix_layout(const moekit_matrix *matrix, mk_parts parts);
 
 #endif

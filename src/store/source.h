@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "format/matrix.h"
+#include "format/packed.h"
 
 struct mk_place {
     const struct mk_file *file; /* NULL if the part is in memory, or absent */
@@ -20,5 +21,23 @@ struct mk_source {
 static inline bool mk_source_exists(const struct mk_source *source) {
     return source->matrix.rows > 0;
 }
+
+mk_parts mk_source_parts(const struct mk_source *source);
+
+/* Copies and completes a caller's matrix. */
+moekit_status mk_source_from_matrix(struct mk_source *source, const moekit_matrix *matrix,
+                                    moekit_error *error);
+
+/* The rest needs a completed matrix. */
+
+/* Of all parts, as stored. */
+int64_t mk_source_bytes(const struct mk_source *source);
+
+/* What packing will need, as far as it is known before anything is read. */
+struct mk_pack_request mk_source_request(const struct mk_source *source, moekit_quantize quantize);
+
+/* Plans the packed form with no memory behind it, and returns its size. `plan` may be NULL. */
+int64_t mk_source_plan(const struct mk_source *source, moekit_quantize quantize,
+                       struct mk_packed *plan);
 
 #endif

@@ -1,0 +1,54 @@
+#include "base/memory.h"
+
+#include "base/numbers.h"
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
+/* A gap after each piece, where AddressSanitizer catches an overrun. */
+enum { GUARD_BYTES = MK_CACHE_LINE };
+
+moekit_status mk_pages_create(struct mk_pages *pages, int64_t bytes, const char *what,
+                              moekit_error *error) {
+    bool huge = bytes >= HUGE_PAGE;
+    bytes = huge ? mk_round_up(bytes, HUGE_PAGE) : mk_max(bytes, 1);
+    void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (data == MAP_FAILED)
+        return mk_fail(error, MOEKIT_ERR_MEMORY, "out of memory: %s needs %" PRId64 " bytes", what,
+                       bytes);
+    if (huge) madvise(data, bytes, MADV_HUGEPAGE); /* only a hint */
+    *pages = (struct mk_pages){data, bytes};
+    return MOEKIT_OK;
+}
+
+void mk_pages_free(struct mk_pages *pages) {
+    if (!pages->data) return;
+    ASAN_UNPOISON_MEMORY_REGION(pages->data, pages->bytes);
+    munmap(pages->data, pages->bytes);
+    *pages = (struct mk_pages){0};
+}
+
+void *mk_arena_take(struct mk_arena *arena, int64_t bytes) {
+    uint8_t *piece = arena->data ? arena->data + arena->used : NULL;
+    int64_t room = mk_round_up(bytes, MK_CACHE_LINE) + GUARD_BYTES;
+    arena->used += room;
+    if (!piece) return NULL;
+    ASAN_UNPOISON_MEMORY_REGION(piece, bytes);
+    ASAN_POISON_MEMORY_REGION(piece + bytes, room - bytes);
+    return piece;
+}
+
+moekit_status mk_pages_carve(struct mk_pages *pages, mk_carve *carve, void *object,
+                             moekit_error *error) {
+    struct mk_arena arena = {0};
+    carve(object, &arena);
+    if (!pages->data || arena.used > pages->bytes) {
+        mk_pages_free(pages);
+        MK_TRY(mk_pages_create(pages, arena.used, "scratch space", error));
+    }
+    arena = (struct mk_arena){.data = pages->data};
+    carve(object, &arena);
+    return MOEKIT_OK;
+}

@@ -1,0 +1,57 @@
+#include "base/threads.h"
+
+#include "base/numbers.h"
+#include <omp.h>
+#include <stdatomic.h>
+
+/* A range is this many times smaller than a thread's even share of what is left. Long ranges keep
+ * memory streams running, and the short last ones let the threads finish together. */
+enum { RANGES_PER_SHARE = 3 };
+
+int mk_default_threads(void) { return (int)mk_min(omp_get_max_threads(), MOEKIT_MAX_THREADS); }
+
+void mk_parallel(int threads, int64_t units, mk_task *task, const void *context) {
+    if (units <= 0) return;
+    if (threads == 1 || units == 1) {
+        task(context, (struct mk_range){0, units, 0});
+        return;
+    }
+    _Atomic int64_t next = 0;
+#pragma omp parallel num_threads(threads)
+    for (int64_t begin = 0; begin < units;) {
+        int64_t end = begin + mk_max(1, (units - begin) / RANGES_PER_SHARE / threads);
+        if (!atomic_compare_exchange_weak(&next, &begin, end)) continue;
+        task(context, (struct mk_range){begin, end, omp_get_thread_num()});
+        begin = end;
+    }
+}
+
+struct first_failure {
+    int64_t begin;
+    moekit_error error;
+};
+
+struct attempt {
+    mk_fallible_task *task;
+    const void *context;
+    struct first_failure *failure;
+};
+
+static void run_attempt(const void *context, struct mk_range range) {
+    const struct attempt *attempt = context;
+    moekit_error error;
+    if (attempt->task(attempt->context, range, &error) == MOEKIT_OK) return;
+#pragma omp critical(moekit_failure)
+    if (range.begin < attempt->failure->begin) {
+        attempt->failure->begin = range.begin;
+        memcpy(&attempt->failure->error, &error, sizeof error);
+    }
+}
+
+moekit_status mk_parallel_try(int threads, int64_t units, mk_fallible_task *task,
+                              const void *context, moekit_error *error) {
+    struct first_failure failure = {.begin = units};
+    mk_parallel(threads, units, run_attempt, &(struct attempt){task, context, &failure});
+    if (failure.error.status != MOEKIT_OK && error) *error = failure.error;
+    return failure.error.status;
+}

@@ -1,0 +1,34 @@
+#ifndef MK_BASE_WORKSPACE_H
+#define MK_BASE_WORKSPACE_H
+
+#include "base/memory.h"
+
+/* A stage may call the ones listed before it, so each has memory of its own. */
+enum mk_scratch {
+    MK_SCRATCH_PRODUCT,
+    MK_SCRATCH_EXPERTS,
+    MK_SCRATCH_ROUTING,
+    MK_SCRATCH_FORWARD,
+    MK_SCRATCH_RESIDUAL,
+    MK_SCRATCH_COUNT
+};
+
+struct moekit_workspace {
+    struct mk_pages scratch[MK_SCRATCH_COUNT];
+};
+
+/* How many of `tokens` a stage takes at once. This is what bounds its scratch memory. */
+int64_t mk_chunk_tokens(int64_t tokens, int64_t bytes_per_token);
+
+/* Refuses a negative count, and one so large that an index into its arrays could overflow. */
+static inline moekit_status mk_check_tokens(int64_t tokens, moekit_error *error) {
+    return mk_check_range("the number of tokens", tokens, 0, (int64_t)1 << 40, error);
+}
+
+/* Refuses NULL for an array that has elements. */
+#define MK_REQUIRE_IF(count, pointer, error)                                                       \
+    do {                                                                                           \
+        if ((count) > 0) MK_REQUIRE(pointer, error);                                               \
+    } while (0)
+
+#endif

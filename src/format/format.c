@@ -1,0 +1,90 @@
+#include "format/format.h"
+
+#include "format/gguf/blocks.h"
+
+const int8_t mk_fp4_table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+#define FORMAT(...) (&(const struct mk_format){__VA_ARGS__})
+#define FLOATS(text, kind, n)                                                                      \
+    .name = (text), .storage = MK_NUMBERS, .layout = {.values = (kind), .bits = (n), .unit = 1}
+#define CODES(text, how, ...)                                                                      \
+    FORMAT(.name = (text), .storage = (how), .needs_scales = true, .layout = {__VA_ARGS__})
+#define UNSIGNED(n) CODES("UINT" #n, MK_BIT_STREAM, MK_PLAIN_CODES(n), .unit = 1)
+#define NO_WEIGHTS(text, n) FORMAT(.name = (text), .storage = MK_NO_WEIGHTS, .layout.bits = (n))
+
+static const struct mk_format *const formats[] = {
+    [MOEKIT_F32] = FORMAT(FLOATS("F32", MK_FLOAT32, 32)),
+    [MOEKIT_F16] = FORMAT(FLOATS("F16", MK_FLOAT16, 16)),
+    [MOEKIT_BF16] = FORMAT(FLOATS("BF16", MK_BFLOAT16, 16)),
+    [MOEKIT_E8M0] = NO_WEIGHTS("E8M0", 8),
+    [MOEKIT_I32] = NO_WEIGHTS("I32", 32),
+    [MOEKIT_I64] = NO_WEIGHTS("I64", 64),
+    [MOEKIT_Q4_0] = &mk_q4_0,
+    [MOEKIT_Q4_1] = &mk_q4_1,
+    [MOEKIT_Q5_0] = &mk_q5_0,
+    [MOEKIT_Q5_1] = &mk_q5_1,
+    [MOEKIT_Q8_0] = &mk_q8_0,
+    [MOEKIT_Q2_K] = &mk_q2_k,
+    [MOEKIT_Q3_K] = &mk_q3_k,
+    [MOEKIT_Q4_K] = &mk_q4_k,
+    [MOEKIT_Q5_K] = &mk_q5_k,
+    [MOEKIT_Q6_K] = &mk_q6_k,
+    [MOEKIT_IQ4_NL] = &mk_iq4_nl,
+    [MOEKIT_IQ4_XS] = &mk_iq4_xs,
+    [MOEKIT_MXFP4] = &mk_mxfp4,
+    [MOEKIT_NVFP4] = &mk_nvfp4,
+    [MOEKIT_IQ1_S] = &mk_iq1_s,
+    [MOEKIT_IQ1_M] = &mk_iq1_m,
+    [MOEKIT_IQ2_XXS] = &mk_iq2_xxs,
+    [MOEKIT_IQ2_XS] = &mk_iq2_xs,
+    [MOEKIT_IQ2_S] = &mk_iq2_s,
+    [MOEKIT_IQ3_XXS] = &mk_iq3_xxs,
+    [MOEKIT_IQ3_S] = &mk_iq3_s,
+    [MOEKIT_FP8_E4M3] = FORMAT(FLOATS("FP8_E4M3", MK_FLOAT8, 8), .needs_scales = true),
+    [MOEKIT_FP4_E2M1] = CODES("FP4_E2M1", MK_BIT_STREAM, MK_FP4_VALUES),
+    [MOEKIT_INT8] = CODES("INT8", MK_NUMBERS, .values = MK_SIGNED, .bits = 8, .unit = 1),
+    [MOEKIT_UINT2] = UNSIGNED(2),
+    [MOEKIT_UINT3] = UNSIGNED(3),
+    [MOEKIT_UINT4] = UNSIGNED(4),
+    [MOEKIT_UINT5] = UNSIGNED(5),
+    [MOEKIT_UINT6] = UNSIGNED(6),
+    /* Kernels take bytes as signed, so the top bit is flipped as a row is split. */
+    [MOEKIT_UINT8] =
+        CODES("UINT8", MK_BIT_STREAM, .values = MK_SIGNED, .bits = 8, .zero = -128, .unit = 1),
+    [MOEKIT_GPTQ4] = CODES("GPTQ4", MK_COLUMN_WORDS, MK_PLAIN_CODES(4), .zero = 1, .unit = 1),
+    [MOEKIT_GPTQ4_V2] = CODES("GPTQ4_V2", MK_COLUMN_WORDS, MK_PLAIN_CODES(4), .unit = 1),
+    [MOEKIT_AWQ4] = CODES("AWQ4", MK_ROW_WORDS, MK_PLAIN_CODES(4), .unit = 1),
+};
+
+const struct mk_format *mk_format(moekit_format format) {
+    return (uint32_t)format < MK_COUNT(formats) ? formats[format] : NULL;
+}
+
+enum mk_scaling mk_scaling_of(moekit_format format) {
+    switch (format) {
+    case MOEKIT_F32: return MK_SCALE_F32;
+    case MOEKIT_F16: return MK_SCALE_F16;
+    case MOEKIT_BF16: return MK_SCALE_BF16;
+    case MOEKIT_E8M0: return MK_SCALE_E8M0;
+    case MOEKIT_FP8_E4M3: return MK_SCALE_E4M3;
+    default: return MK_SCALE_NONE;
+    }
+}
+
+const char *moekit_format_name(moekit_format format) {
+    const struct mk_format *found = mk_format(format);
+    return found ? found->name : NULL;
+}
+
+int64_t moekit_row_bytes(moekit_format format, int64_t columns) {
+    const struct mk_format *found = mk_format(format);
+    if (!found || columns < 0 || columns > INT64_MAX / 128) return -1;
+    switch (found->storage) {
+    case MK_BLOCKS:
+        if (columns % found->block_weights) return -1;
+        return columns / found->block_weights * found->block_bytes;
+    case MK_COLUMN_WORDS: return mk_ceil_div(columns, 8) * 4;
+    case MK_ROW_WORDS: return -1;
+    default: return mk_ceil_div(columns * found->layout.bits, 8);
+    }
+}

@@ -1,0 +1,17 @@
+/* An entry lists levels, first weight in the lowest bits. A level is the place of a value in the
+ * ascending list of those that its grid uses. */
+#ifndef MK_FORMAT_GGUF_GRIDS_H
+#define MK_FORMAT_GGUF_GRIDS_H
+
+#include <stdint.h>
+
+/* Eight levels of 2 bits: 8, 25, 43. */
+extern const uint16_t mk_grid_iq2_xxs[256], mk_grid_iq2_xs[512], mk_grid_iq2_s[1024];
+
+/* Eight levels of 2 bits: -1, 0, 1. */
+extern const uint16_t mk_grid_iq1[2048];
+
+/* Four levels of 4 bits: 4, 12, 20, 28, 36, 44, 52, 62; and the odd numbers from 1 to 15. */
+extern const uint16_t mk_grid_iq3_xxs[256], mk_grid_iq3_s[512];
+
+#endif

@@ -1,0 +1,50 @@
+#include "format/layout.h"
+
+float mk_load_scale(enum mk_scaling scaling, const uint8_t *bytes) {
+    switch (scaling) {
+    case MK_SCALE_F32: return mk_load_f32(bytes);
+    case MK_SCALE_F16: return mk_from_f16(mk_load_u16(bytes));
+    case MK_SCALE_BF16: return mk_from_bf16(mk_load_u16(bytes));
+    case MK_SCALE_E8M0: return mk_from_e8m0(*bytes);
+    case MK_SCALE_E4M3: return mk_from_e4m3(*bytes);
+    default: return 1;
+    }
+}
+
+struct mk_affine mk_group_affine(const struct mk_layout *layout, const uint8_t *scale,
+                                 const uint8_t *offset, const uint16_t supers[2]) {
+    struct mk_affine affine = {.zero = layout->zero};
+    switch (layout->scaling) {
+    case MK_SCALE_SUB_I8: affine.scale = mk_from_f16(supers[0]) * (float)(int8_t)*scale; break;
+    case MK_SCALE_SUB_U8:
+        affine.scale = mk_from_f16(supers[0]) * (float)*scale;
+        affine.minimum = -mk_from_f16(supers[1]) * (float)*offset;
+        break;
+    case MK_SCALE_SUB_U4:
+        affine.scale = mk_from_f16(supers[0]) * (float)(*scale & 15);
+        affine.minimum = -mk_from_f16(supers[1]) * (float)(*scale >> 4);
+        break;
+    default:
+        affine.scale = mk_load_scale(layout->scaling, scale);
+        if (layout->offset == MK_OFFSET_MINIMUM)
+            affine.minimum = mk_load_scale(layout->scaling, offset);
+        if (layout->offset == MK_OFFSET_ZERO_POINT) affine.zero += (float)*offset;
+    }
+    return affine;
+}
+
+void mk_decode_row(const struct mk_layout *layout, const struct mk_row *row, const int32_t *groups,
+                   int64_t columns, float *weights) {
+    const struct mk_layout copy = *layout; /* which the stores below cannot alias */
+    int64_t run = groups ? 1 : layout->group;
+    for (int64_t first = 0; first < columns; first += run) {
+        int64_t group = groups ? groups[first] : first / run;
+        struct mk_affine affine = mk_group_affine(
+            layout, row->scales + group * mk_scale_bytes(layout->scaling),
+            row->offsets + group * mk_offset_bytes(layout), row->supers + first / MK_SUPER * 2);
+        for (int64_t i = first; i < mk_min(first + run, columns); i++) {
+            float value = mk_code_value(&copy, row->codes + i * mk_code_bytes(&copy));
+            weights[i] = copy.unit * (affine.scale * (value - affine.zero) + affine.minimum);
+        }
+    }
+}

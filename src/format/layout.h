@@ -1,0 +1,110 @@
+/* What all formats boil down to. A weight is
+ *
+ *     unit * (scale * (value - zero - zero point) + minimum)
+ *
+ * where the value is a float, a code, or a code's entry in a table, and a group of neighbouring
+ * columns shares the scale and the offset (a zero point or a minimum). */
+#ifndef MK_FORMAT_LAYOUT_H
+#define MK_FORMAT_LAYOUT_H
+
+#include "base/numbers.h"
+#include <stdbool.h>
+
+enum { MK_SUPER = 256 }; /* columns that share the half-precision factors of two-level scales */
+
+enum mk_values {
+    MK_UNSIGNED, /* 0 to `largest` */
+    MK_SIGNED,   /* any int8 */
+    MK_FLOAT32,
+    MK_FLOAT16,
+    MK_BFLOAT16,
+    MK_FLOAT8,
+};
+
+enum mk_scaling {
+    MK_SCALE_NONE,
+    MK_SCALE_F32,
+    MK_SCALE_F16,
+    MK_SCALE_BF16,
+    MK_SCALE_E8M0,
+    MK_SCALE_E4M3,
+    MK_SCALE_SUB_I8, /* scale = d * int8 */
+    MK_SCALE_SUB_U8, /* scale = d * uint8, minimum = -m * a second uint8 */
+    MK_SCALE_SUB_U4, /* the same from the low and high nibble of one byte */
+};
+
+enum mk_offset {
+    MK_OFFSET_NONE,
+    MK_OFFSET_MINIMUM,    /* stored like the scale */
+    MK_OFFSET_ZERO_POINT, /* uint8 */
+};
+
+struct mk_layout {
+    enum mk_values values;
+    int bits;            /* of a code */
+    const int8_t *table; /* 16 values by code, or NULL */
+    int largest;
+    int64_t group; /* columns */
+    enum mk_scaling scaling;
+    enum mk_offset offset;
+    float zero, unit;
+};
+
+/* One row, or one block of it, taken apart. Nothing is converted, so nothing is lost. */
+struct mk_row {
+    uint8_t *codes;   /* a byte each, or the float's own bytes */
+    uint8_t *scales;  /* one a group */
+    uint8_t *offsets; /* one a group */
+    uint16_t *supers; /* d and m for every MK_SUPER columns */
+};
+
+static inline bool mk_is_integer(const struct mk_layout *layout) {
+    return layout->values <= MK_SIGNED;
+}
+
+static inline int64_t mk_code_bytes(const struct mk_layout *layout) {
+    return (layout->bits + 7) / 8;
+}
+
+static inline int64_t mk_scale_bytes(enum mk_scaling scaling) {
+    if (scaling == MK_SCALE_NONE) return 0;
+    if (scaling == MK_SCALE_F32) return 4;
+    return scaling == MK_SCALE_F16 || scaling == MK_SCALE_BF16 ? 2 : 1;
+}
+
+static inline int64_t mk_offset_bytes(const struct mk_layout *layout) {
+    if (layout->offset == MK_OFFSET_NONE) return 0;
+    return layout->offset == MK_OFFSET_MINIMUM ? mk_scale_bytes(layout->scaling) : 1;
+}
+
+/* How many of d and m there are. */
+static inline int64_t mk_super_count(enum mk_scaling scaling) {
+    return (scaling >= MK_SCALE_SUB_I8) + (scaling >= MK_SCALE_SUB_U8);
+}
+
+struct mk_affine {
+    float scale, zero, minimum; /* weight / unit = scale * (value - zero) + minimum */
+};
+
+/* A group's terms from its stored scale and offset. */
+struct mk_affine mk_group_affine(const struct mk_layout *layout, const uint8_t *scale,
+                                 const uint8_t *offset, const uint16_t supers[2]);
+
+/* A number of one of the single-level scalings. */
+float mk_load_scale(enum mk_scaling scaling, const uint8_t *bytes);
+
+static inline float mk_code_value(const struct mk_layout *layout, const uint8_t *code) {
+    switch (layout->values) {
+    case MK_FLOAT32: return mk_load_f32(code);
+    case MK_FLOAT16: return mk_from_f16(mk_load_u16(code));
+    case MK_BFLOAT16: return mk_from_bf16(mk_load_u16(code));
+    case MK_FLOAT8: return mk_from_e4m3(*code);
+    default: return (float)(layout->table ? layout->table[*code] : (int8_t)*code);
+    }
+}
+
+/* The weights of a row. `groups` gives each column's group where they are scattered. */
+void mk_decode_row(const struct mk_layout *layout, const struct mk_row *row, const int32_t *groups,
+                   int64_t columns, float *weights);
+
+#endif

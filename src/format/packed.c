@@ -1,0 +1,179 @@
+#include "format/packed.h"
+
+#define CODING_ROW(name, ...) {__VA_ARGS__},
+static const struct mk_coding codings[] = {MK_INTEGER_CODINGS(CODING_ROW)};
+
+/* Keeps planes that would be a multiple of 4 KiB apart out of each other's cache sets. */
+enum { PLANE_SKEW = 9 * MK_LINE, PAGE = 4096 };
+
+static bool coding_suits(const struct mk_coding *coding, const struct mk_layout *layout) {
+    /* Each 16-bit sum takes two products of a quad, and an activation reaches 127. */
+    bool sums_fit = layout->values == MK_SIGNED
+                        ? coding->chain == 0
+                        : coding->chain * 2 * layout->largest * INT8_MAX <= INT16_MAX;
+    return sums_fit && coding->bits == layout->bits && coding->table == (layout->table != NULL) &&
+           layout->group % coding->span == 0;
+}
+
+void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
+                     struct mk_arena *arena) {
+    struct mk_layout layout = request->layout;
+    int64_t groups = mk_ceil_div(request->columns, layout.group);
+    bool reordered = groups > 1 && (request->scattered || layout.group % 16);
+    layout.group = mk_round_up(layout.group, groups > 1 ? 16 : MK_STEP);
+    *packed = (struct mk_packed){
+        .layout = layout,
+        .rows = request->rows,
+        .columns = request->columns,
+        .panels = mk_ceil_div(request->rows, MK_PANEL),
+        .steps = mk_ceil_div(reordered ? groups * layout.group : request->columns, MK_STEP),
+        .factor = layout.unit,
+        .reordered = reordered,
+    };
+    while (mk_is_integer(&layout) && packed->coding + 1 < MK_CODING_COUNT &&
+           !coding_suits(&codings[packed->coding], &layout))
+        packed->coding++;
+
+    int64_t last_group = (packed->steps * MK_STEP - 1) / layout.group;
+    packed->panel_scale_bytes =
+        mk_group_place(&layout, last_group).offsets + MK_PANEL * mk_offset_bytes(&layout);
+    int64_t plane_bytes = packed->panels * packed->steps * mk_step_bytes(layout.bits);
+    int64_t skew = plane_bytes >= PAGE && plane_bytes % (PAGE / 2) == 0 ? PLANE_SKEW : 0;
+    packed->plane_stride = plane_bytes + skew;
+    /* Room for the skew either way, so that more steps never take less. */
+    int64_t plane_room = plane_bytes + (plane_bytes >= PAGE ? PLANE_SKEW : 0);
+    packed->codes = MK_TAKE(arena, uint8_t, plane_room * mk_plane_count(layout.bits));
+    packed->scales = MK_TAKE(arena, uint8_t, packed->panels * packed->panel_scale_bytes);
+    if (request->has_bias) packed->bias = MK_TAKE(arena, float, packed->panels *MK_PANEL);
+    if (reordered) packed->column_order = MK_TAKE(arena, int32_t, packed->steps * MK_STEP);
+}
+
+moekit_status mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
+                                   int64_t group, moekit_error *error) {
+    for (int64_t i = 0; i < packed->steps * MK_STEP; i++) packed->column_order[i] = -1;
+    for (int32_t column = 0; column < packed->columns; column++) {
+        int64_t index = groups ? groups[column] : column / group;
+        int32_t *members = packed->column_order + index * packed->layout.group;
+        /* A group fills from its start, so bisection finds its first free place. */
+        int64_t low = 0;
+        for (int64_t high = group; low < high;) {
+            int64_t middle = (low + high) / 2;
+            if (members[middle] < 0) high = middle;
+            else low = middle + 1;
+        }
+        if (low == group)
+            return mk_fail(error, MOEKIT_ERR_FORMAT,
+                           "group %" PRId64 " has more than the group size of %" PRId64 " columns",
+                           index, group);
+        members[low] = column;
+    }
+    return MOEKIT_OK;
+}
+
+/* Puts `bits` bits of each code, from bit `from` up, into `bits` planes. */
+MK_INLINE void pack_bit_fields(uint8_t *lane, int64_t plane_stride, const uint8_t *codes, int from,
+                               int bits) {
+    for (int plane = 0; plane < bits; plane++) {
+        uint32_t word = 0;
+        for (int position = 0; position < 8; position += bits, codes += MK_QUAD)
+            word |= (mk_load_u32(codes) >> from & 0x01010101U * ((1U << bits) - 1)) << position;
+        memcpy(lane + plane * plane_stride, &word, sizeof word);
+    }
+}
+
+MK_INLINE void pack_narrow(const struct mk_packed *w, uint8_t *lane, const uint8_t *codes,
+                           int bits) {
+    int low = mk_low_bits(bits);
+    int64_t stride = w->plane_stride;
+    for (int64_t steps = w->steps; steps > 0; steps--, lane += MK_LINE, codes += MK_STEP) {
+        pack_bit_fields(lane, stride, codes, 0, low);
+        if (bits > low) pack_bit_fields(lane + low * stride, stride, codes, low, bits - low);
+    }
+}
+
+MK_INLINE void pack_wide(const struct mk_packed *w, uint8_t *panel, int64_t row,
+                         const uint8_t *codes, int64_t code_bytes, int64_t lane_bytes) {
+    int64_t stride = w->plane_stride;
+    int64_t lanes = code_bytes * 2 * MK_QUAD / lane_bytes; /* of a row, in a plane's step */
+    uint8_t *step = panel + row * lane_bytes;
+    for (int64_t steps = w->steps; steps > 0; steps--, step += lanes * lane_bytes * MK_PANEL)
+        for (int plane = 0; plane < 4; plane++)
+            for (int64_t i = 0; i < lanes; i++, codes += lane_bytes)
+                memcpy(step + plane * stride + i * lane_bytes * MK_PANEL, codes, lane_bytes);
+}
+
+static void pack_codes(const struct mk_packed *w, int64_t index, const uint8_t *codes) {
+    uint8_t *panel = (uint8_t *)mk_step_codes(w, index / MK_PANEL, 0);
+    int64_t row = index % MK_PANEL;
+    uint8_t *lane = panel + row * MK_QUAD;
+    switch (w->layout.values == MK_UNSIGNED || w->layout.table ? w->layout.bits : 0) {
+    case 2: pack_narrow(w, lane, codes, 2); return;
+    case 3: pack_narrow(w, lane, codes, 3); return;
+    case 4: pack_narrow(w, lane, codes, 4); return;
+    case 5: pack_narrow(w, lane, codes, 5); return;
+    case 6: pack_narrow(w, lane, codes, 6); return;
+    default: break;
+    }
+    switch (w->layout.values) {
+    case MK_FLOAT32: pack_wide(w, panel, row, codes, 4, 4); break;
+    case MK_BFLOAT16: pack_wide(w, panel, row, codes, 2, 4); break;
+    case MK_FLOAT16: pack_wide(w, panel, row, codes, 2, 2); break;
+    case MK_FLOAT8: pack_wide(w, panel, row, codes, 1, 1); break;
+    default: pack_wide(w, panel, row, codes, 1, MK_QUAD);
+    }
+}
+
+MK_INLINE void spread_sized(uint8_t *out, int64_t stride, const uint8_t *in, int64_t count,
+                            int64_t bytes) {
+    for (int64_t i = 0; i < count; i++) memcpy(out + i * stride, in + i * bytes, bytes);
+}
+
+static void spread(uint8_t *out, int64_t stride, const uint8_t *in, int64_t count, int64_t bytes) {
+    if (bytes == 1) spread_sized(out, stride, in, count, 1);
+    if (bytes == 2) spread_sized(out, stride, in, count, 2);
+    if (bytes == 4) spread_sized(out, stride, in, count, 4);
+}
+
+static void pack_scales(const struct mk_packed *w, int64_t index, const struct mk_row *row) {
+    const struct mk_layout *layout = &w->layout;
+    uint8_t *panel = w->scales + index / MK_PANEL * w->panel_scale_bytes;
+    int64_t lane = index % MK_PANEL;
+    int64_t scale_bytes = mk_scale_bytes(layout->scaling);
+    int64_t offset_bytes = mk_offset_bytes(layout);
+    int64_t supers = mk_super_count(layout->scaling);
+    int64_t record = MK_PANEL * (scale_bytes + offset_bytes);
+    int64_t groups = mk_ceil_div(w->steps * MK_STEP, layout->group);
+    int64_t run = supers ? MK_SUPER / layout->group : groups;
+    const uint16_t *halves = row->supers;
+    for (int64_t first = 0; first < groups; first += run, halves += 2) {
+        int64_t count = mk_min(run, groups - first);
+        for (int64_t i = 0; i < supers; i++, panel += MK_PANEL * sizeof *halves)
+            memcpy(panel + lane * 2, halves + i, 2);
+        spread(panel + lane * scale_bytes, record, row->scales + first * scale_bytes, count,
+               scale_bytes);
+        spread(panel + MK_PANEL * scale_bytes + lane * offset_bytes, record,
+               row->offsets + first * offset_bytes, count, offset_bytes);
+        panel += count * record;
+    }
+}
+
+/* Kernels would read FP8's NaN as 480. All ones is not finite in any scaling, so the row's first
+ * scale takes the NaN over. */
+static void keep_fp8_nan(const struct mk_packed *w, const struct mk_row *row) {
+    uint8_t largest = 0;
+    for (int64_t i = 0, columns = w->columns; i < columns; i++) {
+        uint8_t magnitude = row->codes[i] & 0x7F;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    if (largest == 0x7F) memset(row->scales, 0xFF, mk_scale_bytes(w->layout.scaling));
+}
+
+void mk_pack_row(const struct mk_packed *packed, int64_t index, const struct mk_row *row,
+                 uint8_t *spare) {
+    const int32_t *order = packed->column_order;
+    for (int64_t i = 0; order && i < packed->steps * MK_STEP; i++)
+        spare[i] = order[i] < 0 ? 0 : row->codes[order[i]];
+    pack_codes(packed, index, order ? spare : row->codes);
+    if (packed->layout.values == MK_FLOAT8) keep_fp8_nan(packed, row);
+    if (packed->layout.scaling != MK_SCALE_NONE) pack_scales(packed, index, row);
+}

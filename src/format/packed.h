@@ -1,0 +1,127 @@
+/* The compute layout: rows in lanes.
+ *
+ * A panel is 16 rows, a step 32 columns of it, and a quad 4 columns. An unpacked quad is 64 bytes,
+ * four for each row in turn, so a kernel multiplies it by four broadcast activations with no
+ * shuffle and no horizontal sum.
+ *
+ * A step's bytes are dealt out over several planes, each running through all steps and panels,
+ * because a core reads several streams from memory faster than one.
+ *   - Codes of up to 6 bits: one 64-byte line a plane. The low 4 (or 2) bits of all quads come
+ *     first, several quads to a line with the first in the lowest bits, and then the high bits.
+ *   - Bytes and floats: four planes of two quads. Floats go column by column, but bf16 in pairs of
+ *     columns, which a shift and a mask turn into f32.
+ *
+ * The scales are a stream of their own. For each panel and group: 16 scales, then 16 offsets. With
+ * two levels, 16 d and 16 m precede the groups of each MK_SUPER columns. */
+#ifndef MK_FORMAT_PACKED_H
+#define MK_FORMAT_PACKED_H
+
+#include "base/memory.h"
+#include "format/layout.h"
+
+enum { MK_PANEL = 16, MK_STEP = 32, MK_QUAD = 4, MK_QUADS = MK_STEP / MK_QUAD, MK_LINE = 64 };
+
+/* What integer kernels are specialised for, fastest first: X(name, bits, table, span, chain).
+ * A span is the columns that one scale is applied to. A chain is how many quads can be summed in 16
+ * bits, and 0 marks signed values. */
+#define MK_INTEGER_CODINGS(X)                                                                      \
+    X(u2_32, 2, false, 32, 8)                                                                      \
+    X(u2_16, 2, false, 16, 4)                                                                      \
+    X(u3_16, 3, false, 16, 4)                                                                      \
+    X(u4_32, 4, false, 32, 8)                                                                      \
+    X(u4_16, 4, false, 16, 4)                                                                      \
+    X(u5_32, 5, false, 32, 4)                                                                      \
+    X(u5_16, 5, false, 16, 4)                                                                      \
+    X(u6_16, 6, false, 16, 2)                                                                      \
+    X(s8_32, 8, false, 32, 0)                                                                      \
+    X(s8_16, 8, false, 16, 0)                                                                      \
+    X(small_table3_16, 3, true, 16, 4)                                                             \
+    X(table3_32, 3, true, 32, 1)                                                                   \
+    X(table3_16, 3, true, 16, 1)                                                                   \
+    X(small_table4_32, 4, true, 32, 4)                                                             \
+    X(small_table4_16, 4, true, 16, 4)                                                             \
+    X(table4_32, 4, true, 32, 1)                                                                   \
+    X(signed_table4_32, 4, true, 32, 0)
+
+struct mk_coding {
+    int bits;
+    bool table;
+    int span, chain;
+};
+
+#define MK_CODING_ID(name, ...) mk_coding_##name,
+enum mk_coding_id { MK_INTEGER_CODINGS(MK_CODING_ID) MK_CODING_COUNT };
+
+struct mk_packed {
+    struct mk_layout layout;  /* its group counts packed columns, and is a multiple of 16 */
+    enum mk_coding_id coding; /* for integers */
+    int64_t rows, columns, panels, steps;
+    int64_t plane_stride, panel_scale_bytes;
+    uint8_t *codes, *scales;
+    float *bias;  /* [panels * MK_PANEL] or NULL */
+    float factor; /* of every weight, the layout's unit included */
+
+    /* If reordered, for each packed column, the matrix's column or -1. The order brings a group's
+     * columns together and pads groups of an awkward size. */
+    bool reordered;
+    int32_t *column_order;
+};
+
+static inline int mk_plane_count(int bits) { return bits < 8 ? bits : 4; }
+
+/* A step's bytes in each plane. */
+static inline int64_t mk_step_bytes(int bits) {
+    return (int64_t)MK_LINE * bits / mk_plane_count(bits);
+}
+
+/* From a step's start to one of its quads, for bytes and floats. */
+static inline int64_t mk_wide_quad_offset(int64_t plane_stride, int bits, int64_t quad) {
+    return quad / 2 * plane_stride + quad % 2 * MK_LINE * bits / 8;
+}
+
+/* Of a code of up to 6 bits. */
+static inline int mk_low_bits(int bits) { return bits < 4 ? 2 : 4; }
+
+/* Columns of floats that lie together for each row. */
+static inline int mk_lane_columns(enum mk_values values) { return values == MK_BFLOAT16 ? 2 : 1; }
+
+static inline const uint8_t *mk_step_codes(const struct mk_packed *w, int64_t panel, int64_t step) {
+    return w->codes + (panel * w->steps + step) * mk_step_bytes(w->layout.bits);
+}
+
+/* Where a panel's scales lie. */
+struct mk_scale_place {
+    int64_t supers, scales, offsets;
+};
+
+static inline struct mk_scale_place mk_group_place(const struct mk_layout *layout, int64_t group) {
+    int64_t scales = MK_PANEL * mk_scale_bytes(layout->scaling);
+    int64_t record = scales + MK_PANEL * mk_offset_bytes(layout);
+    int64_t header = mk_super_count(layout->scaling) * MK_PANEL * 2;
+    int64_t super = header ? group * layout->group / MK_SUPER : 0;
+    int64_t at = (super + 1) * header + group * record;
+    return (struct mk_scale_place){super * (header + MK_SUPER / layout->group * record), at,
+                                   at + scales};
+}
+
+struct mk_pack_request {
+    struct mk_layout layout;
+    int64_t rows, columns;
+    bool scattered; /* groups are not runs of neighbouring columns */
+    bool has_bias;
+};
+
+/* Fills in `packed` and takes its memory from `arena`. A scattered request never takes less than
+ * the same one unscattered. */
+void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
+                     struct mk_arena *arena);
+
+/* Fills the column order from each column's group, or for runs of `group` if `groups` is NULL. */
+moekit_status mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
+                                   int64_t group, moekit_error *error);
+
+/* `row` must be zero past the matrix's last column. `spare` has room for a packed row's codes. */
+void mk_pack_row(const struct mk_packed *packed, int64_t index, const struct mk_row *row,
+                 uint8_t *spare);
+
+#endif

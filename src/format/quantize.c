@@ -1,0 +1,136 @@
+#include "format/quantize.h"
+
+#include "format/format.h"
+#include <float.h>
+
+enum { GROUP = 32, GROUPS = MK_SUPER / GROUP, LANES = 8 };
+
+/* 8.5 bits a weight. bf16 scales cannot underflow as halves would. */
+static const struct mk_layout int8_layout = {
+    .values = MK_SIGNED, .bits = 8, .group = GROUP, .scaling = MK_SCALE_BF16, .unit = 1};
+
+/* 4.625 bits a weight. */
+static const struct mk_layout int4_layout = {MK_PLAIN_CODES(4), .group = GROUP,
+                                             .scaling = MK_SCALE_SUB_U8,
+                                             .offset = MK_OFFSET_MINIMUM, .unit = 1};
+
+const struct mk_layout *mk_quantized_layout(const struct mk_layout *stored, moekit_quantize to) {
+    if (to == MOEKIT_QUANTIZE_NONE) return NULL;
+    const struct mk_layout *layout = to == MOEKIT_QUANTIZE_INT8 ? &int8_layout : &int4_layout;
+    return mk_is_integer(stored) && stored->bits <= layout->bits ? NULL : layout;
+}
+
+/* The loops below keep LANES partial results, which lets the compiler use vectors. */
+struct interval {
+    float least, most; /* zero lies between them; both are NaN if a weight is not finite */
+};
+
+static struct interval interval_of(const float *w) {
+    float least[LANES] = {0};
+    float most[LANES] = {0};
+    float poison[LANES] = {0};
+    for (int i = 0; i < GROUP; i += LANES)
+        for (int j = 0; j < LANES; j++) {
+            least[j] = w[i + j] < least[j] ? w[i + j] : least[j];
+            most[j] = w[i + j] > most[j] ? w[i + j] : most[j];
+            poison[j] += w[i + j] * 0;
+        }
+    for (int j = 1; j < LANES; j++) {
+        least[0] = least[j] < least[0] ? least[j] : least[0];
+        most[0] = most[j] > most[0] ? most[j] : most[0];
+        poison[0] += poison[j];
+    }
+    return (struct interval){least[0] + poison[0], most[0] + poison[0]};
+}
+
+struct grid {
+    float scale, minimum;
+};
+
+/* The nearest codes from 0 to `largest`. NaN gives 0. */
+static void round_to_grid(const float *restrict w, struct grid grid, float largest,
+                          int32_t *restrict codes) {
+    float inverse = grid.scale >= FLT_MIN ? 1 / grid.scale : 0;
+    for (int i = 0; i < GROUP; i++) {
+        float code = (w[i] - grid.minimum) * inverse + 0.5F;
+        code = code > 0 ? code : 0;
+        codes[i] = (int32_t)(code < largest ? code : largest);
+    }
+}
+
+static void quantize_int8(const float *w, uint8_t *codes, uint8_t *scale) {
+    struct interval range = interval_of(w);
+    uint16_t stored = mk_to_bf16((range.most > -range.least ? range.most : -range.least) / 127);
+    float step = mk_from_bf16(stored);
+    int32_t rounded[GROUP];
+    round_to_grid(w, (struct grid){step, -127 * step}, 254, rounded);
+    for (int i = 0; i < GROUP; i++) codes[i] = (uint8_t)(rounded[i] - 127);
+    memcpy(scale, &stored, sizeof stored);
+}
+
+/* Rounds to the grid that spans the weights, then fits a better one to those codes by least
+ * squares. */
+static struct grid fit_int4(const float *w) {
+    struct interval range = interval_of(w);
+    struct grid grid = {(range.most - range.least) / 15, range.least};
+    int32_t codes[GROUP];
+    round_to_grid(w, grid, 15, codes);
+    float sums[4][LANES] = {{0}};
+    for (int i = 0; i < GROUP; i += LANES)
+        for (int j = 0; j < LANES; j++) {
+            float code = (float)codes[i + j];
+            sums[0][j] += code;
+            sums[1][j] += code * code;
+            sums[2][j] += w[i + j];
+            sums[3][j] += code * w[i + j];
+        }
+    for (int sum = 0; sum < 4; sum++)
+        for (int j = 1; j < LANES; j++) sums[sum][0] += sums[sum][j];
+    float spread = GROUP * sums[1][0] - sums[0][0] * sums[0][0];
+    float scale = spread > 0 ? (GROUP * sums[3][0] - sums[0][0] * sums[2][0]) / spread : 0;
+    float minimum = (sums[2][0] - scale * sums[0][0]) / GROUP;
+    return scale > 0 && minimum <= 0 ? (struct grid){scale, minimum} : grid;
+}
+
+/* Stores GROUPS values that are not negative as a half and a byte each, and rounds them so. */
+static uint16_t to_two_levels(float values[GROUPS], uint8_t bytes[GROUPS]) {
+    float most = 0;
+    for (int i = 0; i < GROUPS; i++) most = values[i] > most || isnan(values[i]) ? values[i] : most;
+    uint16_t half = mk_to_f16_upward(most / 255);
+    float unit = mk_from_f16(half);
+    for (int i = 0; i < GROUPS; i++) {
+        bytes[i] = unit > 0 && isfinite(unit) ? (uint8_t)(values[i] / unit + 0.5F) : 0;
+        values[i] = unit * (float)bytes[i];
+    }
+    return half;
+}
+
+static void quantize_int4(const float *w, const struct mk_row *out) {
+    float scales[GROUPS];
+    float depths[GROUPS];
+    for (int64_t g = 0; g < GROUPS; g++) {
+        struct grid grid = fit_int4(w + g * GROUP);
+        scales[g] = grid.scale;
+        depths[g] = fabsf(grid.minimum);
+    }
+    out->supers[0] = to_two_levels(scales, out->scales);
+    out->supers[1] = to_two_levels(depths, out->offsets);
+    for (int64_t g = 0; g < GROUPS; g++) {
+        int32_t codes[GROUP];
+        round_to_grid(w + g * GROUP, (struct grid){scales[g], -depths[g]}, 15, codes);
+        for (int i = 0; i < GROUP; i++) out->codes[g * GROUP + i] = (uint8_t)codes[i];
+    }
+}
+
+void mk_quantize_row(const struct mk_layout *layout, const float *weights, int64_t columns,
+                     const struct mk_row *out) {
+    if (layout->bits == 8) {
+        for (int64_t i = 0; i < columns; i += GROUP)
+            quantize_int8(weights + i, out->codes + i, out->scales + i / GROUP * 2);
+        return;
+    }
+    for (int64_t i = 0; i < columns; i += MK_SUPER)
+        quantize_int4(weights + i,
+                      &(struct mk_row){out->codes + i, out->scales + i / GROUP,
+                                       out->offsets + i / GROUP, out->supers + i / MK_SUPER * 2});
+}

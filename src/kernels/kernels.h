@@ -1,0 +1,60 @@
+/* Kernels never allocate, schedule or keep state. Each fixes the order of its sums, so a token's
+ * result does not depend on the tokens beside it. */
+#ifndef MK_KERNELS_KERNELS_H
+#define MK_KERNELS_KERNELS_H
+
+#include "format/packed.h"
+#include <float.h>
+
+enum { MK_MAX_TOKENS = 48 }; /* in one call of a panel kernel */
+
+/* One step of a token's activations: value = scale * code. */
+struct mk_q8 {
+    int8_t codes[MK_STEP];
+    float scale;
+    float sums[3]; /* of the codes: the first 16, the last 16, all */
+};
+
+/* A step below this has no scale whose inverse is finite, and is taken as zero. */
+#define MK_LEAST_ACTIVATION (FLT_MIN * 128)
+
+typedef float mk_panel_sums[MK_PANEL];
+
+/* sums[t] = one panel of `w` times x[t], without the factor and the bias. Each x[t] has `w->steps`
+ * steps, of floats or of struct mk_q8 as the kernel wants. `sums` is aligned to a cache line. */
+typedef void mk_panel_kernel(const struct mk_packed *w, int64_t panel, const void *const *x,
+                             int64_t tokens, mk_panel_sums *sums);
+
+enum mk_curve {
+    MK_CURVE_SILU,         /* g * sigmoid(slope * g) * (u + shift) */
+    MK_CURVE_SIGMOID,      /* sigmoid(slope * g) * (u + shift) */
+    MK_CURVE_RELU_SQUARED, /* max(u, 0)^2 */
+};
+
+struct mk_gating {
+    enum mk_curve curve;
+    float slope, shift;
+    float limit; /* first g = min(g, limit) and u = clamp(u, -limit, limit); may be infinite */
+};
+
+struct mk_kernels {
+    mk_panel_kernel *integer[MK_CODING_COUNT]; /* int8 activations */
+    mk_panel_kernel *floating;                 /* f32 activations, any layout */
+
+    /* A step with a value that is not finite gets a scale that is not. */
+    void (*quantize)(const float *x, int64_t steps, struct mk_q8 *out);
+
+    /* NaN passes through. `h` may be `gate` or `up`. */
+    void (*activate)(const struct mk_gating *gating, const float *gate, const float *up,
+                     int64_t count, float *h);
+};
+
+/* Fills every slot: each instruction set up to `isa` overrides what it does better. NULL is the
+ * best that this machine has. `chosen` may be NULL. */
+moekit_status mk_kernels_init(struct mk_kernels *kernels, const char *isa, const char **chosen,
+                              moekit_error *error);
+
+void mk_kernels_init_portable(struct mk_kernels *kernels);
+void mk_kernels_init_avx2(struct mk_kernels *kernels);
+
+#endif

@@ -1,0 +1,147 @@
+/* Plain C over the compute layout, in loops that compilers turn into baseline vector code. */
+#include "kernels/portable/portable.h"
+
+enum { SPAN = 16 }; /* every group is a multiple of this */
+
+/* The scales and minimums of a span's rows, with the zero moved into the minimum. */
+struct terms {
+    float scales[MK_PANEL], minimums[MK_PANEL];
+};
+
+static void load_terms(const struct mk_packed *w, int64_t panel, int64_t group,
+                       struct terms *terms) {
+    const struct mk_layout *layout = &w->layout;
+    const uint8_t *bytes = w->scales + panel * w->panel_scale_bytes;
+    struct mk_scale_place place = mk_group_place(layout, group);
+    for (int64_t row = 0; row < MK_PANEL; row++) {
+        uint16_t supers[2] = {0};
+        for (int64_t i = 0; i < mk_super_count(layout->scaling); i++)
+            supers[i] = mk_load_u16(bytes + place.supers + (i * MK_PANEL + row) * 2);
+        struct mk_affine affine =
+            mk_group_affine(layout, bytes + place.scales + row * mk_scale_bytes(layout->scaling),
+                            bytes + place.offsets + row * mk_offset_bytes(layout), supers);
+        terms->scales[row] = affine.scale;
+        terms->minimums[row] =
+            affine.zero != 0 ? affine.minimum - affine.scale * affine.zero : affine.minimum;
+    }
+}
+
+static void add_bit_fields(const uint8_t *planes, int64_t stride, int quad, int bits, int shift,
+                           uint8_t codes[restrict MK_LINE]) {
+    const uint8_t *line = planes + quad * bits / 8 * stride;
+    for (int i = 0; i < MK_LINE; i += 4) {
+        uint32_t fields =
+            mk_load_u32(line + i) >> quad * bits % 8 & 0x01010101U * ((1U << bits) - 1);
+        fields = mk_load_u32(codes + i) | fields << shift;
+        memcpy(codes + i, &fields, 4);
+    }
+}
+
+static void unpack_integers(const struct mk_packed *w, const uint8_t *step, int quad,
+                            int8_t values[MK_PANEL][MK_QUAD]) {
+    int bits = w->layout.bits;
+    int low = mk_low_bits(bits);
+    uint8_t codes[MK_LINE] = {0};
+    if (bits == 8) {
+        memcpy(codes, step + mk_wide_quad_offset(w->plane_stride, bits, quad), MK_LINE);
+    } else {
+        add_bit_fields(step, w->plane_stride, quad, low, 0, codes);
+        if (bits > low)
+            add_bit_fields(step + low * w->plane_stride, w->plane_stride, quad, bits - low, low,
+                           codes);
+    }
+    const int8_t *table = w->layout.table;
+    for (int i = 0; table && i < MK_LINE; i++) codes[i] = (uint8_t)table[codes[i]];
+    memcpy(values, codes, MK_LINE);
+}
+
+MK_INLINE void widen_floats(const uint8_t *quad, enum mk_values kind, int64_t bytes,
+                            float values[restrict MK_QUAD][MK_PANEL]) {
+    int64_t lane = mk_lane_columns(kind);
+    for (int64_t column = 0; column < MK_QUAD; column++)
+        for (int64_t row = 0; row < MK_PANEL; row++) {
+            int64_t index = (column / lane * MK_PANEL + row) * lane + column % lane;
+            values[column][row] =
+                mk_code_value(&(struct mk_layout){.values = kind}, quad + index * bytes);
+        }
+}
+
+static void unpack_floats(const struct mk_packed *w, const uint8_t *step, int quad,
+                          float values[MK_QUAD][MK_PANEL]) {
+    if (mk_is_integer(&w->layout)) {
+        int8_t integers[MK_PANEL][MK_QUAD];
+        unpack_integers(w, step, quad, integers);
+        for (int column = 0; column < MK_QUAD; column++)
+            for (int row = 0; row < MK_PANEL; row++) values[column][row] = integers[row][column];
+        return;
+    }
+    const uint8_t *bytes = step + mk_wide_quad_offset(w->plane_stride, w->layout.bits, quad);
+    if (w->layout.values == MK_FLOAT32) widen_floats(bytes, MK_FLOAT32, 4, values);
+    else if (w->layout.values == MK_BFLOAT16) widen_floats(bytes, MK_BFLOAT16, 2, values);
+    else if (w->layout.values == MK_FLOAT16) widen_floats(bytes, MK_FLOAT16, 2, values);
+    else widen_floats(bytes, MK_FLOAT8, 1, values);
+}
+
+static void add_integer_span(int16_t values[MK_PANEL][SPAN], const struct terms *terms,
+                             const struct mk_q8 *x, int64_t half, float *restrict sums) {
+    int16_t codes[SPAN];
+    int32_t dots[MK_PANEL] = {0};
+    for (int i = 0; i < SPAN; i++) codes[i] = (int16_t)x->codes[half * SPAN + i];
+    for (int row = 0; row < MK_PANEL; row++) {
+        /* Unrolled, it would no longer be recognised as a dot product. */
+#pragma GCC unroll 1
+        for (int i = 0; i < SPAN; i++) dots[row] += values[row][i] * codes[i];
+    }
+    for (int row = 0; row < MK_PANEL; row++)
+        sums[row] += x->scale *
+                     (terms->scales[row] * (float)dots[row] + terms->minimums[row] * x->sums[half]);
+}
+
+void mk_panel_integer_portable(const struct mk_packed *w, int64_t panel, const void *const *x,
+                               int64_t tokens, mk_panel_sums *sums) {
+    struct terms terms;
+    memset(sums, 0, tokens * sizeof *sums);
+    for (int64_t first = 0; first < w->steps * MK_STEP; first += SPAN) {
+        if (first % w->layout.group == 0) load_terms(w, panel, first / w->layout.group, &terms);
+        int64_t step = first / MK_STEP;
+        int64_t half = first / SPAN % 2;
+        int16_t values[MK_PANEL][SPAN];
+        for (int column = 0; column < SPAN; column += MK_QUAD) {
+            int8_t quad[MK_PANEL][MK_QUAD];
+            unpack_integers(w, mk_step_codes(w, panel, step), (int)(half * SPAN + column) / MK_QUAD,
+                            quad);
+            for (int row = 0; row < MK_PANEL; row++)
+                for (int i = 0; i < MK_QUAD; i++) values[row][column + i] = (int16_t)quad[row][i];
+        }
+        for (int64_t t = 0; t < tokens; t++)
+            add_integer_span(values, &terms, (const struct mk_q8 *)x[t] + step, half, sums[t]);
+    }
+}
+
+static void add_float_span(float weights[SPAN][MK_PANEL], const float *x, float *restrict sums) {
+    float partial[MK_PANEL] = {0};
+    for (int column = 0; column < SPAN; column++) {
+#pragma omp simd
+        for (int row = 0; row < MK_PANEL; row++) partial[row] += weights[column][row] * x[column];
+    }
+    for (int row = 0; row < MK_PANEL; row++) sums[row] += partial[row];
+}
+
+void mk_panel_floating_portable(const struct mk_packed *w, int64_t panel, const void *const *x,
+                                int64_t tokens, mk_panel_sums *sums) {
+    struct terms terms;
+    memset(sums, 0, tokens * sizeof *sums);
+    for (int64_t first = 0; first < w->steps * MK_STEP; first += SPAN) {
+        if (first % w->layout.group == 0) load_terms(w, panel, first / w->layout.group, &terms);
+        float weights[SPAN][MK_PANEL];
+        for (int column = 0; column < SPAN; column += MK_QUAD)
+            unpack_floats(w, mk_step_codes(w, panel, first / MK_STEP),
+                          (int)(first % MK_STEP + column) / MK_QUAD, weights + column);
+        for (int column = 0; w->layout.scaling != MK_SCALE_NONE && column < SPAN; column++)
+            for (int row = 0; row < MK_PANEL; row++)
+                weights[column][row] =
+                    weights[column][row] * terms.scales[row] + terms.minimums[row];
+        for (int64_t t = 0; t < tokens; t++)
+            add_float_span(weights, (const float *)x[t] + first, sums[t]);
+    }
+}

@@ -1,0 +1,91 @@
+#include "kernels/x86/avx2.h"
+
+/* Magnitudes order like their bits, with NaN on top. */
+MK_INLINE float largest_magnitude(const __m256 values[4]) {
+    __m256i most = _mm256_setzero_si256();
+    for (int i = 0; i < 4; i++)
+        most = _mm256_max_epi32(
+            most, _mm256_and_si256(_mm256_castps_si256(values[i]), _mm256_set1_epi32(INT32_MAX)));
+    __m128i four = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
+    four = _mm_max_epi32(four, _mm_shuffle_epi32(four, _MM_SHUFFLE(1, 0, 3, 2)));
+    four = _mm_max_epi32(four, _mm_shuffle_epi32(four, _MM_SHUFFLE(2, 3, 0, 1)));
+    return _mm_cvtss_f32(_mm_castsi128_ps(four));
+}
+
+static void quantize(const float *x, int64_t steps, struct mk_q8 *out) {
+    for (; steps > 0; steps--, x += MK_STEP, out++) {
+        __m256 values[4];
+        for (int64_t i = 0; i < 4; i++) values[i] = _mm256_loadu_ps(x + 8 * i);
+        float largest = largest_magnitude(values);
+        __m256 inverse = _mm256_set1_ps(largest >= MK_LEAST_ACTIVATION ? INT8_MAX / largest : 0);
+        __m256i codes[4];
+        for (int i = 0; i < 4; i++)
+            codes[i] = _mm256_cvtps_epi32(_mm256_mul_ps(values[i], inverse));
+        __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]),
+                                           _mm256_packs_epi32(codes[2], codes[3]));
+        bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+        _mm256_storeu_si256((__m256i *)out->codes, bytes);
+
+        /* Sums of eight codes, each raised by 128. */
+        __m256i sums = _mm256_sad_epu8(_mm256_xor_si256(bytes, _mm256_set1_epi8(-128)),
+                                       _mm256_setzero_si256());
+        sums = _mm256_add_epi32(sums, _mm256_srli_si256(sums, 8));
+        out->sums[0] = (float)(_mm256_cvtsi256_si32(sums) - 16 * 128);
+        out->sums[1] = (float)(_mm256_extract_epi32(sums, 4) - 16 * 128);
+        out->sums[2] = out->sums[0] + out->sums[1];
+        out->scale = largest / INT8_MAX;
+    }
+}
+
+/* Within 2e-7 of e^x, which is 2^n e^r with |r| <= ln(2) / 2. It is infinite from 88.4 on. */
+MK_INLINE __m256 exponential(__m256 x) {
+    x = _mm256_max_ps(_mm256_set1_ps(-87), _mm256_min_ps(_mm256_set1_ps(89), x));
+    __m256 n = _mm256_round_ps(_mm256_mul_ps(x, _mm256_set1_ps(1.44269504F)),
+                               _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    __m256 r = _mm256_fnmadd_ps(n, _mm256_set1_ps(0x1.62e4p-1F), x); /* ln 2, in two parts */
+    r = _mm256_fnmadd_ps(n, _mm256_set1_ps(0x1.7f7d1cp-20F), r);
+    static const float series[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    __m256 sum = _mm256_set1_ps(1.0F / 5040);
+    for (int i = 0; i < MK_COUNT(series); i++)
+        sum = _mm256_fmadd_ps(sum, r, _mm256_set1_ps(series[i]));
+    __m256i power =
+        _mm256_slli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127)), 23);
+    return _mm256_mul_ps(sum, _mm256_castsi256_ps(power));
+}
+
+/* min and max return their second operand when either is NaN. */
+MK_INLINE __m256 activate_eight(struct mk_gating gating, __m256 g, __m256 u) {
+    __m256 limit = _mm256_set1_ps(gating.limit);
+    __m256 one = _mm256_set1_ps(1);
+    u = _mm256_max_ps(_mm256_set1_ps(-gating.limit), _mm256_min_ps(limit, u));
+    if (gating.curve == MK_CURVE_RELU_SQUARED) {
+        u = _mm256_max_ps(_mm256_setzero_ps(), u);
+        return _mm256_mul_ps(u, u);
+    }
+    g = _mm256_min_ps(limit, g);
+    __m256 below = _mm256_add_ps(one, exponential(_mm256_mul_ps(g, _mm256_set1_ps(-gating.slope))));
+    return _mm256_mul_ps(_mm256_div_ps(gating.curve == MK_CURVE_SILU ? g : one, below),
+                         _mm256_add_ps(u, _mm256_set1_ps(gating.shift)));
+}
+
+static void activate(const struct mk_gating *gating, const float *gate, const float *up,
+                     int64_t count, float *h) {
+    struct mk_gating copy = *gating; /* which the stores cannot alias */
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8)
+        _mm256_storeu_ps(h + i,
+                         activate_eight(copy, _mm256_loadu_ps(gate + i), _mm256_loadu_ps(up + i)));
+    if (i == count) return;
+    __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32((int)(count - i)),
+                                      _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    _mm256_maskstore_ps(
+        h + i, mask,
+        activate_eight(copy, _mm256_maskload_ps(gate + i, mask), _mm256_maskload_ps(up + i, mask)));
+}
+
+void mk_kernels_init_avx2(struct mk_kernels *kernels) {
+    mk_integer_kernels_avx2(kernels->integer);
+    kernels->floating = mk_panel_floating_avx2;
+    kernels->quantize = quantize;
+    kernels->activate = activate;
+}

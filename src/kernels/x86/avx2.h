@@ -1,0 +1,89 @@
+/* What the AVX2 kernels share. A panel is two vectors: rows 0 to 7, and rows 8 to 15. */
+#ifndef MK_KERNELS_X86_AVX2_H
+#define MK_KERNELS_X86_AVX2_H
+
+#if !defined(__AVX2__) || !defined(__FMA__) || !defined(__F16C__)
+#error "compile with -mavx2 -mfma -mf16c"
+#endif
+
+#include "kernels/kernels.h"
+#include <immintrin.h>
+
+#define MK_UNROLL _Pragma("GCC unroll 32")
+
+/* Makes a value opaque at this point. Compilers otherwise reorder integer sums into trees, which
+ * need more registers than there are. */
+#define MK_PIN(vector) __asm__("" : "+x"(vector))
+
+enum { MK_HALF = 32, MK_PREFETCH_BYTES = 512 };
+
+MK_INLINE __m256i mk_load_vector(const void *from) { return _mm256_loadu_si256(from); }
+
+MK_INLINE void mk_prefetch_step(const uint8_t *step, int64_t plane_stride, int bits) {
+    MK_UNROLL
+    for (int plane = 0; plane < mk_plane_count(bits); plane++) {
+        MK_UNROLL
+        for (int64_t line = 0; line < mk_step_bytes(bits); line += MK_LINE)
+            __builtin_prefetch(step + plane * plane_stride + line + MK_PREFETCH_BYTES);
+    }
+}
+
+/* Moves a quad's `bits`-bit fields to bit `to` of each byte. */
+MK_INLINE __m256i mk_bit_fields(const uint8_t *planes, int64_t plane_stride, int quad, int bits,
+                                int to) {
+    __m256i line = mk_load_vector(planes + quad * bits / 8 * plane_stride);
+    int from = quad * bits % 8;
+    if (from > to) line = _mm256_srli_epi16(line, from - to);
+    if (from < to) line = _mm256_slli_epi16(line, to - from);
+    return _mm256_and_si256(line, _mm256_set1_epi8((char)(((1 << bits) - 1) << to)));
+}
+
+/* The codes of half a quad; `half` points into a step at that half's rows. */
+MK_INLINE __m256i mk_quad_codes(const uint8_t *half, int64_t plane_stride, int quad, int bits) {
+    if (bits == 8) return mk_load_vector(half + mk_wide_quad_offset(plane_stride, bits, quad));
+    int low = mk_low_bits(bits);
+    __m256i codes = mk_bit_fields(half, plane_stride, quad, low, 0);
+    if (bits == low) return codes;
+    return _mm256_or_si256(
+        codes, mk_bit_fields(half + low * plane_stride, plane_stride, quad, bits - low, low));
+}
+
+MK_INLINE __m256i mk_load_table(const int8_t *table) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+}
+
+/* Sixteen FP8 numbers as halves, 256 times too small. Their NaN becomes a number. */
+MK_INLINE __m256i mk_e4m3_as_halves(const uint8_t *bytes) {
+    __m256i words = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)bytes));
+    return _mm256_and_si256(_mm256_slli_epi16(words, 7), _mm256_set1_epi16((short)0xBF80));
+}
+
+MK_INLINE __m256 mk_widen_halves(__m256i halves, int half) {
+    return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(halves, 1)
+                                : _mm256_castsi256_si128(halves));
+}
+
+/* For a span of a panel: weight / unit = scale * value + minimum. */
+struct mk_terms {
+    __m256 scales[2], minimums[2];
+};
+
+/* Walks along a panel's scales. */
+struct mk_scale_cursor {
+    const uint8_t *record;
+    int64_t columns_left; /* in its group */
+};
+
+MK_INLINE struct mk_scale_cursor mk_panel_scales(const struct mk_packed *w, int64_t panel) {
+    return (struct mk_scale_cursor){w->scales + panel * w->panel_scale_bytes, w->layout.group};
+}
+
+/* The terms of the next `count` spans. With two levels, a call takes one run of MK_SUPER columns.
+ */
+void mk_next_terms_avx2(const struct mk_layout *layout, struct mk_scale_cursor *cursor,
+                        int64_t span, int64_t count, struct mk_terms *terms);
+
+void mk_integer_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]);
+mk_panel_kernel mk_panel_floating_avx2;
+
+#endif

@@ -1,0 +1,181 @@
+/* Weights of any layout times f32 activations. A few tokens multiply float weights as they are
+ * widened; otherwise a block is widened once into the first-level cache. Either way a step's
+ * products are summed in column order and then added to the total, so the bits are the same. */
+#include "kernels/x86/avx2.h"
+
+enum { DIRECT_TOKENS = 3, TILE_TOKENS = 6, SPAN = 16, BLOCK_STEPS = 4 };
+
+struct block {
+    const uint8_t *codes;
+    int64_t plane_stride;
+    const struct mk_terms *terms;
+    int64_t first_step, steps;
+    __m256 weights[BLOCK_STEPS][MK_STEP][2];
+};
+
+MK_INLINE int float_bits(enum mk_values kind) {
+    if (kind == MK_FLOAT32) return 32;
+    return kind == MK_FLOAT8 ? 8 : 16;
+}
+
+/* One column of a step. FP8 comes out 256 times too small, which its scales make up for. */
+MK_INLINE void widen_column(enum mk_values kind, const uint8_t *step, int64_t plane_stride,
+                            const struct mk_terms *terms, int64_t column, __m256 weights[2]) {
+    int bits = float_bits(kind);
+    int64_t lane = mk_lane_columns(kind);
+    const uint8_t *bytes = step + mk_wide_quad_offset(plane_stride, bits, column / MK_QUAD) +
+                           column % MK_QUAD / lane * lane * MK_PANEL * bits / 8;
+    MK_UNROLL
+    for (int64_t half = 0; half < 2; half++) {
+        if (kind == MK_FLOAT32) {
+            weights[half] = _mm256_castsi256_ps(mk_load_vector(bytes + half * MK_HALF));
+        } else if (kind == MK_BFLOAT16) {
+            __m256i pair = mk_load_vector(bytes + half * MK_HALF);
+            weights[half] =
+                _mm256_castsi256_ps(column % 2 ? _mm256_and_si256(pair, _mm256_set1_epi32(-65536))
+                                               : _mm256_slli_epi32(pair, 16));
+        } else if (kind == MK_FLOAT16) {
+            weights[half] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)bytes + half));
+        } else {
+            weights[half] = _mm256_mul_ps(mk_widen_halves(mk_e4m3_as_halves(bytes), (int)half),
+                                          terms[column / SPAN].scales[half]);
+        }
+    }
+}
+
+MK_INLINE void multiply_tile(enum mk_values kind, bool widened, const struct block *block,
+                             const void *const *rows, int tokens, mk_panel_sums *sums) {
+    const float *x[TILE_TOKENS];
+    MK_UNROLL
+    for (int t = 0; t < tokens; t++) x[t] = (const float *)rows[t] + block->first_step * MK_STEP;
+    for (int64_t step = 0; step < block->steps; step++) {
+        const uint8_t *codes = block->codes + step * mk_step_bytes(float_bits(kind));
+        if (!widened) mk_prefetch_step(codes, block->plane_stride, float_bits(kind));
+        __m256 partial[TILE_TOKENS][2];
+        MK_UNROLL
+        for (int column = 0; column < MK_STEP; column++) {
+            __m256 weights[2];
+            if (widened) memcpy(weights, block->weights[step][column], sizeof weights);
+            else
+                widen_column(kind, codes, block->plane_stride, block->terms + 2 * step, column,
+                             weights);
+            MK_PIN(weights[0]);
+            MK_PIN(weights[1]);
+            MK_UNROLL
+            for (int i = 0; i < 2 * tokens; i++) {
+                __m256 value = _mm256_set1_ps(x[i / 2][step * MK_STEP + column]);
+                __m256 *sum = &partial[i / 2][i % 2];
+                *sum = column ? _mm256_fmadd_ps(weights[i % 2], value, *sum)
+                              : _mm256_mul_ps(weights[i % 2], value);
+                MK_PIN(*sum);
+            }
+        }
+        MK_UNROLL
+        for (int64_t i = 0; i < (int64_t)2 * tokens; i++) {
+            float *sum = sums[i / 2] + i % 2 * 8;
+            _mm256_store_ps(sum, _mm256_add_ps(partial[i / 2][i % 2], _mm256_load_ps(sum)));
+        }
+    }
+}
+
+static void multiply_widened(const struct block *block, const void *const *x, int64_t tokens,
+                             mk_panel_sums *sums) {
+    for (int64_t t = 0, count = 0; t < tokens; t += count) {
+        /* Even tiles: a small last one would wait on its few chains of sums. */
+        count = mk_ceil_div(tokens - t, mk_ceil_div(tokens - t, TILE_TOKENS));
+#define TILE(n)                                                                                    \
+    case n: multiply_tile(MK_FLOAT32, true, block, x + t, n, sums + t); break
+        switch (count) {
+            TILE(1);
+            TILE(2);
+            TILE(3);
+            TILE(4);
+            TILE(5);
+        default: multiply_tile(MK_FLOAT32, true, block, x + t, TILE_TOKENS, sums + t);
+        }
+    }
+}
+
+MK_INLINE void multiply_floats(enum mk_values kind, struct block *block, const void *const *x,
+                               int64_t tokens, mk_panel_sums *sums) {
+    if (tokens == 1) multiply_tile(kind, false, block, x, 1, sums);
+    if (tokens == 2) multiply_tile(kind, false, block, x, 2, sums);
+    if (tokens == 3) multiply_tile(kind, false, block, x, 3, sums);
+    if (tokens <= DIRECT_TOKENS) return;
+    const uint8_t *codes = block->codes;
+    const struct mk_terms *terms = block->terms;
+    int64_t plane_stride = block->plane_stride;
+    for (int64_t step = 0; step < block->steps; step++, codes += mk_step_bytes(float_bits(kind))) {
+        mk_prefetch_step(codes, plane_stride, float_bits(kind));
+        MK_UNROLL
+        for (int column = 0; column < MK_STEP; column++)
+            widen_column(kind, codes, plane_stride, terms + 2 * step, column,
+                         block->weights[step][column]);
+    }
+    multiply_widened(block, x, tokens, sums);
+}
+
+MK_INLINE void widen_integers(int bits, const int8_t *table, struct block *block) {
+    __m256i values_by_code = table ? mk_load_table(table) : _mm256_setzero_si256();
+    for (int64_t i = 0; i < 2 * block->steps; i++) {
+        int64_t step = i / 2;
+        int64_t half = i % 2;
+        const uint8_t *codes = block->codes + step * mk_step_bytes(bits);
+        if (half == 0) mk_prefetch_step(codes, block->plane_stride, bits);
+        MK_UNROLL
+        for (int quad = 0; quad < MK_QUADS; quad++) {
+            const struct mk_terms *terms = &block->terms[2 * step + quad * MK_QUAD / SPAN];
+            __m256i values = mk_quad_codes(codes + half * MK_HALF, block->plane_stride, quad, bits);
+            if (table) values = _mm256_shuffle_epi8(values_by_code, values);
+            MK_UNROLL
+            for (int j = 0; j < MK_QUAD; j++) {
+                __m256i value = _mm256_srai_epi32(_mm256_slli_epi32(values, 24 - 8 * j), 24);
+                block->weights[step][quad * MK_QUAD + j][half] = _mm256_fmadd_ps(
+                    _mm256_cvtepi32_ps(value), terms->scales[half], terms->minimums[half]);
+            }
+        }
+    }
+}
+
+static void multiply_block(const struct mk_layout *layout, struct block *block,
+                           const void *const *x, int64_t tokens, mk_panel_sums *sums) {
+    switch (layout->values) {
+    case MK_FLOAT32: multiply_floats(MK_FLOAT32, block, x, tokens, sums); return;
+    case MK_FLOAT16: multiply_floats(MK_FLOAT16, block, x, tokens, sums); return;
+    case MK_BFLOAT16: multiply_floats(MK_BFLOAT16, block, x, tokens, sums); return;
+    case MK_FLOAT8: multiply_floats(MK_FLOAT8, block, x, tokens, sums); return;
+    default: break;
+    }
+    switch (layout->bits) {
+    case 2: widen_integers(2, layout->table, block); break;
+    case 3: widen_integers(3, layout->table, block); break;
+    case 4: widen_integers(4, layout->table, block); break;
+    case 5: widen_integers(5, NULL, block); break;
+    case 6: widen_integers(6, NULL, block); break;
+    default: widen_integers(8, NULL, block);
+    }
+    multiply_widened(block, x, tokens, sums);
+}
+
+void mk_panel_floating_avx2(const struct mk_packed *w, int64_t panel, const void *const *x,
+                            int64_t tokens, mk_panel_sums *sums) {
+    enum { SUPER_STEPS = MK_SUPER / MK_STEP };
+    struct mk_terms terms[MK_SUPER / SPAN];
+    struct block block;
+    block.plane_stride = w->plane_stride;
+    struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
+    memset(sums, 0, tokens * sizeof *sums);
+    for (int64_t step = 0; step < w->steps; step += BLOCK_STEPS) {
+        if (step % SUPER_STEPS == 0 && w->layout.scaling != MK_SCALE_NONE) {
+            int64_t spans = 2 * mk_min(SUPER_STEPS, w->steps - step);
+            mk_next_terms_avx2(&w->layout, &cursor, SPAN, spans, terms);
+            for (int64_t i = 0; w->layout.values == MK_FLOAT8 && i < 2 * spans; i++)
+                terms[i / 2].scales[i % 2] *= 256;
+        }
+        block.codes = mk_step_codes(w, panel, step);
+        block.terms = terms + step % SUPER_STEPS * 2;
+        block.first_step = step;
+        block.steps = mk_min(BLOCK_STEPS, w->steps - step);
+        multiply_block(&w->layout, &block, x, tokens, sums);
+    }
+}

@@ -1,0 +1,26 @@
+/* A caller's options, checked and resolved. */
+#ifndef MK_LAYER_ENGINE_H
+#define MK_LAYER_ENGINE_H
+
+#include "kernels/kernels.h"
+
+struct mk_engine {
+    struct mk_kernels kernels;
+    const char *isa;
+    moekit_precision precision;
+    moekit_quantize quantize;
+    int threads;
+};
+
+/* `options` may be NULL. */
+moekit_status mk_engine_init(struct mk_engine *engine, const moekit_options *options,
+                             moekit_error *error);
+
+/* The same engine for products that must not round their activations, such as a router's. */
+static inline struct mk_engine mk_exact_engine(const struct mk_engine *engine) {
+    struct mk_engine exact = *engine;
+    if (exact.precision != MOEKIT_PRECISION_REFERENCE) exact.precision = MOEKIT_PRECISION_F32;
+    return exact;
+}
+
+#endif

@@ -1,0 +1,100 @@
+/* The experts stage: cuts the tokens into chunks, and each chunk into batches by expert. */
+#include "layer/dispatch.h"
+#include "layer/pass.h"
+
+struct stage {
+    struct mk_pass pass;
+    const struct mk_method *method;
+    int64_t *offsets, *requests;
+};
+
+static void carve(void *object, struct mk_arena *arena) {
+    struct stage *stage = object;
+    struct mk_pass *pass = &stage->pass;
+    int64_t experts = pass->layer->info.experts;
+    int64_t requests = pass->capacity * (pass->slots + 1);
+    stage->offsets = MK_TAKE(arena, int64_t, experts + 1);
+    stage->requests = MK_TAKE(arena, int64_t, requests);
+    pass->sorted_tokens = MK_TAKE(arena, int32_t, requests);
+    pass->sorted_weights = MK_TAKE(arena, float, requests);
+    pass->batches = MK_TAKE(arena, struct mk_batch, experts + 1 + requests / MK_MAX_TOKENS);
+    pass->scratch = stage->method->take_scratch(pass, arena);
+}
+
+static int64_t bytes_per_token(struct stage stage) {
+    int64_t used[2];
+    for (int i = 0; i < 2; i++) {
+        struct mk_arena arena = {0};
+        stage.pass.capacity = MK_CACHE_LINE << i;
+        carve(&stage, &arena);
+        used[i] = arena.used;
+    }
+    return (used[1] - used[0]) / MK_CACHE_LINE;
+}
+
+static void add_batches(struct mk_pass *pass, int64_t expert, int64_t first, int64_t count) {
+    for (int64_t i = 0; i < mk_batch_count(count); i++) {
+        int64_t start = mk_batch_start(count, i);
+        pass->batches[pass->batch_count++] =
+            (struct mk_batch){expert, first + start, mk_batch_start(count, i + 1) - start};
+    }
+}
+
+static void add_routed(struct stage *stage, const int32_t *ids, const float *weights,
+                       int64_t first_request) {
+    struct mk_pass *pass = &stage->pass;
+    int64_t experts = pass->layer->info.experts;
+    mk_sort(ids + first_request, pass->tokens * pass->slots, experts, stage->offsets,
+            stage->requests);
+    pass->routed_requests = stage->offsets[experts];
+    for (int64_t i = 0; i < pass->routed_requests; i++) {
+        pass->sorted_tokens[i] = (int32_t)(stage->requests[i] / pass->slots);
+        pass->sorted_weights[i] = weights[first_request + stage->requests[i]];
+    }
+    for (int64_t e = 0; e < experts; e++)
+        add_batches(pass, e, stage->offsets[e], stage->offsets[e + 1] - stage->offsets[e]);
+    pass->routed_batches = pass->batch_count;
+}
+
+static moekit_status add_shared(struct mk_pass *pass, moekit_workspace *workspace,
+                                moekit_error *error) {
+    for (int32_t t = 0; t < pass->tokens; t++) pass->sorted_tokens[pass->routed_requests + t] = t;
+    add_batches(pass, pass->layer->info.experts, pass->routed_requests, pass->tokens);
+    return moekit_shared_weights(pass->layer, workspace, pass->x, pass->tokens,
+                                 pass->sorted_weights + pass->routed_requests, error);
+}
+
+moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *workspace,
+                             moekit_experts_part part, const float *x, int64_t tokens,
+                             const int32_t *ids, const float *weights, int64_t slots, float *y,
+                             moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    MK_REQUIRE(workspace, error);
+    MK_TRY(mk_check_range("part", part, 0, MOEKIT_SHARED_EXPERT, error));
+    if (part == MOEKIT_SHARED_EXPERT) slots = 0;
+    MK_TRY(mk_check_ids(ids, tokens, slots, layer->info.experts, error));
+    MK_REQUIRE_IF(tokens * slots, weights, error);
+    MK_REQUIRE_IF(tokens, x, error);
+    MK_REQUIRE_IF(tokens, y, error);
+
+    bool reference = layer->engine.precision == MOEKIT_PRECISION_REFERENCE;
+    struct stage stage = {
+        .pass = {.layer = layer,
+                 .slots = slots,
+                 .shared = part != MOEKIT_ROUTED_EXPERTS && layer->info.shared_width},
+        .method = reference ? &mk_reference_method : &mk_fused_method,
+    };
+    struct mk_pass *pass = &stage.pass;
+    pass->capacity = mk_chunk_tokens(tokens, bytes_per_token(stage));
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &stage, error));
+    for (int64_t done = 0; done < tokens; done += pass->tokens) {
+        pass->tokens = mk_min(pass->capacity, tokens - done);
+        pass->x = x + done * layer->info.hidden;
+        pass->y = y + done * layer->info.hidden;
+        pass->batch_count = 0;
+        if (slots) add_routed(&stage, ids, weights, done * slots);
+        if (pass->shared) MK_TRY(add_shared(pass, workspace, error));
+        MK_TRY(stage.method->run(pass, error));
+    }
+    return MOEKIT_OK;
+}

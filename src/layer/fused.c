@@ -1,0 +1,206 @@
+/* The tuned pass, in two parallel steps.
+ *
+ * Gate and up: a unit is 32 rows of both for one batch. That is one step of the down projection's
+ * input, so the unit also activates and quantises its results while they are in the cache.
+ *
+ * Down and combine: a unit is 16 output columns for all tokens. It goes through the experts in
+ * order and adds up in place, so no expert's output is stored and no sum depends on the threads. */
+#include "base/threads.h"
+#include "layer/pass.h"
+
+/* The sums that a thread keeps going at once should stay in its second-level cache. */
+enum { TOTALS_BYTES = 192 << 10, FEWEST_PANELS = 4 };
+
+struct scratch {
+    struct mk_rows x, h[MK_CLASSES];
+    float *starts;         /* [tokens] */
+    mk_panel_sums *totals; /* [panels, tokens] */
+    int32_t *missing;
+    uint8_t *reorder_room; /* two operands' for each thread */
+    int64_t reorder_bytes;
+};
+
+static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
+    const moekit_layer *layer = pass->layer;
+    struct scratch *placed = MK_TAKE(arena, struct scratch, 1);
+    struct scratch s = {.reorder_bytes = mk_reorder_bytes(layer->input_needs)};
+    s.x = mk_rows_take(arena, layer->input_needs, pass->capacity, layer->info.hidden);
+    for (int c = 0; c < MK_CLASSES; c++) {
+        const struct mk_expert_class *class = &layer->classes[c];
+        int64_t rows = pass->capacity * (c == MK_SHARED ? pass->shared : pass->slots);
+        s.h[c] = mk_rows_take(arena, class->needs, rows, class->width);
+        s.reorder_bytes = mk_max(s.reorder_bytes, mk_reorder_bytes(class->needs));
+    }
+    s.starts = MK_TAKE(arena, float, pass->capacity);
+    s.totals = MK_TAKE(arena, mk_panel_sums, mk_down_units(pass) * pass->capacity);
+    s.missing = MK_TAKE(arena, int32_t, layer->store.count);
+    s.reorder_room = mk_arena_take(arena, s.reorder_bytes * 2 * layer->engine.threads);
+    if (placed) *placed = s;
+    return placed;
+}
+
+static moekit_status load_missing(const struct mk_pass *pass, moekit_error *error) {
+    const struct scratch *s = pass->scratch;
+    const struct mk_store *store = &pass->layer->store;
+    int64_t count = 0;
+    for (int64_t i = 0; i < pass->batch_count; i++) {
+        if (i > 0 && pass->batches[i].expert == pass->batches[i - 1].expert) continue;
+        for (int p = 0; p < MK_PROJECTIONS; p++) {
+            struct mk_weights *weights = mk_expert_weights(pass->layer, pass->batches[i].expert, p);
+            if (!mk_weights_ready(weights))
+                s->missing[count++] = (int32_t)(weights - store->weights);
+        }
+    }
+    return count ? mk_store_load(store, s->missing, count, pass->layer->engine.threads, error)
+                 : MOEKIT_OK;
+}
+
+static void prepare_tokens(const void *context, struct mk_range range) {
+    const struct mk_pass *pass = context;
+    const struct scratch *s = pass->scratch;
+    int64_t hidden = s->x.columns;
+    for (int64_t t = range.begin; t < range.end; t++) {
+        s->starts[t] = mk_starting_sum(pass->x + t * hidden, hidden);
+        mk_rows_write(&pass->layer->engine, &s->x, t, 0, hidden, pass->x + t * hidden);
+    }
+}
+
+static const struct mk_packed *packed(const struct mk_pass *pass, const struct mk_batch *batch,
+                                      moekit_projection projection) {
+    return &mk_expert_weights(pass->layer, batch->expert, projection)->packed;
+}
+
+static int64_t first_h_row(const struct mk_pass *pass, const struct mk_batch *batch) {
+    return batch->first - (mk_batch_class(pass, batch) == MK_SHARED ? pass->routed_requests : 0);
+}
+
+/* bf16 precision weighs before the down projection, unless that would miss its bias. */
+static bool weighs_early(const struct mk_pass *pass, const struct mk_batch *batch) {
+    return pass->layer->engine.precision == MOEKIT_PRECISION_BF16 &&
+           !packed(pass, batch, MOEKIT_DOWN)->bias;
+}
+
+static int64_t steps_of(const struct mk_pass *pass, int class) {
+    return mk_ceil_div(pass->layer->classes[class].width, MK_STEP);
+}
+
+static void gate_up_steps(const struct mk_pass *pass, const struct mk_batch *batch, int64_t begin,
+                          int64_t end, int thread) {
+    const struct scratch *s = pass->scratch;
+    const struct mk_engine *engine = &pass->layer->engine;
+    int class = mk_batch_class(pass, batch);
+    const struct mk_gating *gating = &pass->layer->classes[class].gating;
+    int first = gating->curve == MK_CURVE_RELU_SQUARED ? MOEKIT_UP : MOEKIT_GATE;
+    struct mk_operand operands[2];
+    for (int p = first; p <= MOEKIT_UP; p++)
+        mk_bind(&operands[p], engine, packed(pass, batch, p), &s->x, pass->sorted_tokens,
+                batch->first, batch->count, s->reorder_room + (2 * thread + p) * s->reorder_bytes);
+
+    _Alignas(MK_CACHE_LINE) mk_panel_sums sums[2][2][MK_MAX_TOKENS]; /* [projection][panel] */
+    for (int64_t step = begin; step < end; step++) {
+        int64_t columns = mk_min(MK_STEP, s->h[class].columns - step * MK_STEP);
+        int64_t panels = mk_ceil_div(columns, MK_PANEL);
+        for (int p = first; p <= MOEKIT_UP; p++)
+            for (int64_t i = 0; i < panels; i++)
+                mk_multiply_panel(&operands[p], 2 * step + i, sums[p][i]);
+        for (int64_t i = 0; i < panels; i++)
+            engine->kernels.activate(gating, (float *)sums[first][i], (float *)sums[MOEKIT_UP][i],
+                                     batch->count * MK_PANEL, (float *)sums[MOEKIT_UP][i]);
+        for (int64_t t = 0; t < batch->count; t++) {
+            float h[MK_STEP];
+            for (int64_t i = 0; i < panels; i++)
+                memcpy(h + i * MK_PANEL, sums[MOEKIT_UP][i][t], sizeof(mk_panel_sums));
+            for (int64_t i = 0; weighs_early(pass, batch) && i < columns; i++)
+                h[i] *= pass->sorted_weights[batch->first + t];
+            mk_rows_write(engine, &s->h[class], first_h_row(pass, batch) + t, step * MK_STEP,
+                          columns, h);
+        }
+    }
+}
+
+int64_t mk_gate_up_units(const struct mk_pass *pass) {
+    return pass->routed_batches * steps_of(pass, MK_ROUTED) +
+           (pass->batch_count - pass->routed_batches) * steps_of(pass, MK_SHARED);
+}
+
+static void gate_up_units(const void *context, struct mk_range range) {
+    const struct mk_pass *pass = context;
+    int64_t routed_units = pass->routed_batches * steps_of(pass, MK_ROUTED);
+    for (int64_t unit = range.begin; unit < range.end;) {
+        bool shared = unit >= routed_units;
+        int64_t steps = steps_of(pass, shared ? MK_SHARED : MK_ROUTED);
+        int64_t index = shared ? unit - routed_units : unit;
+        int64_t begin = index % steps;
+        int64_t end = mk_min(steps, begin + range.end - unit);
+        gate_up_steps(pass, &pass->batches[(shared ? pass->routed_batches : 0) + index / steps],
+                      begin, end, range.thread);
+        unit += end - begin;
+    }
+}
+
+static void add_weighted(float *restrict total, const float *restrict sums, float weight) {
+    for (int i = 0; i < MK_PANEL; i++) total[i] += weight * sums[i];
+}
+
+static void add_batch(const struct mk_pass *pass, const struct mk_batch *batch,
+                      struct mk_range panels) {
+    const struct scratch *s = pass->scratch;
+    const int32_t *tokens = pass->sorted_tokens + batch->first;
+    const float *weights = pass->sorted_weights + batch->first;
+    bool weighed = weighs_early(pass, batch);
+    struct mk_operand operand;
+    mk_bind(&operand, &pass->layer->engine, packed(pass, batch, MOEKIT_DOWN),
+            &s->h[mk_batch_class(pass, batch)], NULL, first_h_row(pass, batch), batch->count,
+            s->reorder_room + s->reorder_bytes * 2 * panels.thread);
+    _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
+    for (int64_t panel = panels.begin; panel < panels.end; panel++) {
+        mk_multiply_panel(&operand, panel, sums);
+        mk_panel_sums *totals = s->totals + panel * pass->tokens;
+        for (int64_t t = 0; t < batch->count; t++)
+            add_weighted(totals[tokens[t]], sums[t], weighed ? 1 : weights[t]);
+    }
+}
+
+static void write_output(const struct mk_pass *pass, struct mk_range panels) {
+    const struct scratch *s = pass->scratch;
+    int64_t hidden = pass->layer->info.hidden;
+    int64_t end = mk_min(hidden, panels.end * MK_PANEL);
+    bool round = pass->layer->engine.precision == MOEKIT_PRECISION_BF16;
+    for (int64_t t = 0; t < pass->tokens; t++) {
+        float *y = pass->y + t * hidden;
+        for (int64_t panel = panels.begin; panel < panels.end; panel++)
+            memcpy(y + panel * MK_PANEL, s->totals[panel * pass->tokens + t],
+                   mk_min(MK_PANEL, end - panel * MK_PANEL) * sizeof(float));
+        for (int64_t i = panels.begin * MK_PANEL; round && i < end; i++) y[i] = mk_round_bf16(y[i]);
+    }
+}
+
+int64_t mk_down_units(const struct mk_pass *pass) {
+    return mk_ceil_div(pass->layer->info.hidden, MK_PANEL);
+}
+
+static void down_units(const void *context, struct mk_range range) {
+    const struct mk_pass *pass = context;
+    const struct scratch *s = pass->scratch;
+    int64_t most = mk_max(FEWEST_PANELS, TOTALS_BYTES / (pass->tokens * sizeof(mk_panel_sums)));
+    for (int64_t begin = range.begin; begin < range.end; begin += most) {
+        struct mk_range panels = {begin, mk_min(begin + most, range.end), range.thread};
+        for (int64_t panel = begin; panel < panels.end; panel++)
+            for (int64_t t = 0; t < pass->tokens; t++)
+                for (int i = 0; i < MK_PANEL; i++)
+                    s->totals[panel * pass->tokens + t][i] = s->starts[t];
+        for (int64_t i = 0; i < pass->batch_count; i++) add_batch(pass, &pass->batches[i], panels);
+        write_output(pass, panels);
+    }
+}
+
+static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
+    int threads = pass->layer->engine.threads;
+    MK_TRY(load_missing(pass, error));
+    mk_parallel(threads, pass->tokens, prepare_tokens, pass);
+    mk_parallel(threads, mk_gate_up_units(pass), gate_up_units, pass);
+    mk_parallel(threads, mk_down_units(pass), down_units, pass);
+    return MOEKIT_OK;
+}
+
+const struct mk_method mk_fused_method = {take_scratch, run};

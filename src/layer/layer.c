@@ -1,0 +1,117 @@
+/* A layer's life: from a description to a handle, and back to nothing. */
+#include "layer/layer.h"
+
+#include "base/sized.h"
+#include "store/reader.h"
+#include <stdlib.h>
+
+static moekit_status read_tables(moekit_layer *layer, const struct mk_description *description,
+                                 moekit_error *error) {
+    moekit_routing *routing = &layer->routing;
+    if (mk_source_exists(&description->correction_bias)) {
+        float *bias = malloc(routing->experts * sizeof *bias);
+        routing->correction_bias = bias;
+        if (!bias) return mk_fail_memory(error, "the correction bias");
+        MK_TRY(mk_read_floats(&description->correction_bias, bias, error));
+    }
+    if (!mk_source_exists(&description->token_experts)) return MOEKIT_OK;
+    int32_t *table = malloc(routing->vocabulary * routing->slots * sizeof *table);
+    routing->token_experts = table;
+    if (!table) return mk_fail_memory(error, "the table of experts by token id");
+    moekit_status status = mk_read_indices(&description->token_experts, -1,
+                                           (int32_t)routing->experts - 1, table, error);
+    if (status != MOEKIT_OK) mk_add_context(error, "the table of experts by token id");
+    return status;
+}
+
+static struct mk_gating gating_of(moekit_activation activation, float limit) {
+    static const struct mk_gating gatings[] = {
+        [MOEKIT_SWIGLU] = {MK_CURVE_SILU, .slope = 1},
+        [MOEKIT_GPT_OSS_GLU] = {MK_CURVE_SILU, .slope = 1.702F, .shift = 1},
+        [MOEKIT_RELU_SQUARED] = {MK_CURVE_RELU_SQUARED},
+    };
+    struct mk_gating gating = gatings[activation];
+    gating.limit = limit > 0 ? limit : INFINITY;
+    return gating;
+}
+
+static void adopt_experts(moekit_layer *layer, const struct mk_description *description) {
+    const moekit_layer_info *info = &layer->info;
+    layer->classes[MK_ROUTED] = (struct mk_expert_class){
+        .width = info->width, .gating = gating_of(info->activation, info->limit)};
+    layer->classes[MK_SHARED] = (struct mk_expert_class){
+        .width = info->shared_width, .gating = gating_of(info->activation, info->shared_limit)};
+    for (int64_t expert = 0; expert <= info->experts; expert++)
+        for (int projection = 0; projection < MK_PROJECTIONS; projection++) {
+            struct mk_weights *weights = mk_expert_weights(layer, expert, projection);
+            weights->source = description->experts[expert].projections[projection];
+            weights->quantize = layer->engine.quantize;
+            struct mk_packed plan;
+            if (!mk_source_plan(&weights->source, weights->quantize, &plan)) continue;
+            struct mk_expert_class *class = &layer->classes[expert == info->experts];
+            mk_needs_add(projection == MOEKIT_DOWN ? &class->needs : &layer->input_needs, &plan,
+                         layer->engine.precision);
+        }
+}
+
+static moekit_status build(moekit_layer *layer, struct mk_description *description,
+                           const moekit_options *options, moekit_error *error) {
+    MK_TRY(mk_engine_init(&layer->engine, options, error));
+    MK_TRY(mk_description_complete(description, error));
+    layer->info = moekit_default_layer_info();
+    mk_description_summarize(description, layer->engine.quantize, &layer->info);
+    layer->routing = description->routing;
+    MK_TRY(read_tables(layer, description, error));
+
+    int64_t matrices = (layer->info.experts + 1) * MK_PROJECTIONS + MK_CLASSES;
+    MK_TRY(mk_store_create(&layer->store, matrices, error));
+    adopt_experts(layer, description);
+    mk_router_weights(layer, MK_ROUTED)->source = description->router;
+    mk_router_weights(layer, MK_SHARED)->source = description->shared_router;
+    if (layer->engine.precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
+    MK_TRY(mk_store_reserve(&layer->store, error));
+    MK_TRY(mk_weights_load(mk_router_weights(layer, MK_ROUTED), error));
+    return mk_weights_load(mk_router_weights(layer, MK_SHARED), error);
+}
+
+moekit_status mk_layer_create(struct mk_description *description, struct mk_owner owner,
+                              const moekit_options *options, moekit_layer **layer,
+                              moekit_error *error) {
+    moekit_layer *made = calloc(1, sizeof *made);
+    moekit_status status =
+        made ? build(made, description, options, error) : mk_fail_memory(error, "a layer");
+    free(description->experts);
+    description->experts = NULL;
+    if (status == MOEKIT_OK) {
+        made->owner = owner;
+    } else {
+        moekit_layer_free(made);
+        made = NULL;
+        if (owner.release) owner.release(owner.object);
+    }
+    *layer = made;
+    return status;
+}
+
+moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    if (layer->engine.precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
+    return mk_store_load(&layer->store, NULL, layer->store.count, layer->engine.threads, error);
+}
+
+void moekit_layer_describe(const moekit_layer *layer, moekit_layer_info *info) {
+    if (layer && info) mk_sized_write(info, &layer->info, sizeof layer->info);
+}
+
+const moekit_routing *moekit_layer_routing(const moekit_layer *layer) {
+    return layer ? &layer->routing : NULL;
+}
+
+void moekit_layer_free(moekit_layer *layer) {
+    if (!layer) return;
+    mk_store_free(&layer->store);
+    free((void *)layer->routing.correction_bias);
+    free((void *)layer->routing.token_experts);
+    if (layer->owner.release) layer->owner.release(layer->owner.object);
+    free(layer);
+}

@@ -1,0 +1,37 @@
+#ifndef MK_LAYER_LAYER_H
+#define MK_LAYER_LAYER_H
+
+#include "layer/description.h"
+#include "layer/rows.h"
+#include "store/store.h"
+
+/* What the routed experts have in common, or the same for the shared one. */
+struct mk_expert_class {
+    int64_t width; /* 0 if there is none */
+    struct mk_gating gating;
+    struct mk_needs needs; /* of the down projections */
+};
+
+enum { MK_ROUTED, MK_SHARED, MK_CLASSES };
+
+struct moekit_layer {
+    struct mk_engine engine;
+    moekit_layer_info info;
+    moekit_routing routing; /* owns its two tables */
+    struct mk_expert_class classes[MK_CLASSES];
+    struct mk_needs input_needs; /* of the gate and up projections */
+    struct mk_store store; /* each expert's projections, the shared expert's, then the routers */
+    struct mk_owner owner;
+};
+
+/* The shared expert is number `info.experts`. */
+static inline struct mk_weights *mk_expert_weights(const moekit_layer *layer, int64_t expert,
+                                                   moekit_projection projection) {
+    return &layer->store.weights[expert * MK_PROJECTIONS + projection];
+}
+
+static inline struct mk_weights *mk_router_weights(const moekit_layer *layer, int class) {
+    return &layer->store.weights[(layer->info.experts + 1) * MK_PROJECTIONS + class];
+}
+
+#endif

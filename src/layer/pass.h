@@ -1,0 +1,58 @@
+/* One pass of the experts over a chunk of routed tokens. */
+#ifndef MK_LAYER_PASS_H
+#define MK_LAYER_PASS_H
+
+#include "base/workspace.h"
+#include "layer/layer.h"
+
+/* Up to MK_MAX_TOKENS sorted requests for one expert. */
+struct mk_batch {
+    int64_t expert;
+    int64_t first, count; /* sorted positions */
+};
+
+struct mk_pass {
+    const moekit_layer *layer;
+    int64_t capacity; /* tokens */
+    int64_t slots;
+    bool shared;
+
+    int64_t tokens;
+    const float *x;
+    float *y;
+
+    /* The shared expert's requests follow the routed ones, and so do its batches. */
+    int64_t routed_requests, routed_batches, batch_count;
+    int32_t *sorted_tokens;
+    float *sorted_weights;
+    struct mk_batch *batches;
+
+    void *scratch; /* carved by the method below, which alone knows its type */
+};
+
+static inline int mk_batch_class(const struct mk_pass *pass, const struct mk_batch *batch) {
+    return batch->expert == pass->layer->info.experts ? MK_SHARED : MK_ROUTED;
+}
+
+/* A way to compute y from x and the batches. It reads all of x before it writes y. A token's
+ * experts add up in ascending id, the shared one last. */
+struct mk_method {
+    void *(*take_scratch)(const struct mk_pass *pass, struct mk_arena *arena);
+    moekit_status (*run)(const struct mk_pass *pass, moekit_error *error);
+};
+
+extern const struct mk_method mk_fused_method, mk_reference_method;
+
+/* What a token's sum starts from: 0, or NaN if its input is not finite, which a clamp could hide.
+ */
+static inline float mk_starting_sum(const float *x, int64_t count) {
+    uint32_t carries = 0;
+    for (int64_t i = 0; i < count; i++) carries |= (mk_to_bits(x[i]) & 0x7F800000) + 0x800000;
+    return carries >> 31 ? NAN : 0;
+}
+
+/* How the fused method cuts a pass into units of work. */
+int64_t mk_gate_up_units(const struct mk_pass *pass);
+int64_t mk_down_units(const struct mk_pass *pass);
+
+#endif

@@ -1,0 +1,14 @@
+/* One matrix times any number of tokens, in any precision. */
+#ifndef MK_LAYER_PRODUCT_H
+#define MK_LAYER_PRODUCT_H
+
+#include "base/workspace.h"
+#include "layer/engine.h"
+#include "store/store.h"
+
+/* y[tokens, rows] from x[tokens, columns]. They must not overlap. Loads the weights if need be. */
+moekit_status mk_multiply(const struct mk_engine *engine, moekit_workspace *workspace,
+                          struct mk_weights *weights, const float *x, int64_t tokens, float *y,
+                          moekit_error *error);
+
+#endif

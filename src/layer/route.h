@@ -1,0 +1,27 @@
+#ifndef MK_LAYER_ROUTE_H
+#define MK_LAYER_ROUTE_H
+
+#include "base/error.h"
+#include <moekit/stages.h>
+
+/* Refuses a rule that cannot be followed, and fills in the defaults that zeros stand for. */
+moekit_status mk_routing_complete(moekit_routing *routing, moekit_error *error);
+
+/* Copies a caller's rule and completes it. */
+moekit_status mk_routing_read(moekit_routing *routing, const moekit_routing *given,
+                              moekit_error *error);
+
+/* Where token ids pick the experts, refuses ids that the table cannot answer. */
+moekit_status mk_check_token_ids(const moekit_routing *routing, const int32_t *token_ids,
+                                 int64_t tokens, moekit_error *error);
+
+void mk_score_token(const moekit_routing *routing, const float *logits, float *scores,
+                    float *ranks);
+
+/* In floats, for one call of mk_route_token(). */
+int64_t mk_route_scratch(const moekit_routing *routing);
+
+void mk_route_token(const moekit_routing *routing, const float *logits, int32_t token_id,
+                    float *scratch, int32_t *ids, float *weights);
+
+#endif

@@ -1,0 +1,62 @@
+/* Activations in the forms that kernels read, and their product with a panel of weights. */
+#ifndef MK_LAYER_ROWS_H
+#define MK_LAYER_ROWS_H
+
+#include "layer/engine.h"
+
+/* What a set of matrices needs of its input. */
+struct mk_needs {
+    bool floats, integers;
+    int64_t reordered_steps; /* of the widest matrix that has a column order */
+};
+
+void mk_needs_add(struct mk_needs *needs, const struct mk_packed *w, moekit_precision precision);
+
+/* One row a token, padded with zeros to whole steps. */
+struct mk_rows {
+    int64_t columns, steps;
+    float *floats; /* either form is NULL if nothing needs it */
+    struct mk_q8 *integers;
+};
+
+struct mk_rows mk_rows_take(struct mk_arena *arena, struct mk_needs needs, int64_t rows,
+                            int64_t columns);
+
+int64_t mk_row_bytes(struct mk_needs needs, int64_t columns);
+
+/* Writes `count` values to a row from `first` on, a multiple of MK_STEP, and pads their last step.
+ * In bf16 precision it rounds them. */
+void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
+                   int64_t first, int64_t count, const float *values);
+
+/* Some of the rows, made ready for one matrix. */
+struct mk_operand {
+    const struct mk_packed *w;
+    mk_panel_kernel *kernel;
+    bool round;
+    int64_t tokens;
+    const void *x[MK_MAX_TOKENS];
+};
+
+/* The room that mk_bind() needs to reorder columns. */
+static inline int64_t mk_reorder_bytes(struct mk_needs needs) {
+    return needs.reordered_steps * MK_STEP * MK_MAX_TOKENS * (int64_t)sizeof(float);
+}
+
+/* Takes rows indices[first + i], or first + i if `indices` is NULL, for i below `tokens`. */
+void mk_bind(struct mk_operand *operand, const struct mk_engine *engine, const struct mk_packed *w,
+             const struct mk_rows *rows, const int32_t *indices, int64_t first, int64_t tokens,
+             void *reorder_room);
+
+/* sums[t] = that panel's outputs for token t, complete with factor and bias. */
+void mk_multiply_panel(const struct mk_operand *operand, int64_t panel, mk_panel_sums *sums);
+
+/* Splits `total` tokens into the fewest even batches of at most MK_MAX_TOKENS. */
+static inline int64_t mk_batch_count(int64_t total) { return mk_ceil_div(total, MK_MAX_TOKENS); }
+
+/* A multiple of 12, which every kernel's tiles divide. */
+static inline int64_t mk_batch_start(int64_t total, int64_t batch) {
+    return mk_min(total, batch * mk_round_up(mk_ceil_div(total, mk_batch_count(total)), 12));
+}
+
+#endif

@@ -1,0 +1,189 @@
+#include "store/reader.h"
+
+#include "format/format.h"
+#include "format/quantize.h"
+#include "format/split.h"
+#include <stdlib.h>
+
+/* Small enough to stay in the cache between being read and being packed. */
+enum { WINDOW_BYTES = 128 << 10 };
+
+/* Checks a part's extent first, so that a false shape cannot ask for more memory than the file
+ * has bytes. */
+static moekit_status check_extents(struct mk_reader *reader, moekit_error *error) {
+    for (int part = 0; part < MK_PART_COUNT; part++) {
+        const struct mk_place *place = &reader->source->places[part];
+        if (!place->file) continue;
+        int64_t span = mk_grid_span(mk_matrix_part(&reader->matrix, part),
+                                    mk_part_shape(&reader->matrix, part));
+        if (place->offset < 0 || span > place->file->bytes - place->offset)
+            return mk_fail(error, MOEKIT_ERR_FORMAT,
+                           "%s: %" PRId64 " bytes at offset %" PRId64 " lie past the file's end",
+                           place->file->path, span, place->offset);
+    }
+    return MOEKIT_OK;
+}
+
+static void take_window(struct mk_reader *reader, struct mk_arena *arena) {
+    const moekit_grid *grid = &reader->matrix.weights;
+    struct mk_shape shape = mk_part_shape(&reader->matrix, MK_WEIGHTS);
+    bool transposed = shape.columns > 1 && grid->column_stride > grid->row_stride;
+    if (!transposed) shape.rows = mk_min(shape.rows, mk_max(1, WINDOW_BYTES / grid->row_stride));
+    reader->window_rows = shape.rows;
+    reader->window = MK_TAKE(arena, uint8_t, mk_grid_span(grid, shape));
+}
+
+static void carve(struct mk_reader *reader, struct mk_arena *arena) {
+    moekit_matrix *matrix = &reader->matrix;
+    mk_parts parts = mk_source_parts(reader->source);
+    if (reader->source->places[MK_WEIGHTS].file) take_window(reader, arena);
+    for (int part = MK_WEIGHTS + 1; part < MK_PART_COUNT; part++) {
+        moekit_grid *grid = mk_matrix_part(matrix, part);
+        if (reader->source->places[part].file)
+            grid->data = mk_arena_take(arena, mk_grid_span(grid, mk_part_shape(matrix, part)));
+    }
+    reader->row = reader->stored_row = mk_row_take(arena, &reader->stored_layout, matrix->columns);
+    if (reader->quantizing) {
+        reader->row = mk_row_take(arena, &reader->layout, matrix->columns);
+        reader->decoded = MK_TAKE(arena, float, mk_round_up(matrix->columns, MK_SUPER));
+    }
+    if (mk_has_part(parts, MK_COLUMN_GROUPS))
+        reader->stored_groups = MK_TAKE(arena, int32_t, matrix->columns);
+    if (mk_has_part(parts, MK_BIAS)) reader->bias = MK_TAKE(arena, float, matrix->rows);
+}
+
+static float float_at(const moekit_grid *grid, int64_t column) {
+    return mk_load_scale(mk_scaling_of(grid->format), mk_grid_at(grid, 0, column));
+}
+
+static moekit_status read_groups(struct mk_reader *reader, moekit_error *error) {
+    const moekit_matrix *matrix = &reader->matrix;
+    int64_t count = mk_ceil_div(matrix->columns, matrix->group_columns);
+    bool runs = true;
+    for (int64_t i = 0; i < matrix->columns; i++) {
+        int32_t group = (int32_t)mk_load_u32(mk_grid_at(&matrix->column_groups, 0, i));
+        if (group < 0 || group >= count)
+            return mk_fail(error, MOEKIT_ERR_FORMAT,
+                           "column %" PRId64 " is in group %d, but there are %" PRId64 " groups", i,
+                           group, count);
+        reader->stored_groups[i] = group;
+        runs &= group == i / matrix->group_columns;
+    }
+    if (runs) reader->stored_groups = NULL;
+    if (!reader->quantizing) reader->groups = reader->stored_groups;
+    return MOEKIT_OK;
+}
+
+static moekit_status read_small_parts(struct mk_reader *reader, moekit_error *error) {
+    moekit_matrix *matrix = &reader->matrix;
+    for (int part = MK_WEIGHTS + 1; part < MK_PART_COUNT; part++) {
+        const struct mk_place *place = &reader->source->places[part];
+        const moekit_grid *grid = mk_matrix_part(matrix, part);
+        if (place->file)
+            MK_TRY(mk_file_read(place->file, place->offset,
+                                mk_grid_span(grid, mk_part_shape(matrix, part)), (void *)grid->data,
+                                error));
+    }
+    if (matrix->factor.data) reader->factor *= float_at(&matrix->factor, 0);
+    if (matrix->divisor.data) reader->factor /= float_at(&matrix->divisor, 0);
+    for (int64_t i = 0; reader->bias && i < matrix->rows; i++)
+        reader->bias[i] = float_at(&matrix->bias, i);
+    return reader->stored_groups ? read_groups(reader, error) : MOEKIT_OK;
+}
+
+moekit_status mk_reader_open(struct mk_reader *reader, const struct mk_source *source,
+                             moekit_quantize quantize, moekit_error *error) {
+    *reader = (struct mk_reader){.source = source, .matrix = source->matrix, .factor = 1};
+    reader->stored_layout = mk_matrix_layout(&source->matrix, mk_source_parts(source));
+    const struct mk_layout *quantized = mk_quantized_layout(&reader->stored_layout, quantize);
+    reader->quantizing = quantized != NULL;
+    reader->layout = quantized ? *quantized : reader->stored_layout;
+    MK_TRY(check_extents(reader, error));
+
+    struct mk_arena arena = {0};
+    carve(reader, &arena);
+    reader->memory = calloc(1, arena.used);
+    if (!reader->memory) return mk_fail_memory(error, "reading a matrix");
+    carve(reader, &(struct mk_arena){.data = reader->memory});
+    return read_small_parts(reader, error);
+}
+
+static moekit_status find_row(struct mk_reader *reader, int64_t row, const uint8_t **stored,
+                              moekit_error *error) {
+    const moekit_grid *grid = &reader->matrix.weights;
+    const struct mk_place *place = &reader->source->places[MK_WEIGHTS];
+    row = mk_stored_row(&reader->matrix, row);
+    if (!place->file) {
+        *stored = mk_grid_at(grid, row, 0);
+        return MOEKIT_OK;
+    }
+    if (row < reader->window_begin || row >= reader->window_end) {
+        struct mk_shape shape = mk_part_shape(&reader->matrix, MK_WEIGHTS);
+        shape.rows = mk_min(reader->window_rows, shape.rows - row);
+        reader->window_begin = reader->window_end = row;
+        MK_TRY(mk_file_read(place->file, place->offset + row * grid->row_stride,
+                            mk_grid_span(grid, shape), reader->window, error));
+        reader->window_end += shape.rows;
+    }
+    *stored = reader->window + (row - reader->window_begin) * grid->row_stride;
+    return MOEKIT_OK;
+}
+
+moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_error *error) {
+    const uint8_t *stored = NULL;
+    MK_TRY(find_row(reader, row, &stored, error));
+    mk_split_row(&reader->matrix, &reader->stored_layout, row, stored, &reader->stored_row);
+    if (!reader->quantizing) return MOEKIT_OK;
+    int64_t columns = reader->matrix.columns;
+    mk_decode_row(&reader->stored_layout, &reader->stored_row, reader->stored_groups, columns,
+                  reader->decoded);
+    mk_quantize_row(&reader->layout, reader->decoded, columns, &reader->row);
+    return MOEKIT_OK;
+}
+
+moekit_status mk_reader_decode(struct mk_reader *reader, int64_t row, float *weights,
+                               moekit_error *error) {
+    MK_TRY(mk_reader_split(reader, row, error));
+    mk_decode_row(&reader->layout, &reader->row, reader->groups, reader->matrix.columns, weights);
+    for (int64_t i = 0; i < reader->matrix.columns; i++) weights[i] *= reader->factor;
+    return MOEKIT_OK;
+}
+
+void mk_reader_close(struct mk_reader *reader) { free(reader->memory); }
+
+moekit_status mk_read_floats(const struct mk_source *source, float *values, moekit_error *error) {
+    struct mk_reader reader;
+    moekit_status status = mk_reader_open(&reader, source, MOEKIT_QUANTIZE_NONE, error);
+    for (int64_t row = 0; status == MOEKIT_OK && row < source->matrix.rows; row++)
+        status = mk_reader_decode(&reader, row, values + row * source->matrix.columns, error);
+    mk_reader_close(&reader);
+    return status;
+}
+
+static moekit_status read_index_row(struct mk_reader *reader, int64_t row, int32_t least,
+                                    int32_t most, int32_t *indices, moekit_error *error) {
+    const moekit_grid *grid = &reader->matrix.weights;
+    const uint8_t *stored = NULL;
+    MK_TRY(find_row(reader, row, &stored, error));
+    for (int64_t i = 0; i < reader->matrix.columns; i++, stored += grid->column_stride) {
+        int64_t index = grid->format == MOEKIT_I64 ? (int64_t)mk_load_u64(stored)
+                                                   : (int32_t)mk_load_u32(stored);
+        if (index < least || index > most)
+            return mk_fail(error, MOEKIT_ERR_FORMAT,
+                           "row %" PRId64 " holds %" PRId64 ", outside the range %d to %d", row,
+                           index, least, most);
+        indices[i] = (int32_t)index;
+    }
+    return MOEKIT_OK;
+}
+
+moekit_status mk_read_indices(const struct mk_source *source, int32_t least, int32_t most,
+                              int32_t *indices, moekit_error *error) {
+    struct mk_reader reader;
+    moekit_status status = mk_reader_open(&reader, source, MOEKIT_QUANTIZE_NONE, error);
+    for (int64_t row = 0; status == MOEKIT_OK && row < source->matrix.rows; row++)
+        status = read_index_row(&reader, row, least, most, indices + row * source->matrix.columns,
+                                error);
+    mk_reader_close(&reader);
+    return status;
+}

@@ -1,0 +1,45 @@
+/* Reads a source row by row, holding only a small part of a large file at a time. */
+#ifndef MK_STORE_READER_H
+#define MK_STORE_READER_H
+
+#include "store/source.h"
+
+struct mk_reader {
+    struct mk_layout layout; /* of `row`: as stored, or as quantised */
+    struct mk_row row;       /* the row last read; zero past its end */
+    int32_t *groups;         /* each column's group in `row`, or NULL if groups are runs */
+    float factor;            /* of every weight, on top of the layout's unit */
+    float *bias;             /* [rows] or NULL */
+
+    const struct mk_source *source;
+    moekit_matrix matrix; /* with every part but the weights in memory */
+    struct mk_layout stored_layout;
+    struct mk_row stored_row;
+    int32_t *stored_groups;
+    bool quantizing;
+    float *decoded;
+    uint8_t *window; /* holds rows window_begin to window_end of the weights' grid */
+    int64_t window_rows, window_begin, window_end;
+    void *memory;
+};
+
+/* Close the reader whether this succeeds or not. */
+moekit_status mk_reader_open(struct mk_reader *reader, const struct mk_source *source,
+                             moekit_quantize quantize, moekit_error *error);
+
+moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_error *error);
+
+/* A row's weights, with the factor. */
+moekit_status mk_reader_decode(struct mk_reader *reader, int64_t row, float *weights,
+                               moekit_error *error);
+
+void mk_reader_close(struct mk_reader *reader);
+
+/* All of a source's weights, [rows, columns]. */
+moekit_status mk_read_floats(const struct mk_source *source, float *values, moekit_error *error);
+
+/* The same for I32 or I64 values, which must lie from `least` to `most`. */
+moekit_status mk_read_indices(const struct mk_source *source, int32_t least, int32_t most,
+                              int32_t *indices, moekit_error *error);
+
+#endif

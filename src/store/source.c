@@ -1,0 +1,54 @@
+#include "store/source.h"
+
+#include "base/sized.h"
+#include "format/quantize.h"
+
+mk_parts mk_source_parts(const struct mk_source *source) {
+    mk_parts parts = 0;
+    for (int part = 0; part < MK_PART_COUNT; part++)
+        if (source->places[part].file ||
+            mk_matrix_part((moekit_matrix *)&source->matrix, part)->data)
+            parts |= 1U << part;
+    return parts;
+}
+
+moekit_status mk_source_from_matrix(struct mk_source *source, const moekit_matrix *matrix,
+                                    moekit_error *error) {
+    *source = (struct mk_source){0};
+    MK_TRY(mk_sized_read(&source->matrix, sizeof source->matrix, matrix, "the matrix", error));
+    return mk_matrix_complete(&source->matrix, mk_source_parts(source), false, error);
+}
+
+int64_t mk_source_bytes(const struct mk_source *source) {
+    mk_parts parts = mk_source_parts(source);
+    int64_t bytes = 0;
+    for (int part = 0; part < MK_PART_COUNT; part++) {
+        if (!mk_has_part(parts, part)) continue;
+        struct mk_shape shape = mk_part_shape(&source->matrix, part);
+        bytes += shape.rows * shape.columns * shape.element_bytes;
+    }
+    return bytes;
+}
+
+struct mk_pack_request mk_source_request(const struct mk_source *source, moekit_quantize quantize) {
+    mk_parts parts = mk_source_parts(source);
+    struct mk_layout stored = mk_matrix_layout(&source->matrix, parts);
+    const struct mk_layout *quantized = mk_quantized_layout(&stored, quantize);
+    return (struct mk_pack_request){
+        .layout = quantized ? *quantized : stored,
+        .rows = source->matrix.rows,
+        .columns = source->matrix.columns,
+        .scattered = !quantized && mk_has_part(parts, MK_COLUMN_GROUPS),
+        .has_bias = mk_has_part(parts, MK_BIAS),
+    };
+}
+
+int64_t mk_source_plan(const struct mk_source *source, moekit_quantize quantize,
+                       struct mk_packed *plan) {
+    if (!mk_source_exists(source)) return 0;
+    struct mk_pack_request request = mk_source_request(source, quantize);
+    struct mk_arena arena = {0};
+    struct mk_packed unused;
+    mk_packed_place(plan ? plan : &unused, &request, &arena);
+    return arena.used;
+}

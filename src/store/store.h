@@ -1,0 +1,43 @@
+/* Matrices that are read and packed on first use. Any number of threads may share a store. */
+#ifndef MK_STORE_STORE_H
+#define MK_STORE_STORE_H
+
+#include "store/source.h"
+#include <pthread.h>
+#include <stdatomic.h>
+
+struct mk_weights {
+    struct mk_source source; /* completed, or absent */
+    moekit_quantize quantize;
+    struct mk_packed packed; /* once loaded */
+    uint8_t *slot;
+    atomic_bool loaded;
+    pthread_mutex_t loading;
+};
+
+struct mk_store {
+    struct mk_weights *weights;
+    int64_t count;
+    struct mk_pages slots;
+};
+
+/* Makes `count` absent matrices. Fill in their sources, then call mk_store_reserve(). */
+moekit_status mk_store_create(struct mk_store *store, int64_t count, moekit_error *error);
+
+moekit_status mk_store_reserve(struct mk_store *store, moekit_error *error);
+
+static inline bool mk_weights_ready(const struct mk_weights *weights) {
+    return !mk_source_exists(&weights->source) ||
+           atomic_load_explicit(&weights->loaded, memory_order_acquire);
+}
+
+/* Does nothing if they are ready. After a failure it can be tried again. */
+moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error);
+
+/* Loads the matrices at `indices`, or all of the first `count` if that is NULL. */
+moekit_status mk_store_load(const struct mk_store *store, const int32_t *indices, int64_t count,
+                            int threads, moekit_error *error);
+
+void mk_store_free(struct mk_store *store);
+
+#endif
