@@ -1,0 +1,18 @@
+/* How fast this machine can read memory and multiply, on a number of threads. */
+#ifndef MK_CLI_BENCH_CEILINGS_H
+#define MK_CLI_BENCH_CEILINGS_H
+
+#include "base/error.h"
+
+/* Per second. The last two are NaN for an instruction set that has no probe. */
+struct ceilings {
+    double bytes, integer_operations, float_operations;
+};
+
+/* Well beyond the last cache, so that what is read in turn comes from memory. */
+int64_t uncached_bytes(void);
+
+moekit_status measure_ceilings(const char *isa, int threads, struct ceilings *ceilings,
+                               moekit_error *error);
+
+#endif

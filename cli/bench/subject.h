@@ -1,0 +1,34 @@
+/* The layers that a benchmark takes in turn: from a model, or made from a preset. */
+#ifndef MK_CLI_BENCH_SUBJECT_H
+#define MK_CLI_BENCH_SUBJECT_H
+
+#include "bench/presets.h"
+#include "command.h"
+
+enum { MOST_LAYERS = 256 };
+
+struct subject {
+    moekit_model *model;
+    struct preset_weights preset;
+    int64_t first_index; /* of the model's layers */
+    moekit_layer *layers[MOST_LAYERS];
+    int64_t count;
+    moekit_layer_info info; /* of the first */
+    int64_t packed_bytes;   /* of all */
+};
+
+/* Loads layers until they outgrow the caches. Close the subject whether this succeeds or not. */
+moekit_status subject_open(struct subject *subject, const struct arguments *arguments,
+                           moekit_error *error);
+
+/* The first layer again, with other options. */
+moekit_status subject_first_layer(const struct subject *subject, const moekit_options *options,
+                                  moekit_layer **layer, moekit_error *error);
+
+void subject_close(struct subject *subject);
+
+moekit_status find_preset_and_recipe(const struct arguments *arguments,
+                                     const struct preset **preset, struct recipe *recipe,
+                                     moekit_error *error);
+
+#endif

@@ -1,0 +1,153 @@
+#include "command.h"
+
+#include "base/numbers.h"
+#include <errno.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static const struct {
+    const char *name, *value, *help;
+} flags[FLAG_COUNT] = {
+    [FLAG_LAYER] = {"layer", "N", "the layer, counted from 0 with the dense ones"},
+    [FLAG_INPUT] = {"input", "X.npy", "activations: floats of shape [..., hidden]"},
+    [FLAG_OUTPUT] = {"output", "Y.npy", "the result: float32, of the input's shape"},
+    [FLAG_AGAINST] = {"against", "THEIRS.npy", "your engine's output for the same input"},
+    [FLAG_EXPERTS] = {"experts", "IDS.npy", "the experts that your engine chose, [tokens, K]"},
+    [FLAG_EXPERTS_OUT] = {"experts-out", "IDS.npy", "the chosen experts: int32 [tokens, K]"},
+    [FLAG_WEIGHTS_OUT] = {"weights-out", "W.npy", "their weights: float32 [tokens, K]"},
+    [FLAG_TOKEN_IDS] = {"token-ids", "T.npy", "token ids, for layers that route by them"},
+    [FLAG_RESIDUAL] = {"residual", NULL, "take and give residual streams, [..., streams * hidden]"},
+    [FLAG_TOLERANCE] = {"tolerance", "T", "the relative error allowed a token (default 0.05)"},
+    [FLAG_PRESET] = {"preset", "NAME", "random weights of a real model's shape, in place of MODEL"},
+    [FLAG_FORMAT] = {"format", "NAME", "the preset's weight format (default: the one listed)"},
+    [FLAG_TOKENS] = {"tokens", "1,32,512", "the token counts to time"},
+    [FLAG_SECONDS] = {"seconds", "S", "the time for each count (default 1)"},
+    [FLAG_SKEW] = {"skew", "S", "0 to 1: how alike the tokens are, and so their experts"},
+    [FLAG_VERIFY] = {"verify", NULL, "compare with the scalar reference first"},
+    [FLAG_JSON] = {"json", NULL, "print JSON"},
+    [FLAG_PRECISION] = {"precision", "P", "fast (default), f32, bf16 or reference"},
+    [FLAG_QUANTIZE] = {"quantize", "Q", "int8 or int4: narrow the experts as they load"},
+    [FLAG_THREADS] = {"threads", "N", "default: one for each CPU"},
+    [FLAG_ISA] = {"isa", "NAME", "instruction set (default: the fastest); see --version"},
+    [FLAG_DEVICE] = {"device", "cpu", "where to compute"},
+};
+
+static const char *const precisions[] = {"fast", "f32", "bf16", "reference", NULL};
+static const char *const quantizations[] = {"none", "int8", "int4", NULL};
+static const char *const devices[] = {"cpu", NULL};
+
+const char *precision_name(moekit_precision precision) { return precisions[precision]; }
+
+void print_command_help(const struct command *command) {
+    printf("usage: moekit %s %s\n\n%s\n\n", command->name, command->usage, command->details);
+    for (int flag = 0; flag < FLAG_COUNT; flag++) {
+        if (!((command->required | command->optional) >> flag & 1)) continue;
+        int width =
+            printf("  --%s %s", flags[flag].name, flags[flag].value ? flags[flag].value : "");
+        printf("%*s%s\n", 26 - width, "", flags[flag].help);
+    }
+    if (command->print_more_help) command->print_more_help();
+}
+
+moekit_status parse_integer(enum flag flag, const char *text, int64_t least, int64_t most,
+                            int64_t *value, moekit_error *error) {
+    char *end = NULL;
+    errno = 0;
+    *value = strtoll(text, &end, 10);
+    if (end > text && !*end && !errno && *value >= least && *value <= most) return MOEKIT_OK;
+    return fail_usage(error, "--%s wants a whole number from %" PRId64 " to %" PRId64 ", not '%s'",
+                      flags[flag].name, least, most, text);
+}
+
+moekit_status parse_real(const struct arguments *arguments, enum flag flag, double least,
+                         double most, double *value, moekit_error *error) {
+    const char *text = arguments->flags[flag];
+    if (!text) return MOEKIT_OK;
+    char *end = NULL;
+    *value = strtod(text, &end);
+    if (end > text && !*end && *value >= least && *value <= most) return MOEKIT_OK;
+    return fail_usage(error, "--%s wants a number from %g to %g, not '%s'", flags[flag].name, least,
+                      most, text);
+}
+
+/* Gives 0 if the flag is absent. */
+static moekit_status parse_choice(const struct arguments *arguments, enum flag flag,
+                                  const char *const *names, int *choice, moekit_error *error) {
+    const char *text = arguments->flags[flag];
+    char known[128] = "";
+    int length = 0;
+    for (*choice = 0; names[*choice]; ++*choice) {
+        if (!text || !strcmp(text, names[*choice])) return MOEKIT_OK;
+        length += snprintf(known + length, sizeof known - length, "%s%s", length ? ", " : "",
+                           names[*choice]);
+    }
+    return fail_usage(error, "--%s has no '%s'; there is: %s", flags[flag].name, text, known);
+}
+
+static moekit_status parse_shared_values(struct arguments *arguments, moekit_error *error) {
+    const char *const *given = arguments->flags;
+    moekit_options *options = &arguments->options;
+    if (given[FLAG_LAYER])
+        MK_TRY(
+            parse_integer(FLAG_LAYER, given[FLAG_LAYER], 0, INT32_MAX, &arguments->layer, error));
+    if (given[FLAG_THREADS])
+        MK_TRY(parse_integer(FLAG_THREADS, given[FLAG_THREADS], 1, MOEKIT_MAX_THREADS,
+                             &options->threads, error));
+    int choice = 0;
+    MK_TRY(parse_choice(arguments, FLAG_PRECISION, precisions, &choice, error));
+    options->precision = (moekit_precision)choice;
+    MK_TRY(parse_choice(arguments, FLAG_QUANTIZE, quantizations, &choice, error));
+    options->quantize = (moekit_quantize)choice;
+    MK_TRY(parse_choice(arguments, FLAG_DEVICE, devices, &choice, error));
+    const char *isas[16] = {0};
+    for (int i = 0; i + 1 < MK_COUNT(isas); i++) isas[i] = moekit_isa_name(i);
+    options->isa = given[FLAG_ISA];
+    return parse_choice(arguments, FLAG_ISA, isas, &choice, error);
+}
+
+enum { FIRST_FLAG_CODE = 256, OPERAND = 1 };
+
+static moekit_status take_operand(struct arguments *arguments, const char *text,
+                                  moekit_error *error) {
+    if (arguments->model) return fail_usage(error, "one MODEL is enough: what is '%s'?", text);
+    arguments->model = text;
+    return MOEKIT_OK;
+}
+
+static moekit_status read_flags(const struct command *command, int argc, char **argv,
+                                struct arguments *arguments, bool *help, moekit_error *error) {
+    /* All flags are listed, or another command's would pass as short for one of this one's. */
+    struct option table[FLAG_COUNT + 2] = {{"help", no_argument, NULL, 'h'}};
+    for (int flag = 0; flag < FLAG_COUNT; flag++)
+        table[flag + 1] = (struct option){flags[flag].name, flags[flag].value != NULL, NULL,
+                                          FIRST_FLAG_CODE + flag};
+    for (int code = 0; (code = getopt_long(argc, argv, "-:h", table, NULL)) != -1;) {
+        int flag = code - FIRST_FLAG_CODE;
+        if (code == 'h') *help = true;
+        else if (code == OPERAND) MK_TRY(take_operand(arguments, optarg, error));
+        else if (code == ':') return fail_usage(error, "%s wants a value", argv[optind - 1]);
+        else if (code == '?' && optopt > 0 && optopt < FIRST_FLAG_CODE)
+            return fail_usage(error, "unknown option '-%c'", optopt);
+        else if (code == '?') return fail_usage(error, "unknown option '%s'", argv[optind - 1]);
+        else if (!((command->required | command->optional) >> flag & 1))
+            return fail_usage(error, "%s takes no --%s", command->name, flags[flag].name);
+        else arguments->flags[flag] = optarg ? optarg : "";
+    }
+    for (; optind < argc; optind++) MK_TRY(take_operand(arguments, argv[optind], error));
+    return MOEKIT_OK;
+}
+
+moekit_status parse_arguments(const struct command *command, int argc, char **argv,
+                              struct arguments *arguments, bool *help, moekit_error *error) {
+    *arguments = (struct arguments){.options = moekit_default_options()};
+    MK_TRY(read_flags(command, argc, argv, arguments, help, error));
+    if (*help) return MOEKIT_OK;
+    if (!arguments->model && !arguments->flags[FLAG_PRESET])
+        return fail_usage(error, "MODEL is missing");
+    for (int flag = 0; flag < FLAG_COUNT; flag++)
+        if (command->required >> flag & 1 && !arguments->flags[flag])
+            return fail_usage(error, "--%s is missing", flags[flag].name);
+    MK_TRY(parse_shared_values(arguments, error));
+    return command->check ? command->check(arguments, error) : MOEKIT_OK;
+}

@@ -1,0 +1,76 @@
+/* What the commands share: their flags, and how they are described. */
+#ifndef MK_CLI_COMMAND_H
+#define MK_CLI_COMMAND_H
+
+#include "base/error.h"
+#include <moekit/moekit.h>
+
+enum { EXIT_USAGE = 2 };
+
+enum flag {
+    FLAG_LAYER,
+    FLAG_INPUT,
+    FLAG_OUTPUT,
+    FLAG_AGAINST,
+    FLAG_EXPERTS,
+    FLAG_EXPERTS_OUT,
+    FLAG_WEIGHTS_OUT,
+    FLAG_TOKEN_IDS,
+    FLAG_RESIDUAL,
+    FLAG_TOLERANCE,
+    FLAG_PRESET,
+    FLAG_FORMAT,
+    FLAG_TOKENS,
+    FLAG_SECONDS,
+    FLAG_SKEW,
+    FLAG_VERIFY,
+    FLAG_JSON,
+    FLAG_PRECISION,
+    FLAG_QUANTIZE,
+    FLAG_THREADS,
+    FLAG_ISA,
+    FLAG_DEVICE,
+    FLAG_COUNT
+};
+
+#define BIT(flag) (1U << FLAG_##flag)
+#define ENGINE_FLAGS (BIT(PRECISION) | BIT(QUANTIZE) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE))
+
+struct arguments {
+    const char *model;             /* NULL if there is none */
+    const char *flags[FLAG_COUNT]; /* each one's text; "" for a switch; NULL if not given */
+    int64_t layer;
+    moekit_options options;
+};
+
+struct command {
+    const char *name, *usage, *summary;
+    const char *details;
+    void (*print_more_help)(void); /* may be NULL */
+    unsigned required, optional;   /* sets of flags */
+
+    /* Checks what the parser cannot; may be NULL. Its failures are wrong usage. */
+    moekit_status (*check)(const struct arguments *arguments, moekit_error *error);
+    moekit_status (*run)(const struct arguments *arguments, moekit_error *error);
+};
+
+extern const struct command run_command, inspect_command, bench_command;
+
+#define fail_usage(error, ...) mk_fail(error, MOEKIT_ERR_ARGUMENT, __VA_ARGS__)
+
+/* `argv[0]` is the command's name. Sets `help` in place of parsing if help is asked for. */
+moekit_status parse_arguments(const struct command *command, int argc, char **argv,
+                              struct arguments *arguments, bool *help, moekit_error *error);
+
+void print_command_help(const struct command *command);
+
+moekit_status parse_integer(enum flag flag, const char *text, int64_t least, int64_t most,
+                            int64_t *value, moekit_error *error);
+
+/* Leaves `value` as it is if the flag was not given. */
+moekit_status parse_real(const struct arguments *arguments, enum flag flag, double least,
+                         double most, double *value, moekit_error *error);
+
+const char *precision_name(moekit_precision precision);
+
+#endif

@@ -1,0 +1,71 @@
+#include "base/numbers.h"
+#include "command.h"
+#include "progress.h"
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static const struct command *const commands[] = {&run_command, &inspect_command, &bench_command};
+
+static void print_help(FILE *stream) {
+    fputs(
+        "usage: moekit COMMAND MODEL [options]\n\n"
+        "Runs the Mixture-of-Experts layers of a checkpoint. MODEL is a GGUF file (any part of a\n"
+        "split one), a checkpoint folder, or a safetensors or index file in one.\n\n",
+        stream);
+    for (int i = 0; i < MK_COUNT(commands); i++)
+        fprintf(stream, "  %-9s%s\n", commands[i]->name, commands[i]->summary);
+    fputs("\n'moekit COMMAND --help' lists a command's options. With no model at hand, try\n"
+          "'moekit bench --preset qwen3-30b-a3b'.\n"
+          "Exit status: 0, 1 for a failure, 2 for wrong usage.\n",
+          stream);
+}
+
+static void print_version(void) {
+    printf("moekit %s\ninstruction sets:", moekit_version());
+    for (int i = 0; moekit_isa_name(i); i++) printf(" %s", moekit_isa_name(i));
+    putchar('\n');
+}
+
+static int run(const struct command *command, int argc, char **argv) {
+    moekit_error error;
+    struct arguments arguments;
+    bool help = false;
+    if (parse_arguments(command, argc, argv, &arguments, &help, &error) != MOEKIT_OK) {
+        fprintf(stderr, "moekit: %s\nTry 'moekit %s --help'.\n", error.message, command->name);
+        return EXIT_USAGE;
+    }
+    if (help) print_command_help(command);
+    if (help || command->run(&arguments, &error) == MOEKIT_OK) return EXIT_SUCCESS;
+    progress_clear();
+    fflush(stdout);
+    fprintf(stderr, "moekit: %s\n", error.message);
+    return EXIT_FAILURE;
+}
+
+static int dispatch(int argc, char **argv) {
+    if (argc < 2) {
+        print_help(stderr);
+        return EXIT_USAGE;
+    }
+    for (int i = 0; i < MK_COUNT(commands); i++)
+        if (!strcmp(argv[1], commands[i]->name)) return run(commands[i], argc - 1, argv + 1);
+    if (!strcmp(argv[1], "--version")) {
+        print_version();
+    } else if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
+        print_help(stdout);
+    } else {
+        moekit_error error;
+        mk_set_error(&error, MOEKIT_ERR_ARGUMENT, "unknown command '%s'", argv[1]);
+        fprintf(stderr, "moekit: %s\nTry 'moekit --help'.\n", error.message);
+        return EXIT_USAGE;
+    }
+    return EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv) {
+    int status = dispatch(argc, argv);
+    if (fflush(stdout) == 0 && !ferror(stdout)) return status;
+    fprintf(stderr, "moekit: cannot write to standard output: %s\n", strerror(errno));
+    return EXIT_FAILURE;
+}

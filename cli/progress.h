@@ -1,0 +1,14 @@
+/* One line of progress, shown only on a terminal and only once work has taken a while. */
+#ifndef MK_CLI_PROGRESS_H
+#define MK_CLI_PROGRESS_H
+
+#include <stdint.h>
+
+double seconds_now(void);
+
+void progress_show(const char *what, int64_t done, int64_t total);
+
+/* Call it before printing anything else. */
+void progress_clear(void);
+
+#endif

@@ -1,0 +1,59 @@
+#include "summary.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+struct short_text bytes_text(int64_t bytes) {
+    static const char *const units[] = {"bytes", "kB", "MB", "GB", "TB", "PB", "EB"};
+    double value = (double)bytes;
+    int unit = 0;
+    for (; value >= 999.5; unit++) value /= 1000;
+    struct short_text result;
+    snprintf(result.text, sizeof result.text, "%.3g %s", value, units[unit]);
+    return result;
+}
+
+const char *score_name(moekit_score score) {
+    static const char *const names[] = {"softmax", "sigmoid", "sqrt-softplus", "winners-softmax"};
+    return names[score];
+}
+
+const char *activation_name(moekit_activation activation) {
+    static const char *const names[] = {"swiglu", "gpt-oss-glu", "relu-squared"};
+    return names[activation];
+}
+
+static void print_matrices(const moekit_layer_info *info, int64_t width,
+                           const moekit_format formats[3], float limit) {
+    printf("%" PRId64 " x %" PRId64 ", %s", info->hidden, width, activation_name(info->activation));
+    if (limit > 0) printf(" limited to %g", limit);
+    if (info->activation != MOEKIT_RELU_SQUARED)
+        printf(", gate %s", moekit_format_name(formats[0]));
+    printf(", up %s, down %s\n", moekit_format_name(formats[1]), moekit_format_name(formats[2]));
+}
+
+static void print_routing(const moekit_layer_info *info) {
+    printf("  routing  %" PRId64 " of %" PRId64 " by %s", info->slots, info->experts,
+           info->vocabulary ? "token id, weighed by " : "");
+    printf("%s", score_name(info->score));
+    if (info->temperature != 1) printf(" at temperature %g", info->temperature);
+    if (info->has_correction_bias) printf(" + correction bias");
+    if (info->groups)
+        printf(", within %" PRId64 " of %" PRId64 " groups (by their best%s)", info->groups_used,
+               info->groups, info->group_rank == MOEKIT_GROUP_BEST ? "" : " two");
+    if (info->renormalize) printf(", renormalised");
+    if (info->scale != 1) printf(", times %g", info->scale);
+    printf("; router %s\n", moekit_format_name(info->router_format));
+}
+
+void print_layer_summary(const moekit_layer_info *info) {
+    print_routing(info);
+    printf("  experts  ");
+    print_matrices(info, info->width, info->formats, info->limit);
+    if (info->shared_width) {
+        printf("  shared   %s", info->has_shared_router ? "gated, " : "");
+        print_matrices(info, info->shared_width, info->shared_formats, info->shared_limit);
+    }
+    printf("  weights  %s a layer (%s in memory), %s a token\n", bytes_text(info->bytes).text,
+           bytes_text(info->packed_bytes).text, bytes_text(info->bytes_per_token).text);
+}
