@@ -9,7 +9,12 @@
 #include "kernels/kernels.h"
 #include <immintrin.h>
 
+/* Instrumenting the unrolled loops would take minutes. */
+#ifdef MK_SANITIZED
+#define MK_UNROLL _Pragma("GCC unroll 1")
+#else
 #define MK_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 /* Makes a value opaque at this point. Compilers otherwise reorder integer sums into trees, which
  * need more registers than there are. */

@@ -1,0 +1,236 @@
+#include "ggml_peer.h"
+
+#include "base/file.h"
+#include <ggml-alloc.h>
+#include <ggml-backend.h>
+#include <ggml-cpu.h>
+#include <gguf.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { ROUTER, GATE, UP, DOWN, MATRICES };
+enum { GRAPH_NODES = 128, MOST_SLOTS = 16, TRIAL_TOKENS = 512 };
+
+typedef struct ggml_tensor tensor;
+
+struct layer {
+    tensor *weights[MATRICES];
+    struct ggml_context *context;
+    struct ggml_cgraph *graph;
+    tensor *x, *y;
+};
+
+struct variant {
+    struct ggml_context *context;
+    ggml_backend_buffer_t buffer;
+    ggml_gallocr_t allocator;
+    struct layer layers[PEER_MOST_LAYERS];
+};
+
+struct peer {
+    struct mk_file file;
+    struct gguf_context *gguf;
+    struct ggml_context *shapes;
+    ggml_backend_t backend;
+    ggml_threadpool_t pool;
+    int slots, layers, variant_count;
+    struct variant variants[PEER_MOST_VARIANTS];
+};
+
+static struct ggml_context *context_for(size_t tensors) {
+    size_t bytes = tensors * ggml_tensor_overhead() + ggml_graph_overhead_custom(GRAPH_NODES, false);
+    return ggml_init((struct ggml_init_params){.mem_size = bytes, .no_alloc = true});
+}
+
+static tensor *shape_of(const struct peer *peer, int layer, int matrix) {
+    static const char *const names[] = {"gate_inp", "gate_exps", "up_exps", "down_exps"};
+    char name[GGML_MAX_NAME];
+    snprintf(name, sizeof name, "blk.%d.ffn_%s.weight", layer, names[matrix]);
+    return ggml_get_tensor(peer->shapes, name);
+}
+
+/* Asks as llama.cpp does: with a trial product whose weights claim to lie in such a buffer. */
+static bool takes_experts(const struct peer *peer, ggml_backend_buffer_type_t type,
+                          const tensor *shape) {
+    struct ggml_context *context = context_for(4);
+    tensor *experts = ggml_dup_tensor(context, shape);
+    experts->buffer = ggml_backend_buft_alloc_buffer(type, 0);
+    tensor *product = ggml_mul_mat_id(
+        context, experts,
+        ggml_new_tensor_3d(context, GGML_TYPE_F32, shape->ne[0], peer->slots, TRIAL_TOKENS),
+        ggml_new_tensor_2d(context, GGML_TYPE_I32, peer->slots, TRIAL_TOKENS));
+    bool taken = ggml_backend_supports_op(peer->backend, product);
+    ggml_backend_buffer_free(experts->buffer);
+    ggml_free(context);
+    return taken;
+}
+
+static moekit_status read_tensor(const struct peer *peer, tensor *weights, moekit_error *error) {
+    size_t bytes = ggml_nbytes(weights);
+    size_t offset = gguf_get_data_offset(peer->gguf) +
+                    gguf_get_tensor_offset(peer->gguf, gguf_find_tensor(peer->gguf, weights->name));
+    void *data = malloc(bytes);
+    if (!data) return mk_fail_memory(error, weights->name);
+    moekit_status status = mk_file_read(&peer->file, (int64_t)offset, (int64_t)bytes, data, error);
+    if (status == MOEKIT_OK) ggml_backend_tensor_set(weights, data, 0, bytes);
+    free(data);
+    return status;
+}
+
+/* Later variants borrow from the first what their buffer type does not take. */
+static moekit_status add_variant(struct peer *peer, ggml_backend_buffer_type_t type,
+                                 moekit_error *error) {
+    struct variant *variant = &peer->variants[peer->variant_count];
+    bool first = peer->variant_count == 0;
+    struct ggml_context *context = context_for((size_t)peer->layers * MATRICES);
+    for (int layer = 0; layer < peer->layers; layer++)
+        for (int m = 0; m < MATRICES; m++) {
+            const tensor *shape = shape_of(peer, layer, m);
+            bool own = first || (m != ROUTER && takes_experts(peer, type, shape));
+            variant->layers[layer].weights[m] =
+                own ? ggml_set_name(ggml_dup_tensor(context, shape), shape->name)
+                    : peer->variants[0].layers[layer].weights[m];
+        }
+    if (!ggml_get_first_tensor(context)) {
+        ggml_free(context);
+        return MOEKIT_OK;
+    }
+    peer->variant_count++;
+    variant->context = context;
+    variant->buffer = ggml_backend_alloc_ctx_tensors_from_buft(context, type);
+    if (!variant->buffer) return mk_fail_memory(error, "ggml's weights");
+    ggml_backend_buffer_set_usage(variant->buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    for (tensor *t = ggml_get_first_tensor(context); t; t = ggml_get_next_tensor(context, t))
+        MK_TRY(read_tensor(peer, t, error));
+    return MOEKIT_OK;
+}
+
+static void print_errors_only(enum ggml_log_level level, const char *text, void *unused) {
+    (void)unused;
+    if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
+}
+
+static void *cpu_function(const char *name) {
+    return ggml_backend_reg_get_proc_address(ggml_backend_cpu_reg(), name);
+}
+
+moekit_status peer_open(const char *path, int threads, struct peer **opened, moekit_error *error) {
+    struct peer *peer = *opened = calloc(1, sizeof *peer);
+    if (!peer) return mk_fail_memory(error, "the peer");
+    ggml_log_set(print_errors_only, NULL);
+    MK_TRY(mk_file_open(&peer->file, path, error));
+    peer->gguf =
+        gguf_init_from_file(path, (struct gguf_init_params){.no_alloc = true, .ctx = &peer->shapes});
+    if (!peer->gguf) return mk_fail(error, MOEKIT_ERR_FORMAT, "ggml cannot read %s", path);
+    peer->slots =
+        (int)gguf_get_val_u32(peer->gguf, gguf_find_key(peer->gguf, "qwen3moe.expert_used_count"));
+    MK_TRY(mk_check_range("experts per token", peer->slots, 1, MOST_SLOTS, error));
+    while (peer->layers < PEER_MOST_LAYERS && shape_of(peer, peer->layers, ROUTER)) peer->layers++;
+
+    struct ggml_threadpool_params pool = ggml_threadpool_params_default(threads);
+    peer->pool = ggml_threadpool_new(&pool);
+    peer->backend = ggml_backend_cpu_init();
+    ggml_backend_cpu_set_n_threads(peer->backend, threads);
+    ggml_backend_cpu_set_threadpool(peer->backend, peer->pool);
+
+    MK_TRY(add_variant(peer, ggml_backend_cpu_buffer_type(), error));
+    ggml_backend_dev_get_extra_bufts_t list_types = cpu_function("ggml_backend_dev_get_extra_bufts");
+    ggml_backend_buffer_type_t *type = list_types(ggml_backend_get_device(peer->backend));
+    for (; *type && peer->variant_count < PEER_MOST_VARIANTS; type++)
+        MK_TRY(add_variant(peer, *type, error));
+    return MOEKIT_OK;
+}
+
+static void build_graph(struct layer *layer, int slots, int64_t tokens) {
+    tensor **w = layer->weights;
+    int64_t hidden = w[ROUTER]->ne[0];
+    struct ggml_context *c = layer->context = context_for(GRAPH_NODES);
+    layer->graph = ggml_new_graph_custom(c, GRAPH_NODES, false);
+    layer->x = ggml_new_tensor_2d(c, GGML_TYPE_F32, hidden, tokens);
+    ggml_set_input(layer->x);
+
+    tensor *scores = ggml_soft_max(c, ggml_mul_mat(c, w[ROUTER], layer->x));
+    tensor *ids = ggml_argsort_top_k(c, scores, slots);
+    tensor *chosen = ggml_get_rows(c, ggml_reshape_3d(c, scores, 1, scores->ne[0], tokens), ids);
+    chosen = ggml_reshape_2d(c, chosen, slots, tokens);
+    chosen = ggml_div(c, chosen, ggml_clamp(c, ggml_sum_rows(c, chosen), 0x1p-14F, 1e30F));
+    chosen = ggml_reshape_3d(c, chosen, 1, slots, tokens);
+    ggml_build_forward_expand(layer->graph, chosen);
+
+    tensor *column = ggml_reshape_3d(c, layer->x, hidden, 1, tokens);
+    tensor *up = ggml_mul_mat_id(c, w[UP], column, ids);
+    tensor *h = ggml_swiglu_split(c, ggml_mul_mat_id(c, w[GATE], column, ids), up);
+    tensor *weighed = ggml_mul(c, ggml_mul_mat_id(c, w[DOWN], h, ids), chosen);
+    ggml_build_forward_expand(layer->graph, weighed);
+
+    tensor *views[MOST_SLOTS] = {0};
+    for (int k = 0; k < slots; k++) {
+        views[k] = ggml_view_2d(c, weighed, hidden, tokens, weighed->nb[2], k * weighed->nb[1]);
+        ggml_build_forward_expand(layer->graph, views[k]);
+    }
+    layer->y = views[0];
+    for (int k = 1; k < slots; k++) layer->y = ggml_add(c, layer->y, views[k]);
+    ggml_set_output(layer->y);
+    ggml_build_forward_expand(layer->graph, layer->y);
+}
+
+static void free_graphs(struct variant *variant) {
+    for (int i = 0; i < PEER_MOST_LAYERS; i++) ggml_free(variant->layers[i].context);
+    ggml_gallocr_free(variant->allocator);
+}
+
+moekit_status peer_set_tokens(struct peer *peer, int64_t tokens, moekit_error *error) {
+    for (int v = 0; v < peer->variant_count; v++) {
+        struct variant *variant = &peer->variants[v];
+        free_graphs(variant);
+        /* All layers have one shape, so they share one buffer of activations, as in llama.cpp. */
+        variant->allocator = ggml_gallocr_new(ggml_backend_cpu_buffer_type());
+        bool allocated = true;
+        for (int i = 0; i < peer->layers; i++) {
+            build_graph(&variant->layers[i], peer->slots, tokens);
+            allocated &= ggml_gallocr_alloc_graph(variant->allocator, variant->layers[i].graph);
+        }
+        if (!allocated) return mk_fail_memory(error, "ggml's activations");
+    }
+    return MOEKIT_OK;
+}
+
+int peer_variant_count(const struct peer *peer) { return peer->variant_count; }
+
+float *peer_input(const struct peer *peer, int variant, int layer) {
+    return peer->variants[variant].layers[layer].x->data;
+}
+
+const float *peer_output(const struct peer *peer, int variant, int layer) {
+    return peer->variants[variant].layers[layer].y->data;
+}
+
+moekit_status peer_forward(const struct peer *peer, int variant, int layer, moekit_error *error) {
+    enum ggml_status status =
+        ggml_backend_graph_compute(peer->backend, peer->variants[variant].layers[layer].graph);
+    if (status == GGML_STATUS_SUCCESS) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "ggml failed: %s", ggml_status_to_string(status));
+}
+
+void peer_print_build(void) {
+    ggml_backend_get_features_t list_features = cpu_function("ggml_backend_get_features");
+    printf("ggml %s, built with", ggml_version());
+    for (struct ggml_backend_feature *f = list_features(ggml_backend_cpu_reg()); f->name; f++)
+        printf(" %s", f->name);
+    putchar('\n');
+}
+
+void peer_close(struct peer *peer) {
+    if (!peer) return;
+    for (int v = 0; v < peer->variant_count; v++) {
+        free_graphs(&peer->variants[v]);
+        ggml_backend_buffer_free(peer->variants[v].buffer);
+        ggml_free(peer->variants[v].context);
+    }
+    ggml_backend_free(peer->backend);
+    ggml_threadpool_free(peer->pool);
+    ggml_free(peer->shapes);
+    gguf_free(peer->gguf);
+    mk_file_close(&peer->file);
+    free(peer);
+}
