@@ -40,7 +40,8 @@ moekit_status mk_json_open_file(struct mk_json *json, const struct mk_file *file
                        file->bytes, most_bytes);
     MK_TRY(mk_json_open_range(json, file, 0, file->bytes, error));
     if (strncmp(json->text, "\xEF\xBB\xBF", 3) == 0) json->position = 3;
-    return peek(json) == '{' ? MOEKIT_OK : mk_fail_foreign(file, "a JSON object", error);
+    return peek(json) == '{' ? MOEKIT_OK
+                             : mk_fail_foreign(file, "a JSON object, which starts with '{'", error);
 }
 
 moekit_status mk_json_open_text(struct mk_json *json, const char *path, const char *text,

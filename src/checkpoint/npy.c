@@ -176,6 +176,10 @@ static moekit_status read_array(const struct mk_file *file, struct mk_npy *array
                        "%s: the file is truncated: its shape needs %" PRId64
                        " bytes of data, but it has %" PRId64,
                        file->path, bytes, file->bytes - storage.data_start);
+    if (bytes < file->bytes - storage.data_start)
+        return mk_fail(error, MOEKIT_ERR_FORMAT,
+                       "%s: %" PRId64 " bytes follow the array (several arrays in one file?)",
+                       file->path, file->bytes - storage.data_start - bytes);
     array->data = malloc(mk_max(array->count, 1) * sizeof(float));
     if (!array->data) return mk_fail_memory(error, file->path);
     bool as_stored = storage.item_bytes == 4 && storage.kind != 'u' && !storage.big_endian &&

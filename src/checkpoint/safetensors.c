@@ -145,6 +145,20 @@ static moekit_status read_header_length(const struct mk_file *file, int64_t *len
                    file->path, file->bytes, LENGTH_BYTES + *length);
 }
 
+/* Spare bytes mean that the data has shifted, as after a download that resumed at the wrong place.
+ */
+static moekit_status check_no_excess(const struct shard *shard, int64_t first, int64_t data_start,
+                                     moekit_error *error) {
+    const struct mk_tensors *tensors = &shard->checkpoint->tensors;
+    int64_t end = data_start;
+    for (int64_t i = first; i < tensors->count; i++)
+        end = mk_max(end, tensors->items[i].offset + tensors->items[i].bytes);
+    if (end == shard->file->bytes) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_FORMAT,
+                   "%s: %" PRId64 " bytes follow the last tensor (a damaged download?)",
+                   shard->file->path, shard->file->bytes - end);
+}
+
 moekit_status mk_safetensors_add(struct mk_checkpoint *checkpoint, const char *path,
                                  moekit_error *error) {
     struct shard shard = {.checkpoint = checkpoint};
@@ -157,5 +171,6 @@ moekit_status mk_safetensors_add(struct mk_checkpoint *checkpoint, const char *p
     if (status == MOEKIT_OK) status = mk_json_document(&json, visit_entry, &shard, error);
     mk_json_close(&json);
     MK_TRY(status);
-    return mk_tensors_place(&checkpoint->tensors, first, LENGTH_BYTES + length, error);
+    MK_TRY(mk_tensors_place(&checkpoint->tensors, first, LENGTH_BYTES + length, error));
+    return check_no_excess(&shard, first, LENGTH_BYTES + length, error);
 }
