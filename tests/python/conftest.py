@@ -1,0 +1,79 @@
+"""Runs the `moekit` command that the environment variable MOEKIT names."""
+
+import json
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+DEFAULT_PROGRAM = Path(__file__).resolve().parents[2] / "build" / "moekit"
+TOLERANCES = {"reference": 2e-5, "f32": 2e-5, "fast": 0.05}
+LAYER, TOKENS = 1, 16
+
+
+class Command:
+    def __init__(self, folder):
+        program = os.environ.get("MOEKIT")
+        words = shlex.split(program) if program else [str(DEFAULT_PROGRAM)]
+        self.program = [os.path.abspath(word) if os.path.isfile(word) else word for word in words]
+        self.folder = folder
+        self.input, self.token_ids = folder / "x.npy", folder / "token_ids.npy"
+        self.output = folder / "out" / "y.npy"
+        self.output.parent.mkdir(parents=True)
+        self.write_input(64)
+
+    def __call__(self, *arguments, cwd=None):
+        command = [*self.program, *map(str, arguments)]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=60, check=False, cwd=cwd
+        )
+
+    def write_input(self, hidden):
+        """Values that float16 holds exactly, so that every dtype can carry them."""
+        x = np.random.default_rng(3).normal(size=(TOKENS, hidden)).astype(np.float16)
+        np.save(self.input, x.astype(np.float32))
+        np.save(self.token_ids, np.arange(TOKENS, dtype=np.int32))
+        return x
+
+    def run(self, path, *options, layer=LAYER, cwd=None):
+        self.output.unlink(missing_ok=True)
+        files = ["--input", self.input, "--token-ids", self.token_ids, "--output", self.output]
+        return self("run", path, "--layer", layer, "--threads", 1, *files, *options, cwd=cwd)
+
+    def result(self, path, precision="f32", cwd=None):
+        done = self.run(path, "--precision", precision, cwd=cwd)
+        assert done.returncode == 0, done.stderr
+        return np.load(self.output)
+
+    def check(self, path, layer, precisions=("f32",), cwd=None):
+        """The checkpoint must compute `layer`, within each precision's tolerance on every token."""
+        wanted = layer(self.write_input(layer.hidden), range(TOKENS))
+        for precision in precisions:
+            difference = self.result(path, precision, cwd) - wanted
+            errors = np.linalg.norm(difference, axis=1) / np.linalg.norm(wanted, axis=1)
+            assert np.all(errors <= TOLERANCES[precision]), f"{precision}: {errors.max():.2e}"
+
+    def check_all_precisions(self, path, layer):
+        self.check(path, layer, TOLERANCES)
+
+    def refuses(self, path, *phrases, layer=LAYER):
+        """The run must fail with every phrase in its message, and leave no file."""
+        done = self.run(path, layer=layer)
+        assert done.returncode == 1, done.stderr
+        message = done.stderr.replace(str(self.folder.parent), "")  # it holds the test's name
+        for phrase in phrases:
+            assert phrase in message
+        assert not list(self.output.parent.iterdir())
+
+    def inspect(self, path):
+        done = self("inspect", path, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+
+@pytest.fixture
+def moekit(tmp_path):
+    return Command(tmp_path / "run")
