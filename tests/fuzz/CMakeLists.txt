@@ -1,0 +1,7 @@
+foreach(reader gguf safetensors config npy)
+  add_executable(fuzz_${reader} ${reader}.c harness.c)
+  target_link_libraries(fuzz_${reader} PRIVATE moekit_core)
+  target_link_options(fuzz_${reader} PRIVATE -fsanitize=fuzzer)
+  list(APPEND fuzzers fuzz_${reader})
+endforeach()
+add_custom_target(fuzzers DEPENDS ${fuzzers})

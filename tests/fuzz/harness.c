@@ -1,0 +1,79 @@
+#include "harness.h"
+
+#include <ftw.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { TOKENS = 3 };
+
+static char folder[PATH_MAX / 2];
+
+void fuzz_require(bool holds, const char *promise) {
+    if (holds) return;
+    fprintf(stderr, "broken: %s\n", promise);
+    abort();
+}
+
+bool fuzz_succeeded(moekit_status status, const moekit_error *error) {
+    if (status == MOEKIT_OK) return true;
+    fuzz_require(error->status == status && error->message[0], "a failure has a message");
+    return false;
+}
+
+static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+    (void)facts, (void)kind, (void)place;
+    return remove(path);
+}
+
+static void remove_folder(void) { nftw(folder, remove_entry, 2, FTW_DEPTH | FTW_PHYS); }
+
+const char *fuzz_write(const char *name, const void *data, size_t size) {
+    static char path[PATH_MAX];
+    if (!folder[0]) {
+        const char *parent = getenv("TMPDIR");
+        snprintf(folder, sizeof folder, "%s/moekit-fuzz-XXXXXX", parent ? parent : P_tmpdir);
+        fuzz_require(mkdtemp(folder) && atexit(remove_folder) == 0, "a scratch folder");
+    }
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    remove(path); /* truncating a file in place makes ext4 flush it */
+    FILE *file = fopen(path, "wb");
+    fuzz_require(file && fwrite(data, 1, size, file) == size && fclose(file) == 0,
+                 "a scratch file");
+    return path;
+}
+
+static void run_layer(const moekit_layer *layer) {
+    moekit_layer_info info = moekit_default_layer_info();
+    moekit_layer_describe(layer, &info);
+    moekit_error error = {0};
+    moekit_workspace *workspace;
+    float *x = malloc(TOKENS * info.hidden * sizeof *x);
+    fuzz_require(x && moekit_workspace_create(&workspace, NULL) == MOEKIT_OK, "memory for a run");
+    for (int64_t i = 0; i < TOKENS * info.hidden; i++) x[i] = (float)(i * 7 % 11 - 5) / 4;
+    const int32_t token_ids[TOKENS] = {0, 1, 2};
+    fuzz_succeeded(moekit_forward(layer, workspace, x, token_ids, TOKENS, x, &error), &error);
+    fuzz_succeeded(moekit_layer_load(layer, &error), &error);
+    moekit_workspace_free(workspace);
+    free(x);
+}
+
+void fuzz_checkpoint(const char *path, moekit_precision precision) {
+    moekit_error error = {0};
+    moekit_model *model;
+    if (!fuzz_succeeded(moekit_model_open(path, &model, &error), &error)) return;
+    int64_t index = moekit_model_layer_count(model) - 1;
+    while (index >= 0 && !moekit_model_is_moe_layer(model, index)) index--;
+    fuzz_require(index >= 0, "an open model has an MoE layer");
+    moekit_layer_info info = moekit_default_layer_info();
+    fuzz_succeeded(moekit_model_describe_layer(model, index, &info, &error), &error);
+    moekit_options options = moekit_default_options();
+    options.precision = precision;
+    options.threads = 1;
+    moekit_layer *layer;
+    bool made = fuzz_succeeded(moekit_model_layer(model, index, &options, &layer, &error), &error);
+    moekit_model_close(model);
+    if (!made) return;
+    run_layer(layer);
+    moekit_layer_free(layer);
+}

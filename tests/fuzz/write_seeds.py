@@ -1,0 +1,71 @@
+"""Writes a seed folder for each fuzz target from the tests' own fixtures.
+
+Usage: PYTHONPATH=tests/python write_seeds.py FOLDER. The layers are as small as their formats
+allow, so that most mutations fall on a header.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import gguf_models
+import hf_models
+import numpy as np
+from containers import safetensors_bytes, safetensors_parts
+
+
+def write_gguf(folder):
+    recipes = {
+        name: recipe.but(hidden=4, width=2, types=("F16", "BF16", "F32"))
+        for name, recipe in gguf_models.ARCHITECTURES.items()
+    }
+    for name, recipe in gguf_models.WEIGHT_TYPES.items():
+        recipes[name] = recipe.but(width=2, types=(*recipe.types[:2], "F16"))
+    for name, recipe in recipes.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            path = gguf_models.Model(recipe).save(Path(scratch), add_tokens)
+            (folder / "gguf" / name).write_bytes(path.read_bytes())
+
+
+def add_tokens(writer):
+    writer.add_token_list(["a", "bc"])
+
+
+def write_safetensors_and_config(folder):
+    recipes = {name: recipe.but(hidden=4, width=2) for name, recipe in hf_models.FAMILIES.items()}
+    for name, recipe in hf_models.QUANTIZED.items():
+        recipes[name] = recipe.but(hidden=64, width=32)
+    for name, recipe in recipes.items():
+        model = hf_models.Model(recipe)
+        config = json.dumps(model.saved_config()).encode()
+        header, data = safetensors_parts(model.tensors)
+        stamps = {"colibri.fmt": json.dumps({next(iter(header)): "int8-row"})}
+        text = json.dumps(header | {"__metadata__": stamps}, separators=(",", ":")).encode()
+        index = json.dumps({"metadata": {}, "weight_map": {"t": f"shards/{name}.safetensors"}})
+        (folder / "safetensors" / name).write_bytes(b"\0".join([config, text, data]))
+        (folder / "config" / name).write_bytes(b"\0".join([config, index.encode()]))
+        (folder / "shards" / f"{name}.safetensors").write_bytes(safetensors_bytes(text, data))
+    whole_file = safetensors_bytes(text, data)
+    (folder / "safetensors" / "whole-file").write_bytes(b"\0".join([config, b"", whole_file]))
+
+
+def write_npy(folder):
+    for number, dtype in enumerate(["<f2", "<f4", ">f4", "<f8", "i1", ">u2", "<i4", "<u8"]):
+        for order in "CF":
+            with (folder / "npy" / f"{number}{order}").open("wb") as file:
+                array = np.arange(24).reshape(2, 3, 4).astype(dtype, order)
+                np.lib.format.write_array(file, array, (number % 3 + 1, 0))
+
+
+def main():
+    folder = Path(sys.argv[1])
+    for name in ("gguf", "safetensors", "config", "shards", "npy"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    write_gguf(folder)
+    write_safetensors_and_config(folder)
+    write_npy(folder)
+
+
+if __name__ == "__main__":
+    main()
