@@ -1,5 +1,6 @@
 #include "base/error.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -45,4 +46,12 @@ void mk_add_context(moekit_error *error, const char *format, ...) {
     vsnprintf(context, sizeof context, format, arguments);
     va_end(arguments);
     mk_set_error(error, cause.status, "%s: %s", context, cause.message);
+}
+
+moekit_status mk_check_finite(const char *what, const float *values, int64_t count,
+                              moekit_error *error) {
+    for (int64_t i = 0; i < count; i++)
+        if (!isfinite(values[i]))
+            return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s %" PRId64 " is not finite", what, i);
+    return MOEKIT_OK;
 }

@@ -37,4 +37,14 @@ static inline moekit_status mk_check_range(const char *what, int64_t value, int6
                    least, most);
 }
 
+static inline moekit_status mk_check_equal(const char *what, int64_t value, const char *other_what,
+                                           int64_t other, moekit_error *error) {
+    if (value == other) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s is %" PRId64 ", but %s is %" PRId64, what, value,
+                   other_what, other);
+}
+
+moekit_status mk_check_finite(const char *what, const float *values, int64_t count,
+                              moekit_error *error);
+
 #endif

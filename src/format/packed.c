@@ -70,24 +70,19 @@ moekit_status mk_pack_column_order(const struct mk_packed *packed, const int32_t
     return MOEKIT_OK;
 }
 
-/* Puts `bits` bits of each code, from bit `from` up, into `bits` planes. */
-MK_INLINE void pack_bit_fields(uint8_t *lane, int64_t plane_stride, const uint8_t *codes, int from,
-                               int bits) {
-    for (int plane = 0; plane < bits; plane++) {
-        uint32_t word = 0;
-        for (int position = 0; position < 8; position += bits, codes += MK_QUAD)
-            word |= (mk_load_u32(codes) >> from & 0x01010101U * ((1U << bits) - 1)) << position;
-        memcpy(lane + plane * plane_stride, &word, sizeof word);
-    }
-}
-
 MK_INLINE void pack_narrow(const struct mk_packed *w, uint8_t *lane, const uint8_t *codes,
                            int bits) {
-    int low = mk_low_bits(bits);
     int64_t stride = w->plane_stride;
-    for (int64_t steps = w->steps; steps > 0; steps--, lane += MK_LINE, codes += MK_STEP) {
-        pack_bit_fields(lane, stride, codes, 0, low);
-        if (bits > low) pack_bit_fields(lane + low * stride, stride, codes, low, bits - low);
+    for (int64_t steps = w->steps; steps > 0; steps--, lane += MK_LINE) {
+        uint32_t words[6] = {0};
+#pragma GCC unroll 8
+        for (int quad = 0; quad < MK_QUADS; quad++, codes += MK_QUAD)
+            for (int i = 0; i < MK_PIECES; i++) {
+                struct mk_piece piece = mk_code_piece(bits, quad, i);
+                words[piece.plane] |=
+                    mk_move_bits(mk_load_u32(codes), piece.to, piece.width, piece.from);
+            }
+        for (int plane = 0; plane < bits; plane++) memcpy(lane + plane * stride, &words[plane], 4);
     }
 }
 

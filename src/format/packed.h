@@ -6,8 +6,7 @@
  *
  * A step's bytes are dealt out over several planes, each running through all steps and panels,
  * because a core reads several streams from memory faster than one.
- *   - Codes of up to 6 bits: one 64-byte line a plane. The low 4 (or 2) bits of all quads come
- *     first, several quads to a line with the first in the lowest bits, and then the high bits.
+ *   - Codes of up to 6 bits: one 64-byte line a plane, whose bits mk_code_piece() deals out.
  *   - Bytes and floats: four planes of two quads. Floats go column by column, but bf16 in pairs of
  *     columns, which a shift and a mask turn into f32.
  *
@@ -79,8 +78,42 @@ static inline int64_t mk_wide_quad_offset(int64_t plane_stride, int bits, int64_
     return quad / 2 * plane_stride + quad % 2 * MK_LINE * bits / 8;
 }
 
-/* Of a code of up to 6 bits. */
-static inline int mk_low_bits(int bits) { return bits < 4 ? 2 : 4; }
+/* `width` bits of a quad's codes, from bit `to` up, lie in a plane's bytes from bit `from` up. */
+struct mk_piece {
+    uint8_t plane, from, width, to;
+};
+
+enum { MK_PIECES = 3 };
+
+/* For codes of 2 to 6 bits; a width of 0 is no piece. Most quads lie whole, and cost a mask and at
+ * most one shift. The rest fill the bits that those leave. */
+MK_INLINE struct mk_piece mk_code_piece(int bits, int quad, int index) {
+    /* clang-format off */
+    static const struct mk_piece pieces[5][MK_QUADS][MK_PIECES] = {
+        {{{0, 0, 2, 0}}, {{0, 2, 2, 0}}, {{0, 4, 2, 0}}, {{0, 6, 2, 0}},
+         {{1, 0, 2, 0}}, {{1, 2, 2, 0}}, {{1, 4, 2, 0}}, {{1, 6, 2, 0}}},
+
+        {{{0, 0, 3, 0}}, {{0, 3, 3, 0}}, {{2, 0, 3, 0}}, {{0, 6, 2, 0}, {2, 6, 1, 2}},
+         {{1, 0, 3, 0}}, {{1, 3, 3, 0}}, {{2, 3, 3, 0}}, {{1, 6, 2, 0}, {2, 7, 1, 2}}},
+
+        {{{0, 0, 4, 0}}, {{0, 4, 4, 0}}, {{1, 0, 4, 0}}, {{1, 4, 4, 0}},
+         {{2, 0, 4, 0}}, {{2, 4, 4, 0}}, {{3, 0, 4, 0}}, {{3, 4, 4, 0}}},
+
+        {{{0, 0, 5, 0}}, {{1, 0, 5, 0}}, {{0, 5, 3, 0}, {1, 5, 2, 3}},
+         {{2, 0, 5, 0}}, {{3, 0, 5, 0}}, {{2, 5, 3, 0}, {3, 5, 2, 3}},
+         {{4, 0, 5, 0}}, {{4, 5, 3, 0}, {1, 7, 1, 3}, {3, 7, 1, 4}}},
+
+        {{{0, 0, 6, 0}}, {{1, 0, 6, 0}}, {{2, 0, 6, 0}}, {{0, 6, 2, 0}, {1, 6, 2, 2}, {2, 6, 2, 4}},
+         {{3, 0, 6, 0}}, {{4, 0, 6, 0}}, {{5, 0, 6, 0}}, {{3, 6, 2, 0}, {4, 6, 2, 2}, {5, 6, 2, 4}}},
+    };
+    /* clang-format on */
+    return pieces[bits - 2][quad][index];
+}
+
+/* Moves `width` bits of each of a word's four bytes, and clears the others. */
+static inline uint32_t mk_move_bits(uint32_t word, int from, int width, int to) {
+    return (word >> from & 0x01010101U * ((1U << width) - 1)) << to;
+}
 
 /* Columns of floats that lie together for each row. */
 static inline int mk_lane_columns(enum mk_values values) { return values == MK_BFLOAT16 ? 2 : 1; }

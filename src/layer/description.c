@@ -3,22 +3,10 @@
 #include "base/sized.h"
 #include "layer/route.h"
 
-static moekit_status complete_shaped(struct mk_source *source, int64_t rows, int64_t columns,
-                                     bool indices, moekit_error *error) {
-    moekit_matrix *matrix = &source->matrix;
-    if (!mk_source_exists(source)) return mk_fail(error, MOEKIT_ERR_ARGUMENT, "it is missing");
-    MK_TRY(mk_matrix_complete(matrix, mk_source_parts(source), indices, error));
-    if (matrix->rows == rows && matrix->columns == columns) return MOEKIT_OK;
-    return mk_fail(error, MOEKIT_ERR_ARGUMENT,
-                   "its shape is [%" PRId64 ", %" PRId64 "], but the layer needs [%" PRId64
-                   ", %" PRId64 "]",
-                   matrix->rows, matrix->columns, rows, columns);
-}
-
 static moekit_status complete_optional(struct mk_source *source, int64_t rows, int64_t columns,
                                        bool indices, const char *name, moekit_error *error) {
     if (!mk_source_exists(source)) return MOEKIT_OK;
-    moekit_status status = complete_shaped(source, rows, columns, indices, error);
+    moekit_status status = mk_source_complete(source, rows, columns, indices, error);
     if (status != MOEKIT_OK) mk_add_context(error, "%s", name);
     return status;
 }
@@ -39,8 +27,8 @@ static moekit_status complete_expert(struct mk_description *description, int64_t
         struct mk_source *source = &description->experts[expert].projections[p];
         moekit_status status = MOEKIT_OK;
         if (p != MOEKIT_GATE || description->activation != MOEKIT_RELU_SQUARED)
-            status = complete_shaped(source, p == MOEKIT_DOWN ? hidden : width,
-                                     p == MOEKIT_DOWN ? width : hidden, false, error);
+            status = mk_source_complete(source, p == MOEKIT_DOWN ? hidden : width,
+                                        p == MOEKIT_DOWN ? width : hidden, false, error);
         else if (mk_source_exists(source))
             status = mk_fail(error, MOEKIT_ERR_ARGUMENT, "squared ReLU has no gate");
         if (status == MOEKIT_OK) continue;

@@ -37,6 +37,10 @@ struct mk_owner {
     void (*release)(void *object);
 };
 
+static inline void mk_release(struct mk_owner owner) {
+    if (owner.release) owner.release(owner.object);
+}
+
 /* Completes the description. Takes over its `experts` and one release of `owner`, on failure too.
  */
 moekit_status mk_layer_create(struct mk_description *description, struct mk_owner owner,

@@ -1,6 +1,7 @@
 /* From tokens to experts and back. */
 #include "layer/dispatch.h"
 
+#include "base/vectors.h"
 #include "base/workspace.h"
 
 static moekit_status check_requests(int64_t tokens, int64_t slots, moekit_error *error) {
@@ -76,11 +77,9 @@ void mk_combine_token(const struct mk_combination *combination, int64_t token, f
         order[place] = request;
     }
     memset(y, 0, width * sizeof *y);
-    for (int64_t k = 0; k < count; k++) {
-        const float *row = combination->rows + positions[order[k]] * width;
-        float weight = combination->weights[order[k]];
-        for (int64_t i = 0; i < width; i++) y[i] += weight * row[i];
-    }
+    for (int64_t k = 0; k < count; k++)
+        mk_add_scaled(y, combination->weights[order[k]],
+                      combination->rows + positions[order[k]] * width, width);
 }
 
 moekit_status moekit_combine(const float *rows, int64_t row_count, int64_t width,

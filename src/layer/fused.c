@@ -6,6 +6,7 @@
  * Down and combine: a unit is 16 output columns for all tokens. It goes through the experts in
  * order and adds up in place, so no expert's output is stored and no sum depends on the threads. */
 #include "base/threads.h"
+#include "base/vectors.h"
 #include "layer/pass.h"
 
 /* The sums that a thread keeps going at once should stay in its second-level cache. */
@@ -138,10 +139,6 @@ static void gate_up_units(const void *context, struct mk_range range) {
     }
 }
 
-static void add_weighted(float *restrict total, const float *restrict sums, float weight) {
-    for (int i = 0; i < MK_PANEL; i++) total[i] += weight * sums[i];
-}
-
 static void add_batch(const struct mk_pass *pass, const struct mk_batch *batch,
                       struct mk_range panels) {
     const struct scratch *s = pass->scratch;
@@ -157,7 +154,7 @@ static void add_batch(const struct mk_pass *pass, const struct mk_batch *batch,
         mk_multiply_panel(&operand, panel, sums);
         mk_panel_sums *totals = s->totals + panel * pass->tokens;
         for (int64_t t = 0; t < batch->count; t++)
-            add_weighted(totals[tokens[t]], sums[t], weighed ? 1 : weights[t]);
+            mk_add_scaled(totals[tokens[t]], weighed ? 1 : weights[t], sums[t], MK_PANEL);
     }
 }
 

@@ -87,7 +87,7 @@ moekit_status mk_layer_create(struct mk_description *description, struct mk_owne
     } else {
         moekit_layer_free(made);
         made = NULL;
-        if (owner.release) owner.release(owner.object);
+        mk_release(owner);
     }
     *layer = made;
     return status;
@@ -112,6 +112,6 @@ void moekit_layer_free(moekit_layer *layer) {
     mk_store_free(&layer->store);
     free((void *)layer->routing.correction_bias);
     free((void *)layer->routing.token_experts);
-    if (layer->owner.release) layer->owner.release(layer->owner.object);
+    mk_release(layer->owner);
     free(layer);
 }

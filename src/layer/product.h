@@ -11,4 +11,8 @@ moekit_status mk_multiply(const struct mk_engine *engine, moekit_workspace *work
                           struct mk_weights *weights, const float *x, int64_t tokens, float *y,
                           moekit_error *error);
 
+/* Readies a whole store whose sources are filled in. Reference precision packs nothing. */
+moekit_status mk_pack_all(const struct mk_engine *engine, struct mk_store *store,
+                          moekit_error *error);
+
 #endif

@@ -3,6 +3,7 @@
 
 #include "base/numbers.h"
 #include "base/sized.h"
+#include "base/vectors.h"
 
 static moekit_status complete_groups(moekit_routing *routing, moekit_error *error) {
     MK_TRY(mk_check_range("the number of groups", routing->groups, 0, routing->experts, error));
@@ -69,25 +70,14 @@ moekit_status mk_check_token_ids(const moekit_routing *routing, const int32_t *t
     return MOEKIT_OK;
 }
 
-static void softmax(float *values, int64_t count) {
-    float most = -INFINITY;
-    for (int64_t i = 0; i < count; i++) most = values[i] > most ? values[i] : most;
-    double sum = 0;
-    for (int64_t i = 0; i < count; i++) {
-        values[i] = expf(values[i] - most);
-        sum += values[i];
-    }
-    for (int64_t i = 0; i < count; i++) values[i] /= (float)sum;
-}
-
 void mk_score_token(const moekit_routing *routing, const float *logits, float *scores,
                     float *ranks) {
     int64_t experts = routing->experts;
     float temperature = routing->temperature;
     for (int64_t e = 0; e < experts; e++) scores[e] = logits[e] / temperature;
-    if (routing->score == MOEKIT_SCORE_SOFTMAX) softmax(scores, experts);
+    if (routing->score == MOEKIT_SCORE_SOFTMAX) mk_softmax(scores, experts);
     for (int64_t e = 0; routing->score == MOEKIT_SCORE_SIGMOID && e < experts; e++)
-        scores[e] = 1 / (1 + expf(-scores[e]));
+        scores[e] = mk_sigmoid(scores[e]);
     for (int64_t e = 0; routing->score == MOEKIT_SCORE_SQRT_SOFTPLUS && e < experts; e++)
         scores[e] = sqrtf(scores[e] > 20 ? scores[e] : log1pf(expf(scores[e])));
     const float *bias = routing->correction_bias;
@@ -142,12 +132,12 @@ static void pick(const moekit_routing *routing, const float *ranks, float *scrat
             offer(winners, ranks[e], e);
 }
 
-static void weigh(const moekit_routing *routing, const float *scores, const int32_t *ids,
-                  float *weights) {
+void mk_weigh(const moekit_routing *routing, const float *scores, const int32_t *ids,
+              float *weights) {
     bool winners_softmax = routing->score == MOEKIT_SCORE_WINNERS_SOFTMAX;
     float empty = winners_softmax ? -INFINITY : 0;
     for (int64_t k = 0; k < routing->slots; k++) weights[k] = ids[k] < 0 ? empty : scores[ids[k]];
-    if (winners_softmax) softmax(weights, routing->slots);
+    if (winners_softmax) mk_softmax(weights, routing->slots);
     float sum = 0;
     for (int64_t k = 0; k < routing->slots; k++) sum += weights[k];
     float divisor = routing->renormalize ? sum + 1e-20F : 1;
@@ -170,5 +160,5 @@ void mk_route_token(const moekit_routing *routing, const float *logits, int32_t 
     else
         pick(routing, ranks, ranks + routing->experts,
              &(struct ranking){weights, ids, 0, routing->slots});
-    weigh(routing, scores, ids, weights);
+    mk_weigh(routing, scores, ids, weights);
 }

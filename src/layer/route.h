@@ -18,6 +18,10 @@ moekit_status mk_check_token_ids(const moekit_routing *routing, const int32_t *t
 void mk_score_token(const moekit_routing *routing, const float *logits, float *scores,
                     float *ranks);
 
+/* The weights of a token's slots, from all experts' scores. */
+void mk_weigh(const moekit_routing *routing, const float *scores, const int32_t *ids,
+              float *weights);
+
 /* In floats, for one call of mk_route_token(). */
 int64_t mk_route_scratch(const moekit_routing *routing);
 

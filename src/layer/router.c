@@ -1,5 +1,6 @@
 /* The routing stage over many tokens. */
 #include "base/threads.h"
+#include "base/vectors.h"
 #include "layer/layer.h"
 #include "layer/product.h"
 #include "layer/route.h"
@@ -124,6 +125,6 @@ moekit_status moekit_shared_weights(const moekit_layer *layer, moekit_workspace 
     MK_TRY(check_input(layer, workspace, x, tokens, weights, error));
     bool gated = layer->info.has_shared_router;
     if (gated) MK_TRY(multiply_router(layer, workspace, MK_SHARED, x, tokens, weights, error));
-    for (int64_t t = 0; t < tokens; t++) weights[t] = gated ? 1 / (1 + expf(-weights[t])) : 1;
+    for (int64_t t = 0; t < tokens; t++) weights[t] = gated ? mk_sigmoid(weights[t]) : 1;
     return MOEKIT_OK;
 }

@@ -30,15 +30,24 @@ int64_t mk_row_bytes(struct mk_needs needs, int64_t columns) {
     return arena.used;
 }
 
+float *mk_row_floats(const struct mk_rows *rows, int64_t row) {
+    return rows->floats + row * float_stride(rows->steps);
+}
+
+void mk_rows_pad(const struct mk_rows *rows, int64_t row) {
+    memset(mk_row_floats(rows, row) + rows->columns, 0,
+           (rows->steps * MK_STEP - rows->columns) * sizeof(float));
+}
+
 void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
                    int64_t first, int64_t count, const float *values) {
     int64_t tail = count % MK_STEP;
     if (rows->floats) {
-        float *floats = rows->floats + row * float_stride(rows->steps) + first;
+        float *floats = mk_row_floats(rows, row) + first;
         if (engine->precision == MOEKIT_PRECISION_BF16)
             for (int64_t i = 0; i < count; i++) floats[i] = mk_round_bf16(values[i]);
         else memcpy(floats, values, count * sizeof(float));
-        if (tail) memset(floats + count, 0, (MK_STEP - tail) * sizeof(float));
+        if (tail) mk_rows_pad(rows, row);
     }
     if (!rows->integers) return;
     struct mk_q8 *steps = rows->integers + row * rows->steps + first / MK_STEP;
@@ -78,7 +87,7 @@ void mk_bind(struct mk_operand *operand, const struct mk_engine *engine, const s
             operand->x[t] = rows->integers + row * rows->steps;
             continue;
         }
-        operand->x[t] = rows->floats + row * float_stride(rows->steps);
+        operand->x[t] = mk_row_floats(rows, row);
         if (!w->reordered) continue;
         int64_t step_bytes = integers ? sizeof(struct mk_q8) : MK_STEP * sizeof(float);
         void *reordered = (uint8_t *)reorder_room + t * w->steps * step_bytes;

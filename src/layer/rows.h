@@ -24,6 +24,11 @@ struct mk_rows mk_rows_take(struct mk_arena *arena, struct mk_needs needs, int64
 
 int64_t mk_row_bytes(struct mk_needs needs, int64_t columns);
 
+float *mk_row_floats(const struct mk_rows *rows, int64_t row);
+
+/* Zeros the padding of a row whose floats are written in place. */
+void mk_rows_pad(const struct mk_rows *rows, int64_t row);
+
 /* Writes `count` values to a row from `first` on, a multiple of MK_STEP, and pads their last step.
  * In bf16 precision it rounds them. */
 void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,

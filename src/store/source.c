@@ -19,6 +19,18 @@ moekit_status mk_source_from_matrix(struct mk_source *source, const moekit_matri
     return mk_matrix_complete(&source->matrix, mk_source_parts(source), false, error);
 }
 
+moekit_status mk_source_complete(struct mk_source *source, int64_t rows, int64_t columns,
+                                 bool indices, moekit_error *error) {
+    moekit_matrix *matrix = &source->matrix;
+    if (!mk_source_exists(source)) return mk_fail(error, MOEKIT_ERR_ARGUMENT, "it is missing");
+    MK_TRY(mk_matrix_complete(matrix, mk_source_parts(source), indices, error));
+    if (matrix->rows == rows && matrix->columns == columns) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                   "its shape is [%" PRId64 ", %" PRId64 "], but the layer needs [%" PRId64
+                   ", %" PRId64 "]",
+                   matrix->rows, matrix->columns, rows, columns);
+}
+
 int64_t mk_source_bytes(const struct mk_source *source) {
     mk_parts parts = mk_source_parts(source);
     int64_t bytes = 0;

@@ -28,6 +28,10 @@ mk_parts mk_source_parts(const struct mk_source *source);
 moekit_status mk_source_from_matrix(struct mk_source *source, const moekit_matrix *matrix,
                                     moekit_error *error);
 
+/* mk_matrix_complete() for a source that must exist and have this shape. */
+moekit_status mk_source_complete(struct mk_source *source, int64_t rows, int64_t columns,
+                                 bool indices, moekit_error *error);
+
 /* The rest needs a completed matrix. */
 
 /* Of all parts, as stored. */

@@ -26,29 +26,22 @@ static void load_terms(const struct mk_packed *w, int64_t panel, int64_t group,
     }
 }
 
-static void add_bit_fields(const uint8_t *planes, int64_t stride, int quad, int bits, int shift,
-                           uint8_t codes[restrict MK_LINE]) {
-    const uint8_t *line = planes + quad * bits / 8 * stride;
+static void add_piece(const uint8_t *line, struct mk_piece piece, uint8_t codes[restrict MK_LINE]) {
     for (int i = 0; i < MK_LINE; i += 4) {
-        uint32_t fields =
-            mk_load_u32(line + i) >> quad * bits % 8 & 0x01010101U * ((1U << bits) - 1);
-        fields = mk_load_u32(codes + i) | fields << shift;
-        memcpy(codes + i, &fields, 4);
+        uint32_t word = mk_load_u32(codes + i) |
+                        mk_move_bits(mk_load_u32(line + i), piece.from, piece.width, piece.to);
+        memcpy(codes + i, &word, 4);
     }
 }
 
 static void unpack_integers(const struct mk_packed *w, const uint8_t *step, int quad,
                             int8_t values[MK_PANEL][MK_QUAD]) {
     int bits = w->layout.bits;
-    int low = mk_low_bits(bits);
     uint8_t codes[MK_LINE] = {0};
-    if (bits == 8) {
-        memcpy(codes, step + mk_wide_quad_offset(w->plane_stride, bits, quad), MK_LINE);
-    } else {
-        add_bit_fields(step, w->plane_stride, quad, low, 0, codes);
-        if (bits > low)
-            add_bit_fields(step + low * w->plane_stride, w->plane_stride, quad, bits - low, low,
-                           codes);
+    if (bits == 8) memcpy(codes, step + mk_wide_quad_offset(w->plane_stride, bits, quad), MK_LINE);
+    for (int i = 0; bits < 8 && i < MK_PIECES; i++) {
+        struct mk_piece piece = mk_code_piece(bits, quad, i);
+        if (piece.width) add_piece(step + piece.plane * w->plane_stride, piece, codes);
     }
     const int8_t *table = w->layout.table;
     for (int i = 0; table && i < MK_LINE; i++) codes[i] = (uint8_t)table[codes[i]];

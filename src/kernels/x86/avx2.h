@@ -16,9 +16,12 @@
 #define MK_UNROLL _Pragma("GCC unroll 32")
 #endif
 
-/* Makes a value opaque at this point. Compilers otherwise reorder integer sums into trees, which
- * need more registers than there are. */
+/* Makes a value opaque, so that it is loaded or computed once and then kept in a register. */
 #define MK_PIN(vector) __asm__("" : "+x"(vector))
+
+/* sum += value, in place. Compilers reorder integer sums into trees that outgrow the registers. */
+#define MK_ADD_IN_PLACE(instruction, sum, value)                                                   \
+    __asm__(instruction " %1, %0, %0" : "+x"(sum) : "x"(value))
 
 enum { MK_HALF = 32, MK_PREFETCH_BYTES = 512 };
 
@@ -33,24 +36,19 @@ MK_INLINE void mk_prefetch_step(const uint8_t *step, int64_t plane_stride, int b
     }
 }
 
-/* Moves a quad's `bits`-bit fields to bit `to` of each byte. */
-MK_INLINE __m256i mk_bit_fields(const uint8_t *planes, int64_t plane_stride, int quad, int bits,
-                                int to) {
-    __m256i line = mk_load_vector(planes + quad * bits / 8 * plane_stride);
-    int from = quad * bits % 8;
-    if (from > to) line = _mm256_srli_epi16(line, from - to);
-    if (from < to) line = _mm256_slli_epi16(line, to - from);
-    return _mm256_and_si256(line, _mm256_set1_epi8((char)(((1 << bits) - 1) << to)));
-}
-
 /* The codes of half a quad; `half` points into a step at that half's rows. */
 MK_INLINE __m256i mk_quad_codes(const uint8_t *half, int64_t plane_stride, int quad, int bits) {
     if (bits == 8) return mk_load_vector(half + mk_wide_quad_offset(plane_stride, bits, quad));
-    int low = mk_low_bits(bits);
-    __m256i codes = mk_bit_fields(half, plane_stride, quad, low, 0);
-    if (bits == low) return codes;
-    return _mm256_or_si256(
-        codes, mk_bit_fields(half + low * plane_stride, plane_stride, quad, bits - low, low));
+    __m256i codes = _mm256_setzero_si256();
+    MK_UNROLL
+    for (int i = 0; i < MK_PIECES; i++) {
+        struct mk_piece piece = mk_code_piece(bits, quad, i);
+        if (!piece.width) continue;
+        __m256i line = mk_load_vector(half + piece.plane * plane_stride);
+        if (piece.from > piece.to) line = _mm256_srli_epi16(line, piece.from - piece.to);
+        codes |= line & _mm256_set1_epi8((char)(((1 << piece.width) - 1) << piece.to));
+    }
+    return codes;
 }
 
 MK_INLINE __m256i mk_load_table(const int8_t *table) {

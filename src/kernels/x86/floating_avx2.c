@@ -1,9 +1,9 @@
 /* Weights of any layout times f32 activations. A few tokens multiply float weights as they are
- * widened; otherwise a block is widened once into the first-level cache. Either way a step's
+ * widened; otherwise a block is widened once into the first-level cache. Either way a span's
  * products are summed in column order and then added to the total, so the bits are the same. */
 #include "kernels/x86/avx2.h"
 
-enum { DIRECT_TOKENS = 3, TILE_TOKENS = 6, SPAN = 16, BLOCK_STEPS = 4 };
+enum { DIRECT_TOKENS = 4, TILE_TOKENS = 6, SPAN = 16, BLOCK_STEPS = 4 };
 
 struct block {
     const uint8_t *codes;
@@ -18,9 +18,9 @@ MK_INLINE int float_bits(enum mk_values kind) {
     return kind == MK_FLOAT8 ? 8 : 16;
 }
 
-/* One column of a step. FP8 comes out 256 times too small, which its scales make up for. */
+/* One column of a step. FP8 comes out 256 times too small, and without its scale. */
 MK_INLINE void widen_column(enum mk_values kind, const uint8_t *step, int64_t plane_stride,
-                            const struct mk_terms *terms, int64_t column, __m256 weights[2]) {
+                            int64_t column, __m256 weights[2]) {
     int bits = float_bits(kind);
     int64_t lane = mk_lane_columns(kind);
     const uint8_t *bytes = step + mk_wide_quad_offset(plane_stride, bits, column / MK_QUAD) +
@@ -37,82 +37,107 @@ MK_INLINE void widen_column(enum mk_values kind, const uint8_t *step, int64_t pl
         } else if (kind == MK_FLOAT16) {
             weights[half] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)bytes + half));
         } else {
-            weights[half] = _mm256_mul_ps(mk_widen_halves(mk_e4m3_as_halves(bytes), (int)half),
-                                          terms[column / SPAN].scales[half]);
+            weights[half] = mk_widen_halves(mk_e4m3_as_halves(bytes), (int)half);
         }
     }
 }
 
-MK_INLINE void multiply_tile(enum mk_values kind, bool widened, const struct block *block,
-                             const void *const *rows, int tokens, mk_panel_sums *sums) {
+/* The compile-time shape of a loop. */
+struct tile {
+    enum mk_values kind;
+    bool widened;
+    int tokens;
+};
+
+/* `spans` spans of a step from `first` on, side by side. */
+MK_INLINE void multiply_spans(struct tile tile, const struct block *block, int64_t step, int first,
+                              int spans, const float *const *x, mk_panel_sums *sums) {
+    const uint8_t *codes = block->codes + step * mk_step_bytes(float_bits(tile.kind));
+    __m256 partial[2][TILE_TOKENS][2];
+    MK_UNROLL
+    for (int i = 0; i < SPAN * spans; i++) {
+        int column = (first + i % spans) * SPAN + i / spans;
+        __m256 weights[2];
+        if (tile.widened) memcpy(weights, block->weights[step][column], sizeof weights);
+        else widen_column(tile.kind, codes, block->plane_stride, column, weights);
+        MK_PIN(weights[0]);
+        MK_PIN(weights[1]);
+        MK_UNROLL
+        for (int j = 0; j < 2 * tile.tokens; j++) {
+            __m256 value = _mm256_set1_ps(x[j / 2][step * MK_STEP + column]);
+            __m256 *sum = &partial[i % spans][j / 2][j % 2];
+            *sum = i < spans ? _mm256_mul_ps(weights[j % 2], value)
+                             : _mm256_fmadd_ps(weights[j % 2], value, *sum);
+            MK_PIN(*sum);
+        }
+    }
+    MK_UNROLL
+    for (int64_t i = 0; i < (int64_t)2 * tile.tokens; i++) {
+        float *place = sums[i / 2] + i % 2 * 8;
+        __m256 sum = _mm256_load_ps(place);
+        MK_UNROLL
+        for (int span = 0; span < spans; span++)
+            sum = tile.kind == MK_FLOAT8
+                      ? _mm256_fmadd_ps(partial[span][i / 2][i % 2],
+                                        block->terms[2 * step + first + span].scales[i % 2], sum)
+                      : _mm256_add_ps(partial[span][i / 2][i % 2], sum);
+        _mm256_store_ps(place, sum);
+    }
+}
+
+MK_INLINE void multiply_tile(struct tile tile, const struct block *block, const void *const *rows,
+                             mk_panel_sums *sums) {
+    int bits = float_bits(tile.kind);
     const float *x[TILE_TOKENS];
     MK_UNROLL
-    for (int t = 0; t < tokens; t++) x[t] = (const float *)rows[t] + block->first_step * MK_STEP;
+    for (int t = 0; t < tile.tokens; t++)
+        x[t] = (const float *)rows[t] + block->first_step * MK_STEP;
     for (int64_t step = 0; step < block->steps; step++) {
-        const uint8_t *codes = block->codes + step * mk_step_bytes(float_bits(kind));
-        if (!widened) mk_prefetch_step(codes, block->plane_stride, float_bits(kind));
-        __m256 partial[TILE_TOKENS][2];
+        if (!tile.widened)
+            mk_prefetch_step(block->codes + step * mk_step_bytes(bits), block->plane_stride, bits);
+        /* Few tokens make too few chains of sums to hide an addition's latency. */
+        int spans = tile.tokens <= 2 ? 2 : 1;
         MK_UNROLL
-        for (int column = 0; column < MK_STEP; column++) {
-            __m256 weights[2];
-            if (widened) memcpy(weights, block->weights[step][column], sizeof weights);
-            else
-                widen_column(kind, codes, block->plane_stride, block->terms + 2 * step, column,
-                             weights);
-            MK_PIN(weights[0]);
-            MK_PIN(weights[1]);
-            MK_UNROLL
-            for (int i = 0; i < 2 * tokens; i++) {
-                __m256 value = _mm256_set1_ps(x[i / 2][step * MK_STEP + column]);
-                __m256 *sum = &partial[i / 2][i % 2];
-                *sum = column ? _mm256_fmadd_ps(weights[i % 2], value, *sum)
-                              : _mm256_mul_ps(weights[i % 2], value);
-                MK_PIN(*sum);
-            }
-        }
-        MK_UNROLL
-        for (int64_t i = 0; i < (int64_t)2 * tokens; i++) {
-            float *sum = sums[i / 2] + i % 2 * 8;
-            _mm256_store_ps(sum, _mm256_add_ps(partial[i / 2][i % 2], _mm256_load_ps(sum)));
-        }
+        for (int first = 0; first < 2; first += spans)
+            multiply_spans(tile, block, step, first, spans, x, sums);
     }
 }
 
-static void multiply_widened(const struct block *block, const void *const *x, int64_t tokens,
-                             mk_panel_sums *sums) {
+MK_INLINE void multiply_tiles(enum mk_values kind, const struct block *block, const void *const *x,
+                              int64_t tokens, mk_panel_sums *sums) {
     for (int64_t t = 0, count = 0; t < tokens; t += count) {
-        /* Even tiles: a small last one would wait on its few chains of sums. */
-        count = mk_ceil_div(tokens - t, mk_ceil_div(tokens - t, TILE_TOKENS));
-#define TILE(n)                                                                                    \
-    case n: multiply_tile(MK_FLOAT32, true, block, x + t, n, sums + t); break
-        switch (count) {
-            TILE(1);
-            TILE(2);
-            TILE(3);
-            TILE(4);
-            TILE(5);
-        default: multiply_tile(MK_FLOAT32, true, block, x + t, TILE_TOKENS, sums + t);
-        }
+        count = mk_ceil_div(tokens - t, mk_ceil_div(tokens - t, TILE_TOKENS)); /* even tiles */
+        if (count == 1) multiply_tile((struct tile){kind, true, 1}, block, x + t, sums + t);
+        if (count == 2) multiply_tile((struct tile){kind, true, 2}, block, x + t, sums + t);
+        if (count == 3) multiply_tile((struct tile){kind, true, 3}, block, x + t, sums + t);
+        if (count == 4) multiply_tile((struct tile){kind, true, 4}, block, x + t, sums + t);
+        if (count == 5) multiply_tile((struct tile){kind, true, 5}, block, x + t, sums + t);
+        if (count == 6) multiply_tile((struct tile){kind, true, 6}, block, x + t, sums + t);
     }
+}
+
+static void multiply_widened(bool fp8, const struct block *block, const void *const *x,
+                             int64_t tokens, mk_panel_sums *sums) {
+    if (fp8) multiply_tiles(MK_FLOAT8, block, x, tokens, sums);
+    else multiply_tiles(MK_FLOAT32, block, x, tokens, sums);
 }
 
 MK_INLINE void multiply_floats(enum mk_values kind, struct block *block, const void *const *x,
                                int64_t tokens, mk_panel_sums *sums) {
-    if (tokens == 1) multiply_tile(kind, false, block, x, 1, sums);
-    if (tokens == 2) multiply_tile(kind, false, block, x, 2, sums);
-    if (tokens == 3) multiply_tile(kind, false, block, x, 3, sums);
+    if (tokens == 1) multiply_tile((struct tile){kind, false, 1}, block, x, sums);
+    if (tokens == 2) multiply_tile((struct tile){kind, false, 2}, block, x, sums);
+    if (tokens == 3) multiply_tile((struct tile){kind, false, 3}, block, x, sums);
+    if (tokens == 4) multiply_tile((struct tile){kind, false, 4}, block, x, sums);
     if (tokens <= DIRECT_TOKENS) return;
     const uint8_t *codes = block->codes;
-    const struct mk_terms *terms = block->terms;
     int64_t plane_stride = block->plane_stride;
     for (int64_t step = 0; step < block->steps; step++, codes += mk_step_bytes(float_bits(kind))) {
         mk_prefetch_step(codes, plane_stride, float_bits(kind));
         MK_UNROLL
         for (int column = 0; column < MK_STEP; column++)
-            widen_column(kind, codes, plane_stride, terms + 2 * step, column,
-                         block->weights[step][column]);
+            widen_column(kind, codes, plane_stride, column, block->weights[step][column]);
     }
-    multiply_widened(block, x, tokens, sums);
+    multiply_widened(kind == MK_FLOAT8, block, x, tokens, sums);
 }
 
 MK_INLINE void widen_integers(int bits, const int8_t *table, struct block *block) {
@@ -154,7 +179,7 @@ static void multiply_block(const struct mk_layout *layout, struct block *block,
     case 6: widen_integers(6, NULL, block); break;
     default: widen_integers(8, NULL, block);
     }
-    multiply_widened(block, x, tokens, sums);
+    multiply_widened(false, block, x, tokens, sums);
 }
 
 void mk_panel_floating_avx2(const struct mk_packed *w, int64_t panel, const void *const *x,

@@ -40,13 +40,11 @@ MK_INLINE void multiply_quad(struct mk_coding coding, const __m256i values[2],
                 coding.chain
                     ? _mm256_maddubs_epi16(values[half], four)
                     : _mm256_maddubs_epi16(magnitudes[half], _mm256_sign_epi8(four, values[half]));
-            if (coding.chain > 1) {
-                sums[t][half] = start ? pairs : _mm256_add_epi16(sums[t][half], pairs);
-            } else { /* no room in 16 bits: these sums are 32-bit */
-                __m256i fours = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-                sums[t][half] = start ? fours : _mm256_add_epi32(sums[t][half], fours);
-            }
-            MK_PIN(sums[t][half]);
+            /* With no room for a chain in 16 bits, the sums are of 32. */
+            if (coding.chain <= 1) pairs = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+            if (start) sums[t][half] = pairs;
+            else if (coding.chain > 1) MK_ADD_IN_PLACE("vpaddw", sums[t][half], pairs);
+            else MK_ADD_IN_PLACE("vpaddd", sums[t][half], pairs);
         }
     }
 }

@@ -1,0 +1,73 @@
+#include "format/format.h"
+#include "layer/product.h"
+#include "store/reader.h"
+#include <moekit/ops.h>
+#include <stdlib.h>
+
+struct moekit_linear {
+    struct mk_engine engine;
+    struct mk_store store;
+};
+
+static moekit_status read_matrix(struct mk_source *source, const moekit_matrix *given,
+                                 moekit_error *error) {
+    MK_TRY(mk_source_from_matrix(source, given, error));
+    const moekit_grid *scales = &source->matrix.scales;
+    if (!scales->data) return MOEKIT_OK;
+    struct mk_shape shape = mk_part_shape(&source->matrix, MK_SCALES);
+    for (int64_t i = 0; i < shape.rows; i++)
+        for (int64_t j = 0; j < shape.columns; j++)
+            if (!isfinite(mk_load_scale(mk_scaling_of(scales->format), mk_grid_at(scales, i, j))))
+                return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                               "scale [%" PRId64 ", %" PRId64 "] is not finite", i, j);
+    return MOEKIT_OK;
+}
+
+moekit_status moekit_dequantize(const moekit_matrix *matrix, float *out, int64_t count,
+                                moekit_error *error) {
+    struct mk_source source;
+    MK_TRY(read_matrix(&source, matrix, error));
+    MK_TRY(mk_check_equal("count", count, "rows times columns",
+                          source.matrix.rows * source.matrix.columns, error));
+    MK_REQUIRE(out, error);
+    return mk_read_floats(&source, out, error);
+}
+
+static moekit_status build(moekit_linear *linear, const moekit_matrix *matrix,
+                           const moekit_options *options, moekit_error *error) {
+    MK_TRY(mk_engine_init(&linear->engine, options, error));
+    MK_TRY(mk_store_create(&linear->store, 1, error));
+    MK_TRY(read_matrix(&linear->store.weights->source, matrix, error));
+    linear->store.weights->quantize = linear->engine.quantize;
+    return mk_pack_all(&linear->engine, &linear->store, error);
+}
+
+moekit_status moekit_linear_create(const moekit_matrix *matrix, const moekit_options *options,
+                                   moekit_linear **linear, moekit_error *error) {
+    MK_REQUIRE(linear, error);
+    *linear = calloc(1, sizeof **linear);
+    if (!*linear) return mk_fail_memory(error, "a matrix");
+    moekit_status status = build(*linear, matrix, options, error);
+    if (status == MOEKIT_OK) return MOEKIT_OK;
+    moekit_linear_free(*linear);
+    *linear = NULL;
+    return status;
+}
+
+moekit_status moekit_linear_apply(const moekit_linear *linear, moekit_workspace *workspace,
+                                  const float *x, int64_t tokens, int64_t columns, float *y,
+                                  moekit_error *error) {
+    MK_REQUIRE(linear, error);
+    MK_REQUIRE(workspace, error);
+    MK_TRY(mk_check_tokens(tokens, error));
+    MK_TRY(mk_check_equal("the input's width", columns, "the matrix's",
+                          linear->store.weights->source.matrix.columns, error));
+    MK_REQUIRE_IF(tokens, x, error);
+    MK_REQUIRE_IF(tokens, y, error);
+    return mk_multiply(&linear->engine, workspace, linear->store.weights, x, tokens, y, error);
+}
+
+void moekit_linear_free(moekit_linear *linear) {
+    if (linear) mk_store_free(&linear->store);
+    free(linear);
+}

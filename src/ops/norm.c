@@ -1,0 +1,44 @@
+#include "ops/norm.h"
+
+#include "base/workspace.h"
+#include <math.h>
+#include <moekit/ops.h>
+
+static double sum_of_squares(const float *x, int64_t count) {
+    enum { LANES = 8 }; /* independent sums, which the compiler may keep in vectors */
+    double sums[LANES] = {0};
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int j = 0; j < LANES; j++) sums[j] += (double)x[i + j] * x[i + j];
+    for (; i < count; i++) sums[0] += (double)x[i] * x[i];
+    for (int j = 1; j < LANES; j++) sums[0] += sums[j];
+    return sums[0];
+}
+
+void mk_rms_norm(const float *x, const float *weight, int64_t count, float epsilon, float *out) {
+    double mean = sum_of_squares(x, count) / (double)count + epsilon;
+    float inverse = mean == 0 ? 0 : (float)(1 / sqrt(mean));
+    for (int64_t i = 0; i < count; i++)
+        out[i] = weight ? x[i] * inverse * weight[i] : x[i] * inverse;
+}
+
+moekit_status mk_check_epsilon(const char *name, float epsilon, moekit_error *error) {
+    if (isfinite(epsilon) && epsilon >= 0) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s is %g, but must be finite and not negative",
+                   name, epsilon);
+}
+
+moekit_status moekit_rms_norm(const float *x, int64_t rows, int64_t width, const float *weight,
+                              int64_t weight_count, float epsilon, float *out,
+                              moekit_error *error) {
+    MK_TRY(mk_check_tokens(rows, error));
+    MK_TRY(mk_check_range("the width", width, 1, MOEKIT_MAX_DIMENSION, error));
+    MK_TRY(mk_check_equal("the number of weights", weight_count, "the width", width, error));
+    MK_TRY(mk_check_epsilon("epsilon", epsilon, error));
+    MK_REQUIRE(weight, error);
+    MK_REQUIRE_IF(rows, x, error);
+    MK_REQUIRE_IF(rows, out, error);
+    for (int64_t at = 0; at < rows * width; at += width)
+        mk_rms_norm(x + at, weight, width, epsilon, out + at);
+    return MOEKIT_OK;
+}

@@ -1,0 +1,228 @@
+/* The gated residual, for H streams R:
+ *
+ *     n = each stream's RMS norm       low = silu(down n / H)       gates = 2 sigmoid(inject n / H)
+ *     x = the mean over the streams of n * sigmoid(up low)          R += gates * layer(x) */
+#include "base/threads.h"
+#include "layer/rows.h"
+#include "residual/residual.h"
+
+static const struct mk_gating silu = {MK_CURVE_SILU, .slope = 1, .limit = INFINITY};
+static const struct mk_gating sigmoid = {MK_CURVE_SIGMOID, .slope = 1, .limit = INFINITY};
+
+static struct mk_weights *weights_of(const struct mk_residual_read *read, int part) {
+    return &read->residual->store.weights[part];
+}
+
+static int64_t rank_of(const struct mk_residual_read *read) {
+    return weights_of(read, MK_RESIDUAL_DOWN)->source.matrix.rows;
+}
+
+/* Turns products with `down` or `inject` into `low` or the gates. */
+static void activate_products(const moekit_residual *residual, int part, float *values,
+                              int64_t count) {
+    enum { RUN = 256 };
+    float factors[RUN];
+    float streams = (float)residual->info.streams;
+    for (int i = 0; i < RUN; i++) factors[i] = part == MK_RESIDUAL_DOWN ? 1 : 2;
+    for (int64_t i = 0; i < count; i++) values[i] /= streams;
+    for (int64_t i = 0; i < count; i += RUN)
+        residual->engine.kernels.activate(part == MK_RESIDUAL_DOWN ? &silu : &sigmoid, values + i,
+                                          factors, mk_min(RUN, count - i), values + i);
+}
+
+static void norm_token(const struct mk_residual_read *read, int64_t token, float *normed) {
+    const moekit_residual *residual = read->residual;
+    int64_t width = mk_streams_width(residual);
+    if (read->carried) memcpy(normed, read->carried + token * width, width * sizeof(float));
+    else
+        mk_norm_streams(residual, read->streams + token * width,
+                        residual->vectors[MK_RESIDUAL_NORM], normed);
+}
+
+/* Adds one stream's share to x. */
+static void add_share(const moekit_residual_info *info, int64_t stream, const float *restrict share,
+                      int64_t count, float *restrict x) {
+    float streams = (float)info->streams;
+    for (int64_t i = 0; i < count; i++) x[i] = stream ? x[i] + share[i] : share[i];
+    for (int64_t i = 0; stream == info->streams - 1 && i < count; i++) x[i] /= streams;
+}
+
+struct fused {
+    const struct mk_residual_read *read;
+    struct mk_rows normed, low;
+    uint8_t *reorder_room;
+    int64_t reorder_bytes;
+};
+
+static void carve_fused(void *object, struct mk_arena *arena) {
+    struct fused *f = object;
+    const moekit_residual *residual = f->read->residual;
+    struct mk_needs needs = {0};
+    for (int part = MK_RESIDUAL_DOWN; part <= MK_RESIDUAL_UP; part++)
+        mk_needs_add(&needs, &weights_of(f->read, part)->packed, residual->engine.precision);
+    f->normed = mk_rows_take(arena, needs, f->read->tokens, mk_streams_width(residual));
+    f->low = mk_rows_take(arena, needs, f->read->tokens, rank_of(f->read));
+    f->reorder_bytes = mk_reorder_bytes(needs);
+    f->reorder_room = mk_arena_take(arena, f->reorder_bytes * residual->engine.threads);
+}
+
+static void norm_fused(const void *context, struct mk_range tokens) {
+    const struct fused *f = context;
+    for (int64_t t = tokens.begin; t < tokens.end; t++) {
+        mk_rows_pad(&f->normed, t);
+        mk_rows_pad(&f->low, t);
+        norm_token(f->read, t, mk_row_floats(&f->normed, t));
+    }
+}
+
+/* Binds a batch of `rows` to a matrix, and returns the batch's first token. */
+static int64_t bind_batch(const struct fused *f, struct mk_operand *operand, int part,
+                          const struct mk_rows *rows, int64_t batch, int thread) {
+    int64_t first = mk_batch_start(f->read->tokens, batch);
+    mk_bind(operand, &f->read->residual->engine, &weights_of(f->read, part)->packed, rows, NULL,
+            first, mk_batch_start(f->read->tokens, batch + 1) - first,
+            f->reorder_room + thread * f->reorder_bytes);
+    return first;
+}
+
+static int64_t stacked_panels(const struct mk_residual_read *read) {
+    return weights_of(read, MK_RESIDUAL_DOWN)->packed.panels +
+           weights_of(read, MK_RESIDUAL_INJECT)->packed.panels;
+}
+
+/* A unit is one panel of `down` stacked on `inject`, for one batch. */
+static void down_fused(const void *context, struct mk_range units) {
+    const struct fused *f = context;
+    const struct mk_residual_read *read = f->read;
+    int64_t down_panels = weights_of(read, MK_RESIDUAL_DOWN)->packed.panels;
+    _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
+    for (int64_t unit = units.begin; unit < units.end; unit++) {
+        int64_t panel = unit % stacked_panels(read);
+        int part = panel < down_panels ? MK_RESIDUAL_DOWN : MK_RESIDUAL_INJECT;
+        if (part == MK_RESIDUAL_INJECT) panel -= down_panels;
+        struct mk_operand operand;
+        int64_t first =
+            bind_batch(f, &operand, part, &f->normed, unit / stacked_panels(read), units.thread);
+        mk_multiply_panel(&operand, panel, sums);
+        activate_products(read->residual, part, (float *)sums, operand.tokens * MK_PANEL);
+        int64_t count = mk_min(MK_PANEL, operand.w->rows - panel * MK_PANEL);
+        for (int64_t t = first; t < first + operand.tokens; t++) {
+            float *out = part == MK_RESIDUAL_DOWN ? mk_row_floats(&f->low, t)
+                                                  : read->gates + t * operand.w->rows;
+            memcpy(out + panel * MK_PANEL, sums[t - first], count * sizeof(float));
+        }
+    }
+}
+
+/* One stream's share of `count` columns of x, from `column` on. */
+static void up_stream(const struct fused *f, const struct mk_operand *operand, int64_t first,
+                      int64_t stream, int64_t column, int64_t count) {
+    const moekit_residual *residual = f->read->residual;
+    _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
+    /* Unless the width is a multiple of a panel, a stream's rows straddle two. */
+    for (int64_t end = column + count; column < end; column += count) {
+        int64_t row = stream * residual->info.hidden + column;
+        count = mk_min(end - column, MK_PANEL - row % MK_PANEL);
+        mk_multiply_panel(operand, row / MK_PANEL, sums);
+        for (int64_t t = 0; t < operand->tokens; t++) {
+            float *share = sums[t] + row % MK_PANEL;
+            residual->engine.kernels.activate(
+                &sigmoid, share, mk_row_floats(&f->normed, first + t) + row, count, share);
+            add_share(&residual->info, stream, share, count,
+                      f->read->x + (first + t) * residual->info.hidden + column);
+        }
+    }
+}
+
+/* A unit is 16 columns of x for one batch. */
+static void up_fused(const void *context, struct mk_range units) {
+    const struct fused *f = context;
+    const moekit_residual_info *info = &f->read->residual->info;
+    int64_t panels = mk_ceil_div(info->hidden, MK_PANEL);
+    for (int64_t unit = units.begin; unit < units.end;) {
+        int64_t begin = unit % panels;
+        int64_t end = mk_min(panels, begin + units.end - unit);
+        struct mk_operand operand;
+        int64_t first =
+            bind_batch(f, &operand, MK_RESIDUAL_UP, &f->low, unit / panels, units.thread);
+        for (int64_t stream = 0; stream < info->streams; stream++)
+            up_stream(f, &operand, first, stream, begin * MK_PANEL,
+                      mk_min(info->hidden, end * MK_PANEL) - begin * MK_PANEL);
+        unit += end - begin;
+    }
+}
+
+static moekit_status read_fused(const struct mk_residual_read *read, moekit_error *error) {
+    struct fused f = {.read = read};
+    MK_TRY(mk_pages_carve(&read->workspace->scratch[MK_SCRATCH_RESIDUAL], carve_fused, &f, error));
+    int threads = read->residual->engine.threads;
+    int64_t batches = mk_batch_count(read->tokens);
+    mk_parallel(threads, read->tokens, norm_fused, &f);
+    mk_parallel(threads, batches * stacked_panels(read), down_fused, &f);
+    mk_parallel(threads, batches * mk_ceil_div(read->residual->info.hidden, MK_PANEL), up_fused,
+                &f);
+    return MOEKIT_OK;
+}
+
+struct stepwise {
+    const struct mk_residual_read *read;
+    float *normed, *low, *shares;
+};
+
+static void carve_stepwise(void *object, struct mk_arena *arena) {
+    struct stepwise *s = object;
+    int64_t values = s->read->tokens * mk_streams_width(s->read->residual);
+    s->normed = MK_TAKE(arena, float, values);
+    s->low = MK_TAKE(arena, float, s->read->tokens *rank_of(s->read));
+    s->shares = MK_TAKE(arena, float, values);
+}
+
+static void norm_stepwise(const void *context, struct mk_range tokens) {
+    const struct stepwise *s = context;
+    for (int64_t t = tokens.begin; t < tokens.end; t++)
+        norm_token(s->read, t, s->normed + t * mk_streams_width(s->read->residual));
+}
+
+static void mean_stepwise(const void *context, struct mk_range tokens) {
+    const struct stepwise *s = context;
+    const moekit_residual *residual = s->read->residual;
+    int64_t hidden = residual->info.hidden;
+    for (int64_t t = tokens.begin; t < tokens.end; t++)
+        for (int64_t stream = 0; stream < residual->info.streams; stream++) {
+            int64_t at = t * mk_streams_width(residual) + stream * hidden;
+            residual->engine.kernels.activate(&sigmoid, s->shares + at, s->normed + at, hidden,
+                                              s->shares + at);
+            add_share(&residual->info, stream, s->shares + at, hidden, s->read->x + t * hidden);
+        }
+}
+
+static moekit_status multiply(const struct mk_residual_read *read, int part, const float *x,
+                              float *y, moekit_error *error) {
+    return mk_multiply(&read->residual->engine, read->workspace, weights_of(read, part), x,
+                       read->tokens, y, error);
+}
+
+static moekit_status read_stepwise(const struct mk_residual_read *read, moekit_error *error) {
+    const moekit_residual *residual = read->residual;
+    struct stepwise s = {.read = read};
+    MK_TRY(
+        mk_pages_carve(&read->workspace->scratch[MK_SCRATCH_RESIDUAL], carve_stepwise, &s, error));
+    mk_parallel(residual->engine.threads, read->tokens, norm_stepwise, &s);
+    MK_TRY(multiply(read, MK_RESIDUAL_DOWN, s.normed, s.low, error));
+    MK_TRY(multiply(read, MK_RESIDUAL_INJECT, s.normed, read->gates, error));
+    activate_products(residual, MK_RESIDUAL_DOWN, s.low, read->tokens * rank_of(read));
+    activate_products(residual, MK_RESIDUAL_INJECT, read->gates,
+                      read->tokens * residual->info.streams);
+    MK_TRY(multiply(read, MK_RESIDUAL_UP, s.low, s.shares, error));
+    mk_parallel(residual->engine.threads, read->tokens, mean_stepwise, &s);
+    return MOEKIT_OK;
+}
+
+static void write_token(const moekit_residual_info *info, const float *restrict y,
+                        const float *gates, float *restrict streams) {
+    for (int64_t stream = 0; stream < info->streams; stream++, streams += info->hidden)
+        for (int64_t i = 0; i < info->hidden; i++) streams[i] += gates[stream] * y[i];
+}
+
+const struct mk_residual_rule mk_gated_rule = {read_fused, write_token};
+const struct mk_residual_rule mk_gated_stepwise_rule = {read_stepwise, write_token};

@@ -1,0 +1,45 @@
+#ifndef MK_RESIDUAL_RESIDUAL_H
+#define MK_RESIDUAL_RESIDUAL_H
+
+#include "layer/product.h"
+#include "residual/description.h"
+
+struct moekit_residual {
+    struct mk_engine engine;
+    moekit_residual_info info;
+    moekit_residual_spec spec; /* for its numbers only */
+    const struct mk_residual_rule *rule;
+    struct mk_store store;             /* by enum mk_residual_part */
+    float *vectors[MK_RESIDUAL_PARTS]; /* likewise */
+    struct mk_owner owner;
+};
+
+/* The arguments of moekit_residual_read(), for a chunk of tokens. */
+struct mk_residual_read {
+    const moekit_residual *residual;
+    moekit_workspace *workspace;
+    const float *streams, *carried;
+    int64_t tokens;
+    float *x, *gates;
+};
+
+struct mk_residual_rule {
+    moekit_status (*read)(const struct mk_residual_read *read, moekit_error *error);
+    void (*write_token)(const moekit_residual_info *info, const float *y, const float *gates,
+                        float *streams);
+};
+
+extern const struct mk_residual_rule mk_gated_rule, mk_sinkhorn_rule;
+
+/* Each step over whole arrays. It is the reference precision's rule, and in the others it gives the
+ * bits of mk_gated_rule. */
+extern const struct mk_residual_rule mk_gated_stepwise_rule;
+
+void mk_norm_streams(const moekit_residual *residual, const float *streams, const float *weight,
+                     float *normed);
+
+static inline int64_t mk_streams_width(const moekit_residual *residual) {
+    return residual->info.streams * residual->info.hidden;
+}
+
+#endif
