@@ -10,7 +10,8 @@ moekit_status take_turns(const struct timed_call *calls, int count, struct stand
                          moekit_error *error) {
     double times[MOST_CONTENDERS][ROUNDS];
     double ratios[MOST_CONTENDERS][ROUNDS];
-    for (int i = 0; i < count; i++) MK_TRY(time_calls(&calls[i], 0, &times[i][0], error)); /* warms up */
+    for (int i = 0; i < count; i++)
+        MK_TRY(time_calls(&calls[i], 0, &times[i][0], error)); /* warms up */
     for (int round = 0; round < ROUNDS; round++)
         for (int i = 0; i < count; i++) {
             MK_TRY(time_calls(&calls[i], turn_seconds, &times[i][round], error));

@@ -38,7 +38,8 @@ struct peer {
 };
 
 static struct ggml_context *context_for(size_t tensors) {
-    size_t bytes = tensors * ggml_tensor_overhead() + ggml_graph_overhead_custom(GRAPH_NODES, false);
+    size_t bytes =
+        tensors * ggml_tensor_overhead() + ggml_graph_overhead_custom(GRAPH_NODES, false);
     return ggml_init((struct ggml_init_params){.mem_size = bytes, .no_alloc = true});
 }
 
@@ -119,8 +120,8 @@ moekit_status peer_open(const char *path, int threads, struct peer **opened, moe
     if (!peer) return mk_fail_memory(error, "the peer");
     ggml_log_set(print_errors_only, NULL);
     MK_TRY(mk_file_open(&peer->file, path, error));
-    peer->gguf =
-        gguf_init_from_file(path, (struct gguf_init_params){.no_alloc = true, .ctx = &peer->shapes});
+    peer->gguf = gguf_init_from_file(
+        path, (struct gguf_init_params){.no_alloc = true, .ctx = &peer->shapes});
     if (!peer->gguf) return mk_fail(error, MOEKIT_ERR_FORMAT, "ggml cannot read %s", path);
     peer->slots =
         (int)gguf_get_val_u32(peer->gguf, gguf_find_key(peer->gguf, "qwen3moe.expert_used_count"));
@@ -134,7 +135,8 @@ moekit_status peer_open(const char *path, int threads, struct peer **opened, moe
     ggml_backend_cpu_set_threadpool(peer->backend, peer->pool);
 
     MK_TRY(add_variant(peer, ggml_backend_cpu_buffer_type(), error));
-    ggml_backend_dev_get_extra_bufts_t list_types = cpu_function("ggml_backend_dev_get_extra_bufts");
+    ggml_backend_dev_get_extra_bufts_t list_types =
+        cpu_function("ggml_backend_dev_get_extra_bufts");
     ggml_backend_buffer_type_t *type = list_types(ggml_backend_get_device(peer->backend));
     for (; *type && peer->variant_count < PEER_MOST_VARIANTS; type++)
         MK_TRY(add_variant(peer, *type, error));

@@ -30,8 +30,9 @@ static bool write_header(const char *path, const moekit_matrix *const *matrices,
         .mem_size = ggml_tensor_overhead() * layers * MATRICES, .no_alloc = true});
     for (int i = 0; i < layers * MATRICES; i++) {
         const moekit_matrix *m = matrices[i % MATRICES];
-        struct ggml_tensor *tensor = ggml_new_tensor_3d(context, ggml_type_of(m->weights.format), m->columns,
-                                                        m->rows, i % MATRICES ? preset->experts : 1);
+        struct ggml_tensor *tensor =
+            ggml_new_tensor_3d(context, ggml_type_of(m->weights.format), m->columns, m->rows,
+                               i % MATRICES ? preset->experts : 1);
         gguf_add_tensor(gguf, ggml_format_name(tensor, "blk.%d.ffn_%s.weight", i / MATRICES,
                                                names[i % MATRICES]));
     }

@@ -88,7 +88,8 @@ static moekit_status compare(struct match *match, int variant, moekit_error *err
     MK_TRY(forward(&contender, error));
     const float *got = variant < 0 ? match->y : peer_output(match->peer, variant, 0);
     fill_tokens(&(uint64_t){0}, 0, match->x, COMPARED_TOKENS, hidden);
-    MK_TRY(moekit_forward(match->exact, match->workspace, match->x, NULL, COMPARED_TOKENS, match->x, error));
+    MK_TRY(moekit_forward(match->exact, match->workspace, match->x, NULL, COMPARED_TOKENS, match->x,
+                          error));
     double errors[COMPARED_TOKENS];
     for (int64_t t = 0; t < COMPARED_TOKENS; t++)
         errors[t] = relative_error(got + t * hidden, match->x + t * hidden, hidden);
@@ -111,8 +112,10 @@ static moekit_status play(struct match *match, const char *type, moekit_error *e
     const struct preset *preset = match->preset;
     struct recipe recipe;
     MK_TRY(find_recipe(type, &recipe, error));
-    int64_t bytes = 3 * preset->experts * preset->width * moekit_row_bytes(recipe.weights, preset->hidden);
-    match->layer_count = (int)mk_min(PEER_MOST_LAYERS, mk_ceil_div(uncached_bytes(), mk_max(bytes, 1)));
+    int64_t bytes =
+        3 * preset->experts * preset->width * moekit_row_bytes(recipe.weights, preset->hidden);
+    match->layer_count =
+        (int)mk_min(PEER_MOST_LAYERS, mk_ceil_div(uncached_bytes(), mk_max(bytes, 1)));
     MK_TRY(write_random_gguf(match->path, preset, &recipe, match->layer_count, error));
     moekit_model *model = NULL;
     MK_TRY(moekit_model_open(match->path, &model, error));
@@ -122,7 +125,8 @@ static moekit_status play(struct match *match, const char *type, moekit_error *e
     MK_TRY(peer_open(match->path, mk_default_threads(), &match->peer, error));
 
     printf("| %s |", recipe.name);
-    for (int i = 0; i < MK_COUNT(token_counts); i++) MK_TRY(time_count(match, token_counts[i], error));
+    for (int i = 0; i < MK_COUNT(token_counts); i++)
+        MK_TRY(time_count(match, token_counts[i], error));
     MK_TRY(set_tokens(match, COMPARED_TOKENS, error));
     MK_TRY(compare(match, 0, error));
     return compare(match, -1, error);

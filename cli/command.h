@@ -54,7 +54,7 @@ struct command {
     moekit_status (*run)(const struct arguments *arguments, moekit_error *error);
 };
 
-extern const struct command run_command, inspect_command, bench_command;
+extern const struct command run_command, inspect_command, bench_command, check_command;
 
 #define fail_usage(error, ...) mk_fail(error, MOEKIT_ERR_ARGUMENT, __VA_ARGS__)
 

@@ -5,7 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const struct command *const commands[] = {&run_command, &inspect_command, &bench_command};
+static const struct command *const commands[] = {&run_command, &inspect_command, &bench_command,
+                                                 &check_command};
 
 static void print_help(FILE *stream) {
     fputs(

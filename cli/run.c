@@ -2,29 +2,61 @@
 #include "job.h"
 #include "outputs.h"
 #include "progress.h"
+#include <moekit/residual.h>
 #include <stdlib.h>
 
 enum { CHUNK_TOKENS = 2048 };
 enum { OUTPUT_Y, OUTPUT_IDS, OUTPUT_WEIGHTS };
 
+struct run {
+    struct job job;
+    struct output outputs[MAX_OUTPUTS];
+    moekit_residual *residual; /* with --residual; then also a chunk of: */
+    struct mk_npy inputs, gates;
+};
+
 /* The result replaces the input. */
-static moekit_status run_chunk(const struct job *job, int64_t first, int64_t tokens,
-                               const struct output *outputs, moekit_error *error) {
+static moekit_status run_chunk(const struct run *run, int64_t first, int64_t tokens,
+                               moekit_error *error) {
+    const struct job *job = &run->job;
     int64_t slots = job->info.slots;
-    float *x = (float *)job->x.data + first * job->width;
+    float *rows = (float *)job->x.data + first * job->width;
+    float *x = run->residual ? run->inputs.data : rows;
     const int32_t *token_ids = job->token_ids.data;
-    int32_t *ids = (int32_t *)outputs[OUTPUT_IDS].array.data + first * slots;
-    float *weights = (float *)outputs[OUTPUT_WEIGHTS].array.data + first * slots;
+    int32_t *ids = (int32_t *)run->outputs[OUTPUT_IDS].array.data + first * slots;
+    float *weights = (float *)run->outputs[OUTPUT_WEIGHTS].array.data + first * slots;
+    if (run->residual)
+        MK_TRY(moekit_residual_read(run->residual, job->workspace, rows, NULL, tokens, x,
+                                    run->gates.data, error));
     MK_TRY(moekit_route(job->layer, job->workspace, x, token_ids ? token_ids + first : NULL, tokens,
                         ids, weights, error));
-    return moekit_experts(job->layer, job->workspace, MOEKIT_ALL_EXPERTS, x, tokens, ids, weights,
-                          slots, x, error);
+    MK_TRY(moekit_experts(job->layer, job->workspace, MOEKIT_ALL_EXPERTS, x, tokens, ids, weights,
+                          slots, x, error));
+    if (!run->residual) return MOEKIT_OK;
+    return moekit_residual_write(run->residual, x, run->gates.data, tokens, rows, error);
 }
 
-static moekit_status run_job(struct job *job, const struct arguments *arguments,
-                             struct output *outputs, moekit_error *error) {
+static moekit_status open_residual(struct run *run, const struct arguments *arguments,
+                                   int64_t *width, moekit_error *error) {
+    MK_TRY(moekit_model_residual(run->job.model, arguments->layer, &arguments->options,
+                                 &run->residual, error));
+    moekit_residual_info info = moekit_default_residual_info();
+    moekit_residual_describe(run->residual, &info);
+    *width = info.streams * info.hidden;
+    run->inputs = (struct mk_npy){.rank = 2, .shape = {CHUNK_TOKENS, info.hidden}};
+    run->gates = (struct mk_npy){.rank = 2, .shape = {CHUNK_TOKENS, info.gates}};
+    MK_TRY(allocate_array(&run->inputs, error));
+    return allocate_array(&run->gates, error);
+}
+
+static moekit_status run_job(struct run *run, const struct arguments *arguments,
+                             moekit_error *error) {
+    struct job *job = &run->job;
+    struct output *outputs = run->outputs;
     MK_TRY(job_open_layer(job, arguments, &arguments->options, error));
-    MK_TRY(job_read_input(job, arguments, job->info.hidden, error));
+    int64_t width = job->info.hidden;
+    if (arguments->flags[FLAG_RESIDUAL]) MK_TRY(open_residual(run, arguments, &width, error));
+    MK_TRY(job_read_input(job, arguments, width, error));
     MK_TRY(check_outputs(outputs, error));
     outputs[OUTPUT_Y].array = job->x;
     for (int i = OUTPUT_IDS; i <= OUTPUT_WEIGHTS; i++) {
@@ -35,23 +67,25 @@ static moekit_status run_job(struct job *job, const struct arguments *arguments,
     }
     for (int64_t done = 0; done < job->tokens; done += CHUNK_TOKENS) {
         progress_show("tokens", done, job->tokens);
-        MK_TRY(run_chunk(job, done, mk_min(CHUNK_TOKENS, job->tokens - done), outputs, error));
+        MK_TRY(run_chunk(run, done, mk_min(CHUNK_TOKENS, job->tokens - done), error));
     }
     progress_clear();
     return write_outputs(outputs, error);
 }
 
-static moekit_status run(const struct arguments *arguments, moekit_error *error) {
-    struct output outputs[MAX_OUTPUTS] = {
-        [OUTPUT_Y].path = arguments->flags[FLAG_OUTPUT],
-        [OUTPUT_IDS].path = arguments->flags[FLAG_EXPERTS_OUT],
-        [OUTPUT_WEIGHTS].path = arguments->flags[FLAG_WEIGHTS_OUT],
-    };
-    struct job job;
-    moekit_status status = run_job(&job, arguments, outputs, error);
-    free(outputs[OUTPUT_IDS].array.data);
-    free(outputs[OUTPUT_WEIGHTS].array.data);
-    job_close(&job);
+static moekit_status execute(const struct arguments *arguments, moekit_error *error) {
+    struct run run = {.outputs = {
+                          [OUTPUT_Y].path = arguments->flags[FLAG_OUTPUT],
+                          [OUTPUT_IDS].path = arguments->flags[FLAG_EXPERTS_OUT],
+                          [OUTPUT_WEIGHTS].path = arguments->flags[FLAG_WEIGHTS_OUT],
+                      }};
+    moekit_status status = run_job(&run, arguments, error);
+    free(run.outputs[OUTPUT_IDS].array.data);
+    free(run.outputs[OUTPUT_WEIGHTS].array.data);
+    free(run.inputs.data);
+    free(run.gates.data);
+    moekit_residual_free(run.residual);
+    job_close(&run.job);
     return status;
 }
 
@@ -64,6 +98,6 @@ const struct command run_command = {
         "weighted sum. Only the experts that the input needs are read. A run that fails\n"
         "writes nothing.",
     .required = BIT(LAYER) | BIT(INPUT) | BIT(OUTPUT),
-    .optional = BIT(EXPERTS_OUT) | BIT(WEIGHTS_OUT) | BIT(TOKEN_IDS) | ENGINE_FLAGS,
-    .run = run,
+    .optional = BIT(EXPERTS_OUT) | BIT(WEIGHTS_OUT) | BIT(TOKEN_IDS) | BIT(RESIDUAL) | ENGINE_FLAGS,
+    .run = execute,
 };

@@ -78,7 +78,7 @@ typedef struct moekit_layer_info {
     bool renormalize, has_correction_bias, has_shared_router;
     moekit_format router_format;
     moekit_format formats[3], shared_formats[3];  /* gate, up, down; the first expert's */
-    int64_t bytes;                                /* of all weights, as the source stores them */
+    int64_t bytes;                                /* of all matrices, as the source stores them */
     int64_t bytes_per_token;                      /* of those that one token uses */
     int64_t packed_bytes, packed_bytes_per_token; /* the same in memory, once loaded */
 } moekit_layer_info;

@@ -1,5 +1,6 @@
-#include "family/catalog.h"
-#include <moekit/model.h>
+#include "family/model.h"
+
+#include "family/residual.h"
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -73,12 +74,21 @@ static moekit_status in_context(const moekit_model *model, int64_t index, moekit
     return status;
 }
 
+/* Gives a completed description. The caller frees its experts, unless this fails. */
 static moekit_status describe(const moekit_model *model, int64_t index,
                               struct mk_description *description, moekit_error *error) {
     MK_REQUIRE(model, error);
     MK_TRY(check_index(model, index, error));
-    return in_context(model, index, mk_catalog_describe(&model->catalog, index, description, error),
-                      error);
+    MK_TRY(in_context(model, index, mk_catalog_describe(&model->catalog, index, description, error),
+                      error));
+    moekit_status status = mk_description_complete(description, error);
+    if (status != MOEKIT_OK) free(description->experts);
+    return in_context(model, index, status, error);
+}
+
+static struct mk_owner share(moekit_model *model) {
+    atomic_fetch_add(&model->references, 1);
+    return (struct mk_owner){model, release};
 }
 
 moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t index,
@@ -86,20 +96,42 @@ moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t ind
     struct mk_description description;
     MK_REQUIRE(info, error);
     MK_TRY(describe(model, index, &description, error));
-    moekit_status status = mk_description_complete(&description, error);
-    if (status == MOEKIT_OK) mk_description_summarize(&description, MOEKIT_QUANTIZE_NONE, info);
+    mk_description_summarize(&description, MOEKIT_QUANTIZE_NONE, info);
     free(description.experts);
-    return in_context(model, index, status, error);
+    return MOEKIT_OK;
 }
 
-moekit_status moekit_model_layer(moekit_model *model, int64_t index, const moekit_options *options,
-                                 moekit_layer **layer, moekit_error *error) {
+moekit_status mk_model_layer_edited(moekit_model *model, int64_t index,
+                                    const moekit_options *options, mk_edit *edit,
+                                    moekit_layer **layer, moekit_error *error) {
     struct mk_description description;
     MK_REQUIRE(layer, error);
     *layer = NULL;
     MK_TRY(describe(model, index, &description, error));
-    atomic_fetch_add(&model->references, 1);
-    struct mk_owner owner = {model, release};
-    return in_context(model, index, mk_layer_create(&description, owner, options, layer, error),
-                      error);
+    if (edit && !edit(&description)) {
+        free(description.experts);
+        return MOEKIT_OK;
+    }
+    return in_context(model, index,
+                      mk_layer_create(&description, share(model), options, layer, error), error);
+}
+
+moekit_status moekit_model_layer(moekit_model *model, int64_t index, const moekit_options *options,
+                                 moekit_layer **layer, moekit_error *error) {
+    return mk_model_layer_edited(model, index, options, NULL, layer, error);
+}
+
+moekit_status moekit_model_residual(moekit_model *model, int64_t index,
+                                    const moekit_options *options, moekit_residual **residual,
+                                    moekit_error *error) {
+    MK_REQUIRE(residual, error);
+    *residual = NULL;
+    moekit_layer_info info = moekit_default_layer_info();
+    MK_TRY(moekit_model_describe_layer(model, index, &info, error));
+    struct mk_residual_description description;
+    moekit_status status =
+        mk_describe_residual(&model->catalog, index, info.hidden, &description, error);
+    if (status == MOEKIT_OK)
+        status = mk_residual_create(&description, share(model), options, residual, error);
+    return in_context(model, index, status, error);
 }

@@ -28,7 +28,7 @@ static struct mk_gating gating_of(moekit_activation activation, float limit) {
     static const struct mk_gating gatings[] = {
         [MOEKIT_SWIGLU] = {MK_CURVE_SILU, .slope = 1},
         [MOEKIT_GPT_OSS_GLU] = {MK_CURVE_SILU, .slope = 1.702F, .shift = 1},
-        [MOEKIT_RELU_SQUARED] = {MK_CURVE_RELU_SQUARED},
+        [MOEKIT_RELU_SQUARED] = {.curve = MK_CURVE_RELU_SQUARED},
     };
     struct mk_gating gating = gatings[activation];
     gating.limit = limit > 0 ? limit : INFINITY;

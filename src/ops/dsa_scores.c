@@ -60,7 +60,7 @@ static void score_batch(const struct job *job, int64_t first, int64_t count, int
         job->engine.kernels.floating(&job->queries, panel, keys, count, dots);
         const float *weights = job->head_weights + panel * MK_PANEL;
         for (int64_t t = 0; t < count; t++) {
-#pragma omp simd
+#pragma GCC unroll 4
             for (int i = 0; i < MK_PANEL; i++)
                 totals[t][i] += weights[i] * (dots[t][i] < 0 ? 0 : dots[t][i]);
         }

@@ -114,7 +114,7 @@ void mk_panel_integer_portable(const struct mk_packed *w, int64_t panel, const v
 static void add_float_span(float weights[SPAN][MK_PANEL], const float *x, float *restrict sums) {
     float partial[MK_PANEL] = {0};
     for (int column = 0; column < SPAN; column++) {
-#pragma omp simd
+#pragma GCC unroll 4
         for (int row = 0; row < MK_PANEL; row++) partial[row] += weights[column][row] * x[column];
     }
     for (int row = 0; row < MK_PANEL; row++) sums[row] += partial[row];
