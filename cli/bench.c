@@ -170,7 +170,8 @@ static moekit_status measure(struct bench *bench, int64_t tokens, struct result 
     result->operations_per_second =
         2.0 * (double)(tokens * info->hidden) * (double)rows / result->seconds;
     result->memory_share = result->bytes_per_second / bench->ceilings.bytes;
-    bool integers = bench->subject.layers[0]->input_needs.integers;
+    struct mk_needs needs = bench->subject.layers[0]->input_needs;
+    bool integers = needs.integers || needs.supers;
     result->arithmetic_share =
         result->operations_per_second /
         (integers ? bench->ceilings.integer_operations : bench->ceilings.float_operations);

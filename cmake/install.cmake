@@ -2,7 +2,7 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/moekit)
-install(TARGETS moekit EXPORT moekit INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS moekit_shared EXPORT moekit INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS moekit_command)
 install(DIRECTORY include/moekit TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)

@@ -82,6 +82,10 @@ static inline int64_t mk_super_count(enum mk_scaling scaling) {
     return (scaling >= MK_SCALE_SUB_I8) + (scaling >= MK_SCALE_SUB_U8);
 }
 
+static inline bool mk_is_two_level(const struct mk_layout *layout) {
+    return mk_super_count(layout->scaling) > 0;
+}
+
 struct mk_affine {
     float scale, zero, minimum; /* weight / unit = scale * (value - zero) + minimum */
 };

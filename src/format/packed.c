@@ -1,7 +1,9 @@
 #include "format/packed.h"
 
-#define CODING_ROW(name, ...) {__VA_ARGS__},
-static const struct mk_coding codings[] = {MK_INTEGER_CODINGS(CODING_ROW)};
+#define ONE_LEVEL(name, ...) {__VA_ARGS__, false},
+#define TWO_LEVEL(name, ...) {__VA_ARGS__, true},
+static const struct mk_coding codings[] = {MK_ONE_LEVEL_CODINGS(ONE_LEVEL)
+                                               MK_TWO_LEVEL_CODINGS(TWO_LEVEL)};
 
 /* Keeps planes that would be a multiple of 4 KiB apart out of each other's cache sets. */
 enum { PLANE_SKEW = 9 * MK_LINE, PAGE = 4096 };
@@ -12,7 +14,8 @@ static bool coding_suits(const struct mk_coding *coding, const struct mk_layout 
                         ? coding->chain == 0
                         : coding->chain * 2 * layout->largest * INT8_MAX <= INT16_MAX;
     return sums_fit && coding->bits == layout->bits && coding->table == (layout->table != NULL) &&
-           layout->group % coding->span == 0;
+           coding->two_level == mk_is_two_level(layout) &&
+           (coding->two_level ? layout->group == coding->span : layout->group % coding->span == 0);
 }
 
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,

@@ -23,8 +23,7 @@ enum { MK_PANEL = 16, MK_STEP = 32, MK_QUAD = 4, MK_QUADS = MK_STEP / MK_QUAD, M
 /* What integer kernels are specialised for, fastest first: X(name, bits, table, span, chain).
  * A span is the columns that one scale is applied to. A chain is how many quads can be summed in 16
  * bits, and 0 marks signed values. */
-#define MK_INTEGER_CODINGS(X)                                                                      \
-    X(u2_32, 2, false, 32, 8)                                                                      \
+#define MK_ONE_LEVEL_CODINGS(X)                                                                    \
     X(u2_16, 2, false, 16, 4)                                                                      \
     X(u3_16, 3, false, 16, 4)                                                                      \
     X(u4_32, 4, false, 32, 8)                                                                      \
@@ -34,22 +33,35 @@ enum { MK_PANEL = 16, MK_STEP = 32, MK_QUAD = 4, MK_QUADS = MK_STEP / MK_QUAD, M
     X(u6_16, 6, false, 16, 2)                                                                      \
     X(s8_32, 8, false, 32, 0)                                                                      \
     X(s8_16, 8, false, 16, 0)                                                                      \
-    X(small_table3_16, 3, true, 16, 4)                                                             \
-    X(table3_32, 3, true, 32, 1)                                                                   \
-    X(table3_16, 3, true, 16, 1)                                                                   \
     X(small_table4_32, 4, true, 32, 4)                                                             \
     X(small_table4_16, 4, true, 16, 4)                                                             \
-    X(table4_32, 4, true, 32, 1)                                                                   \
     X(signed_table4_32, 4, true, 32, 0)
+
+/* The same for two levels of scales, where the span is the group. */
+#define MK_TWO_LEVEL_CODINGS(X)                                                                    \
+    X(sub_u2_32, 2, false, 32, 8)                                                                  \
+    X(sub_u2_16, 2, false, 16, 4)                                                                  \
+    X(sub_u3_16, 3, false, 16, 4)                                                                  \
+    X(sub_u4_32, 4, false, 32, 8)                                                                  \
+    X(sub_u5_32, 5, false, 32, 4)                                                                  \
+    X(sub_u6_16, 6, false, 16, 2)                                                                  \
+    X(sub_small_table3_16, 3, true, 16, 4)                                                         \
+    X(sub_table3_32, 3, true, 32, 1)                                                               \
+    X(sub_table3_16, 3, true, 16, 1)                                                               \
+    X(sub_table4_32, 4, true, 32, 1)                                                               \
+    X(sub_signed_table4_32, 4, true, 32, 0)
 
 struct mk_coding {
     int bits;
     bool table;
     int span, chain;
+    bool two_level;
 };
 
 #define MK_CODING_ID(name, ...) mk_coding_##name,
-enum mk_coding_id { MK_INTEGER_CODINGS(MK_CODING_ID) MK_CODING_COUNT };
+enum mk_coding_id {
+    MK_ONE_LEVEL_CODINGS(MK_CODING_ID) MK_TWO_LEVEL_CODINGS(MK_CODING_ID) MK_CODING_COUNT
+};
 
 struct mk_packed {
     struct mk_layout layout;  /* its group counts packed columns, and is a multiple of 16 */

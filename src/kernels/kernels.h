@@ -15,13 +15,24 @@ struct mk_q8 {
     float sums[3]; /* of the codes: the first 16, the last 16, all */
 };
 
+enum { MK_SUPER_STEPS = MK_SUPER / MK_STEP };
+
+/* The same for MK_SUPER columns. Sharing a scale with all the groups of a two-level weight block
+ * lets their sums stay integers to its end. */
+struct mk_q8_super {
+    _Alignas(MK_CACHE_LINE) int8_t codes[MK_SUPER];
+    int16_t sums_by_16[MK_SUPER / 16], sums_by_32[MK_SUPER / 32];
+    float scale;
+};
+
 /* A step below this has no scale whose inverse is finite, and is taken as zero. */
 #define MK_LEAST_ACTIVATION (FLT_MIN * 128)
 
 typedef float mk_panel_sums[MK_PANEL];
 
-/* sums[t] = one panel of `w` times x[t], without the factor and the bias. Each x[t] has `w->steps`
- * steps, of floats or of struct mk_q8 as the kernel wants. `sums` is aligned to a cache line. */
+/* sums[t] = one panel of `w` times x[t], without the factor and the bias. Each x[t] covers
+ * `w->steps` steps, as floats, struct mk_q8 or, for two-level integers, struct mk_q8_super. `sums`
+ * is aligned to a cache line. */
 typedef void mk_panel_kernel(const struct mk_packed *w, int64_t panel, const void *const *x,
                              int64_t tokens, mk_panel_sums *sums);
 
@@ -43,6 +54,9 @@ struct mk_kernels {
 
     /* A step with a value that is not finite gets a scale that is not. */
     void (*quantize)(const float *x, int64_t steps, struct mk_q8 *out);
+
+    /* The same for one block, of up to MK_SUPER_STEPS steps. The rest of it becomes zeros. */
+    void (*quantize_super)(const float *x, int64_t steps, struct mk_q8_super *out);
 
     /* NaN passes through. `h` may be `gate` or `up`. */
     void (*activate)(const struct mk_gating *gating, const float *gate, const float *up,

@@ -21,6 +21,10 @@ struct scratch {
     int64_t reorder_bytes;
 };
 
+static int64_t down_unit_count(const struct mk_pass *pass) {
+    return mk_ceil_div(pass->layer->info.hidden, MK_PANEL);
+}
+
 static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
     const moekit_layer *layer = pass->layer;
     struct scratch *placed = MK_TAKE(arena, struct scratch, 1);
@@ -33,7 +37,7 @@ static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
         s.reorder_bytes = mk_max(s.reorder_bytes, mk_reorder_bytes(class->needs));
     }
     s.starts = MK_TAKE(arena, float, pass->capacity);
-    s.totals = MK_TAKE(arena, mk_panel_sums, mk_down_units(pass) * pass->capacity);
+    s.totals = MK_TAKE(arena, mk_panel_sums, down_unit_count(pass) * pass->capacity);
     s.missing = MK_TAKE(arena, int32_t, layer->store.count);
     s.reorder_room = mk_arena_take(arena, s.reorder_bytes * 2 * layer->engine.threads);
     if (placed) *placed = s;
@@ -62,7 +66,7 @@ static void prepare_tokens(const void *context, struct mk_range range) {
     int64_t hidden = s->x.columns;
     for (int64_t t = range.begin; t < range.end; t++) {
         s->starts[t] = mk_starting_sum(pass->x + t * hidden, hidden);
-        mk_rows_write(&pass->layer->engine, &s->x, t, 0, hidden, pass->x + t * hidden);
+        mk_rows_set(&pass->layer->engine, &s->x, t, pass->x + t * hidden);
     }
 }
 
@@ -119,7 +123,7 @@ static void gate_up_steps(const struct mk_pass *pass, const struct mk_batch *bat
     }
 }
 
-int64_t mk_gate_up_units(const struct mk_pass *pass) {
+static int64_t gate_up_unit_count(const struct mk_pass *pass) {
     return pass->routed_batches * steps_of(pass, MK_ROUTED) +
            (pass->batch_count - pass->routed_batches) * steps_of(pass, MK_SHARED);
 }
@@ -136,6 +140,16 @@ static void gate_up_units(const void *context, struct mk_range range) {
         gate_up_steps(pass, &pass->batches[(shared ? pass->routed_batches : 0) + index / steps],
                       begin, end, range.thread);
         unit += end - begin;
+    }
+}
+
+static void finish_requests(const void *context, struct mk_range range) {
+    const struct mk_pass *pass = context;
+    const struct scratch *s = pass->scratch;
+    for (int64_t i = range.begin; i < range.end; i++) {
+        bool shared = i >= pass->routed_requests;
+        mk_rows_finish(&pass->layer->engine, &s->h[shared ? MK_SHARED : MK_ROUTED],
+                       shared ? i - pass->routed_requests : i);
     }
 }
 
@@ -172,10 +186,6 @@ static void write_output(const struct mk_pass *pass, struct mk_range panels) {
     }
 }
 
-int64_t mk_down_units(const struct mk_pass *pass) {
-    return mk_ceil_div(pass->layer->info.hidden, MK_PANEL);
-}
-
 static void down_units(const void *context, struct mk_range range) {
     const struct mk_pass *pass = context;
     const struct scratch *s = pass->scratch;
@@ -195,8 +205,12 @@ static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
     int threads = pass->layer->engine.threads;
     MK_TRY(load_missing(pass, error));
     mk_parallel(threads, pass->tokens, prepare_tokens, pass);
-    mk_parallel(threads, mk_gate_up_units(pass), gate_up_units, pass);
-    mk_parallel(threads, mk_down_units(pass), down_units, pass);
+    mk_parallel(threads, gate_up_unit_count(pass), gate_up_units, pass);
+    const struct scratch *s = pass->scratch;
+    if (s->h[MK_ROUTED].supers || s->h[MK_SHARED].supers)
+        mk_parallel(threads, pass->routed_requests + pass->shared * pass->tokens, finish_requests,
+                    pass);
+    mk_parallel(threads, down_unit_count(pass), down_units, pass);
     return MOEKIT_OK;
 }
 

@@ -51,8 +51,4 @@ static inline float mk_starting_sum(const float *x, int64_t count) {
     return carries >> 31 ? NAN : 0;
 }
 
-/* How the fused method cuts a pass into units of work. */
-int64_t mk_gate_up_units(const struct mk_pass *pass);
-int64_t mk_down_units(const struct mk_pass *pass);
-
 #endif

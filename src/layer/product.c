@@ -24,7 +24,7 @@ static void carve(void *object, struct mk_arena *arena) {
 static void write_tokens(const void *context, struct mk_range range) {
     const struct product *p = context;
     for (int64_t t = range.begin; t < range.end; t++)
-        mk_rows_write(p->engine, &p->rows, t, 0, p->w->columns, p->x + t * p->w->columns);
+        mk_rows_set(p->engine, &p->rows, t, p->x + t * p->w->columns);
 }
 
 /* A unit is one panel for one batch of tokens. */

@@ -5,14 +5,20 @@ static int64_t float_stride(int64_t steps) {
     return steps * MK_STEP + MK_CACHE_LINE / sizeof(float);
 }
 
+static int64_t super_count(const struct mk_rows *rows) {
+    return mk_ceil_div(rows->steps, MK_SUPER_STEPS);
+}
+
 static bool uses_integers(const struct mk_packed *w, moekit_precision precision) {
     return precision == MOEKIT_PRECISION_FAST && mk_is_integer(&w->layout);
 }
 
 void mk_needs_add(struct mk_needs *needs, const struct mk_packed *w, moekit_precision precision) {
     bool integers = uses_integers(w, precision);
-    needs->integers |= integers;
-    needs->floats |= !integers || w->reordered;
+    bool supers = integers && mk_is_two_level(&w->layout);
+    needs->supers |= supers;
+    needs->integers |= integers && !supers;
+    needs->floats |= !integers || supers || w->reordered;
     if (w->reordered) needs->reordered_steps = mk_max(needs->reordered_steps, w->steps);
 }
 
@@ -21,6 +27,7 @@ struct mk_rows mk_rows_take(struct mk_arena *arena, struct mk_needs needs, int64
     struct mk_rows taken = {.columns = columns, .steps = mk_ceil_div(columns, MK_STEP)};
     if (needs.floats) taken.floats = MK_TAKE(arena, float, float_stride(taken.steps) * rows);
     if (needs.integers) taken.integers = MK_TAKE(arena, struct mk_q8, taken.steps * rows);
+    if (needs.supers) taken.supers = MK_TAKE(arena, struct mk_q8_super, super_count(&taken) * rows);
     return taken;
 }
 
@@ -59,6 +66,19 @@ void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, i
     }
 }
 
+void mk_rows_finish(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row) {
+    for (int64_t i = 0; rows->supers && i < super_count(rows); i++)
+        engine->kernels.quantize_super(mk_row_floats(rows, row) + i * MK_SUPER,
+                                       mk_min(MK_SUPER_STEPS, rows->steps - i * MK_SUPER_STEPS),
+                                       rows->supers + row * super_count(rows) + i);
+}
+
+void mk_rows_set(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
+                 const float *values) {
+    mk_rows_write(engine, rows, row, 0, rows->columns, values);
+    mk_rows_finish(engine, rows, row);
+}
+
 static void reorder(const struct mk_engine *engine, const struct mk_packed *w, const float *x,
                     void *out) {
     enum { RUN = 8 };
@@ -84,7 +104,9 @@ void mk_bind(struct mk_operand *operand, const struct mk_engine *engine, const s
     for (int64_t t = 0; t < tokens; t++) {
         int64_t row = indices ? indices[first + t] : first + t;
         if (integers && !w->reordered) {
-            operand->x[t] = rows->integers + row * rows->steps;
+            operand->x[t] = mk_is_two_level(&w->layout)
+                                ? (void *)(rows->supers + row * super_count(rows))
+                                : (void *)(rows->integers + row * rows->steps);
             continue;
         }
         operand->x[t] = mk_row_floats(rows, row);

@@ -6,7 +6,7 @@
 
 /* What a set of matrices needs of its input. */
 struct mk_needs {
-    bool floats, integers;
+    bool floats, integers, supers;
     int64_t reordered_steps; /* of the widest matrix that has a column order */
 };
 
@@ -15,8 +15,9 @@ void mk_needs_add(struct mk_needs *needs, const struct mk_packed *w, moekit_prec
 /* One row a token, padded with zeros to whole steps. */
 struct mk_rows {
     int64_t columns, steps;
-    float *floats; /* either form is NULL if nothing needs it */
+    float *floats; /* a form is NULL if nothing needs it */
     struct mk_q8 *integers;
+    struct mk_q8_super *supers;
 };
 
 struct mk_rows mk_rows_take(struct mk_arena *arena, struct mk_needs needs, int64_t rows,
@@ -33,6 +34,13 @@ void mk_rows_pad(const struct mk_rows *rows, int64_t row);
  * In bf16 precision it rounds them. */
 void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
                    int64_t first, int64_t count, const float *values);
+
+/* Once all of a row is written: makes its supers, whose scales span several steps. */
+void mk_rows_finish(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row);
+
+/* Both, for a whole row. */
+void mk_rows_set(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
+                 const float *values);
 
 /* Some of the rows, made ready for one matrix. */
 struct mk_operand {

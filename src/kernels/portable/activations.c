@@ -1,24 +1,38 @@
 #include "kernels/portable/portable.h"
 
-static void quantize_step(const float *x, struct mk_q8 *out) {
+/* Rounds `count` values, a multiple of 16, and sums each 16 codes. Returns the scale. */
+static float round_block(const float *x, int64_t count, int8_t *codes, int16_t *sums) {
     uint32_t largest_bits = 0; /* magnitudes order like their bits, with NaN on top */
-    for (int i = 0; i < MK_STEP; i++) {
+    for (int64_t i = 0; i < count; i++) {
         uint32_t bits = mk_to_bits(x[i]) & INT32_MAX;
         largest_bits = bits > largest_bits ? bits : largest_bits;
     }
     float largest = mk_from_bits(largest_bits);
-    *out = (struct mk_q8){.scale = largest / INT8_MAX};
-    if (!isfinite(largest) || largest < MK_LEAST_ACTIVATION) return;
-    float inverse = INT8_MAX / largest;
-    for (int i = 0; i < MK_STEP; i++) {
-        out->codes[i] = (int8_t)lrintf(x[i] * inverse);
-        out->sums[i / 16] += (float)out->codes[i];
+    bool usable = isfinite(largest) && largest >= MK_LEAST_ACTIVATION;
+    float inverse = usable ? INT8_MAX / largest : 0;
+    for (int64_t i = 0; usable && i < count; i++) {
+        codes[i] = (int8_t)lrintf(x[i] * inverse);
+        sums[i / 16] = (int16_t)(sums[i / 16] + codes[i]);
     }
-    out->sums[2] = out->sums[0] + out->sums[1];
+    return largest / INT8_MAX;
 }
 
 static void quantize(const float *x, int64_t steps, struct mk_q8 *out) {
-    for (int64_t step = 0; step < steps; step++) quantize_step(x + step * MK_STEP, out + step);
+    for (; steps > 0; steps--, x += MK_STEP, out++) {
+        int16_t sums[2] = {0};
+        *out = (struct mk_q8){0};
+        out->scale = round_block(x, MK_STEP, out->codes, sums);
+        out->sums[0] = sums[0];
+        out->sums[1] = sums[1];
+        out->sums[2] = out->sums[0] + out->sums[1];
+    }
+}
+
+static void quantize_super(const float *x, int64_t steps, struct mk_q8_super *out) {
+    *out = (struct mk_q8_super){0};
+    out->scale = round_block(x, steps * MK_STEP, out->codes, out->sums_by_16);
+    for (int64_t i = 0; i < steps; i++)
+        out->sums_by_32[i] = (int16_t)(out->sums_by_16[2 * i] + out->sums_by_16[2 * i + 1]);
 }
 
 static void activate(const struct mk_gating *gating, const float *gate, const float *up,
@@ -38,7 +52,9 @@ static void activate(const struct mk_gating *gating, const float *gate, const fl
 }
 
 void mk_kernels_init_portable(struct mk_kernels *kernels) {
-    *kernels = (struct mk_kernels){
-        .floating = mk_panel_floating_portable, .quantize = quantize, .activate = activate};
+    *kernels = (struct mk_kernels){.floating = mk_panel_floating_portable,
+                                   .quantize = quantize,
+                                   .quantize_super = quantize_super,
+                                   .activate = activate};
     for (int i = 0; i < MK_CODING_COUNT; i++) kernels->integer[i] = mk_panel_integer_portable;
 }

@@ -75,19 +75,36 @@ static void unpack_floats(const struct mk_packed *w, const uint8_t *step, int qu
     else widen_floats(bytes, MK_FLOAT8, 1, values);
 }
 
+/* A span of one token's activations. */
+struct span {
+    const int8_t *codes;
+    float scale, sum;
+};
+
+static struct span span_at(const struct mk_packed *w, const void *x, int64_t first) {
+    if (mk_is_two_level(&w->layout)) {
+        const struct mk_q8_super *block = (const struct mk_q8_super *)x + first / MK_SUPER;
+        return (struct span){block->codes + first % MK_SUPER, block->scale,
+                             block->sums_by_16[first % MK_SUPER / SPAN]};
+    }
+    const struct mk_q8 *step = (const struct mk_q8 *)x + first / MK_STEP;
+    return (struct span){step->codes + first % MK_STEP, step->scale,
+                         step->sums[first % MK_STEP / SPAN]};
+}
+
 static void add_integer_span(int16_t values[MK_PANEL][SPAN], const struct terms *terms,
-                             const struct mk_q8 *x, int64_t half, float *restrict sums) {
+                             struct span x, float *restrict sums) {
     int16_t codes[SPAN];
     int32_t dots[MK_PANEL] = {0};
-    for (int i = 0; i < SPAN; i++) codes[i] = (int16_t)x->codes[half * SPAN + i];
+    for (int i = 0; i < SPAN; i++) codes[i] = (int16_t)x.codes[i];
     for (int row = 0; row < MK_PANEL; row++) {
         /* Unrolled, it would no longer be recognised as a dot product. */
 #pragma GCC unroll 1
         for (int i = 0; i < SPAN; i++) dots[row] += values[row][i] * codes[i];
     }
     for (int row = 0; row < MK_PANEL; row++)
-        sums[row] += x->scale *
-                     (terms->scales[row] * (float)dots[row] + terms->minimums[row] * x->sums[half]);
+        sums[row] +=
+            x.scale * (terms->scales[row] * (float)dots[row] + terms->minimums[row] * x.sum);
 }
 
 void mk_panel_integer_portable(const struct mk_packed *w, int64_t panel, const void *const *x,
@@ -97,17 +114,16 @@ void mk_panel_integer_portable(const struct mk_packed *w, int64_t panel, const v
     for (int64_t first = 0; first < w->steps * MK_STEP; first += SPAN) {
         if (first % w->layout.group == 0) load_terms(w, panel, first / w->layout.group, &terms);
         int64_t step = first / MK_STEP;
-        int64_t half = first / SPAN % 2;
         int16_t values[MK_PANEL][SPAN];
         for (int column = 0; column < SPAN; column += MK_QUAD) {
             int8_t quad[MK_PANEL][MK_QUAD];
-            unpack_integers(w, mk_step_codes(w, panel, step), (int)(half * SPAN + column) / MK_QUAD,
-                            quad);
+            unpack_integers(w, mk_step_codes(w, panel, step),
+                            (int)(first % MK_STEP + column) / MK_QUAD, quad);
             for (int row = 0; row < MK_PANEL; row++)
                 for (int i = 0; i < MK_QUAD; i++) values[row][column + i] = (int16_t)quad[row][i];
         }
         for (int64_t t = 0; t < tokens; t++)
-            add_integer_span(values, &terms, (const struct mk_q8 *)x[t] + step, half, sums[t]);
+            add_integer_span(values, &terms, span_at(w, x[t], first), sums[t]);
     }
 }
 

@@ -1,40 +1,61 @@
 #include "kernels/x86/avx2.h"
 
 /* Magnitudes order like their bits, with NaN on top. */
-MK_INLINE float largest_magnitude(const __m256 values[4]) {
+MK_INLINE float largest_magnitude(const float *x, int64_t steps) {
     __m256i most = _mm256_setzero_si256();
-    for (int i = 0; i < 4; i++)
-        most = _mm256_max_epi32(
-            most, _mm256_and_si256(_mm256_castps_si256(values[i]), _mm256_set1_epi32(INT32_MAX)));
+    for (int64_t i = 0; i < steps * MK_STEP; i += 8)
+        most = _mm256_max_epi32(most, mk_load_vector(x + i) & _mm256_set1_epi32(INT32_MAX));
     __m128i four = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
     four = _mm_max_epi32(four, _mm_shuffle_epi32(four, _MM_SHUFFLE(1, 0, 3, 2)));
     four = _mm_max_epi32(four, _mm_shuffle_epi32(four, _MM_SHUFFLE(2, 3, 0, 1)));
     return _mm_cvtss_f32(_mm_castsi128_ps(four));
 }
 
+MK_INLINE __m256 inverse_scale(float largest) {
+    return _mm256_set1_ps(largest >= MK_LEAST_ACTIVATION ? INT8_MAX / largest : 0);
+}
+
+/* Also gives the sums of the first and the last 16 codes. */
+MK_INLINE void round_step(const float *x, __m256 inverse, int8_t *out, int sums[2]) {
+    __m256i codes[4];
+    for (int64_t i = 0; i < 4; i++)
+        codes[i] = _mm256_cvtps_epi32(_mm256_loadu_ps(x + 8 * i) * inverse);
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]),
+                                       _mm256_packs_epi32(codes[2], codes[3]));
+    bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    _mm256_storeu_si256((__m256i *)out, bytes);
+
+    /* Sums of eight codes, each raised by 128. */
+    __m256i raised = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
+    raised = _mm256_add_epi32(raised, _mm256_srli_si256(raised, 8));
+    sums[0] = _mm256_cvtsi256_si32(raised) - 16 * 128;
+    sums[1] = _mm256_extract_epi32(raised, 4) - 16 * 128;
+}
+
 static void quantize(const float *x, int64_t steps, struct mk_q8 *out) {
     for (; steps > 0; steps--, x += MK_STEP, out++) {
-        __m256 values[4];
-        for (int64_t i = 0; i < 4; i++) values[i] = _mm256_loadu_ps(x + 8 * i);
-        float largest = largest_magnitude(values);
-        __m256 inverse = _mm256_set1_ps(largest >= MK_LEAST_ACTIVATION ? INT8_MAX / largest : 0);
-        __m256i codes[4];
-        for (int i = 0; i < 4; i++)
-            codes[i] = _mm256_cvtps_epi32(_mm256_mul_ps(values[i], inverse));
-        __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]),
-                                           _mm256_packs_epi32(codes[2], codes[3]));
-        bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-        _mm256_storeu_si256((__m256i *)out->codes, bytes);
-
-        /* Sums of eight codes, each raised by 128. */
-        __m256i sums = _mm256_sad_epu8(_mm256_xor_si256(bytes, _mm256_set1_epi8(-128)),
-                                       _mm256_setzero_si256());
-        sums = _mm256_add_epi32(sums, _mm256_srli_si256(sums, 8));
-        out->sums[0] = (float)(_mm256_cvtsi256_si32(sums) - 16 * 128);
-        out->sums[1] = (float)(_mm256_extract_epi32(sums, 4) - 16 * 128);
-        out->sums[2] = out->sums[0] + out->sums[1];
+        float largest = largest_magnitude(x, 1);
+        int sums[2];
+        round_step(x, inverse_scale(largest), out->codes, sums);
+        out->sums[0] = (float)sums[0];
+        out->sums[1] = (float)sums[1];
+        out->sums[2] = (float)(sums[0] + sums[1]);
         out->scale = largest / INT8_MAX;
     }
+}
+
+static void quantize_super(const float *x, int64_t steps, struct mk_q8_super *out) {
+    if (steps < MK_SUPER_STEPS) *out = (struct mk_q8_super){0};
+    float largest = largest_magnitude(x, steps);
+    __m256 inverse = inverse_scale(largest);
+    for (int64_t i = 0; i < steps; i++) {
+        int sums[2];
+        round_step(x + i * MK_STEP, inverse, out->codes + i * MK_STEP, sums);
+        out->sums_by_16[2 * i] = (int16_t)sums[0];
+        out->sums_by_16[2 * i + 1] = (int16_t)sums[1];
+        out->sums_by_32[i] = (int16_t)(sums[0] + sums[1]);
+    }
+    out->scale = largest / INT8_MAX;
 }
 
 /* Within 2e-7 of e^x, which is 2^n e^r with |r| <= ln(2) / 2. It is infinite from 88.4 on. */
@@ -84,7 +105,9 @@ static void activate(const struct mk_gating *gating, const float *gate, const fl
 }
 
 void mk_kernels_init_avx2(struct mk_kernels *kernels) {
-    mk_integer_kernels_avx2(kernels->integer);
+    mk_one_level_kernels_avx2(kernels->integer);
+    mk_two_level_kernels_avx2(kernels->integer);
+    kernels->quantize_super = quantize_super;
     kernels->floating = mk_panel_floating_avx2;
     kernels->quantize = quantize;
     kernels->activate = activate;

@@ -184,21 +184,20 @@ static void multiply_block(const struct mk_layout *layout, struct block *block,
 
 void mk_panel_floating_avx2(const struct mk_packed *w, int64_t panel, const void *const *x,
                             int64_t tokens, mk_panel_sums *sums) {
-    enum { SUPER_STEPS = MK_SUPER / MK_STEP };
     struct mk_terms terms[MK_SUPER / SPAN];
     struct block block;
     block.plane_stride = w->plane_stride;
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
     memset(sums, 0, tokens * sizeof *sums);
     for (int64_t step = 0; step < w->steps; step += BLOCK_STEPS) {
-        if (step % SUPER_STEPS == 0 && w->layout.scaling != MK_SCALE_NONE) {
-            int64_t spans = 2 * mk_min(SUPER_STEPS, w->steps - step);
+        if (step % MK_SUPER_STEPS == 0 && w->layout.scaling != MK_SCALE_NONE) {
+            int64_t spans = 2 * mk_min(MK_SUPER_STEPS, w->steps - step);
             mk_next_terms_avx2(&w->layout, &cursor, SPAN, spans, terms);
             for (int64_t i = 0; w->layout.values == MK_FLOAT8 && i < 2 * spans; i++)
                 terms[i / 2].scales[i % 2] *= 256;
         }
         block.codes = mk_step_codes(w, panel, step);
-        block.terms = terms + step % SUPER_STEPS * 2;
+        block.terms = terms + step % MK_SUPER_STEPS * 2;
         block.first_step = step;
         block.steps = mk_min(BLOCK_STEPS, w->steps - step);
         multiply_block(&w->layout, &block, x, tokens, sums);

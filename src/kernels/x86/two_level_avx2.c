@@ -1,0 +1,155 @@
+/* Small integer scales under a float for each MK_SUPER columns. The instruction that widens a
+ * chain's sums applies the small scale as well, and only a block's total becomes a float:
+ *
+ *     x.scale * (d * the sum of scale * dot  +  m * the sum of minimum * the codes' sum) */
+#include "kernels/x86/integer_avx2.h"
+
+struct scales {
+    __m256 d[2], m[2];
+    __m256i groups[MK_SUPER / 16][2];   /* a row's scale in both halves of its lane */
+    __m256i minimums[MK_SUPER / 32][2]; /* those of two groups, side by side */
+};
+
+/* Half of 16 bytes, each at `place` (0 or 1) of both 16-bit halves of its lane. */
+MK_INLINE __m256i spread_bytes(__m256i bytes, int half, int place) {
+    __m256i order =
+        _mm256_setr_epi32(0, 0x10001, 0x20002, 0x30003, 0x40004, 0x50005, 0x60006, 0x70007);
+    order = _mm256_add_epi16(order, _mm256_set1_epi16((short)(8 * half)));
+    order = place ? _mm256_slli_epi16(order, 8) | _mm256_set1_epi16(0x80)
+                  : order | _mm256_set1_epi16((short)0x8000);
+    return _mm256_shuffle_epi8(bytes, order);
+}
+
+MK_INLINE void load_group(enum mk_scaling scaling, const uint8_t *record, int half, __m256i *scale,
+                          __m256i *minimum) {
+    __m256i bytes = mk_load_table((const int8_t *)record);
+    if (scaling == MK_SCALE_SUB_I8) {
+        *scale = *minimum = _mm256_srai_epi16(spread_bytes(bytes, half, 1), 8);
+    } else if (scaling == MK_SCALE_SUB_U8) {
+        *scale = spread_bytes(bytes, half, 0);
+        *minimum = spread_bytes(mk_load_table((const int8_t *)record + MK_PANEL), half, 0);
+    } else {
+        *scale = spread_bytes(bytes, half, 0) & _mm256_set1_epi16(15);
+        *minimum = _mm256_srli_epi16(spread_bytes(bytes, half, 0), 4);
+    }
+}
+
+MK_INLINE const uint8_t *load_block(enum mk_scaling scaling, float zero, const uint8_t *record,
+                                    int64_t span, int64_t groups, struct scales *scales) {
+    int64_t record_bytes = scaling == MK_SCALE_SUB_U8 ? 2 * MK_PANEL : MK_PANEL;
+    for (int64_t half = 0; half < 2; half++) {
+        const __m128i *halves = (const __m128i *)record + half;
+        scales->d[half] = _mm256_cvtph_ps(_mm_loadu_si128(halves));
+        if (scaling == MK_SCALE_SUB_I8) scales->m[half] = scales->d[half] * -zero;
+        else scales->m[half] = -_mm256_cvtph_ps(_mm_loadu_si128(halves + 2));
+    }
+    record += mk_super_count(scaling) * MK_PANEL * 2;
+    /* A short block repeats its last group. */
+    MK_UNROLL
+    for (int64_t group = 0; group < MK_SUPER / span; group += 2) {
+        if (group * record_bytes % MK_LINE == 0)
+            __builtin_prefetch(record + group * record_bytes + MK_PREFETCH_BYTES);
+        MK_UNROLL
+        for (int half = 0; half < 2; half++) {
+            __m256i minimums[2];
+            MK_UNROLL
+            for (int i = 0; i < 2; i++)
+                load_group(scaling, record + mk_min(group + i, groups - 1) * record_bytes, half,
+                           &scales->groups[group + i][half], &minimums[i]);
+            scales->minimums[group / 2][half] = _mm256_blend_epi16(minimums[0], minimums[1], 0xAA);
+        }
+    }
+    return record + groups * record_bytes;
+}
+
+MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layout,
+                           struct mk_scale_cursor *cursor, int64_t steps, struct scales *scales) {
+#define LOAD(scaling, steps)                                                                       \
+    cursor->record = load_block(scaling, layout->zero, cursor->record, coding.span,                \
+                                (steps)*MK_STEP / coding.span, scales)
+    if (steps < MK_SUPER_STEPS) LOAD(layout->scaling, steps);
+    else if (layout->scaling == MK_SCALE_SUB_I8) LOAD(MK_SCALE_SUB_I8, MK_SUPER_STEPS);
+    else if (layout->scaling == MK_SCALE_SUB_U8) LOAD(MK_SCALE_SUB_U8, MK_SUPER_STEPS);
+    else LOAD(MK_SCALE_SUB_U4, MK_SUPER_STEPS);
+}
+
+MK_INLINE void multiply_step(struct tile tile, const struct block *block,
+                             const struct scales *scales, int64_t step, const int8_t *const *x,
+                             __m256i totals[][2]) {
+    int chain = chain_quads(tile.coding);
+    MK_UNROLL
+    for (int quad = 0; quad < MK_QUADS; quad += chain) {
+        __m256i sums[TILE_TOKENS][2];
+        multiply_chain(tile, block, step, quad, x, sums);
+        int64_t group = step * (MK_STEP / tile.coding.span) + quad * MK_QUAD / tile.coding.span;
+        __m256i scale[2] = {scales->groups[group][0], scales->groups[group][1]};
+        MK_PIN(scale[0]);
+        MK_PIN(scale[1]);
+        MK_UNROLL
+        for (int i = 0; i < 2 * tile.tokens; i++) {
+            __m256i sum = _mm256_madd_epi16(sums[i / 2][i % 2], scale[i % 2]);
+            /* The chains' sums leave no registers for a wide tile's totals. */
+            if (chain > 1 && tile.tokens > 2)
+                __asm__("vpaddd %1, %0, %0\n\tvmovdqa %0, %1"
+                        : "+x"(sum), "+m"(totals[i / 2][i % 2]));
+            else MK_ADD_IN_PLACE("vpaddd", totals[i / 2][i % 2], sum);
+        }
+    }
+}
+
+/* A short block's missing groups meet sums of zero. Signed values have no minimums. */
+MK_INLINE void finish_token(struct mk_coding coding, const struct scales *scales,
+                            const struct mk_q8_super *token, const __m256i totals[2], float *sums) {
+    const int16_t *code_sums = coding.span == 16 ? token->sums_by_16 : token->sums_by_32;
+    int64_t pairs = coding.chain ? MK_SUPER / coding.span / 2 : 0;
+    __m256i offsets[2] = {0};
+    MK_UNROLL
+    for (int64_t i = 0; i < 2 * pairs; i++) {
+        __m256i product = _mm256_madd_epi16(scales->minimums[i / 2][i % 2],
+                                            broadcast_word(code_sums + i / 2 * 2));
+        offsets[i % 2] = _mm256_add_epi32(offsets[i % 2], product);
+    }
+    __m256 dots[2];
+    MK_UNROLL
+    for (int64_t half = 0; half < 2; half++) {
+        dots[half] = scales->d[half] * _mm256_cvtepi32_ps(totals[half]);
+        if (pairs)
+            dots[half] =
+                _mm256_fmadd_ps(_mm256_cvtepi32_ps(offsets[half]), scales->m[half], dots[half]);
+        dots[half] = _mm256_fmadd_ps(dots[half], _mm256_set1_ps(token->scale),
+                                     _mm256_load_ps(sums + 8 * half));
+    }
+    _mm256_store_ps(sums, dots[0]);
+    _mm256_store_ps(sums + 8, dots[1]);
+}
+
+MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
+                             const struct scales *scales, const void *const *rows,
+                             mk_panel_sums *sums) {
+    const struct mk_q8_super *tokens[TILE_TOKENS];
+    __m256i totals[TILE_TOKENS][2];
+    MK_UNROLL
+    for (int t = 0; t < tile.tokens; t++) {
+        tokens[t] = (const struct mk_q8_super *)rows[t] + block->first_step / MK_SUPER_STEPS;
+        totals[t][0] = totals[t][1] = _mm256_setzero_si256();
+    }
+    for (int64_t step = 0; step < block->steps; step++) {
+        if (!tile.unpacked)
+            mk_prefetch_step(step_codes(tile.coding, block, step), block->plane_stride,
+                             tile.coding.bits);
+        const int8_t *x[TILE_TOKENS];
+        MK_UNROLL
+        for (int t = 0; t < tile.tokens; t++) x[t] = tokens[t]->codes + step * MK_STEP;
+        multiply_step(tile, block, scales, step, x, totals);
+    }
+
+    MK_UNROLL
+    for (int t = 0; t < tile.tokens; t++)
+        finish_token(tile.coding, scales, tokens[t], totals[t], sums[t]);
+}
+
+MK_TWO_LEVEL_CODINGS(DEFINE_KERNEL)
+
+void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]) {
+    MK_TWO_LEVEL_CODINGS(LIST_KERNEL)
+}

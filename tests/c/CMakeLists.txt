@@ -1,0 +1,20 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+
+add_library(test_support STATIC support.c)
+target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
+# cmocka hands every test a state, which these have no use for.
+target_compile_options(test_support INTERFACE -Wno-unused-parameter)
+
+foreach(name kernels layer ops residual resources spec stages)
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE test_support)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()
+target_link_options(test_resources PRIVATE
+                    LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap,--wrap=mk_parallel)
+
+add_executable(replay_primitives replay_primitives.c)
+target_link_libraries(replay_primitives PRIVATE moekit::moekit json-c::json-c m)
+target_compile_definitions(replay_primitives PRIVATE _GNU_SOURCE)
+target_compile_options(replay_primitives PRIVATE -Wno-unused-parameter)

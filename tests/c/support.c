@@ -1,0 +1,87 @@
+#include "support.h"
+
+#include "difference.h"
+
+moekit_error failure;
+uint64_t seed;
+moekit_workspace *workspace;
+
+static struct cleanup {
+    void *object;
+    void (*release)(void *object);
+    struct cleanup *next;
+} * cleanups;
+
+static void *at_end(void *object, void (*release)(void *object)) {
+    struct cleanup *cleanup = malloc(sizeof *cleanup);
+    if (!cleanup || !object) STOP("%s", "out of memory");
+    *cleanup = (struct cleanup){object, release, cleanups};
+    cleanups = cleanup;
+    return object;
+}
+
+int begin_test(void **state) {
+    (void)state;
+    seed = 1;
+    return moekit_workspace_create(&workspace, NULL) != MOEKIT_OK;
+}
+
+int end_test(void **state) {
+    (void)state;
+    while (cleanups) {
+        struct cleanup *cleanup = cleanups;
+        cleanups = cleanup->next;
+        cleanup->release(cleanup->object);
+        free(cleanup);
+    }
+    moekit_workspace_free(workspace);
+    return 0;
+}
+
+void *take(int64_t bytes) { return at_end(calloc(1, mk_max(bytes, 1)), free); }
+
+float *random_floats(int64_t count, float deviation) {
+    float *values = TAKE(float, count);
+    fill_random(&seed, deviation, values, count);
+    return values;
+}
+
+void check_rows(const char *what, const float *got, const float *want, int64_t rows, int64_t width,
+                double tolerance) {
+    for (int64_t row = 0; row < rows; row++) {
+        double error = relative_error(got + row * width, want + row * width, width);
+        if (!(error <= tolerance) || !isfinite(want[row * width]))
+            STOP("%s: row %" PRId64 " is off by %g, and %g is allowed", what, row, error,
+                 tolerance);
+    }
+}
+
+moekit_options options_with(moekit_precision precision, int64_t threads, const char *isa) {
+    return (moekit_options){sizeof(moekit_options), precision, MOEKIT_QUANTIZE_NONE, threads, isa};
+}
+
+static void release_matrix(void *matrix) { free_random_matrix(matrix); }
+static void release_weights(void *weights) { free_preset_weights(weights); }
+static void release_layer(void *layer) { moekit_layer_free(layer); }
+
+moekit_matrix *matrix_of(const char *recipe, int64_t rows, int64_t columns) {
+    struct recipe found;
+    OK(find_recipe(recipe, &found, &failure));
+    moekit_matrix *matrix = at_end(TAKE(moekit_matrix, 1), release_matrix);
+    OK(random_matrix(&found, rows, columns, &seed, matrix, &failure));
+    return matrix;
+}
+
+struct preset_weights *weights_of(const struct preset *preset, const char *recipe) {
+    struct recipe found;
+    OK(find_recipe(recipe, &found, &failure));
+    struct preset_weights *weights = at_end(TAKE(struct preset_weights, 1), release_weights);
+    OK(make_preset_weights(preset, &found, weights, &failure));
+    return weights;
+}
+
+moekit_layer *layer_of(const moekit_layer_spec *spec, moekit_options options) {
+    moekit_layer *layer = NULL;
+    OK(moekit_layer_create(spec, &options, &layer, &failure));
+    return at_end(layer, release_layer);
+}

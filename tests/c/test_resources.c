@@ -1,0 +1,150 @@
+/* Memory, allocations and the division of work. The linker routes the library's calls of malloc,
+ * calloc, mmap and mk_parallel through this file. */
+#include "base/threads.h"
+#include "format/format.h"
+#include "store/store.h"
+#include "support.h"
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static _Atomic int64_t allocations;
+static _Atomic int64_t failing_allocation = -1;
+static int64_t step_units[16];
+static int step_count;
+
+static bool allocation_fails(void) { return allocations++ == failing_allocation; }
+
+// NOLINTBEGIN(bugprone-reserved-identifier)
+void *__real_malloc(size_t bytes);
+void *__real_calloc(size_t count, size_t bytes);
+void *__real_mmap(void *address, size_t bytes, int protection, int flags, int file, off_t offset);
+void __real_mk_parallel(int threads, int64_t units, mk_task *task, const void *context);
+
+void *__wrap_malloc(size_t bytes) { return allocation_fails() ? NULL : __real_malloc(bytes); }
+
+void *__wrap_calloc(size_t count, size_t bytes) {
+    return allocation_fails() ? NULL : __real_calloc(count, bytes);
+}
+
+void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int file, off_t offset) {
+    return allocation_fails() ? MAP_FAILED
+                              : __real_mmap(address, bytes, protection, flags, file, offset);
+}
+
+void __wrap_mk_parallel(int threads, int64_t units, mk_task *task, const void *context) {
+    if (units > 1) step_units[step_count++ % MK_COUNT(step_units)] = units;
+    __real_mk_parallel(threads, units, task, context);
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+static const struct preset small = {
+    .hidden = 32, .width = 32, .experts = 4, .slots = 2, .shared_width = 32, .shared_router = true};
+
+static void scratch_is_bounded_and_a_warm_pass_allocates_nothing(void **state) {
+    enum { TOKENS = 9000, FEWER = 4100 };
+    const moekit_layer *layer =
+        layer_of(&weights_of(&small, "Q8_0")->spec, options_with(MOEKIT_PRECISION_FAST, 2, NULL));
+    float *x = random_floats(TOKENS * small.hidden, 1);
+    float *y = TAKE(float, TOKENS *small.hidden);
+    OK(moekit_forward(layer, workspace, x, NULL, FEWER, y, &failure));
+    int64_t bytes = moekit_workspace_bytes(workspace);
+    assert_true(bytes > 0 && allocations > 0);
+    allocations = 0;
+    OK(moekit_forward(layer, workspace, x, NULL, TOKENS, y, &failure));
+    float *last = x + (TOKENS - 1) * small.hidden;
+    OK(moekit_forward(layer, workspace, last, NULL, 1, last, &failure));
+    assert_int_equal(allocations, 0);
+    assert_int_equal(moekit_workspace_bytes(workspace), bytes);
+    assert_memory_equal(last, y + (last - x), small.hidden * sizeof(float));
+}
+
+static void one_token_has_work_for_64_threads(void **state) {
+    struct preset qwen = {.hidden = 2048, .width = 768, .experts = 8, .slots = 8};
+    const moekit_layer *layer =
+        layer_of(&weights_of(&qwen, "Q4_0")->spec, options_with(MOEKIT_PRECISION_FAST, 2, NULL));
+    float *x = random_floats(qwen.hidden, 1);
+    step_count = 0;
+    OK(moekit_forward(layer, workspace, x, NULL, 1, x, &failure));
+    assert_int_equal(step_count, 2); /* eight experts' router is a single unit */
+    assert_int_equal(step_units[0], 3 * 64);
+    assert_int_equal(step_units[1], 2 * 64);
+}
+
+static void any_allocation_may_fail(void **state) {
+    const moekit_layer_spec *spec = &weights_of(&small, "Q8_0")->spec;
+    float *x = random_floats(small.hidden, 1);
+    float *want = TAKE(float, small.hidden);
+    float *y = TAKE(float, small.hidden);
+    moekit_options options = options_with(MOEKIT_PRECISION_FAST, 1, NULL);
+    OK(moekit_forward(layer_of(spec, options), workspace, x, NULL, 1, want, &failure));
+    for (int64_t n = 0;; n++) {
+        moekit_layer *layer = NULL;
+        moekit_workspace *own = NULL;
+        allocations = 0;
+        failing_allocation = n;
+        moekit_status status = moekit_workspace_create(&own, &failure);
+        if (own) status = moekit_layer_create(spec, &options, &layer, &failure);
+        if (layer) status = moekit_forward(layer, own, x, NULL, 1, y, &failure);
+        failing_allocation = -1;
+        assert_int_equal(status, allocations > n ? MOEKIT_ERR_MEMORY : MOEKIT_OK);
+        if (layer) { /* it works again afterwards */
+            OK(moekit_forward(layer, own, x, NULL, 1, y, &failure));
+            assert_memory_equal(y, want, small.hidden * sizeof(float));
+        }
+        moekit_layer_free(layer);
+        moekit_workspace_free(own);
+        if (status != MOEKIT_OK) continue;
+        assert_true(n > 10);
+        return;
+    }
+}
+
+static void packing_adds_at_most_a_tenth_but_for_codebooks(void **state) {
+    struct recipe recipe;
+    for (int i = 0; recipe_at(i, &recipe); i++) {
+        if (recipe.weights >= MOEKIT_IQ1_S && recipe.weights <= MOEKIT_IQ3_S) continue;
+        struct mk_source source = {.matrix = *matrix_of(recipe.name, 512, 1024)};
+        int64_t packed = mk_source_plan(&source, MOEKIT_QUANTIZE_NONE, NULL);
+        if (10 * packed > 11 * mk_source_bytes(&source))
+            STOP("%s grows from %" PRId64 " to %" PRId64, recipe.name, mk_source_bytes(&source),
+                 packed);
+    }
+}
+
+static void a_file_that_shrinks_is_an_error_until_it_is_whole_again(void **state) {
+    enum { BYTES = 16 * 32 * 4 };
+    char path[] = "shrinking-XXXXXX";
+    int descriptor = mkstemp(path);
+    assert_int_equal(ftruncate(descriptor, BYTES), 0);
+    struct mk_file file;
+    OK(mk_file_open(&file, path, &failure));
+    unlink(path);
+    struct mk_store store;
+    OK(mk_store_create(&store, 1, &failure));
+    struct mk_source *source = &store.weights->source;
+    *source = (struct mk_source){moekit_dense_matrix(MOEKIT_F32, 16, 32, NULL), {{&file, 0}}};
+    OK(mk_source_complete(source, 16, 32, false, &failure));
+    OK(mk_store_reserve(&store, &failure));
+
+    assert_int_equal(ftruncate(descriptor, BYTES - 1), 0);
+    REFUSED(mk_store_load(&store, NULL, 1, 2, &failure), "truncated");
+    assert_false(mk_weights_ready(store.weights));
+    assert_int_equal(ftruncate(descriptor, BYTES), 0);
+    OK(mk_store_load(&store, NULL, 1, 2, &failure));
+    assert_true(mk_weights_ready(store.weights));
+    mk_store_free(&store);
+    mk_file_close(&file);
+    close(descriptor);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(scratch_is_bounded_and_a_warm_pass_allocates_nothing),
+        TEST(one_token_has_work_for_64_threads),
+        TEST(any_allocation_may_fail),
+        TEST(packing_adds_at_most_a_tenth_but_for_codebooks),
+        TEST(a_file_that_shrinks_is_an_error_until_it_is_whole_again),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
