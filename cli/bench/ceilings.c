@@ -6,7 +6,14 @@
 #include "progress.h"
 #include <unistd.h>
 
-enum { UNIT_BYTES = 1 << 20, STREAMS = 4, CHAINS = 12, ROUNDS = 1 << 16, TRIES = 5 };
+enum {
+    UNIT_BYTES = 1 << 20,
+    STREAMS = 4,
+    SKEW_BYTES = 576,
+    CHAINS = 12,
+    ROUNDS = 1 << 16,
+    TRIES = 9
+};
 
 int64_t uncached_bytes(void) { return mk_max(512 << 20, 4 * sysconf(_SC_LEVEL3_CACHE_SIZE)); }
 
@@ -15,12 +22,15 @@ static void touch(const void *context, struct mk_range units) {
            (units.end - units.begin) * UNIT_BYTES);
 }
 
-/* One word of a cache line brings in all of it. */
+/* One byte of a cache line brings in all of it. The skew keeps streams out of each other's way. */
 static void read_lines(const void *context, struct mk_range units) {
     const volatile uint8_t *bytes = (const uint8_t *)context + units.begin * UNIT_BYTES;
     int64_t length = (units.end - units.begin) * UNIT_BYTES / STREAMS;
     for (int64_t at = 0; at < length; at += MK_CACHE_LINE)
-        for (int stream = 0; stream < STREAMS; stream++) (void)bytes[stream * length + at];
+        for (int64_t stream = 0; stream < STREAMS; stream++) {
+            int64_t skewed = at + stream * SKEW_BYTES;
+            (void)bytes[stream * length + (skewed < length ? skewed : skewed - length)];
+        }
 }
 
 static double units_per_second(int threads, int64_t units, mk_task *task, const void *context) {

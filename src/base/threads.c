@@ -6,7 +6,7 @@
 
 /* A range is this many times smaller than a thread's even share of what is left. Long ranges keep
  * memory streams running, and the short last ones let the threads finish together. */
-enum { RANGES_PER_SHARE = 3 };
+enum { RANGES_PER_SHARE = 2 };
 
 int mk_default_threads(void) { return (int)mk_min(omp_get_max_threads(), MOEKIT_MAX_THREADS); }
 

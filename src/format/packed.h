@@ -134,6 +134,18 @@ static inline const uint8_t *mk_step_codes(const struct mk_packed *w, int64_t pa
     return w->codes + (panel * w->steps + step) * mk_step_bytes(w->layout.bits);
 }
 
+/* How far ahead of their work kernels fetch each plane. */
+enum { MK_PREFETCH_BYTES = 512 };
+
+/* Fetches what a kernel starting at this panel would have fetched had it been running. */
+static inline void mk_prefetch_panel(const struct mk_packed *w, int64_t panel) {
+    for (int64_t at = 0; at < MK_PREFETCH_BYTES; at += MK_LINE) {
+        __builtin_prefetch(w->scales + panel * w->panel_scale_bytes + at);
+        for (int plane = 0; plane < mk_plane_count(w->layout.bits); plane++)
+            __builtin_prefetch(mk_step_codes(w, panel, 0) + plane * w->plane_stride + at);
+    }
+}
+
 /* Where a panel's scales lie. */
 struct mk_scale_place {
     int64_t supers, scales, offsets;

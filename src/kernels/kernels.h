@@ -58,6 +58,10 @@ struct mk_kernels {
     /* The same for one block, of up to MK_SUPER_STEPS steps. The rest of it becomes zeros. */
     void (*quantize_super)(const float *x, int64_t steps, struct mk_q8_super *out);
 
+    /* totals[rows[t]] += weights[t] * sums[t], rounding the product. NULL weights are 1. */
+    void (*accumulate)(mk_panel_sums *sums, const float *weights, const int32_t *rows,
+                       int64_t tokens, mk_panel_sums *totals);
+
     /* NaN passes through. `h` may be `gate` or `up`. */
     void (*activate)(const struct mk_gating *gating, const float *gate, const float *up,
                      int64_t count, float *h);

@@ -6,11 +6,12 @@
  * Down and combine: a unit is 16 output columns for all tokens. It goes through the experts in
  * order and adds up in place, so no expert's output is stored and no sum depends on the threads. */
 #include "base/threads.h"
-#include "base/vectors.h"
 #include "layer/pass.h"
 
 /* The sums that a thread keeps going at once should stay in its second-level cache. */
 enum { TOTALS_BYTES = 192 << 10, FEWEST_PANELS = 4 };
+
+enum { STEP_PANELS = MK_STEP / MK_PANEL };
 
 struct scratch {
     struct mk_rows x, h[MK_CLASSES];
@@ -89,37 +90,54 @@ static int64_t steps_of(const struct mk_pass *pass, int class) {
     return mk_ceil_div(pass->layer->classes[class].width, MK_STEP);
 }
 
+/* Hands activated panels, [panel][token] from `first_step` on, to the down projection. */
+static void write_h(const struct mk_pass *pass, const struct mk_batch *batch, int64_t first_step,
+                    int64_t panels, mk_panel_sums *activated) {
+    const struct scratch *s = pass->scratch;
+    const struct mk_rows *rows = &s->h[mk_batch_class(pass, batch)];
+    bool weigh = weighs_early(pass, batch);
+    for (int64_t panel = 0; panel < panels; panel += STEP_PANELS) {
+        int64_t column = first_step * MK_STEP + panel * MK_PANEL;
+        int64_t count = mk_min(MK_STEP, rows->columns - column);
+        for (int64_t t = 0; t < batch->count; t++) {
+            float h[MK_STEP];
+            for (int64_t i = 0; i * MK_PANEL < count; i++)
+                memcpy(h + i * MK_PANEL, activated[(panel + i) * batch->count + t],
+                       sizeof *activated);
+            for (int64_t i = 0; weigh && i < count; i++)
+                h[i] *= pass->sorted_weights[batch->first + t];
+            mk_rows_write(&pass->layer->engine, rows, first_h_row(pass, batch) + t, column, count,
+                          h);
+        }
+    }
+}
+
 static void gate_up_steps(const struct mk_pass *pass, const struct mk_batch *batch, int64_t begin,
                           int64_t end, int thread) {
     const struct scratch *s = pass->scratch;
     const struct mk_engine *engine = &pass->layer->engine;
-    int class = mk_batch_class(pass, batch);
-    const struct mk_gating *gating = &pass->layer->classes[class].gating;
+    const struct mk_gating *gating = &pass->layer->classes[mk_batch_class(pass, batch)].gating;
     int first = gating->curve == MK_CURVE_RELU_SQUARED ? MOEKIT_UP : MOEKIT_GATE;
     struct mk_operand operands[2];
     for (int p = first; p <= MOEKIT_UP; p++)
         mk_bind(&operands[p], engine, packed(pass, batch, p), &s->x, pass->sorted_tokens,
                 batch->first, batch->count, s->reorder_room + (2 * thread + p) * s->reorder_bytes);
 
-    _Alignas(MK_CACHE_LINE) mk_panel_sums sums[2][2][MK_MAX_TOKENS]; /* [projection][panel] */
-    for (int64_t step = begin; step < end; step++) {
-        int64_t columns = mk_min(MK_STEP, s->h[class].columns - step * MK_STEP);
-        int64_t panels = mk_ceil_div(columns, MK_PANEL);
-        for (int p = first; p <= MOEKIT_UP; p++)
+    /* Few tokens leave room to stay with one matrix for long, which keeps its streams running. */
+    _Alignas(MK_CACHE_LINE) mk_panel_sums sums[2][STEP_PANELS * MK_MAX_TOKENS];
+    int64_t run = MK_MAX_TOKENS / batch->count;
+    for (int64_t step = begin; step < end; step += run) {
+        int64_t panel = step * STEP_PANELS;
+        int64_t panels =
+            mk_min(mk_min(step + run, end) * STEP_PANELS, operands[first].w->panels) - panel;
+        for (int p = first; p <= MOEKIT_UP; p++) {
+            if (step == begin) mk_prefetch_panel(operands[p].w, panel);
             for (int64_t i = 0; i < panels; i++)
-                mk_multiply_panel(&operands[p], 2 * step + i, sums[p][i]);
-        for (int64_t i = 0; i < panels; i++)
-            engine->kernels.activate(gating, (float *)sums[first][i], (float *)sums[MOEKIT_UP][i],
-                                     batch->count * MK_PANEL, (float *)sums[MOEKIT_UP][i]);
-        for (int64_t t = 0; t < batch->count; t++) {
-            float h[MK_STEP];
-            for (int64_t i = 0; i < panels; i++)
-                memcpy(h + i * MK_PANEL, sums[MOEKIT_UP][i][t], sizeof(mk_panel_sums));
-            for (int64_t i = 0; weighs_early(pass, batch) && i < columns; i++)
-                h[i] *= pass->sorted_weights[batch->first + t];
-            mk_rows_write(engine, &s->h[class], first_h_row(pass, batch) + t, step * MK_STEP,
-                          columns, h);
+                mk_multiply_panel(&operands[p], panel + i, sums[p] + i * batch->count);
         }
+        engine->kernels.activate(gating, (float *)sums[first], (float *)sums[MOEKIT_UP],
+                                 panels * batch->count * MK_PANEL, (float *)sums[MOEKIT_UP]);
+        write_h(pass, batch, step, panels, sums[MOEKIT_UP]);
     }
 }
 
@@ -165,10 +183,13 @@ static void add_batch(const struct mk_pass *pass, const struct mk_batch *batch,
             s->reorder_room + s->reorder_bytes * 2 * panels.thread);
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
-        mk_multiply_panel(&operand, panel, sums);
         mk_panel_sums *totals = s->totals + panel * pass->tokens;
-        for (int64_t t = 0; t < batch->count; t++)
-            mk_add_scaled(totals[tokens[t]], weighed ? 1 : weights[t], sums[t], MK_PANEL);
+        for (int64_t t = 0; t < batch->count; t++) __builtin_prefetch(totals[tokens[t]]);
+        if (panel + 1 == panels.end && batch + 1 < pass->batches + pass->batch_count)
+            mk_prefetch_panel(packed(pass, batch + 1, MOEKIT_DOWN), panels.begin);
+        mk_multiply_panel(&operand, panel, sums);
+        pass->layer->engine.kernels.accumulate(sums, weighed ? NULL : weights, tokens, batch->count,
+                                               totals);
     }
 }
 

@@ -1,3 +1,4 @@
+#include "base/vectors.h"
 #include "kernels/portable/portable.h"
 
 /* Rounds `count` values, a multiple of 16, and sums each 16 codes. Returns the scale. */
@@ -51,10 +52,17 @@ static void activate(const struct mk_gating *gating, const float *gate, const fl
     }
 }
 
+static void accumulate(mk_panel_sums *sums, const float *weights, const int32_t *rows,
+                       int64_t tokens, mk_panel_sums *totals) {
+    for (int64_t t = 0; t < tokens; t++)
+        mk_add_scaled(totals[rows[t]], weights ? weights[t] : 1, sums[t], MK_PANEL);
+}
+
 void mk_kernels_init_portable(struct mk_kernels *kernels) {
     *kernels = (struct mk_kernels){.floating = mk_panel_floating_portable,
                                    .quantize = quantize,
                                    .quantize_super = quantize_super,
+                                   .accumulate = accumulate,
                                    .activate = activate};
     for (int i = 0; i < MK_CODING_COUNT; i++) kernels->integer[i] = mk_panel_integer_portable;
 }

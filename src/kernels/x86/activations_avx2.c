@@ -104,11 +104,23 @@ static void activate(const struct mk_gating *gating, const float *gate, const fl
         activate_eight(copy, _mm256_maskload_ps(gate + i, mask), _mm256_maskload_ps(up + i, mask)));
 }
 
+static void accumulate(mk_panel_sums *sums, const float *weights, const int32_t *rows,
+                       int64_t tokens, mk_panel_sums *totals) {
+    for (int64_t t = 0; t < tokens; t++) {
+        float *total = totals[rows[t]];
+        float weight = weights ? weights[t] : 1;
+        for (int i = 0; i < MK_PANEL; i += 8)
+            _mm256_store_ps(total + i,
+                            _mm256_load_ps(total + i) + _mm256_load_ps(sums[t] + i) * weight);
+    }
+}
+
 void mk_kernels_init_avx2(struct mk_kernels *kernels) {
     mk_one_level_kernels_avx2(kernels->integer);
     mk_two_level_kernels_avx2(kernels->integer);
     kernels->quantize_super = quantize_super;
     kernels->floating = mk_panel_floating_avx2;
     kernels->quantize = quantize;
+    kernels->accumulate = accumulate;
     kernels->activate = activate;
 }

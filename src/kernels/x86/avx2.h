@@ -23,7 +23,7 @@
 #define MK_ADD_IN_PLACE(instruction, sum, value)                                                   \
     __asm__(instruction " %1, %0, %0" : "+x"(sum) : "x"(value))
 
-enum { MK_HALF = 32, MK_PREFETCH_BYTES = 512 };
+enum { MK_HALF = 32 };
 
 MK_INLINE __m256i mk_load_vector(const void *from) { return _mm256_loadu_si256(from); }
 

@@ -37,18 +37,20 @@ MK_INLINE void load_group(enum mk_scaling scaling, const uint8_t *record, int ha
 MK_INLINE const uint8_t *load_block(enum mk_scaling scaling, float zero, const uint8_t *record,
                                     int64_t span, int64_t groups, struct scales *scales) {
     int64_t record_bytes = scaling == MK_SCALE_SUB_U8 ? 2 * MK_PANEL : MK_PANEL;
+    int64_t header_bytes = mk_super_count(scaling) * MK_PANEL * 2;
+    MK_UNROLL
+    for (int64_t at = 0; at < header_bytes + MK_SUPER / span * record_bytes; at += MK_LINE)
+        __builtin_prefetch(record + at + MK_PREFETCH_BYTES);
     for (int64_t half = 0; half < 2; half++) {
         const __m128i *halves = (const __m128i *)record + half;
         scales->d[half] = _mm256_cvtph_ps(_mm_loadu_si128(halves));
         if (scaling == MK_SCALE_SUB_I8) scales->m[half] = scales->d[half] * -zero;
         else scales->m[half] = -_mm256_cvtph_ps(_mm_loadu_si128(halves + 2));
     }
-    record += mk_super_count(scaling) * MK_PANEL * 2;
+    record += header_bytes;
     /* A short block repeats its last group. */
     MK_UNROLL
     for (int64_t group = 0; group < MK_SUPER / span; group += 2) {
-        if (group * record_bytes % MK_LINE == 0)
-            __builtin_prefetch(record + group * record_bytes + MK_PREFETCH_BYTES);
         MK_UNROLL
         for (int half = 0; half < 2; half++) {
             __m256i minimums[2];
