@@ -6,9 +6,11 @@ target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
 # cmocka hands every test a state, which these have no use for.
 target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
+add_custom_target(c_tests)
 foreach(name kernels layer ops residual resources spec stages)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
+  add_dependencies(c_tests test_${name})
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 target_link_options(test_resources PRIVATE

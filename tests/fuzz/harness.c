@@ -2,6 +2,7 @@
 
 #include <ftw.h>
 #include <limits.h>
+#include <moekit/residual.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -9,8 +10,7 @@ enum { TOKENS = 3 };
 
 static char folder[PATH_MAX / 2];
 
-void fuzz_require(bool holds, const char *promise) {
-    if (holds) return;
+_Noreturn void fuzz_fail(const char *promise) {
     fprintf(stderr, "broken: %s\n", promise);
     abort();
 }
@@ -43,16 +43,23 @@ const char *fuzz_write(const char *name, const void *data, size_t size) {
     return path;
 }
 
-static void run_layer(const moekit_layer *layer) {
+static void run_layer(const moekit_layer *layer, const moekit_residual *residual) {
     moekit_layer_info info = moekit_default_layer_info();
     moekit_layer_describe(layer, &info);
+    moekit_residual_info streams = {.size = sizeof streams, .streams = 1};
+    moekit_residual_describe(residual, &streams);
+    int64_t count = TOKENS * streams.streams * info.hidden;
     moekit_error error = {0};
     moekit_workspace *workspace;
-    float *x = malloc(TOKENS * info.hidden * sizeof *x);
+    float *x = malloc(count * sizeof *x);
     fuzz_require(x && moekit_workspace_create(&workspace, NULL) == MOEKIT_OK, "memory for a run");
-    for (int64_t i = 0; i < TOKENS * info.hidden; i++) x[i] = (float)(i * 7 % 11 - 5) / 4;
+    for (int64_t i = 0; i < count; i++) x[i] = (float)(i * 7 % 11 - 5) / 4;
     const int32_t token_ids[TOKENS] = {0, 1, 2};
     fuzz_succeeded(moekit_forward(layer, workspace, x, token_ids, TOKENS, x, &error), &error);
+    if (residual)
+        fuzz_succeeded(
+            moekit_residual_forward(residual, layer, workspace, x, token_ids, TOKENS, &error),
+            &error);
     fuzz_succeeded(moekit_layer_load(layer, &error), &error);
     moekit_workspace_free(workspace);
     free(x);
@@ -72,8 +79,10 @@ void fuzz_checkpoint(const char *path, moekit_precision precision) {
     options.threads = 1;
     moekit_layer *layer;
     bool made = fuzz_succeeded(moekit_model_layer(model, index, &options, &layer, &error), &error);
+    moekit_residual *residual;
+    fuzz_succeeded(moekit_model_residual(model, index, &options, &residual, &error), &error);
     moekit_model_close(model);
-    if (!made) return;
-    run_layer(layer);
+    if (made) run_layer(layer, residual);
+    moekit_residual_free(residual);
     moekit_layer_free(layer);
 }

@@ -6,7 +6,11 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
-void fuzz_require(bool holds, const char *promise);
+_Noreturn void fuzz_fail(const char *promise);
+
+static inline void fuzz_require(bool holds, const char *promise) {
+    if (!holds) fuzz_fail(promise);
+}
 
 /* A failure must come with its status and a message. Returns whether the call succeeded. */
 bool fuzz_succeeded(moekit_status status, const moekit_error *error);

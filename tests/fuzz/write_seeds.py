@@ -12,7 +12,19 @@ from pathlib import Path
 import gguf_models
 import hf_models
 import numpy as np
+import residual_models
 from containers import safetensors_bytes, safetensors_parts
+
+
+def models_of(module, recipes):
+    """Those of the recipes, and the module's models with residual streams."""
+    models = {name: module.Model(recipe) for name, recipe in recipes.items()}
+    for family, (_, shapes) in residual_models.CASES.items():
+        model = residual_models.make_model(family)
+        if isinstance(model, module.Model):
+            residual_models.add_tensors(model, shapes)
+            models[f"{family}-residual"] = model
+    return models
 
 
 def write_gguf(folder):
@@ -22,9 +34,9 @@ def write_gguf(folder):
     }
     for name, recipe in gguf_models.WEIGHT_TYPES.items():
         recipes[name] = recipe.but(width=2, types=(*recipe.types[:2], "F16"))
-    for name, recipe in recipes.items():
+    for name, model in models_of(gguf_models, recipes).items():
         with tempfile.TemporaryDirectory() as scratch:
-            path = gguf_models.Model(recipe).save(Path(scratch), add_tokens)
+            path = model.save(Path(scratch), add_tokens)
             (folder / "gguf" / name).write_bytes(path.read_bytes())
 
 
@@ -36,8 +48,7 @@ def write_safetensors_and_config(folder):
     recipes = {name: recipe.but(hidden=4, width=2) for name, recipe in hf_models.FAMILIES.items()}
     for name, recipe in hf_models.QUANTIZED.items():
         recipes[name] = recipe.but(hidden=64, width=32)
-    for name, recipe in recipes.items():
-        model = hf_models.Model(recipe)
+    for name, model in models_of(hf_models, recipes).items():
         config = json.dumps(model.saved_config()).encode()
         header, data = safetensors_parts(model.tensors)
         stamps = {"colibri.fmt": json.dumps({next(iter(header)): "int8-row"})}

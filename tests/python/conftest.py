@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from oracle import worst_error
 
 DEFAULT_PROGRAM = Path(__file__).resolve().parents[2] / "build" / "moekit"
 TOLERANCES = {"reference": 2e-5, "f32": 2e-5, "fast": 0.05}
@@ -52,16 +53,15 @@ class Command:
         """The checkpoint must compute `layer`, within each precision's tolerance on every token."""
         wanted = layer(self.write_input(layer.hidden), range(TOKENS))
         for precision in precisions:
-            difference = self.result(path, precision, cwd) - wanted
-            errors = np.linalg.norm(difference, axis=1) / np.linalg.norm(wanted, axis=1)
-            assert np.all(errors <= TOLERANCES[precision]), f"{precision}: {errors.max():.2e}"
+            error = worst_error(self.result(path, precision, cwd), wanted)
+            assert error <= TOLERANCES[precision], f"{precision}: {error:.2e}"
 
     def check_all_precisions(self, path, layer):
         self.check(path, layer, TOLERANCES)
 
-    def refuses(self, path, *phrases, layer=LAYER):
+    def refuses(self, path, *phrases, layer=LAYER, options=()):
         """The run must fail with every phrase in its message, and leave no file."""
-        done = self.run(path, layer=layer)
+        done = self.run(path, *options, layer=layer)
         assert done.returncode == 1, done.stderr
         message = done.stderr.replace(str(self.folder.parent), "")  # it holds the test's name
         for phrase in phrases:

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 
+def worst_error(got, wanted):
+    """The largest relative L2 error of any row; NaN if any is."""
+    return np.max(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
+
+
 def sigmoid(z):
     return 0.5 * (1 + np.tanh(z / 2))
 
