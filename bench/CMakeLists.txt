@@ -1,6 +1,11 @@
 add_library(duel STATIC duel.c)
 target_link_libraries(duel PUBLIC moekit_cli)
 
+foreach(name formats residual)
+  add_executable(${name} ${name}.c)
+  target_link_libraries(${name} PRIVATE duel)
+endforeach()
+
 if(MOEKIT_GGML)
   add_executable(versus_ggml versus_ggml.c ggml_peer.c random_gguf.c)
   target_include_directories(versus_ggml SYSTEM PRIVATE ${MOEKIT_GGML}/include)

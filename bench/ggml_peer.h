@@ -10,7 +10,7 @@ enum { PEER_MOST_VARIANTS = 4, PEER_MOST_LAYERS = 64 };
 struct peer;
 
 /* Close the peer whether this succeeds or not. */
-moekit_status peer_open(const char *path, int threads, struct peer **peer, moekit_error *error);
+moekit_status peer_open(const char *path, int threads, struct peer **opened, moekit_error *error);
 void peer_close(struct peer *peer);
 
 int peer_variant_count(const struct peer *peer);

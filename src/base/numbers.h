@@ -9,7 +9,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(size_t) == 8,
                "moekit needs a 64-bit little-endian machine");
 
-#define MK_COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
+#define MK_COUNT(array) ((int64_t)(sizeof(array) / sizeof(__typeof__(*(array)))))
 
 /* For a body that is specialised by its constant arguments. */
 #define MK_INLINE static inline __attribute__((always_inline))

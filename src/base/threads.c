@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include <omp.h>
+#include <pthread.h>
 #include <stdatomic.h>
 
 /* A range is this many times smaller than a thread's even share of what is left. Long ranges keep
@@ -27,6 +28,7 @@ void mk_parallel(int threads, int64_t units, mk_task *task, const void *context)
 }
 
 struct first_failure {
+    pthread_mutex_t lock;
     int64_t begin;
     moekit_error error;
 };
@@ -41,16 +43,17 @@ static void run_attempt(const void *context, struct mk_range range) {
     const struct attempt *attempt = context;
     moekit_error error;
     if (attempt->task(attempt->context, range, &error) == MOEKIT_OK) return;
-#pragma omp critical(moekit_failure)
+    pthread_mutex_lock(&attempt->failure->lock);
     if (range.begin < attempt->failure->begin) {
         attempt->failure->begin = range.begin;
         memcpy(&attempt->failure->error, &error, sizeof error);
     }
+    pthread_mutex_unlock(&attempt->failure->lock);
 }
 
 moekit_status mk_parallel_try(int threads, int64_t units, mk_fallible_task *task,
                               const void *context, moekit_error *error) {
-    struct first_failure failure = {.begin = units};
+    struct first_failure failure = {PTHREAD_MUTEX_INITIALIZER, .begin = units};
     mk_parallel(threads, units, run_attempt, &(struct attempt){task, context, &failure});
     if (failure.error.status != MOEKIT_OK && error) *error = failure.error;
     return failure.error.status;

@@ -99,7 +99,7 @@ static uint16_t to_two_levels(float values[GROUPS], uint8_t bytes[GROUPS]) {
     uint16_t half = mk_to_f16_upward(most / 255);
     float unit = mk_from_f16(half);
     for (int i = 0; i < GROUPS; i++) {
-        bytes[i] = unit > 0 && isfinite(unit) ? (uint8_t)(values[i] / unit + 0.5F) : 0;
+        bytes[i] = unit > 0 && isfinite(unit) ? (uint8_t)lrintf(values[i] / unit) : 0;
         values[i] = unit * (float)bytes[i];
     }
     return half;

@@ -91,8 +91,9 @@ static void count_bytes(const struct mk_description *description, moekit_quantiz
     add_sizes(&always, &description->shared_router, MOEKIT_QUANTIZE_NONE);
     info->bytes = always.stored + routed.stored;
     info->packed_bytes = always.packed + routed.packed;
-    info->bytes_per_token = always.stored + routed.stored / info->experts * info->slots;
-    info->packed_bytes_per_token = always.packed + routed.packed / info->experts * info->slots;
+    double share = (double)info->slots / (double)info->experts;
+    info->bytes_per_token = always.stored + llround((double)routed.stored * share);
+    info->packed_bytes_per_token = always.packed + llround((double)routed.packed * share);
 }
 
 void mk_description_summarize(const struct mk_description *description, moekit_quantize quantize,

@@ -23,8 +23,8 @@ static moekit_status copy_matrices(struct mk_description *description,
     for (int64_t expert = 0; expert <= experts; expert++)
         for (int p = 0; p < MK_PROJECTIONS; p++)
             MK_TRY(copy_matrix(&description->experts[expert].projections[p],
-                               expert < experts ? routed[p] : shared[p], expert % experts, names[p],
-                               error));
+                               expert < experts ? routed[p] : shared[p],
+                               expert < experts ? expert : 0, names[p], error));
     MK_TRY(copy_matrix(&description->router, spec->router, 0, "the router", error));
     return copy_matrix(&description->shared_router, spec->shared_router, 0, "the shared router",
                        error);

@@ -84,8 +84,8 @@ struct span {
 static struct span span_at(const struct mk_packed *w, const void *x, int64_t first) {
     if (mk_is_two_level(&w->layout)) {
         const struct mk_q8_super *block = (const struct mk_q8_super *)x + first / MK_SUPER;
-        return (struct span){block->codes + first % MK_SUPER, block->scale,
-                             block->sums_by_16[first % MK_SUPER / SPAN]};
+        int sum = block->sums_by_16[first % MK_SUPER / SPAN];
+        return (struct span){block->codes + first % MK_SUPER, block->scale, (float)sum};
     }
     const struct mk_q8 *step = (const struct mk_q8 *)x + first / MK_STEP;
     return (struct span){step->codes + first % MK_STEP, step->scale,

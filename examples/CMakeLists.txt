@@ -1,0 +1,12 @@
+# A project of its own, to show how an installed moekit is found.
+cmake_minimum_required(VERSION 3.21)
+project(moekit_examples C)
+
+if(NOT TARGET moekit::moekit)
+  find_package(moekit 0.1 REQUIRED)
+endif()
+
+foreach(example run_layer own_weights)
+  add_executable(${example} ${example}.c)
+  target_link_libraries(${example} PRIVATE moekit::moekit)
+endforeach()
