@@ -22,6 +22,11 @@ enum { MK_SUPER_STEPS = MK_SUPER / MK_STEP };
 struct mk_q8_super {
     _Alignas(MK_CACHE_LINE) int8_t codes[MK_SUPER];
     int16_t sums_by_16[MK_SUPER / 16], sums_by_32[MK_SUPER / 32];
+
+    /* For chains of 2, 4 and 8 quads: no 16-bit sum meets positive codes, or negative ones, that
+     * add up to more than this. Usually it is far below the worst case, which allows a longer
+     * chain. */
+    int16_t peaks[3];
     float scale;
 };
 

@@ -178,6 +178,28 @@ static void every_layout_matches_its_decoding(void **state) {
         if (!covered[i]) STOP("no recipe reaches coding %d", i);
 }
 
+/* Kernels may lengthen their 16-bit chains when the activations are small enough. This walks the
+ * activations across that edge, against the rows of the largest codes. */
+static void no_size_of_activation_overflows_a_sum(void **state) {
+    static const char *const names[] = {"Q5_K", "Q6_K", "IQ2_XXS", "IQ2_S", "IQ3_XXS"};
+    for (int i = 0; i < MK_COUNT(names); i++) {
+        struct recipe recipe;
+        struct subject s;
+        OK(find_recipe(names[i], &recipe, &failure));
+        make_subject(&s, &recipe, MK_SUPER);
+        for (int level = 56; level <= 100; level++) {
+            for (int j = 0; j < TOKENS * MK_SUPER; j++) {
+                int column = j % MK_SUPER;
+                bool loud = column / MK_STEP == level % 7 + 1 && (j / MK_SUPER + level) % 4 == 0;
+                s.x[j] =
+                    (float)(column == 0 ? 127 : loud * (j / MK_SUPER % 8 < 4 ? level : -level));
+            }
+            check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, NULL));
+        }
+        mk_pages_free(&s.pages);
+    }
+}
+
 static void check_step(const float *x, const struct mk_q8 *step) {
     float largest = 0;
     float sums[2] = {0};
@@ -245,6 +267,7 @@ static void activation_curves_match_the_reference(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(every_layout_matches_its_decoding),
+        TEST(no_size_of_activation_overflows_a_sum),
         TEST(activations_round_to_the_nearest_code),
         TEST(activation_curves_match_the_reference),
     };

@@ -30,7 +30,7 @@ static void quantize(const float *x, int64_t steps, struct mk_q8 *out) {
 }
 
 static void quantize_super(const float *x, int64_t steps, struct mk_q8_super *out) {
-    *out = (struct mk_q8_super){0};
+    *out = (struct mk_q8_super){.peaks = {4 * INT8_MAX, 8 * INT8_MAX, 16 * INT8_MAX}};
     out->scale = round_block(x, steps * MK_STEP, out->codes, out->sums_by_16);
     for (int64_t i = 0; i < steps; i++)
         out->sums_by_32[i] = (int16_t)(out->sums_by_16[2 * i] + out->sums_by_16[2 * i + 1]);

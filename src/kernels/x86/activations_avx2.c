@@ -44,6 +44,27 @@ static void quantize(const float *x, int64_t steps, struct mk_q8 *out) {
     }
 }
 
+static void find_peaks(struct mk_q8_super *block) {
+    __m256i peaks[3] = {0};
+    for (int i = 0; i < 2 * MK_SUPER_STEPS; i++) {
+        __m256i codes = mk_load_vector(block->codes + i / 2 * MK_STEP);
+        if (i % 2) codes = _mm256_sub_epi8(_mm256_setzero_si256(), codes);
+        __m256i sums = _mm256_maddubs_epi16(_mm256_max_epi8(codes, _mm256_setzero_si256()),
+                                            _mm256_set1_epi8(1));
+        sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, _MM_SHUFFLE(2, 3, 0, 1)));
+        peaks[0] = _mm256_max_epi16(peaks[0], sums);
+        sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, _MM_SHUFFLE(1, 0, 3, 2)));
+        peaks[1] = _mm256_max_epi16(peaks[1], sums);
+        sums = _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1));
+        peaks[2] = _mm256_max_epi16(peaks[2], sums);
+    }
+    for (int i = 0; i < 3; i++) {
+        __m128i eight =
+            _mm_max_epi16(_mm256_castsi256_si128(peaks[i]), _mm256_extracti128_si256(peaks[i], 1));
+        block->peaks[i] = (int16_t)~_mm_cvtsi128_si32(_mm_minpos_epu16(~eight));
+    }
+}
+
 static void quantize_super(const float *x, int64_t steps, struct mk_q8_super *out) {
     if (steps < MK_SUPER_STEPS) *out = (struct mk_q8_super){0};
     float largest = largest_magnitude(x, steps);
@@ -55,6 +76,7 @@ static void quantize_super(const float *x, int64_t steps, struct mk_q8_super *ou
         out->sums_by_16[2 * i + 1] = (int16_t)sums[1];
         out->sums_by_32[i] = (int16_t)(sums[0] + sums[1]);
     }
+    find_peaks(out);
     out->scale = largest / INT8_MAX;
 }
 

@@ -5,6 +5,7 @@
 #include "kernels/x86/integer_avx2.h"
 
 struct scales {
+    int largest; /* of the values */
     __m256 d[2], m[2];
     __m256i groups[MK_SUPER / 16][2];   /* a row's scale in both halves of its lane */
     __m256i minimums[MK_SUPER / 32][2]; /* those of two groups, side by side */
@@ -69,6 +70,7 @@ MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layo
 #define LOAD(scaling, steps)                                                                       \
     cursor->record = load_block(scaling, layout->zero, cursor->record, coding.span,                \
                                 (steps)*MK_STEP / coding.span, scales)
+    scales->largest = layout->largest;
     if (steps < MK_SUPER_STEPS) LOAD(layout->scaling, steps);
     else if (layout->scaling == MK_SCALE_SUB_I8) LOAD(MK_SCALE_SUB_I8, MK_SUPER_STEPS);
     else if (layout->scaling == MK_SCALE_SUB_U8) LOAD(MK_SCALE_SUB_U8, MK_SUPER_STEPS);
@@ -125,9 +127,9 @@ MK_INLINE void finish_token(struct mk_coding coding, const struct scales *scales
     _mm256_store_ps(sums + 8, dots[1]);
 }
 
-MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
-                             const struct scales *scales, const void *const *rows,
-                             mk_panel_sums *sums) {
+MK_INLINE void multiply_block(struct tile tile, const struct block *block,
+                              const struct scales *scales, const void *const *rows,
+                              mk_panel_sums *sums) {
     const struct mk_q8_super *tokens[TILE_TOKENS];
     __m256i totals[TILE_TOKENS][2];
     MK_UNROLL
@@ -148,6 +150,24 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++)
         finish_token(tile.coding, scales, tokens[t], totals[t], sums[t]);
+}
+
+/* A coding's chain is safe for any activations. For most, one twice as long is safe too, and needs
+ * half the widening. */
+MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
+                             const struct scales *scales, const void *const *rows,
+                             mk_panel_sums *sums) {
+    struct tile longer = tile;
+    longer.coding.chain *= 2;
+    bool safe =
+        tile.unpacked && tile.coding.chain && longer.coding.chain * MK_QUAD <= tile.coding.span;
+    for (int t = 0; safe && t < tile.tokens; t++) {
+        const struct mk_q8_super *token =
+            (const struct mk_q8_super *)rows[t] + block->first_step / MK_SUPER_STEPS;
+        safe = token->peaks[tile.coding.chain / 2] * scales->largest <= INT16_MAX;
+    }
+    if (safe) multiply_block(longer, block, scales, rows, sums);
+    else multiply_block(tile, block, scales, rows, sums);
 }
 
 MK_TWO_LEVEL_CODINGS(DEFINE_KERNEL)
