@@ -19,6 +19,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Contraction would let the compiler round one copy of a loop differently from another.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math
                     -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion)
+# Instrumented loops do not vectorise, which clang would report for each `omp simd`.
+add_compile_options($<$<C_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
 if(MOEKIT_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -33,18 +33,34 @@ struct mk_affine mk_group_affine(const struct mk_layout *layout, const uint8_t *
     return affine;
 }
 
+MK_INLINE void decode_as(enum mk_values values, const int8_t *table, int64_t bytes, float unit,
+                         struct mk_affine affine, const uint8_t *restrict codes, int64_t count,
+                         float *restrict weights) {
+    const struct mk_layout kind = {.values = values, .table = table};
+    for (int64_t i = 0; i < count; i++)
+        weights[i] =
+            unit * (affine.scale * (mk_code_value(&kind, codes + i * bytes) - affine.zero) +
+                    affine.minimum);
+}
+
 void mk_decode_row(const struct mk_layout *layout, const struct mk_row *row, const int32_t *groups,
                    int64_t columns, float *weights) {
-    const struct mk_layout copy = *layout; /* which the stores below cannot alias */
     int64_t run = groups ? 1 : layout->group;
     for (int64_t first = 0; first < columns; first += run) {
         int64_t group = groups ? groups[first] : first / run;
         struct mk_affine affine = mk_group_affine(
             layout, row->scales + group * mk_scale_bytes(layout->scaling),
             row->offsets + group * mk_offset_bytes(layout), row->supers + first / MK_SUPER * 2);
-        for (int64_t i = first; i < mk_min(first + run, columns); i++) {
-            float value = mk_code_value(&copy, row->codes + i * mk_code_bytes(&copy));
-            weights[i] = copy.unit * (affine.scale * (value - affine.zero) + affine.minimum);
+        /* A loop for each kind of value, since quantising at load spends its time here. */
+#define DECODE(values, bytes)                                                                      \
+    decode_as(values, layout->table, bytes, layout->unit, affine, row->codes + first * (bytes),    \
+              mk_min(run, columns - first), weights + first)
+        switch (layout->values) {
+        case MK_FLOAT32: DECODE(MK_FLOAT32, 4); break;
+        case MK_FLOAT16: DECODE(MK_FLOAT16, 2); break;
+        case MK_BFLOAT16: DECODE(MK_BFLOAT16, 2); break;
+        case MK_FLOAT8: DECODE(MK_FLOAT8, 1); break;
+        default: DECODE(MK_SIGNED, 1);
         }
     }
 }

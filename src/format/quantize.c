@@ -3,7 +3,7 @@
 #include "format/format.h"
 #include <float.h>
 
-enum { GROUP = 32, GROUPS = MK_SUPER / GROUP, LANES = 8 };
+enum { GROUP = 32, GROUPS = MK_SUPER / GROUP };
 
 /* 8.5 bits a weight. bf16 scales cannot underflow as halves would. */
 static const struct mk_layout int8_layout = {
@@ -20,27 +20,21 @@ const struct mk_layout *mk_quantized_layout(const struct mk_layout *stored, moek
     return mk_is_integer(stored) && stored->bits <= layout->bits ? NULL : layout;
 }
 
-/* The loops below keep LANES partial results, which lets the compiler use vectors. */
 struct interval {
     float least, most; /* zero lies between them; both are NaN if a weight is not finite */
 };
 
 static struct interval interval_of(const float *w) {
-    float least[LANES] = {0};
-    float most[LANES] = {0};
-    float poison[LANES] = {0};
-    for (int i = 0; i < GROUP; i += LANES)
-        for (int j = 0; j < LANES; j++) {
-            least[j] = w[i + j] < least[j] ? w[i + j] : least[j];
-            most[j] = w[i + j] > most[j] ? w[i + j] : most[j];
-            poison[j] += w[i + j] * 0;
-        }
-    for (int j = 1; j < LANES; j++) {
-        least[0] = least[j] < least[0] ? least[j] : least[0];
-        most[0] = most[j] > most[0] ? most[j] : most[0];
-        poison[0] += poison[j];
+    float least = 0;
+    float most = 0;
+    float poison = 0;
+#pragma omp simd reduction(min : least) reduction(max : most) reduction(+ : poison)
+    for (int i = 0; i < GROUP; i++) {
+        least = w[i] < least ? w[i] : least;
+        most = w[i] > most ? w[i] : most;
+        poison += w[i] * 0;
     }
-    return (struct interval){least[0] + poison[0], most[0] + poison[0]};
+    return (struct interval){least + poison, most + poison};
 }
 
 struct grid {
@@ -75,20 +69,21 @@ static struct grid fit_int4(const float *w) {
     struct grid grid = {(range.most - range.least) / 15, range.least};
     int32_t codes[GROUP];
     round_to_grid(w, grid, 15, codes);
-    float sums[4][LANES] = {{0}};
-    for (int i = 0; i < GROUP; i += LANES)
-        for (int j = 0; j < LANES; j++) {
-            float code = (float)codes[i + j];
-            sums[0][j] += code;
-            sums[1][j] += code * code;
-            sums[2][j] += w[i + j];
-            sums[3][j] += code * w[i + j];
-        }
-    for (int sum = 0; sum < 4; sum++)
-        for (int j = 1; j < LANES; j++) sums[sum][0] += sums[sum][j];
-    float spread = GROUP * sums[1][0] - sums[0][0] * sums[0][0];
-    float scale = spread > 0 ? (GROUP * sums[3][0] - sums[0][0] * sums[2][0]) / spread : 0;
-    float minimum = (sums[2][0] - scale * sums[0][0]) / GROUP;
+    float sum = 0;
+    float code_sum = 0;
+    float squares = 0;
+    float products = 0;
+#pragma omp simd reduction(+ : sum, code_sum, squares, products)
+    for (int i = 0; i < GROUP; i++) {
+        float code = (float)codes[i];
+        sum += w[i];
+        code_sum += code;
+        squares += code * code;
+        products += code * w[i];
+    }
+    float spread = GROUP * squares - code_sum * code_sum;
+    float scale = spread > 0 ? (GROUP * products - code_sum * sum) / spread : 0;
+    float minimum = (sum - scale * code_sum) / GROUP;
     return scale > 0 && minimum <= 0 ? (struct grid){scale, minimum} : grid;
 }
 

@@ -47,6 +47,9 @@ static void pack_queries(const struct job *job) {
 }
 
 static void score_batch(const struct job *job, int64_t first, int64_t count, int thread) {
+    /* The kernel reads several keys at once, an order in which the CPU would not fetch ahead. */
+    for (int64_t i = 0; i < count * job->query.width; i += MK_CACHE_LINE / sizeof(float))
+        __builtin_prefetch(job->keys + first * job->query.width + i);
     const void *keys[MK_MAX_TOKENS];
     for (int64_t t = 0; t < count; t++) {
         keys[t] = job->keys + (first + t) * job->query.width;
@@ -60,7 +63,7 @@ static void score_batch(const struct job *job, int64_t first, int64_t count, int
         job->engine.kernels.floating(&job->queries, panel, keys, count, dots);
         const float *weights = job->head_weights + panel * MK_PANEL;
         for (int64_t t = 0; t < count; t++) {
-#pragma GCC unroll 4
+#pragma omp simd
             for (int i = 0; i < MK_PANEL; i++)
                 totals[t][i] += weights[i] * (dots[t][i] < 0 ? 0 : dots[t][i]);
         }

@@ -18,9 +18,9 @@ MK_INLINE int float_bits(enum mk_values kind) {
     return kind == MK_FLOAT8 ? 8 : 16;
 }
 
-/* One column of a step. FP8 comes out 256 times too small, and without its scale. */
+/* One column of a step. FP8 comes out 256 times too small, which its scales make up for. */
 MK_INLINE void widen_column(enum mk_values kind, const uint8_t *step, int64_t plane_stride,
-                            int64_t column, __m256 weights[2]) {
+                            const struct mk_terms *terms, int64_t column, __m256 weights[2]) {
     int bits = float_bits(kind);
     int64_t lane = mk_lane_columns(kind);
     const uint8_t *bytes = step + mk_wide_quad_offset(plane_stride, bits, column / MK_QUAD) +
@@ -37,7 +37,8 @@ MK_INLINE void widen_column(enum mk_values kind, const uint8_t *step, int64_t pl
         } else if (kind == MK_FLOAT16) {
             weights[half] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)bytes + half));
         } else {
-            weights[half] = mk_widen_halves(mk_e4m3_as_halves(bytes), (int)half);
+            weights[half] = mk_widen_halves(mk_e4m3_as_halves(bytes), (int)half) *
+                            terms[column / SPAN].scales[half];
         }
     }
 }
@@ -59,7 +60,9 @@ MK_INLINE void multiply_spans(struct tile tile, const struct block *block, int64
         int column = (first + i % spans) * SPAN + i / spans;
         __m256 weights[2];
         if (tile.widened) memcpy(weights, block->weights[step][column], sizeof weights);
-        else widen_column(tile.kind, codes, block->plane_stride, column, weights);
+        else
+            widen_column(tile.kind, codes, block->plane_stride, block->terms + 2 * step, column,
+                         weights);
         MK_PIN(weights[0]);
         MK_PIN(weights[1]);
         MK_UNROLL
@@ -77,10 +80,7 @@ MK_INLINE void multiply_spans(struct tile tile, const struct block *block, int64
         __m256 sum = _mm256_load_ps(place);
         MK_UNROLL
         for (int span = 0; span < spans; span++)
-            sum = tile.kind == MK_FLOAT8
-                      ? _mm256_fmadd_ps(partial[span][i / 2][i % 2],
-                                        block->terms[2 * step + first + span].scales[i % 2], sum)
-                      : _mm256_add_ps(partial[span][i / 2][i % 2], sum);
+            sum = _mm256_add_ps(partial[span][i / 2][i % 2], sum);
         _mm256_store_ps(place, sum);
     }
 }
@@ -103,23 +103,17 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block, const 
     }
 }
 
-MK_INLINE void multiply_tiles(enum mk_values kind, const struct block *block, const void *const *x,
-                              int64_t tokens, mk_panel_sums *sums) {
+static void multiply_widened(const struct block *block, const void *const *x, int64_t tokens,
+                             mk_panel_sums *sums) {
     for (int64_t t = 0, count = 0; t < tokens; t += count) {
         count = mk_ceil_div(tokens - t, mk_ceil_div(tokens - t, TILE_TOKENS)); /* even tiles */
-        if (count == 1) multiply_tile((struct tile){kind, true, 1}, block, x + t, sums + t);
-        if (count == 2) multiply_tile((struct tile){kind, true, 2}, block, x + t, sums + t);
-        if (count == 3) multiply_tile((struct tile){kind, true, 3}, block, x + t, sums + t);
-        if (count == 4) multiply_tile((struct tile){kind, true, 4}, block, x + t, sums + t);
-        if (count == 5) multiply_tile((struct tile){kind, true, 5}, block, x + t, sums + t);
-        if (count == 6) multiply_tile((struct tile){kind, true, 6}, block, x + t, sums + t);
+        if (count == 1) multiply_tile((struct tile){MK_FLOAT32, true, 1}, block, x + t, sums + t);
+        if (count == 2) multiply_tile((struct tile){MK_FLOAT32, true, 2}, block, x + t, sums + t);
+        if (count == 3) multiply_tile((struct tile){MK_FLOAT32, true, 3}, block, x + t, sums + t);
+        if (count == 4) multiply_tile((struct tile){MK_FLOAT32, true, 4}, block, x + t, sums + t);
+        if (count == 5) multiply_tile((struct tile){MK_FLOAT32, true, 5}, block, x + t, sums + t);
+        if (count == 6) multiply_tile((struct tile){MK_FLOAT32, true, 6}, block, x + t, sums + t);
     }
-}
-
-static void multiply_widened(bool fp8, const struct block *block, const void *const *x,
-                             int64_t tokens, mk_panel_sums *sums) {
-    if (fp8) multiply_tiles(MK_FLOAT8, block, x, tokens, sums);
-    else multiply_tiles(MK_FLOAT32, block, x, tokens, sums);
 }
 
 MK_INLINE void multiply_floats(enum mk_values kind, struct block *block, const void *const *x,
@@ -130,14 +124,16 @@ MK_INLINE void multiply_floats(enum mk_values kind, struct block *block, const v
     if (tokens == 4) multiply_tile((struct tile){kind, false, 4}, block, x, sums);
     if (tokens <= DIRECT_TOKENS) return;
     const uint8_t *codes = block->codes;
+    const struct mk_terms *terms = block->terms;
     int64_t plane_stride = block->plane_stride;
     for (int64_t step = 0; step < block->steps; step++, codes += mk_step_bytes(float_bits(kind))) {
         mk_prefetch_step(codes, plane_stride, float_bits(kind));
         MK_UNROLL
         for (int column = 0; column < MK_STEP; column++)
-            widen_column(kind, codes, plane_stride, column, block->weights[step][column]);
+            widen_column(kind, codes, plane_stride, terms + 2 * step, column,
+                         block->weights[step][column]);
     }
-    multiply_widened(kind == MK_FLOAT8, block, x, tokens, sums);
+    multiply_widened(block, x, tokens, sums);
 }
 
 MK_INLINE void widen_integers(int bits, const int8_t *table, struct block *block) {
@@ -179,7 +175,7 @@ static void multiply_block(const struct mk_layout *layout, struct block *block,
     case 6: widen_integers(6, NULL, block); break;
     default: widen_integers(8, NULL, block);
     }
-    multiply_widened(false, block, x, tokens, sums);
+    multiply_widened(block, x, tokens, sums);
 }
 
 void mk_panel_floating_avx2(const struct mk_packed *w, int64_t panel, const void *const *x,
