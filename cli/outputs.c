@@ -12,7 +12,8 @@
 /* A file is written beside its place and renamed into it. A device or a pipe is written directly.
  */
 struct target {
-    bool direct;
+    bool direct, standard_output;
+    mode_t mode;              /* of the file that it replaces, or 0 */
     char path[2 * PATH_MAX];  /* with links followed */
     char draft[2 * PATH_MAX]; /* empty unless it exists */
 };
@@ -27,7 +28,11 @@ static moekit_status locate(const char *path, struct target *target, moekit_erro
     if (stat(path, &facts) == 0) {
         errno = EISDIR;
         if (S_ISDIR(facts.st_mode) || access(path, W_OK) != 0) return fail_writing(path, error);
-        target->direct = !S_ISREG(facts.st_mode);
+        struct stat ours;
+        target->standard_output = fstat(STDOUT_FILENO, &ours) == 0 && ours.st_dev == facts.st_dev &&
+                                  ours.st_ino == facts.st_ino;
+        target->direct = target->standard_output || !S_ISREG(facts.st_mode);
+        target->mode = facts.st_mode & 0777;
         return target->direct || realpath(path, target->path) ? MOEKIT_OK
                                                               : fail_writing(path, error);
     }
@@ -73,18 +78,21 @@ static void end_by_signal(int number) {
     raise(number);
 }
 
-static FILE *open_draft(struct target *target) {
+static FILE *open_target(const char *path, struct target *target) {
+    if (target->standard_output) return fdopen(dup(STDOUT_FILENO), "wb");
+    if (target->direct) return fopen(path, "wb");
     int folder_length = (int)(strrchr(target->path, '/') - target->path);
     snprintf(target->draft, sizeof target->draft, "%.*s/.moekit-%d-%d", folder_length, target->path,
              (int)getpid(), (int)(target - targets));
     FILE *file = fopen(target->draft, "wbx");
     if (!file) target->draft[0] = '\0';
+    else if (target->mode) fchmod(fileno(file), target->mode);
     return file;
 }
 
 static moekit_status write_array(const struct output *output, struct target *target,
                                  moekit_error *error) {
-    FILE *file = target->direct ? fopen(output->path, "wb") : open_draft(target);
+    FILE *file = open_target(output->path, target);
     if (!file) return fail_writing(output->path, error);
     char header[MK_NPY_HEADER_BYTES];
     size_t length = mk_npy_header(&output->array, header);

@@ -4,6 +4,7 @@
 #include "progress.h"
 #include <moekit/residual.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { CHUNK_TOKENS = 2048 };
 enum { OUTPUT_Y, OUTPUT_IDS, OUTPUT_WEIGHTS };
@@ -65,9 +66,14 @@ static moekit_status run_job(struct run *run, const struct arguments *arguments,
                                            .shape = {job->tokens, job->info.slots}};
         MK_TRY(allocate_array(&outputs[i].array, error));
     }
-    for (int64_t done = 0; done < job->tokens; done += CHUNK_TOKENS) {
+    /* On a terminal, chunks grow only while they are quick. Their size changes no bit. */
+    int64_t chunk = isatty(STDERR_FILENO) ? 1 : CHUNK_TOKENS;
+    for (int64_t done = 0; done < job->tokens;) {
         progress_show("tokens", done, job->tokens);
-        MK_TRY(run_chunk(run, done, mk_min(CHUNK_TOKENS, job->tokens - done), error));
+        double start = seconds_now();
+        MK_TRY(run_chunk(run, done, mk_min(chunk, job->tokens - done), error));
+        done += chunk;
+        if (seconds_now() - start < 2) chunk = mk_min(2 * chunk, CHUNK_TOKENS);
     }
     progress_clear();
     return write_outputs(outputs, error);

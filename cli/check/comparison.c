@@ -95,7 +95,7 @@ static moekit_status route_nudged(struct comparison *c, int64_t t, const int32_t
                                   moekit_error *error) {
     int64_t experts = c->job.info.experts;
     const float *logits = c->logits + t * experts;
-    float nudge = 0;
+    float nudge = 1e-4F; /* enough to break an exact tie among zeros */
     for (int64_t e = 0; e < experts; e++) nudge = fmaxf(nudge, fabsf(logits[e]) * logit_slack);
     for (int32_t e = 0; e < experts; e++)
         c->scores[e] = logits[e] + (has_expert(listed, count, e) ? direction : -direction) * nudge;

@@ -1,7 +1,8 @@
 /* Errors, options and the workspace: what every other part of moekit shares.
  *
  * Structs that begin with `size` may grow in later releases. Start from their moekit_default_*()
- * call, which fills in the size that your program was compiled with. */
+ * call, which fills in the size that your program was compiled with. A field called `padding` is
+ * never used: it makes sure that a new field changes the size. */
 #ifndef MOEKIT_BASE_H
 #define MOEKIT_BASE_H
 
@@ -46,7 +47,7 @@ typedef struct moekit_error {
 #define MOEKIT_MAX_THREADS 1024
 
 typedef enum moekit_precision {
-    MOEKIT_PRECISION_FAST = 0,      /* int8 activations, in blocks of 32, against integer weights */
+    MOEKIT_PRECISION_FAST = 0,      /* int8 activations, in blocks, against integer weights */
     MOEKIT_PRECISION_F32 = 1,       /* f32 activations on vector kernels */
     MOEKIT_PRECISION_BF16 = 2,      /* f32 sums with DeepSeek's bf16 rounding points */
     MOEKIT_PRECISION_REFERENCE = 3, /* scalar loops in double: slow, and the definition */
@@ -61,8 +62,8 @@ typedef enum moekit_quantize {
 typedef struct moekit_options {
     size_t size;
     moekit_precision precision;
-    moekit_quantize quantize; /* narrows experts' wider weights as they load; never a router */
-    int64_t threads;          /* 0: one for each CPU that the process may use */
+    moekit_quantize quantize; /* for experts' floats and wider integers, as they load */
+    int64_t threads;          /* 0: OpenMP's default, normally one for each CPU */
     const char *isa;          /* a name from moekit_isa_name(), or NULL for the fastest */
 } moekit_options;
 
@@ -76,7 +77,8 @@ MOEKIT_API const char *moekit_version(void);
 MOEKIT_API const char *moekit_isa_name(int64_t index);
 
 /* Scratch memory for one call at a time. One workspace serves any number of layers. It grows to a
- * bound that does not depend on the number of tokens, and calls then allocate nothing. */
+ * bound that does not depend on the number of tokens, and calls then allocate nothing, but to load
+ * an expert or in reference precision. */
 typedef struct moekit_workspace moekit_workspace;
 
 MOEKIT_API moekit_status moekit_workspace_create(moekit_workspace **workspace, moekit_error *error);

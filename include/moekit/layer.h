@@ -59,6 +59,7 @@ typedef struct moekit_layer_spec {
         *shared_router;        /* [1, hidden] or NULL: its sigmoid weighs the shared expert */
     float limit, shared_limit; /* 0: none */
     moekit_activation activation;
+    int32_t padding;
 } moekit_layer_spec;
 
 static inline moekit_layer_spec moekit_default_layer_spec(void) {

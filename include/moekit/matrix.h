@@ -82,10 +82,13 @@ typedef struct moekit_matrix {
      * neighbouring rows sharing a word, and weight = (code - zero point) * scale. */
     moekit_grid offsets;
 
-    moekit_grid column_groups; /* I32 [1, columns]: each column's group, where they are scattered */
-    moekit_grid factor;        /* one float that multiplies every weight */
-    moekit_grid divisor;       /* one float that divides every weight */
-    moekit_grid bias;          /* floats [1, rows], added to the product */
+    /* I32 [1, columns]: each column's group, where groups are scattered. None may have more than
+     * group_columns. */
+    moekit_grid column_groups;
+
+    moekit_grid factor;  /* one float that multiplies every weight */
+    moekit_grid divisor; /* one float that divides every weight */
+    moekit_grid bias;    /* floats [1, rows], added to the product */
 } moekit_matrix;
 
 static inline moekit_matrix moekit_default_matrix(void) { MOEKIT_RETURN_DEFAULTS(moekit_matrix); }

@@ -34,6 +34,7 @@ typedef struct moekit_residual_spec {
     bool needs_pre; /* DeepSeek-V4.1: `pre` comes from the sublayer before */
 
     bool norm_less_one; /* `norm` holds its weights less one */
+    int16_t padding;
 } moekit_residual_spec;
 
 static inline moekit_residual_spec moekit_default_residual_spec(void) {
@@ -48,6 +49,7 @@ typedef struct moekit_residual_info {
     int64_t gates;
     moekit_residual_kind kind;
     bool needs_pre;
+    bool padding[3];
 } moekit_residual_info;
 
 static inline moekit_residual_info moekit_default_residual_info(void) {
@@ -71,7 +73,8 @@ MOEKIT_API void moekit_residual_describe(const moekit_residual *residual,
                                          moekit_residual_info *info);
 MOEKIT_API void moekit_residual_free(moekit_residual *residual);
 
-/* Read, layer and write: streams [tokens, H * D] are updated in place. */
+/* Read, layer and write: streams [tokens, H * D] are updated in place. After a failure, some tokens
+ * may be updated and the rest not. */
 MOEKIT_API moekit_status moekit_residual_forward(const moekit_residual *residual,
                                                  const moekit_layer *layer,
                                                  moekit_workspace *workspace, float *streams,

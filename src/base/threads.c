@@ -1,6 +1,7 @@
 #include "base/threads.h"
 
 #include "base/numbers.h"
+#include <fenv.h>
 #include <omp.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -11,19 +12,40 @@ enum { RANGES_PER_SHARE = 2 };
 
 int mk_default_threads(void) { return (int)mk_min(omp_get_max_threads(), MOEKIT_MAX_THREADS); }
 
+/* A forked child has none of its parent's workers, and GCC's OpenMP would wait for them forever. */
+static bool forked;
+
+static void note_fork(void) { forked = true; }
+static void watch_forks(void) { pthread_atfork(NULL, NULL, note_fork); }
+
+static void take_ranges(_Atomic int64_t *next, int threads, int64_t units, mk_task *task,
+                        const void *context) {
+    for (int64_t begin = 0; begin < units;) {
+        int64_t end = begin + mk_max(1, (units - begin) / RANGES_PER_SHARE / threads);
+        if (!atomic_compare_exchange_weak(next, &begin, end)) continue;
+        task(context, (struct mk_range){begin, end, omp_get_thread_num()});
+        begin = end;
+    }
+}
+
 void mk_parallel(int threads, int64_t units, mk_task *task, const void *context) {
     if (units <= 0) return;
-    if (threads == 1 || units == 1) {
+    if (threads == 1 || units == 1 || forked) {
         task(context, (struct mk_range){0, units, 0});
         return;
     }
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
     _Atomic int64_t next = 0;
+    fenv_t callers; /* if the caller flushes denormals to zero, every worker must */
+    fegetenv(&callers);
 #pragma omp parallel num_threads(threads)
-    for (int64_t begin = 0; begin < units;) {
-        int64_t end = begin + mk_max(1, (units - begin) / RANGES_PER_SHARE / threads);
-        if (!atomic_compare_exchange_weak(&next, &begin, end)) continue;
-        task(context, (struct mk_range){begin, end, omp_get_thread_num()});
-        begin = end;
+    {
+        fenv_t own;
+        fegetenv(&own);
+        fesetenv(&callers);
+        take_ranges(&next, threads, units, task, context);
+        fesetenv(&own);
     }
 }
 

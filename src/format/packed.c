@@ -51,26 +51,14 @@ void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *req
     if (reordered) packed->column_order = MK_TAKE(arena, int32_t, packed->steps * MK_STEP);
 }
 
-moekit_status mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
-                                   int64_t group, moekit_error *error) {
+void mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
+                          const int32_t *places, int64_t group) {
     for (int64_t i = 0; i < packed->steps * MK_STEP; i++) packed->column_order[i] = -1;
     for (int32_t column = 0; column < packed->columns; column++) {
         int64_t index = groups ? groups[column] : column / group;
-        int32_t *members = packed->column_order + index * packed->layout.group;
-        /* A group fills from its start, so bisection finds its first free place. */
-        int64_t low = 0;
-        for (int64_t high = group; low < high;) {
-            int64_t middle = (low + high) / 2;
-            if (members[middle] < 0) high = middle;
-            else low = middle + 1;
-        }
-        if (low == group)
-            return mk_fail(error, MOEKIT_ERR_FORMAT,
-                           "group %" PRId64 " has more than the group size of %" PRId64 " columns",
-                           index, group);
-        members[low] = column;
+        int64_t place = groups ? places[column] : column % group;
+        packed->column_order[index * packed->layout.group + place] = column;
     }
-    return MOEKIT_OK;
 }
 
 MK_INLINE void pack_narrow(const struct mk_packed *w, uint8_t *lane, const uint8_t *codes,

@@ -173,9 +173,10 @@ struct mk_pack_request {
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
                      struct mk_arena *arena);
 
-/* Fills the column order from each column's group, or for runs of `group` if `groups` is NULL. */
-moekit_status mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
-                                   int64_t group, moekit_error *error);
+/* Fills the column order from each column's group and place in it, or for runs of `group` columns
+ * if `groups` is NULL. */
+void mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
+                          const int32_t *places, int64_t group);
 
 /* `row` must be zero past the matrix's last column. `spare` has room for a packed row's codes. */
 void mk_pack_row(const struct mk_packed *packed, int64_t index, const struct mk_row *row,

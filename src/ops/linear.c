@@ -9,18 +9,28 @@ struct moekit_linear {
     struct mk_store store;
 };
 
+static moekit_status check_finite_part(moekit_matrix *matrix, enum mk_part part, const char *name,
+                                       moekit_error *error) {
+    const moekit_grid *grid = mk_matrix_part(matrix, part);
+    if (!grid->data) return MOEKIT_OK;
+    struct mk_shape shape = mk_part_shape(matrix, part);
+    for (int64_t i = 0; i < shape.rows; i++)
+        for (int64_t j = 0; j < shape.columns; j++) {
+            float value = mk_load_scale(mk_scaling_of(grid->format), mk_grid_at(grid, i, j));
+            if (!isfinite(value) || (part == MK_DIVISOR && value == 0))
+                return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s [%" PRId64 ", %" PRId64 "] is %g",
+                               name, i, j, value);
+        }
+    return MOEKIT_OK;
+}
+
 static moekit_status read_matrix(struct mk_source *source, const moekit_matrix *given,
                                  moekit_error *error) {
     MK_TRY(mk_source_from_matrix(source, given, error));
-    const moekit_grid *scales = &source->matrix.scales;
-    if (!scales->data) return MOEKIT_OK;
-    struct mk_shape shape = mk_part_shape(&source->matrix, MK_SCALES);
-    for (int64_t i = 0; i < shape.rows; i++)
-        for (int64_t j = 0; j < shape.columns; j++)
-            if (!isfinite(mk_load_scale(mk_scaling_of(scales->format), mk_grid_at(scales, i, j))))
-                return mk_fail(error, MOEKIT_ERR_ARGUMENT,
-                               "scale [%" PRId64 ", %" PRId64 "] is not finite", i, j);
-    return MOEKIT_OK;
+    MK_TRY(check_finite_part(&source->matrix, MK_SCALES, "scale", error));
+    MK_TRY(check_finite_part(&source->matrix, MK_OFFSETS, "offset", error));
+    MK_TRY(check_finite_part(&source->matrix, MK_FACTOR, "factor", error));
+    return check_finite_part(&source->matrix, MK_DIVISOR, "divisor", error);
 }
 
 moekit_status moekit_dequantize(const moekit_matrix *matrix, float *out, int64_t count,

@@ -47,8 +47,12 @@ static void carve(struct mk_reader *reader, struct mk_arena *arena) {
         reader->row = mk_row_take(arena, &reader->layout, matrix->columns);
         reader->decoded = MK_TAKE(arena, float, mk_round_up(matrix->columns, MK_SUPER));
     }
-    if (mk_has_part(parts, MK_COLUMN_GROUPS))
+    if (mk_has_part(parts, MK_COLUMN_GROUPS)) {
         reader->stored_groups = MK_TAKE(arena, int32_t, matrix->columns);
+        reader->places = MK_TAKE(arena, int32_t, matrix->columns);
+        reader->group_sizes =
+            MK_TAKE(arena, int32_t, mk_ceil_div(matrix->columns, matrix->group_columns));
+    }
     if (mk_has_part(parts, MK_BIAS)) reader->bias = MK_TAKE(arena, float, matrix->rows);
 }
 
@@ -67,6 +71,11 @@ static moekit_status read_groups(struct mk_reader *reader, moekit_error *error) 
                            "column %" PRId64 " is in group %d, but there are %" PRId64 " groups", i,
                            group, count);
         reader->stored_groups[i] = group;
+        reader->places[i] = reader->group_sizes[group]++;
+        if (reader->places[i] == matrix->group_columns)
+            return mk_fail(error, MOEKIT_ERR_FORMAT,
+                           "group %d has more than the group size of %" PRId64 " columns", group,
+                           matrix->group_columns);
         runs &= group == i / matrix->group_columns;
     }
     if (runs) reader->stored_groups = NULL;

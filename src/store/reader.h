@@ -8,6 +8,7 @@ struct mk_reader {
     struct mk_layout layout; /* of `row`: as stored, or as quantised */
     struct mk_row row;       /* the row last read; zero past its end */
     int32_t *groups;         /* each column's group in `row`, or NULL if groups are runs */
+    int32_t *places;         /* with `groups`: how many of its group come before each column */
     float factor;            /* of every weight, on top of the layout's unit */
     float *bias;             /* [rows] or NULL */
 
@@ -15,7 +16,7 @@ struct mk_reader {
     moekit_matrix matrix; /* with every part but the weights in memory */
     struct mk_layout stored_layout;
     struct mk_row stored_row;
-    int32_t *stored_groups;
+    int32_t *stored_groups, *group_sizes;
     bool quantizing;
     float *decoded;
     uint8_t *window; /* holds rows window_begin to window_end of the weights' grid */

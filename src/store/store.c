@@ -29,7 +29,7 @@ moekit_status mk_store_reserve(struct mk_store *store, moekit_error *error) {
 static moekit_status pack_rows(const struct mk_packed *packed, struct mk_reader *reader,
                                uint8_t *spare, moekit_error *error) {
     if (packed->column_order)
-        MK_TRY(mk_pack_column_order(packed, reader->groups, reader->layout.group, error));
+        mk_pack_column_order(packed, reader->groups, reader->places, reader->layout.group);
     if (packed->bias) memcpy(packed->bias, reader->bias, packed->rows * sizeof(float));
     /* The rows that pad the last panel keep the slot's zeros. */
     for (int64_t row = 0; row < packed->rows; row++) {

@@ -80,7 +80,7 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
                           TAKE(float, TOKENS *columns)};
     OK(mk_pages_carve(&s->pages, place, s, &failure));
     if (s->packed.reordered)
-        OK(mk_pack_column_order(&s->packed, reader.groups, reader.layout.group, &failure));
+        mk_pack_column_order(&s->packed, reader.groups, reader.places, reader.layout.group);
     uint8_t *spare = take(s->packed.steps * MK_STEP);
     for (int64_t row = 0; row < ROWS; row++) {
         OK(mk_reader_split(&reader, row, &failure));

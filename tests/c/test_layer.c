@@ -1,6 +1,9 @@
 /* Whole layers: against the reference, and the promise of the same bits. */
 #include "support.h"
+#include <fenv.h>
 #include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 static const struct preset odd = {.hidden = 70,
                                   .width = 37,
@@ -112,6 +115,37 @@ static void the_thread_count_changes_no_bit(void **state) {
     }
 }
 
+static void workers_follow_the_callers_floating_point_mode(void **state) {
+    const moekit_layer_spec *spec = &weights_of(&odd, "F32")->spec;
+    const moekit_layer *alone = layer_of(spec, options_with(MOEKIT_PRECISION_F32, 1, NULL));
+    const moekit_layer *shared = layer_of(spec, options_with(MOEKIT_PRECISION_F32, 4, NULL));
+    float *x = random_floats(2000 * odd.hidden, 1);
+    float *nearest = forward(shared, x, 2000);
+    fesetround(FE_UPWARD);
+    float *want = forward(alone, x, 2000);
+    float *got = forward(shared, x, 2000);
+    fesetround(FE_TONEAREST);
+    assert_memory_not_equal(want, nearest, 2000 * odd.hidden * sizeof(float));
+    assert_memory_equal(got, want, 2000 * odd.hidden * sizeof(float));
+}
+
+static void a_forked_child_can_go_on(void **state) {
+    const moekit_layer *layer =
+        layer_of(&weights_of(&odd, "F32")->spec, options_with(MOEKIT_PRECISION_FAST, 2, NULL));
+    float *x = random_floats(9 * odd.hidden, 1);
+    float *want = forward(layer, x, 9);
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(60);
+        bool same = moekit_forward(layer, workspace, x, NULL, 9, x, NULL) == MOEKIT_OK;
+        for (int64_t i = 0; i < 9 * odd.hidden; i++) same &= x[i] == want[i];
+        _exit(!same);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
 static void the_output_may_replace_the_input(void **state) {
     for (moekit_precision precision = 0; precision <= MOEKIT_PRECISION_REFERENCE; precision++) {
         const moekit_layer *layer =
@@ -196,6 +230,8 @@ int main(void) {
         TEST(every_activation_matches_the_reference),
         TEST(a_token_does_not_depend_on_the_others),
         TEST(the_thread_count_changes_no_bit),
+        TEST(workers_follow_the_callers_floating_point_mode),
+        TEST(a_forked_child_can_go_on),
         TEST(the_output_may_replace_the_input),
         TEST(a_token_that_is_not_finite_stays_so_and_alone),
         TEST(threads_may_share_a_layer_that_is_still_loading),

@@ -128,6 +128,8 @@ static void a_single_matrix_dequantises_and_multiplies(void **state) {
     float *y = apply(&matrix, options_with(MOEKIT_PRECISION_F32, 2, NULL), (float[]){1, 2, 3}, 1);
     check_rows("product", y, (float[]){-43.5F, 17}, 1, 2, 1e-6);
     REFUSED(moekit_dequantize(&matrix, weights, 5, &failure), "count");
+    matrix.divisor.data = (float[]){0};
+    REFUSED(moekit_dequantize(&matrix, weights, 6, &failure), "divisor [0, 0] is 0");
     scales[3] = INFINITY;
     REFUSED(moekit_dequantize(&matrix, weights, 6, &failure), "scale [1, 1]");
 }

@@ -134,6 +134,14 @@ def test_near_ties_are_told_from_real_differences(moekit):
     assert f"different: theirs {ids[other, 1]}, ours" in checker.run(y, ids).stdout
 
 
+def test_a_padding_token_may_go_to_any_experts(moekit):
+    checker = Checker(moekit, Model(FAMILIES["mixtral"]))
+    checker.x[0], checker.y[0], checker.ids[0] = 0, 0, [6, 7]
+    np.save(moekit.input, checker.x)
+    report = checker.report(checker.y, checker.ids)
+    assert (report["agree"], report["near_ties"]) == (True, 1)
+
+
 def test_arrays_that_do_not_fit_are_refused(moekit):
     checker = Checker(moekit, Model(FAMILIES["mixtral"]))
     for y, ids, phrase in [

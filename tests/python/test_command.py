@@ -108,12 +108,30 @@ def test_output_follows_a_link_and_may_be_a_pipe(moekit, path):
     wanted = moekit.result(path, "fast")
     link, command = moekit.folder / "link.npy", ["run", path, *RUN[2:5], moekit.input, "--output"]
     moekit.output.write_text("old")
+    moekit.output.chmod(0o600)
     link.symlink_to(moekit.output)
     assert moekit(*command, link).returncode == 0
     assert link.is_symlink()
+    assert moekit.output.stat().st_mode & 0o777 == 0o600
     assert np.array_equal(np.load(moekit.output), wanted)
     piped = subprocess.run([*moekit.program, *command, "/dev/stdout"], capture_output=True)
     assert piped.stdout == moekit.output.read_bytes()
+    log = moekit.folder / "log"
+    log.write_bytes(b"before")
+    with log.open("ab") as file:
+        subprocess.run([*moekit.program, *command, "/dev/stdout"], stdout=file, check=True)
+    assert log.read_bytes() == b"before" + piped.stdout
+
+
+def test_a_terminal_changes_no_bit(moekit, path):
+    wanted = moekit.result(path, "fast")
+    moekit.output.unlink()
+    ends = pty.openpty()
+    command = ["run", path, *RUN[2:5], moekit.input, "--output", moekit.output]
+    subprocess.run([*moekit.program, *command], stderr=ends[1], check=True)
+    for end in ends:
+        os.close(end)
+    assert np.array_equal(np.load(moekit.output), wanted)
 
 
 def test_bench_prints_a_line_for_each_count(moekit, path):
