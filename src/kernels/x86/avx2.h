@@ -11,7 +11,7 @@
 
 /* Instrumenting the unrolled loops would take minutes. */
 #ifdef MK_SANITIZED
-#define MK_UNROLL _Pragma("GCC unroll 1")
+#define MK_UNROLL
 #else
 #define MK_UNROLL _Pragma("GCC unroll 32")
 #endif
