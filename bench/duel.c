@@ -3,22 +3,21 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { ROUNDS = 7 };
 static const double turn_seconds = 0.15;
 
-moekit_status take_turns(const struct timed_call *calls, int count, struct standing *standings,
-                         moekit_error *error) {
-    double times[MOST_CONTENDERS][ROUNDS];
-    double ratios[MOST_CONTENDERS][ROUNDS];
+moekit_status take_turns(const struct timed_call *calls, int count, int rounds,
+                         struct standing *standings, moekit_error *error) {
+    double times[MOST_CONTENDERS][MOST_ROUNDS];
+    double ratios[MOST_CONTENDERS][MOST_ROUNDS];
     for (int i = 0; i < count; i++)
         MK_TRY(time_calls(&calls[i], 0, &times[i][0], error)); /* warms up */
-    for (int round = 0; round < ROUNDS; round++)
+    for (int round = 0; round < rounds; round++)
         for (int i = 0; i < count; i++) {
             MK_TRY(time_calls(&calls[i], turn_seconds, &times[i][round], error));
             ratios[i][round] = times[i][round] / times[0][round];
         }
     for (int i = 0; i < count; i++)
-        standings[i] = (struct standing){median(times[i], ROUNDS), median(ratios[i], ROUNDS)};
+        standings[i] = (struct standing){median(times[i], rounds), median(ratios[i], rounds)};
     return MOEKIT_OK;
 }
 

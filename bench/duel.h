@@ -5,15 +5,15 @@
 #include "bench/timing.h"
 #include "summary.h"
 
-enum { MOST_CONTENDERS = 8 };
+enum { MOST_CONTENDERS = 8, USUAL_ROUNDS = 7, MOST_ROUNDS = 25 };
 
 struct standing {
     double seconds; /* a call; the median of the rounds */
     double ratio;   /* the median, over the rounds, of this one's time over the first one's */
 };
 
-moekit_status take_turns(const struct timed_call *calls, int count, struct standing *standings,
-                         moekit_error *error);
+moekit_status take_turns(const struct timed_call *calls, int count, int rounds,
+                         struct standing *standings, moekit_error *error);
 
 /* To three digits. */
 struct short_text milliseconds(struct standing standing);

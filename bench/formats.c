@@ -87,7 +87,7 @@ static moekit_status play(const struct pairing *pairing, struct contender pair[2
     for (int i = 0; i < MK_COUNT(token_counts); i++) {
         struct standing standings[2];
         tokens = token_counts[i];
-        MK_TRY(take_turns(calls, 2, standings, error));
+        MK_TRY(take_turns(calls, 2, USUAL_ROUNDS, standings, error));
         printf(" %.2f |", standings[1].ratio);
     }
     putchar('\n');

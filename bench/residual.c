@@ -107,7 +107,7 @@ static moekit_status compare(const char *name, step *fused_step, step *separate_
     struct timed_call calls[] = {{fused, fresh_streams, fused_step},
                                  {stepwise, fresh_streams, separate_step}};
     struct standing standings[2];
-    MK_TRY(take_turns(calls, 2, standings, error));
+    MK_TRY(take_turns(calls, 2, MOST_ROUNDS, standings, error));
     printf("| %s | %s | %s | **%.2f** |\n", name, milliseconds(standings[1]).text,
            milliseconds(standings[0]).text, standings[1].ratio);
     return MOEKIT_OK;

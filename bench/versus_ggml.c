@@ -70,7 +70,7 @@ static moekit_status time_count(struct match *match, int64_t tokens, moekit_erro
         contenders[i] = (struct contender){match, i - 1, 0};
         calls[i] = (struct timed_call){&contenders[i], next_call, forward};
     }
-    MK_TRY(take_turns(calls, count, standings, error));
+    MK_TRY(take_turns(calls, count, USUAL_ROUNDS, standings, error));
     int best = 1;
     for (int i = 2; i < count; i++) best = standings[i].ratio < standings[best].ratio ? i : best;
     printf(" %s%s / %s = **%.2f** |", milliseconds(standings[best]).text, best > 1 ? "r" : "",

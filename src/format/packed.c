@@ -104,7 +104,7 @@ static void pack_codes(const struct mk_packed *w, int64_t index, const uint8_t *
     case MK_FLOAT32: pack_wide(w, panel, row, codes, 4, 4); break;
     case MK_BFLOAT16: pack_wide(w, panel, row, codes, 2, 4); break;
     case MK_FLOAT16: pack_wide(w, panel, row, codes, 2, 2); break;
-    case MK_FLOAT8: pack_wide(w, panel, row, codes, 1, 1); break;
+    case MK_FLOAT8: pack_wide(w, panel, row, codes, 1, 2); break;
     default: pack_wide(w, panel, row, codes, 1, MK_QUAD);
     }
 }

@@ -7,8 +7,8 @@
  * A step's bytes are dealt out over several planes, each running through all steps and panels,
  * because a core reads several streams from memory faster than one.
  *   - Codes of up to 6 bits: one 64-byte line a plane, whose bits mk_code_piece() deals out.
- *   - Bytes and floats: four planes of two quads. Floats go column by column, but bf16 in pairs of
- *     columns, which a shift and a mask turn into f32.
+ *   - Bytes and floats: four planes of two quads. Floats go column by column, but bf16 and FP8 in
+ * pairs of columns, which shifts and masks take apart.
  *
  * The scales are a stream of their own. For each panel and group: 16 scales, then 16 offsets. With
  * two levels, 16 d and 16 m precede the groups of each MK_SUPER columns. */
@@ -128,7 +128,9 @@ static inline uint32_t mk_move_bits(uint32_t word, int from, int width, int to) 
 }
 
 /* Columns of floats that lie together for each row. */
-static inline int mk_lane_columns(enum mk_values values) { return values == MK_BFLOAT16 ? 2 : 1; }
+static inline int mk_lane_columns(enum mk_values values) {
+    return values == MK_BFLOAT16 || values == MK_FLOAT8 ? 2 : 1;
+}
 
 static inline const uint8_t *mk_step_codes(const struct mk_packed *w, int64_t panel, int64_t step) {
     return w->codes + (panel * w->steps + step) * mk_step_bytes(w->layout.bits);

@@ -17,7 +17,7 @@ static void carve(void *object, struct mk_arena *arena) {
     stage->requests = MK_TAKE(arena, int64_t, requests);
     pass->sorted_tokens = MK_TAKE(arena, int32_t, requests);
     pass->sorted_weights = MK_TAKE(arena, float, requests);
-    pass->batches = MK_TAKE(arena, struct mk_batch, experts + 1 + requests / MK_MAX_TOKENS);
+    pass->batches = MK_TAKE(arena, struct mk_batch, mk_most_batches(pass));
     pass->scratch = stage->method->take_scratch(pass, arena);
 }
 

@@ -18,8 +18,10 @@ struct scratch {
     float *starts;         /* [tokens] */
     mk_panel_sums *totals; /* [panels, tokens] */
     int32_t *missing;
-    uint8_t *reorder_room; /* two operands' for each thread */
-    int64_t reorder_bytes;
+    struct mk_operand *downs;     /* by batch */
+    uint8_t *input_room;          /* to reorder columns: two operands' for each thread */
+    uint8_t *h_room;              /* the same for each request */
+    int64_t input_bytes, h_bytes; /* of one such row */
 };
 
 static int64_t down_unit_count(const struct mk_pass *pass) {
@@ -29,18 +31,20 @@ static int64_t down_unit_count(const struct mk_pass *pass) {
 static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
     const moekit_layer *layer = pass->layer;
     struct scratch *placed = MK_TAKE(arena, struct scratch, 1);
-    struct scratch s = {.reorder_bytes = mk_reorder_bytes(layer->input_needs)};
+    struct scratch s = {.input_bytes = mk_reorder_bytes(layer->input_needs, 1)};
     s.x = mk_rows_take(arena, layer->input_needs, pass->capacity, layer->info.hidden);
     for (int c = 0; c < MK_CLASSES; c++) {
         const struct mk_expert_class *class = &layer->classes[c];
         int64_t rows = pass->capacity * (c == MK_SHARED ? pass->shared : pass->slots);
         s.h[c] = mk_rows_take(arena, class->needs, rows, class->width);
-        s.reorder_bytes = mk_max(s.reorder_bytes, mk_reorder_bytes(class->needs));
+        s.h_bytes = mk_max(s.h_bytes, mk_reorder_bytes(class->needs, 1));
     }
     s.starts = MK_TAKE(arena, float, pass->capacity);
     s.totals = MK_TAKE(arena, mk_panel_sums, down_unit_count(pass) * pass->capacity);
     s.missing = MK_TAKE(arena, int32_t, layer->store.count);
-    s.reorder_room = mk_arena_take(arena, s.reorder_bytes * 2 * layer->engine.threads);
+    s.downs = MK_TAKE(arena, struct mk_operand, mk_most_batches(pass));
+    s.input_room = mk_arena_take(arena, s.input_bytes * MK_MAX_TOKENS * 2 * layer->engine.threads);
+    s.h_room = mk_arena_take(arena, s.h_bytes * pass->capacity * (pass->slots + 1));
     if (placed) *placed = s;
     return placed;
 }
@@ -121,7 +125,8 @@ static void gate_up_steps(const struct mk_pass *pass, const struct mk_batch *bat
     struct mk_operand operands[2];
     for (int p = first; p <= MOEKIT_UP; p++)
         mk_bind(&operands[p], engine, packed(pass, batch, p), &s->x, pass->sorted_tokens,
-                batch->first, batch->count, s->reorder_room + (2 * thread + p) * s->reorder_bytes);
+                batch->first, batch->count,
+                s->input_room + (2 * thread + p) * s->input_bytes * MK_MAX_TOKENS);
 
     /* Few tokens leave room to stay with one matrix for long, which keeps its streams running. */
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[2][STEP_PANELS * MK_MAX_TOKENS];
@@ -161,13 +166,17 @@ static void gate_up_units(const void *context, struct mk_range range) {
     }
 }
 
-static void finish_requests(const void *context, struct mk_range range) {
+static void bind_downs(const void *context, struct mk_range range) {
     const struct mk_pass *pass = context;
     const struct scratch *s = pass->scratch;
+    const struct mk_engine *engine = &pass->layer->engine;
     for (int64_t i = range.begin; i < range.end; i++) {
-        bool shared = i >= pass->routed_requests;
-        mk_rows_finish(&pass->layer->engine, &s->h[shared ? MK_SHARED : MK_ROUTED],
-                       shared ? i - pass->routed_requests : i);
+        const struct mk_batch *batch = &pass->batches[i];
+        const struct mk_rows *h = &s->h[mk_batch_class(pass, batch)];
+        int64_t first = first_h_row(pass, batch);
+        for (int64_t t = 0; t < batch->count; t++) mk_rows_finish(engine, h, first + t);
+        mk_bind(&s->downs[i], engine, packed(pass, batch, MOEKIT_DOWN), h, NULL, first,
+                batch->count, s->h_room + batch->first * s->h_bytes);
     }
 }
 
@@ -177,17 +186,14 @@ static void add_batch(const struct mk_pass *pass, const struct mk_batch *batch,
     const int32_t *tokens = pass->sorted_tokens + batch->first;
     const float *weights = pass->sorted_weights + batch->first;
     bool weighed = weighs_early(pass, batch);
-    struct mk_operand operand;
-    mk_bind(&operand, &pass->layer->engine, packed(pass, batch, MOEKIT_DOWN),
-            &s->h[mk_batch_class(pass, batch)], NULL, first_h_row(pass, batch), batch->count,
-            s->reorder_room + s->reorder_bytes * 2 * panels.thread);
+    const struct mk_operand *operand = &s->downs[batch - pass->batches];
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
         mk_panel_sums *totals = s->totals + panel * pass->tokens;
         for (int64_t t = 0; t < batch->count; t++) __builtin_prefetch(totals[tokens[t]]);
         if (panel + 1 == panels.end && batch + 1 < pass->batches + pass->batch_count)
             mk_prefetch_panel(packed(pass, batch + 1, MOEKIT_DOWN), panels.begin);
-        mk_multiply_panel(&operand, panel, sums);
+        mk_multiply_panel(operand, panel, sums);
         pass->layer->engine.kernels.accumulate(sums, weighed ? NULL : weights, tokens, batch->count,
                                                totals);
     }
@@ -228,9 +234,8 @@ static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
     mk_parallel(threads, pass->tokens, prepare_tokens, pass);
     mk_parallel(threads, gate_up_unit_count(pass), gate_up_units, pass);
     const struct scratch *s = pass->scratch;
-    if (s->h[MK_ROUTED].supers || s->h[MK_SHARED].supers)
-        mk_parallel(threads, pass->routed_requests + pass->shared * pass->tokens, finish_requests,
-                    pass);
+    bool worth_sharing = s->h[MK_ROUTED].supers || s->h[MK_SHARED].supers || s->h_bytes;
+    mk_parallel(worth_sharing ? threads : 1, pass->batch_count, bind_downs, pass);
     mk_parallel(threads, down_unit_count(pass), down_units, pass);
     return MOEKIT_OK;
 }

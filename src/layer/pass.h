@@ -30,6 +30,11 @@ struct mk_pass {
     void *scratch; /* carved by the method below, which alone knows its type */
 };
 
+static inline int64_t mk_most_batches(const struct mk_pass *pass) {
+    int64_t requests = pass->capacity * (pass->slots + 1);
+    return pass->layer->info.experts + 1 + requests / MK_MAX_TOKENS;
+}
+
 static inline int mk_batch_class(const struct mk_pass *pass, const struct mk_batch *batch) {
     return batch->expert == pass->layer->info.experts ? MK_SHARED : MK_ROUTED;
 }

@@ -18,7 +18,8 @@ struct product {
 static void carve(void *object, struct mk_arena *arena) {
     struct product *p = object;
     p->rows = mk_rows_take(arena, p->needs, p->tokens, p->w->columns);
-    p->reorder_room = mk_arena_take(arena, p->engine->threads * mk_reorder_bytes(p->needs));
+    p->reorder_room =
+        mk_arena_take(arena, p->engine->threads * mk_reorder_bytes(p->needs, MK_MAX_TOKENS));
 }
 
 static void write_tokens(const void *context, struct mk_range range) {
@@ -40,7 +41,7 @@ static void multiply_units(const void *context, struct mk_range range) {
         int64_t count = mk_batch_start(p->tokens, batch + 1) - first;
         if (unit == range.begin || panel == 0)
             mk_bind(&operand, p->engine, w, &p->rows, NULL, first, count,
-                    p->reorder_room + range.thread * mk_reorder_bytes(p->needs));
+                    p->reorder_room + range.thread * mk_reorder_bytes(p->needs, MK_MAX_TOKENS));
         mk_multiply_panel(&operand, panel, sums);
         int64_t rows = mk_min(MK_PANEL, w->rows - panel * MK_PANEL);
         for (int64_t t = 0; t < count; t++)

@@ -52,8 +52,8 @@ struct mk_operand {
 };
 
 /* The room that mk_bind() needs to reorder columns. */
-static inline int64_t mk_reorder_bytes(struct mk_needs needs) {
-    return needs.reordered_steps * MK_STEP * MK_MAX_TOKENS * (int64_t)sizeof(float);
+static inline int64_t mk_reorder_bytes(struct mk_needs needs, int64_t tokens) {
+    return needs.reordered_steps * MK_STEP * tokens * (int64_t)sizeof(float);
 }
 
 /* Takes rows indices[first + i], or first + i if `indices` is NULL, for i below `tokens`. */

@@ -62,7 +62,7 @@ static void carve_fused(void *object, struct mk_arena *arena) {
         mk_needs_add(&needs, &weights_of(f->read, part)->packed, residual->engine.precision);
     f->normed = mk_rows_take(arena, needs, f->read->tokens, mk_streams_width(residual));
     f->low = mk_rows_take(arena, needs, f->read->tokens, rank_of(f->read));
-    f->reorder_bytes = mk_reorder_bytes(needs);
+    f->reorder_bytes = mk_reorder_bytes(needs, MK_MAX_TOKENS);
     f->reorder_room = mk_arena_take(arena, f->reorder_bytes * residual->engine.threads);
 }
 
@@ -114,22 +114,31 @@ static void down_fused(const void *context, struct mk_range units) {
     }
 }
 
-/* One stream's share of `count` columns of x, from `column` on. */
-static void up_stream(const struct fused *f, const struct mk_operand *operand, int64_t first,
-                      int64_t stream, int64_t column, int64_t count) {
+enum { RUN_PANELS = 8 };
+
+/* Up to RUN_PANELS panels' columns of x for one batch. They stay in the cache through all the
+ * streams. */
+static void up_run(const struct fused *f, const struct mk_operand *operand, int64_t first,
+                   int64_t column, int64_t count) {
     const moekit_residual *residual = f->read->residual;
+    const moekit_residual_info *info = &residual->info;
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
-    /* Unless the width is a multiple of a panel, a stream's rows straddle two. */
-    for (int64_t end = column + count; column < end; column += count) {
-        int64_t row = stream * residual->info.hidden + column;
-        count = mk_min(end - column, MK_PANEL - row % MK_PANEL);
-        mk_multiply_panel(operand, row / MK_PANEL, sums);
+    /* Unless the width is a multiple of a panel, a stream's rows start within one. */
+    mk_panel_sums shares[MK_MAX_TOKENS][RUN_PANELS + 1];
+    for (int64_t stream = 0; stream < info->streams; stream++) {
+        int64_t row = stream * info->hidden + column;
+        for (int64_t panel = row / MK_PANEL; panel * MK_PANEL < row + count; panel++) {
+            for (int64_t t = first; t < first + operand->tokens; t++)
+                __builtin_prefetch(mk_row_floats(&f->normed, t) + panel * MK_PANEL);
+            mk_multiply_panel(operand, panel, sums);
+            for (int64_t t = 0; t < operand->tokens; t++)
+                memcpy(shares[t][panel - row / MK_PANEL], sums[t], sizeof *sums);
+        }
         for (int64_t t = 0; t < operand->tokens; t++) {
-            float *share = sums[t] + row % MK_PANEL;
+            float *share = (float *)shares[t] + row % MK_PANEL;
             residual->engine.kernels.activate(
                 &sigmoid, share, mk_row_floats(&f->normed, first + t) + row, count, share);
-            add_share(&residual->info, stream, share, count,
-                      f->read->x + (first + t) * residual->info.hidden + column);
+            add_share(info, stream, share, count, f->read->x + (first + t) * info->hidden + column);
         }
     }
 }
@@ -137,18 +146,16 @@ static void up_stream(const struct fused *f, const struct mk_operand *operand, i
 /* A unit is 16 columns of x for one batch. */
 static void up_fused(const void *context, struct mk_range units) {
     const struct fused *f = context;
-    const moekit_residual_info *info = &f->read->residual->info;
-    int64_t panels = mk_ceil_div(info->hidden, MK_PANEL);
+    int64_t hidden = f->read->residual->info.hidden;
+    int64_t panels = mk_ceil_div(hidden, MK_PANEL);
     for (int64_t unit = units.begin; unit < units.end;) {
-        int64_t begin = unit % panels;
-        int64_t end = mk_min(panels, begin + units.end - unit);
+        int64_t column = unit % panels * MK_PANEL;
+        int64_t count = mk_min(hidden - column, mk_min(RUN_PANELS, units.end - unit) * MK_PANEL);
         struct mk_operand operand;
         int64_t first =
             bind_batch(f, &operand, MK_RESIDUAL_UP, &f->low, unit / panels, units.thread);
-        for (int64_t stream = 0; stream < info->streams; stream++)
-            up_stream(f, &operand, first, stream, begin * MK_PANEL,
-                      mk_min(info->hidden, end * MK_PANEL) - begin * MK_PANEL);
-        unit += end - begin;
+        up_run(f, &operand, first, column, count);
+        unit += mk_ceil_div(count, MK_PANEL);
     }
 }
 

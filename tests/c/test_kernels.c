@@ -131,7 +131,7 @@ static void check_subject(const struct subject *s, moekit_options options) {
     struct mk_rows rows =
         mk_rows_take(&(struct mk_arena){pages.data, 0}, needs, TOKENS, s->columns);
     for (int64_t t = 0; t < TOKENS; t++) mk_rows_set(&engine, &rows, t, s->x + t * s->columns);
-    void *room = take(mk_reorder_bytes(needs));
+    void *room = take(mk_reorder_bytes(needs, TOKENS));
 
     _Alignas(MK_CACHE_LINE) mk_panel_sums all[TOKENS];
     _Alignas(MK_CACHE_LINE) mk_panel_sums some[TOKENS];

@@ -33,7 +33,7 @@ void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int fi
 }
 
 void __wrap_mk_parallel(int threads, int64_t units, mk_task *task, const void *context) {
-    if (units > 1) step_units[step_count++ % MK_COUNT(step_units)] = units;
+    if (units > 1 && threads > 1) step_units[step_count++ % MK_COUNT(step_units)] = units;
     __real_mk_parallel(threads, units, task, context);
 }
 // NOLINTEND(bugprone-reserved-identifier)

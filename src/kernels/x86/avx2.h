@@ -12,6 +12,8 @@
 /* Instrumenting the unrolled loops would take minutes. */
 #ifdef MK_SANITIZED
 #define MK_UNROLL
+#elif defined(__clang__) /* given a count, it would unroll before the bounds are constants */
+#define MK_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define MK_UNROLL _Pragma("GCC unroll 32")
 #endif
@@ -55,15 +57,10 @@ MK_INLINE __m256i mk_load_table(const int8_t *table) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
 }
 
-/* Sixteen FP8 numbers as halves, 256 times too small. Their NaN becomes a number. */
-MK_INLINE __m256i mk_e4m3_as_halves(const uint8_t *bytes) {
-    __m256i words = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)bytes));
-    return _mm256_and_si256(_mm256_slli_epi16(words, 7), _mm256_set1_epi16((short)0xBF80));
-}
-
-MK_INLINE __m256 mk_widen_halves(__m256i halves, int half) {
-    return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(halves, 1)
-                                : _mm256_castsi256_si128(halves));
+/* The FP8 numbers in the high bytes of 16 words, as halves 256 times too small. Their NaN becomes a
+ * number. */
+MK_INLINE __m256i mk_e4m3_as_halves(__m256i words) {
+    return _mm256_srai_epi16(words, 1) & _mm256_set1_epi16((short)0xBF80);
 }
 
 /* For a span of a panel: weight / unit = scale * value + minimum. */

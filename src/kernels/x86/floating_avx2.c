@@ -18,13 +18,41 @@ MK_INLINE int float_bits(enum mk_values kind) {
     return kind == MK_FLOAT8 ? 8 : 16;
 }
 
-/* One column of a step. FP8 comes out 256 times too small, which its scales make up for. */
-MK_INLINE void widen_column(enum mk_values kind, const uint8_t *step, int64_t plane_stride,
-                            const struct mk_terms *terms, int64_t column, __m256 weights[2]) {
+/* A step's bytes, ready to be widened. */
+struct step {
+    const uint8_t *codes;
+    int64_t plane_stride;
+    const struct mk_terms *terms;
+    __m256i halves[MK_STEP]; /* FP8's columns, 256 times too small, which its scales make up for */
+};
+
+MK_INLINE const uint8_t *column_bytes(enum mk_values kind, const struct step *step,
+                                      int64_t column) {
     int bits = float_bits(kind);
     int64_t lane = mk_lane_columns(kind);
-    const uint8_t *bytes = step + mk_wide_quad_offset(plane_stride, bits, column / MK_QUAD) +
-                           column % MK_QUAD / lane * lane * MK_PANEL * bits / 8;
+    return step->codes + mk_wide_quad_offset(step->plane_stride, bits, column / MK_QUAD) +
+           column % MK_QUAD / lane * lane * MK_PANEL * bits / 8;
+}
+
+MK_INLINE void fetch_step(enum mk_values kind, const struct block *block, int64_t index,
+                          struct step *step) {
+    step->codes = block->codes + index * mk_step_bytes(float_bits(kind));
+    step->plane_stride = block->plane_stride;
+    step->terms = block->terms + 2 * index;
+    mk_prefetch_step(step->codes, step->plane_stride, float_bits(kind));
+    if (kind != MK_FLOAT8) return;
+    MK_UNROLL
+    for (int column = 0; column < MK_STEP; column++) {
+        __m256i pairs = mk_load_vector(column_bytes(kind, step, column));
+        step->halves[column] = mk_e4m3_as_halves(column % 2 ? pairs : _mm256_slli_epi16(pairs, 8));
+    }
+    __asm__("" : "+m"(step->halves)); /* halves convert faster from memory */
+}
+
+MK_INLINE void widen_column(enum mk_values kind, const struct step *step, int64_t column,
+                            __m256 weights[2]) {
+    const uint8_t *bytes = kind == MK_FLOAT8 ? (const uint8_t *)&step->halves[column]
+                                             : column_bytes(kind, step, column);
     MK_UNROLL
     for (int64_t half = 0; half < 2; half++) {
         if (kind == MK_FLOAT32) {
@@ -34,12 +62,10 @@ MK_INLINE void widen_column(enum mk_values kind, const uint8_t *step, int64_t pl
             weights[half] =
                 _mm256_castsi256_ps(column % 2 ? _mm256_and_si256(pair, _mm256_set1_epi32(-65536))
                                                : _mm256_slli_epi32(pair, 16));
-        } else if (kind == MK_FLOAT16) {
-            weights[half] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)bytes + half));
         } else {
-            weights[half] = mk_widen_halves(mk_e4m3_as_halves(bytes), (int)half) *
-                            terms[column / SPAN].scales[half];
+            weights[half] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)bytes + half));
         }
+        if (kind == MK_FLOAT8) weights[half] *= step->terms[column / SPAN].scales[half];
     }
 }
 
@@ -51,18 +77,16 @@ struct tile {
 };
 
 /* `spans` spans of a step from `first` on, side by side. */
-MK_INLINE void multiply_spans(struct tile tile, const struct block *block, int64_t step, int first,
-                              int spans, const float *const *x, mk_panel_sums *sums) {
-    const uint8_t *codes = block->codes + step * mk_step_bytes(float_bits(tile.kind));
+MK_INLINE void multiply_spans(struct tile tile, const struct block *block, int64_t step,
+                              const struct step *fetched, int first, int spans,
+                              const float *const *x, mk_panel_sums *sums) {
     __m256 partial[2][TILE_TOKENS][2];
     MK_UNROLL
     for (int i = 0; i < SPAN * spans; i++) {
         int column = (first + i % spans) * SPAN + i / spans;
         __m256 weights[2];
         if (tile.widened) memcpy(weights, block->weights[step][column], sizeof weights);
-        else
-            widen_column(tile.kind, codes, block->plane_stride, block->terms + 2 * step, column,
-                         weights);
+        else widen_column(tile.kind, fetched, column, weights);
         MK_PIN(weights[0]);
         MK_PIN(weights[1]);
         MK_UNROLL
@@ -87,19 +111,18 @@ MK_INLINE void multiply_spans(struct tile tile, const struct block *block, int64
 
 MK_INLINE void multiply_tile(struct tile tile, const struct block *block, const void *const *rows,
                              mk_panel_sums *sums) {
-    int bits = float_bits(tile.kind);
     const float *x[TILE_TOKENS];
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++)
         x[t] = (const float *)rows[t] + block->first_step * MK_STEP;
     for (int64_t step = 0; step < block->steps; step++) {
-        if (!tile.widened)
-            mk_prefetch_step(block->codes + step * mk_step_bytes(bits), block->plane_stride, bits);
+        struct step fetched;
+        if (!tile.widened) fetch_step(tile.kind, block, step, &fetched);
         /* Few tokens make too few chains of sums to hide an addition's latency. */
         int spans = tile.tokens <= 2 ? 2 : 1;
         MK_UNROLL
         for (int first = 0; first < 2; first += spans)
-            multiply_spans(tile, block, step, first, spans, x, sums);
+            multiply_spans(tile, block, step, &fetched, first, spans, x, sums);
     }
 }
 
@@ -123,15 +146,12 @@ MK_INLINE void multiply_floats(enum mk_values kind, struct block *block, const v
     if (tokens == 3) multiply_tile((struct tile){kind, false, 3}, block, x, sums);
     if (tokens == 4) multiply_tile((struct tile){kind, false, 4}, block, x, sums);
     if (tokens <= DIRECT_TOKENS) return;
-    const uint8_t *codes = block->codes;
-    const struct mk_terms *terms = block->terms;
-    int64_t plane_stride = block->plane_stride;
-    for (int64_t step = 0; step < block->steps; step++, codes += mk_step_bytes(float_bits(kind))) {
-        mk_prefetch_step(codes, plane_stride, float_bits(kind));
+    for (int64_t step = 0; step < block->steps; step++) {
+        struct step fetched;
+        fetch_step(kind, block, step, &fetched);
         MK_UNROLL
         for (int column = 0; column < MK_STEP; column++)
-            widen_column(kind, codes, plane_stride, terms + 2 * step, column,
-                         block->weights[step][column]);
+            widen_column(kind, &fetched, column, block->weights[step][column]);
     }
     multiply_widened(block, x, tokens, sums);
 }

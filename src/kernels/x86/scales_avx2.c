@@ -25,10 +25,13 @@ MK_INLINE __m256 widen(enum mk_scaling scaling, const uint8_t *bytes, int half) 
         return _mm256_castsi256_ps(_mm256_max_epi32(bits, _mm256_set1_epi32(0x400000)));
     }
     case MK_SCALE_E4M3: {
-        __m256i halves = mk_e4m3_as_halves(bytes);
-        __m256i nan = _mm256_cmpeq_epi16(_mm256_slli_epi16(halves, 1), _mm256_set1_epi16(0x7F00));
-        return _mm256_mul_ps(mk_widen_halves(_mm256_or_si256(halves, nan), half),
-                             _mm256_set1_ps(256));
+        __m256i halves = mk_e4m3_as_halves(
+            _mm256_slli_epi16(_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)bytes)), 8));
+        halves |=
+            _mm256_cmpeq_epi16(_mm256_slli_epi16(halves, 1), _mm256_set1_epi16(0x7F00)); /* NaN */
+        return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(halves, 1)
+                                    : _mm256_castsi256_si128(halves)) *
+               256;
     }
     case MK_SCALE_SUB_I8:
         return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_eight_bytes(bytes, half)));
