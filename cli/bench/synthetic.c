@@ -1,7 +1,7 @@
 #include "bench/synthetic.h"
 
 #include "format/format.h"
-#include "store/reader.h"
+#include "format/matrix.h"
 #include <stdlib.h>
 #include <strings.h>
 
@@ -109,11 +109,6 @@ static void fill_blocks(const struct mk_format *format, uint64_t *state, float d
                pool[i < POOL ? (uint64_t)i : random_bits(state) % POOL], format->block_bytes);
 }
 
-static int64_t part_bytes(const moekit_matrix *matrix, enum mk_part part) {
-    struct mk_shape shape = mk_part_shape(matrix, part);
-    return shape.rows * shape.columns * shape.element_bytes;
-}
-
 static void fill_scales(const moekit_matrix *matrix, const struct recipe *recipe, float deviation,
                         uint64_t *state) {
     const struct mk_layout *layout = &mk_format(recipe->weights)->layout;
@@ -121,14 +116,15 @@ static void fill_scales(const moekit_matrix *matrix, const struct recipe *recipe
     float code_deviation = layout->table || !mk_is_integer(layout) ? 3 : middle * 0.6F;
     int64_t size = moekit_row_bytes(recipe->scales, 1);
     uint8_t *offsets = (uint8_t *)matrix->offsets.data;
-    for (int64_t at = 0; at < part_bytes(matrix, MK_SCALES); at += size) {
+    for (int64_t at = 0; at < mk_part_bytes(matrix, MK_SCALES); at += size) {
         float scale =
             deviation / code_deviation * (0.7F + (float)(random_bits(state) % 600) / 1000);
         store_number(recipe->scales, scale, (uint8_t *)matrix->scales.data + at);
         if (recipe->offsets == MINIMUMS)
             store_number(recipe->scales, -scale * middle, offsets + at);
     }
-    if (recipe->offsets == ZERO_POINTS) fill_bytes(state, offsets, part_bytes(matrix, MK_OFFSETS));
+    if (recipe->offsets == ZERO_POINTS)
+        fill_bytes(state, offsets, mk_part_bytes(matrix, MK_OFFSETS));
     int32_t *groups = (int32_t *)matrix->column_groups.data;
     for (int64_t i = 0; groups && i < matrix->columns; i++) {
         int64_t other = (int64_t)(random_bits(state) % (i + 1));
@@ -153,7 +149,7 @@ moekit_status random_matrix(const struct recipe *recipe, int64_t rows, int64_t c
     for (int part = 0; part < MK_PART_COUNT; part++) {
         if (!mk_has_part(parts, part)) continue;
         moekit_grid *grid = mk_matrix_part(matrix, part);
-        grid->data = calloc(1, part_bytes(matrix, part));
+        grid->data = calloc(1, mk_part_bytes(matrix, part));
         if (!grid->data) return mk_fail_memory(error, "random weights");
     }
 
@@ -162,7 +158,7 @@ moekit_status random_matrix(const struct recipe *recipe, int64_t rows, int64_t c
     if (format->storage == MK_BLOCKS)
         fill_blocks(format, state, deviation, bytes, rows * columns / format->block_weights);
     else if (mk_is_integer(&format->layout))
-        fill_bytes(state, bytes, part_bytes(matrix, MK_WEIGHTS));
+        fill_bytes(state, bytes, mk_part_bytes(matrix, MK_WEIGHTS));
     else
         fill_numbers(recipe->weights, state, format->needs_scales ? 3 : deviation, bytes,
                      rows * columns);

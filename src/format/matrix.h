@@ -36,6 +36,12 @@ struct mk_shape {
 
 struct mk_shape mk_part_shape(const moekit_matrix *matrix, enum mk_part part);
 
+/* Of its elements, whatever lies between them. */
+static inline int64_t mk_part_bytes(const moekit_matrix *matrix, enum mk_part part) {
+    struct mk_shape shape = mk_part_shape(matrix, part);
+    return shape.rows * shape.columns * shape.element_bytes;
+}
+
 /* The bytes from a grid's first element to the end of its last. */
 static inline int64_t mk_grid_span(const moekit_grid *grid, struct mk_shape shape) {
     return (shape.rows - 1) * grid->row_stride + (shape.columns - 1) * grid->column_stride +

@@ -21,15 +21,17 @@ static void carve(void *object, struct mk_arena *arena) {
     pass->scratch = stage->method->take_scratch(pass, arena);
 }
 
+/* Measures two capacities, so that what does not grow with them cancels out. */
 static int64_t bytes_per_token(struct stage stage) {
+    enum { TOKENS = 64 };
     int64_t used[2];
     for (int i = 0; i < 2; i++) {
         struct mk_arena arena = {0};
-        stage.pass.capacity = MK_CACHE_LINE << i;
+        stage.pass.capacity = TOKENS << i;
         carve(&stage, &arena);
         used[i] = arena.used;
     }
-    return (used[1] - used[0]) / MK_CACHE_LINE;
+    return (used[1] - used[0]) / TOKENS;
 }
 
 static void add_batches(struct mk_pass *pass, int64_t expert, int64_t first, int64_t count) {

@@ -1,7 +1,8 @@
-/* The tuned pass, in two parallel steps.
+/* The tuned pass, in two main steps.
  *
  * Gate and up: a unit is 32 rows of both for one batch. That is one step of the down projection's
- * input, so the unit also activates and quantises its results while they are in the cache.
+ * input, so the unit also activates and quantises its results while they are in the cache. What
+ * needs a whole row (scales over 256 columns, a column order) is done between the steps.
  *
  * Down and combine: a unit is 16 output columns for all tokens. It goes through the experts in
  * order and adds up in place, so no expert's output is stored and no sum depends on the threads. */

@@ -34,11 +34,8 @@ moekit_status mk_source_complete(struct mk_source *source, int64_t rows, int64_t
 int64_t mk_source_bytes(const struct mk_source *source) {
     mk_parts parts = mk_source_parts(source);
     int64_t bytes = 0;
-    for (int part = 0; part < MK_PART_COUNT; part++) {
-        if (!mk_has_part(parts, part)) continue;
-        struct mk_shape shape = mk_part_shape(&source->matrix, part);
-        bytes += shape.rows * shape.columns * shape.element_bytes;
-    }
+    for (int part = 0; part < MK_PART_COUNT; part++)
+        if (mk_has_part(parts, part)) bytes += mk_part_bytes(&source->matrix, part);
     return bytes;
 }
 
