@@ -9,7 +9,7 @@ PRESET ?= qwen3-30b-a3b
 SKEW ?= 0
 
 VENV := $(BUILD)/venv
-SOURCES = $(shell find bench cli examples include src tests -name '*.[ch]')
+SOURCES = $(shell find bench cli examples include $(wildcard plugins) src tests -name '*.[ch]')
 MAKEFLAGS += --no-print-directory
 
 # $(call cmake,FOLDER,FLAGS,TARGETS)
@@ -60,6 +60,8 @@ format: $(VENV)/has-lint
 	@scripts/need lint
 	clang-format -i $(SOURCES)
 	$(VENV)/bin/ruff format .
+
+-include python/rules.mk plugins/llama.cpp/rules.mk
 
 clean:
 	rm -rf $(BUILD)

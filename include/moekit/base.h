@@ -82,6 +82,12 @@ MOEKIT_API const char *moekit_isa_name(int64_t index);
 typedef struct moekit_workspace moekit_workspace;
 
 MOEKIT_API moekit_status moekit_workspace_create(moekit_workspace **workspace, moekit_error *error);
+
+/* For hosts whose thread count changes from call to call: a layer or a linear that is given this
+ * workspace runs on `threads` instead of its options' count. 0 undoes that. */
+MOEKIT_API moekit_status moekit_workspace_set_threads(moekit_workspace *workspace, int64_t threads,
+                                                      moekit_error *error);
+
 MOEKIT_API int64_t moekit_workspace_bytes(const moekit_workspace *workspace);
 MOEKIT_API void moekit_workspace_free(moekit_workspace *workspace);
 

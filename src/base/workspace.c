@@ -16,6 +16,14 @@ moekit_status moekit_workspace_create(moekit_workspace **workspace, moekit_error
     return *workspace ? MOEKIT_OK : mk_fail_memory(error, "a workspace");
 }
 
+moekit_status moekit_workspace_set_threads(moekit_workspace *workspace, int64_t threads,
+                                           moekit_error *error) {
+    MK_REQUIRE(workspace, error);
+    MK_TRY(mk_check_range("the number of threads", threads, 0, MOEKIT_MAX_THREADS, error));
+    workspace->threads = (int)threads;
+    return MOEKIT_OK;
+}
+
 int64_t moekit_workspace_bytes(const moekit_workspace *workspace) {
     int64_t bytes = 0;
     for (int i = 0; workspace && i < MK_SCRATCH_COUNT; i++) bytes += workspace->scratch[i].bytes;

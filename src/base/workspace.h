@@ -16,7 +16,12 @@ enum mk_scratch {
 
 struct moekit_workspace {
     struct mk_pages scratch[MK_SCRATCH_COUNT];
+    int threads; /* 0 unless the caller set it */
 };
+
+static inline int mk_workspace_threads(const moekit_workspace *workspace, int otherwise) {
+    return workspace->threads ? workspace->threads : otherwise;
+}
 
 /* How many of `tokens` a stage takes at once. This is what bounds its scratch memory. */
 int64_t mk_chunk_tokens(int64_t tokens, int64_t bytes_per_token);

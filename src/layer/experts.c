@@ -82,6 +82,7 @@ moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *worksp
     bool reference = layer->engine.precision == MOEKIT_PRECISION_REFERENCE;
     struct stage stage = {
         .pass = {.layer = layer,
+                 .threads = mk_workspace_threads(workspace, layer->engine.threads),
                  .slots = slots,
                  .shared = part != MOEKIT_ROUTED_EXPERTS && layer->info.shared_width},
         .method = reference ? &mk_reference_method : &mk_fused_method,

@@ -44,7 +44,7 @@ static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
     s.totals = MK_TAKE(arena, mk_panel_sums, down_unit_count(pass) * pass->capacity);
     s.missing = MK_TAKE(arena, int32_t, layer->store.count);
     s.downs = MK_TAKE(arena, struct mk_operand, mk_most_batches(pass));
-    s.input_room = mk_arena_take(arena, s.input_bytes * MK_MAX_TOKENS * 2 * layer->engine.threads);
+    s.input_room = mk_arena_take(arena, s.input_bytes * MK_MAX_TOKENS * 2 * pass->threads);
     s.h_room = mk_arena_take(arena, s.h_bytes * pass->capacity * (pass->slots + 1));
     if (placed) *placed = s;
     return placed;
@@ -62,8 +62,7 @@ static moekit_status load_missing(const struct mk_pass *pass, moekit_error *erro
                 s->missing[count++] = (int32_t)(weights - store->weights);
         }
     }
-    return count ? mk_store_load(store, s->missing, count, pass->layer->engine.threads, error)
-                 : MOEKIT_OK;
+    return count ? mk_store_load(store, s->missing, count, pass->threads, error) : MOEKIT_OK;
 }
 
 static void prepare_tokens(const void *context, struct mk_range range) {
@@ -230,7 +229,7 @@ static void down_units(const void *context, struct mk_range range) {
 }
 
 static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
-    int threads = pass->layer->engine.threads;
+    int threads = pass->threads;
     MK_TRY(load_missing(pass, error));
     mk_parallel(threads, pass->tokens, prepare_tokens, pass);
     mk_parallel(threads, gate_up_unit_count(pass), gate_up_units, pass);

@@ -13,6 +13,7 @@ struct mk_batch {
 
 struct mk_pass {
     const moekit_layer *layer;
+    int threads;
     int64_t capacity; /* tokens */
     int64_t slots;
     bool shared;

@@ -6,6 +6,7 @@
 
 struct product {
     const struct mk_engine *engine;
+    int threads;
     const struct mk_packed *w;
     struct mk_needs needs;
     int64_t tokens;
@@ -18,8 +19,7 @@ struct product {
 static void carve(void *object, struct mk_arena *arena) {
     struct product *p = object;
     p->rows = mk_rows_take(arena, p->needs, p->tokens, p->w->columns);
-    p->reorder_room =
-        mk_arena_take(arena, p->engine->threads * mk_reorder_bytes(p->needs, MK_MAX_TOKENS));
+    p->reorder_room = mk_arena_take(arena, p->threads * mk_reorder_bytes(p->needs, MK_MAX_TOKENS));
 }
 
 static void write_tokens(const void *context, struct mk_range range) {
@@ -53,11 +53,12 @@ moekit_status mk_multiply(const struct mk_engine *engine, moekit_workspace *work
                           struct mk_weights *weights, const float *x, int64_t tokens, float *y,
                           moekit_error *error) {
     if (tokens == 0) return MOEKIT_OK;
+    int threads = mk_workspace_threads(workspace, engine->threads);
     if (engine->precision == MOEKIT_PRECISION_REFERENCE)
-        return mk_multiply_reference(weights, engine->threads, x, tokens, y, error);
+        return mk_multiply_reference(weights, threads, x, tokens, y, error);
     MK_TRY(mk_weights_load(weights, error));
     const struct mk_packed *w = &weights->packed;
-    struct product p = {.engine = engine, .w = w};
+    struct product p = {.engine = engine, .threads = threads, .w = w};
     mk_needs_add(&p.needs, w, engine->precision);
     p.tokens = mk_chunk_tokens(tokens, mk_row_bytes(p.needs, w->columns));
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_PRODUCT], carve, &p, error));
@@ -65,8 +66,8 @@ moekit_status mk_multiply(const struct mk_engine *engine, moekit_workspace *work
         p.tokens = mk_min(p.tokens, tokens - done);
         p.x = x + done * w->columns;
         p.y = y + done * w->rows;
-        mk_parallel(engine->threads, p.tokens, write_tokens, &p);
-        mk_parallel(engine->threads, mk_batch_count(p.tokens) * w->panels, multiply_units, &p);
+        mk_parallel(threads, p.tokens, write_tokens, &p);
+        mk_parallel(threads, mk_batch_count(p.tokens) * w->panels, multiply_units, &p);
     }
     return MOEKIT_OK;
 }

@@ -92,7 +92,7 @@ static moekit_status project(const struct mk_pass *pass, const struct mk_batch *
                              moekit_error *error) {
     const struct mk_weights *weights = mk_expert_weights(pass->layer, batch->expert, projection);
     if (!mk_source_exists(&weights->source)) return MOEKIT_OK;
-    return mk_multiply_reference(weights, pass->layer->engine.threads, x, batch->count, y, error);
+    return mk_multiply_reference(weights, pass->threads, x, batch->count, y, error);
 }
 
 static moekit_status add_batch(const struct mk_pass *pass, const struct mk_batch *batch,

@@ -76,10 +76,13 @@ moekit_status moekit_route(const moekit_layer *layer, moekit_workspace *workspac
                            const int32_t *token_ids, int64_t tokens, int32_t *ids, float *weights,
                            moekit_error *error) {
     MK_REQUIRE(layer, error);
+    MK_REQUIRE(workspace, error);
     MK_REQUIRE_IF(tokens, x, error);
     const moekit_routing *routing = &layer->routing;
     int64_t chunk = mk_chunk_tokens(tokens, routing->experts * (int64_t)sizeof(float));
-    struct job job = {.routing = routing, .threads = layer->engine.threads, .logit_tokens = chunk};
+    struct job job = {.routing = routing,
+                      .threads = mk_workspace_threads(workspace, layer->engine.threads),
+                      .logit_tokens = chunk};
     MK_TRY(start(&job, workspace, token_ids, tokens, ids, weights, error));
     job.logits = job.own_logits;
     for (int64_t done = 0; done < tokens; done += chunk) {

@@ -71,6 +71,22 @@ static void one_token_has_work_for_64_threads(void **state) {
     assert_int_equal(step_units[1], 2 * 64);
 }
 
+static void a_workspace_can_change_the_thread_count(void **state) {
+    enum { TOKENS = 8 };
+    const moekit_layer *layer =
+        layer_of(&weights_of(&small, "Q8_0")->spec, options_with(MOEKIT_PRECISION_FAST, 1, NULL));
+    float *x = random_floats(TOKENS * small.hidden, 1);
+    float *y = TAKE(float, TOKENS *small.hidden);
+    const int64_t counts[] = {3, 0};
+    for (int i = 0; i < MK_COUNT(counts); i++) {
+        OK(moekit_workspace_set_threads(workspace, counts[i], &failure));
+        step_count = 0;
+        OK(moekit_forward(layer, workspace, x, NULL, TOKENS, y, &failure));
+        assert_int_equal(step_count > 0, counts[i] > 1);
+    }
+    REFUSED(moekit_workspace_set_threads(workspace, -1, &failure), "threads");
+}
+
 static void any_allocation_may_fail(void **state) {
     const moekit_layer_spec *spec = &weights_of(&small, "Q8_0")->spec;
     float *x = random_floats(small.hidden, 1);
@@ -142,6 +158,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(scratch_is_bounded_and_a_warm_pass_allocates_nothing),
         TEST(one_token_has_work_for_64_threads),
+        TEST(a_workspace_can_change_the_thread_count),
         TEST(any_allocation_may_fail),
         TEST(packing_adds_at_most_a_tenth_but_for_codebooks),
         TEST(a_file_that_shrinks_is_an_error_until_it_is_whole_again),
