@@ -36,7 +36,9 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
 find_package(json-c CONFIG REQUIRED)
-set(dependencies OpenMP::OpenMP_C Threads::Threads json-c::json-c m)
+# A wheel carries json-c inside it.
+set(json $<IF:$<BOOL:${SKBUILD}>,json-c::json-c-static,json-c::json-c>)
+set(dependencies OpenMP::OpenMP_C Threads::Threads ${json} m)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
@@ -71,7 +73,11 @@ add_executable(moekit_command cli/main.c)
 target_link_libraries(moekit_command PRIVATE moekit_cli)
 set_target_properties(moekit_command PROPERTIES OUTPUT_NAME moekit)
 
-include(cmake/install.cmake)
+if(SKBUILD)
+  include(cmake/wheel.cmake)
+else()
+  include(cmake/install.cmake)
+endif()
 
 if(MOEKIT_TESTS)
   enable_testing()

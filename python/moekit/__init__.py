@@ -1,0 +1,46 @@
+"""The Mixture-of-Experts layer, on NumPy arrays and torch tensors.
+
+layer = moekit.open(path).layer(3)
+y = layer(x)
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from . import _library, ops
+from ._errors import UnsupportedError
+from ._info import LayerInfo
+from ._layer import Layer
+from ._library import instruction_sets
+from ._linear import Linear
+from ._matrix import Matrix
+from ._model import Model
+from ._model import open as open
+from ._options import Options
+from ._residual import Residual, ResidualInfo
+from ._routing import Routing
+
+# Without `open`, so that a star import leaves the built-in alone.
+__all__ = [
+    "Layer",
+    "LayerInfo",
+    "Linear",
+    "Matrix",
+    "Model",
+    "Options",
+    "Residual",
+    "ResidualInfo",
+    "Routing",
+    "UnsupportedError",
+    "instruction_sets",
+    "ops",
+]
+__version__: str = _library.library.moekit_version().decode()
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        # On first use, since importing torch and transformers takes seconds.
+        if name == "transformers":
+            return importlib.import_module("moekit.transformers")
+        raise AttributeError(f"module 'moekit' has no attribute {name!r}")

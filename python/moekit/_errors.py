@@ -1,0 +1,24 @@
+"""From a C status to an exception."""
+
+import errno
+import os
+
+from . import _structs
+
+
+class UnsupportedError(ValueError):
+    """A model, format or device that moekit does not know."""
+
+    __module__ = "moekit"
+
+
+def exception_for(error: _structs.Error) -> Exception:
+    message = error.message.decode(errors="replace")
+    status = _structs.name_of(_structs.Status, error.status)
+    if status == "io":
+        # With the system's number, OSError becomes FileNotFoundError and the like.
+        for number in errno.errorcode:
+            if message.endswith(": " + os.strerror(number)):
+                return OSError(number, message)
+        return OSError(message)
+    return {"unsupported": UnsupportedError, "memory": MemoryError}.get(status, ValueError)(message)

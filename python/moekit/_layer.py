@@ -1,0 +1,210 @@
+"""An MoE layer, and its stages."""
+
+from collections.abc import Iterable
+from ctypes import pointer
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+import numpy as np
+
+from . import _info, _routing, _structs
+from ._call import Array, Call
+from ._library import LayerHandle, checked, library
+from ._matrix import as_matrix, as_row, struct_array
+from ._options import Options, to_struct
+from ._resource import Resource
+from ._routing import Routing
+from ._structs import Activation, Part, Projection, value_of
+
+if TYPE_CHECKING:
+    from ._model import Model
+
+
+class Layer(Resource[LayerHandle]):
+    """An MoE layer, from `Model.layer` or over weights of your own.
+
+    `gate`, `up` and `down` have one matrix an expert: an array [experts, outputs, inputs], or a
+    sequence of arrays or of `Matrix`. The weights are packed now, and not referred to afterwards,
+    except in reference precision. Without a `router`, only the stages after routing work.
+    """
+
+    def __init__(
+        self,
+        *,
+        up: Iterable[Any],
+        down: Iterable[Any],
+        gate: Iterable[Any] | None = None,
+        router: Any = None,
+        routing: Routing | None = None,
+        shared_up: Any = None,
+        shared_down: Any = None,
+        shared_gate: Any = None,
+        shared_router: Any = None,
+        activation: Activation = "swiglu",
+        limit: float = 0.0,
+        shared_limit: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        routed = {
+            name: [as_matrix(matrix) for matrix in stack]
+            for name, stack in (("gate", gate), ("up", up), ("down", down))
+            if stack is not None
+        }
+        if router is not None and routing is None:
+            raise TypeError("a router needs a routing rule")
+        routing = routing or Routing(len(routed["up"]), 1)
+        for name, stack in routed.items():
+            if len(stack) != routing.experts:
+                raise ValueError(f"{name} has {len(stack)} matrices for {routing.experts} experts")
+        single = {
+            "router": router,
+            "shared_gate": shared_gate,
+            "shared_up": shared_up,
+            "shared_down": shared_down,
+            "shared_router": None if shared_router is None else as_row(shared_router),
+        }
+        matrices = routed | {name: [as_matrix(m)] for name, m in single.items() if m is not None}
+        spec = _structs.LayerSpec(
+            routing=pointer(routing._struct()),
+            activation=value_of(Activation, activation, "activation"),
+            limit=limit,
+            shared_limit=shared_limit,
+            **{name: struct_array(stack) for name, stack in matrices.items()},
+        )
+        handle = LayerHandle()
+        checked(library.moekit_layer_create, spec, to_struct(options), handle)
+        checked(library.moekit_layer_load, handle)
+        self._hold(handle, options, matrices)
+        self._describe(origin=None)
+
+    @classmethod
+    def _of_model(cls, model: "Model", index: int, options: Options) -> Self:
+        handle, layer = LayerHandle(), object.__new__(cls)
+        checked(library.moekit_model_layer, model._handle, index, to_struct(options), handle)
+        layer._hold(handle, options)
+        layer._describe(origin=(model, index))
+        return layer
+
+    def _describe(self, origin: tuple["Model", int] | None) -> None:
+        struct = _structs.LayerInfo()
+        library.moekit_layer_describe(self._handle, struct)
+        self._info = _info.from_struct(struct)
+        self._origin = origin
+
+    @property
+    def info(self) -> _info.LayerInfo:
+        return self._info
+
+    @property
+    def routing(self) -> Routing:
+        """A copy of the layer's rule and tables."""
+        handle = self._handle
+        return _routing.from_struct(library.moekit_layer_routing(handle).contents)
+
+    def load(self) -> None:
+        """Reads every expert now instead of on first use."""
+        checked(library.moekit_layer_load, self._handle)
+
+    def __call__(self, x: Array, token_ids: Any = None, *, out: Array | None = None) -> Array:
+        """The whole layer, for x [..., hidden]. `token_ids` [...] are for layers that need them."""
+        call = Call(x)
+        rows = call.rows("x", self._info.hidden)
+        inputs = rows, call.token_ids(token_ids), call.tokens
+        y = call.output(out, rows.shape, may_be=rows)
+        self._run(library.moekit_forward, call, *inputs, y)
+        return call.activations(y, out)
+
+    def logits(self, x: Array) -> Array:
+        """The router's product, [..., experts] in float32, before the temperature."""
+        call = Call(x)
+        rows = call.rows("x", self._info.hidden)
+        logits = call.empty(self._info.experts)
+        self._run(library.moekit_logits, call, rows, call.tokens, logits)
+        return call.result(logits)
+
+    def route(self, x: Array, token_ids: Any = None) -> tuple[Array, Array]:
+        """Each token's experts (int32), best first, and their weights (float32): [..., slots]."""
+        call = Call(x)
+        inputs = call.rows("x", self._info.hidden), call.token_ids(token_ids), call.tokens
+        ids, weights = call.empty(self._info.slots, dtype=np.int32), call.empty(self._info.slots)
+        self._run(library.moekit_route, call, *inputs, ids, weights)
+        return call.result(ids), call.result(weights)
+
+    def experts(
+        self,
+        x: Array,
+        ids: Any = None,
+        weights: Any = None,
+        *,
+        part: Part = "all",
+        out: Array | None = None,
+    ) -> Array:
+        """Everything after routing. `ids` and `weights` are [..., slots], and -1 is an empty slot.
+
+        The shared expert alone takes neither.
+        """
+        which = value_of(Part, part, "part")
+        call = Call(x)
+        rows = call.rows("x", self._info.hidden)
+        if part == "shared":
+            routes: tuple[Any, Any, int] = None, None, 0
+        elif ids is None or weights is None:
+            raise TypeError("the routed experts need ids and weights")
+        else:
+            ids = call.integers("ids", ids, np.int32, call.shape(None))
+            routes = ids, call.floats("weights", weights, ids.shape), ids.shape[-1]
+        y = call.output(out, rows.shape, may_be=rows)
+        self._run(library.moekit_experts, call, which, rows, call.tokens, *routes, y)
+        return call.activations(y, out)
+
+    def shared_weights(self, x: Array) -> Array:
+        """What each token's shared expert is multiplied by, [...] in float32."""
+        call = Call(x)
+        rows = call.rows("x", self._info.hidden)
+        weights = call.empty()
+        self._run(library.moekit_shared_weights, call, rows, call.tokens, weights)
+        return call.result(weights)
+
+    def grouped_product(
+        self, x: Array, offsets: Any, projection: Projection, *, out: Array | None = None
+    ) -> Array:
+        """Multiplies x[offsets[e] : offsets[e + 1]] by that projection of expert e, for every e."""
+        which, info = value_of(Projection, projection, "projection"), self._info
+        sizes = (info.hidden, info.width)
+        columns, outputs = reversed(sizes) if projection == "down" else sizes
+        call = Call(x)
+        rows = call.floats("x", x, (None, columns))
+        offsets = call.integers("offsets", offsets, np.int64, (info.experts + 1,))
+        if offsets[0] != 0 or offsets[-1] != len(rows):
+            raise ValueError(
+                f"offsets must run from 0 to x's {len(rows)} rows, "
+                f"not from {offsets[0]} to {offsets[-1]}"
+            )
+        y = call.output(out, (len(rows), outputs))
+        self._run(library.moekit_grouped_product, call, which, rows, offsets, y)
+        return call.activations(y, out)
+
+    def activate(self, gate: Array | None, up: Array, *, out: Array | None = None) -> Array:
+        """The routed experts' activation. `gate` is None for squared ReLU."""
+        if (gate is None) != (self._info.activation == "relu_squared"):
+            raise TypeError(f"{self._info.activation} takes {'a' if gate is None else 'no'} gate")
+        call = Call(up)
+        ups = call.floats("up", up)
+        gates = None if gate is None else call.floats("gate", gate, ups.shape)
+        h = call.output(out, ups.shape, may_be=ups)
+        checked(library.moekit_activate, self._handle, gates, ups, ups.size, h)
+        return call.activations(h, out)
+
+    def _run(self, function: Any, call: Call[Any], *arguments: object) -> None:
+        checked(function, self._handle, call.workspace(self._options), *arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._origin is None:
+            return super().__reduce__()
+        return Layer._of_model, (*self._origin, self._options)
+
+    def __repr__(self) -> str:
+        info = self._info
+        return (
+            f"<moekit.Layer {info.slots} of {info.experts} experts, {info.hidden} x {info.width}, "
+            f"{info.formats['up']}>"
+        )

@@ -1,0 +1,148 @@
+"""libmoekit's functions. ctypes releases the GIL around each call."""
+
+import operator
+from collections.abc import Callable, Iterator
+from ctypes import CDLL, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+from . import _structs
+from ._errors import exception_for
+
+library = CDLL(str(Path(__file__).with_name("libmoekit.so")))
+
+
+class Handle(c_void_p):
+    """Frees its C object with its last reference. A call in flight holds one."""
+
+    free: ClassVar[Callable[[c_void_p], None]]
+
+    def __del__(self) -> None:
+        type(self).free(self)
+
+
+class ModelHandle(Handle):
+    free = library.moekit_model_close
+
+
+class LayerHandle(Handle):
+    free = library.moekit_layer_free
+
+
+class ResidualHandle(Handle):
+    free = library.moekit_residual_free
+
+
+class LinearHandle(Handle):
+    free = library.moekit_linear_free
+
+
+class WorkspaceHandle(Handle):
+    free = library.moekit_workspace_free
+
+
+class Data:
+    """An array that `_call` has checked, or None."""
+
+    @staticmethod
+    def from_param(array: NDArray[Any] | None) -> c_void_p:
+        return c_void_p(None if array is None else array.ctypes.data)
+
+
+def int64(value: int) -> int:
+    """For a number of the caller's, which ctypes would wrap around."""
+    number = operator.index(value)
+    if not -(2**63) <= number < 2**63:
+        raise OverflowError(f"{number} does not fit 64 bits")
+    return number
+
+
+_model, _layer, _residual, _linear = ModelHandle, LayerHandle, ResidualHandle, LinearHandle
+_workspace, _int = WorkspaceHandle, c_int64
+_options, _routing = POINTER(_structs.Options), POINTER(_structs.Routing)
+_matrix, _info = POINTER(_structs.Matrix), POINTER(_structs.LayerInfo)
+
+# Each of these returns a status, and takes a moekit_error last.
+FALLIBLE: dict[str, tuple[Any, ...]] = {
+    "workspace_create": (POINTER(_workspace),),
+    "workspace_set_threads": (_workspace, _int),
+    "model_open": (c_char_p, POINTER(_model)),
+    "model_describe_layer": (_model, _int, _info),
+    "model_layer": (_model, _int, _options, POINTER(_layer)),
+    "model_residual": (_model, _int, _options, POINTER(_residual)),
+    "layer_create": (POINTER(_structs.LayerSpec), _options, POINTER(_layer)),
+    "layer_load": (_layer,),
+    "forward": (_layer, _workspace, Data, Data, _int, Data),
+    "route": (_layer, _workspace, Data, Data, _int, Data, Data),
+    "logits": (_layer, _workspace, Data, _int, Data),
+    "route_logits": (_routing, _workspace, Data, Data, _int, Data, Data),
+    "scores": (_routing, Data, _int, Data, Data),
+    "shared_weights": (_layer, _workspace, Data, _int, Data),
+    "sort": (Data, _int, _int, _int, Data, Data, Data),
+    "experts": (_layer, _workspace, c_int, Data, _int, Data, Data, _int, Data),
+    "grouped_product": (_layer, _workspace, c_int, Data, Data, Data),
+    "activate": (_layer, Data, Data, _int, Data),
+    "combine": (Data, _int, _int, Data, Data, _int, _int, Data),
+    "residual_create": (POINTER(_structs.ResidualSpec), _options, POINTER(_residual)),
+    "residual_forward": (_residual, _layer, _workspace, Data, Data, _int),
+    "residual_read": (_residual, _workspace, Data, Data, _int, Data, Data),
+    "residual_write": (_residual, Data, Data, _int, Data),
+    "residual_norm": (_residual, Data, Data, _int, Data),
+    "residual_combine": (
+        *(_residual, _workspace, POINTER(_structs.ExpertOutputs)),
+        *(Data, _int, Data, Data, Data),
+    ),
+    "rms_norm": (Data, _int, _int, Data, _int, c_float, Data),
+    "rope": (Data, _int, _int, _int, _int, c_float, Data),
+    "dsa_scores": (_options, _workspace, POINTER(_structs.DsaQuery), Data, _int, _int, Data),
+    "dsa_select": (Data, _int, _int, Data, Data),
+    "dequantize": (_matrix, Data, _int),
+    "linear_create": (_matrix, _options, POINTER(_linear)),
+    "linear_apply": (_linear, _workspace, Data, _int, _int, Data),
+}
+
+# The result, then the parameters.
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    **{name: (c_int, *types, POINTER(_structs.Error)) for name, types in FALLIBLE.items()},
+    "version": (c_char_p,),
+    "isa_name": (c_char_p, _int),
+    "format_name": (c_char_p, c_int),
+    "row_bytes": (_int, c_int, _int),
+    "model_container": (c_char_p, _model),
+    "model_family": (c_char_p, _model),
+    "model_layer_count": (_int, _model),
+    "model_is_moe_layer": (c_bool, _model, _int),
+    "layer_describe": (None, _layer, _info),
+    "layer_routing": (_routing, _layer),
+    "residual_describe": (None, _residual, POINTER(_structs.ResidualInfo)),
+    "model_close": (None, _model),
+    "layer_free": (None, _layer),
+    "residual_free": (None, _residual),
+    "linear_free": (None, _linear),
+    "workspace_free": (None, _workspace),
+}
+
+for _name, (_result, *_parameters) in SIGNATURES.items():
+    _function = getattr(library, "moekit_" + _name)
+    _function.restype, _function.argtypes = _result, _parameters
+
+
+def checked(function: Callable[..., int], *arguments: object) -> None:
+    error = _structs.Error()
+    if function(*arguments, error):
+        raise exception_for(error)
+
+
+def _names(name_at: Callable[[int], bytes | None]) -> Iterator[str]:
+    return (name.decode() for name in takewhile(bool, map(name_at, count())) if name)
+
+
+FORMATS = tuple(_names(library.moekit_format_name))
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """The values of `isa` that this machine can run, slowest first."""
+    return tuple(_names(library.moekit_isa_name))

@@ -1,0 +1,36 @@
+"""Products with one matrix."""
+
+from typing import Any, Unpack
+
+from ._call import Array, Call
+from ._library import LinearHandle, checked, library
+from ._matrix import as_matrix
+from ._options import Options, to_struct
+from ._resource import Resource
+
+
+class Linear(Resource[LinearHandle]):
+    """One packed matrix [outputs, inputs], from an array or a `Matrix`."""
+
+    def __init__(self, weights: Any, **options: Unpack[Options]) -> None:
+        matrix, handle = as_matrix(weights), LinearHandle()
+        checked(library.moekit_linear_create, matrix._struct, to_struct(options), handle)
+        self._hold(handle, options, matrix)
+        self._shape = matrix.shape
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._shape
+
+    def __call__(self, x: Array, *, out: Array | None = None) -> Array:
+        """[..., outputs] from x [..., inputs]."""
+        call = Call(x)
+        outputs, inputs = self._shape
+        rows = call.rows("x", inputs)
+        y = call.output(out, call.shape(outputs))
+        handles = self._handle, call.workspace(self._options)
+        checked(library.moekit_linear_apply, *handles, rows, call.tokens, inputs, y)
+        return call.activations(y, out)
+
+    def __repr__(self) -> str:
+        return f"<moekit.Linear {self._shape[0]} x {self._shape[1]}>"

@@ -1,0 +1,86 @@
+"""Checkpoints."""
+
+import os
+from pathlib import Path
+from typing import Any, Unpack
+
+from . import _hub, _info, _structs
+from ._layer import Layer
+from ._library import ModelHandle, checked, int64, library
+from ._options import Options, to_struct
+from ._residual import Residual
+from ._resource import Resource
+
+
+class Model(Resource[ModelHandle]):
+    """A checkpoint's headers, from `moekit.open`. Its layers stay usable after it is closed."""
+
+    def __init__(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> None:
+        to_struct(options)
+        name, handle = os.fsencode(path), ModelHandle()
+        if b"\0" in name:
+            raise ValueError("the path has a null byte")
+        checked(library.moekit_model_open, name, handle)
+        self._hold(handle, options)
+        self.path = Path(os.fsdecode(name)).absolute()
+        self.container: str = library.moekit_model_container(handle).decode()
+        self.family: str = library.moekit_model_family(handle).decode()
+        self.layer_count: int = library.moekit_model_layer_count(handle)
+        self.moe_layers = tuple(
+            index
+            for index in range(self.layer_count)
+            if library.moekit_model_is_moe_layer(handle, index)
+        )
+
+    def describe(self, index: int) -> _info.LayerInfo:
+        """From the headers alone, as the checkpoint stores the layer."""
+        struct = _structs.LayerInfo()
+        checked(library.moekit_model_describe_layer, self._handle, int64(index), struct)
+        return _info.from_struct(struct)
+
+    def layer(self, index: int, **options: Unpack[Options]) -> Layer:
+        """A new layer, which reads each expert on its first use. Options override the model's."""
+        return Layer._of_model(self, int64(index), self._options | options)
+
+    def residual(self, index: int, **options: Unpack[Options]) -> Residual:
+        """The residual streams around a layer, in the families that have them."""
+        return Residual._of_model(self, int64(index), self._options | options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self._options)
+
+    def __repr__(self) -> str:
+        return f"<moekit.Model {self.family}, {len(self.moe_layers)} MoE layers, {self.path}>"
+
+
+def _reopen(path: Path, options: Options) -> Model:
+    return Model(path, **options)
+
+
+def open(
+    path: str | os.PathLike[str],
+    *,
+    subfolder: str = "",
+    filename: str | None = None,
+    revision: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool = False,
+    **options: Unpack[Options],
+) -> Model:
+    """Opens a GGUF file, a checkpoint folder or a file in one, or a Hugging Face model id.
+
+    The options become the defaults of the model's layers.
+    """
+    to_struct(options)  # before a long download
+    if _hub.is_model_id(path):
+        path = _hub.download(
+            str(path),
+            subfolder,
+            filename,
+            revision=revision,
+            cache_dir=cache_dir,
+            token=token,
+            local_files_only=local_files_only,
+        )
+    return Model(os.path.join(path, *filter(None, (subfolder, filename))), **options)

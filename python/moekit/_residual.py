@@ -1,0 +1,235 @@
+"""Residual streams around a layer."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _structs
+from ._call import Array, Call
+from ._layer import Layer
+from ._library import ResidualHandle, checked, library
+from ._matrix import Matrix, as_matrix, as_row, struct_array
+from ._options import Options, to_struct
+from ._resource import Resource
+from ._structs import ResidualKind, name_of, value_of
+
+if TYPE_CHECKING:
+    from ._model import Model
+
+
+@dataclass(frozen=True)
+class ResidualInfo:
+    kind: ResidualKind
+    streams: int
+    hidden: int
+    gates: int  # the floats that reading hands to writing, for each token
+    needs_pre: bool
+
+
+def _address(array: NDArray[Any] | None) -> int | None:
+    return None if array is None else array.ctypes.data
+
+
+class Residual(Resource[ResidualHandle]):
+    """From `Model.residual`, `Residual.gated` or `Residual.sinkhorn`.
+
+    With H streams of width D, `streams` is [..., H, D] or [..., H * D]. It is not changed, unless
+    it is also given as `out`.
+    """
+
+    _info: ResidualInfo
+
+    def __init__(self) -> None:
+        raise TypeError("use Model.residual, Residual.gated or Residual.sinkhorn")
+
+    @classmethod
+    def gated(
+        cls,
+        streams: int,
+        *,
+        norm: Any,
+        down: Any,
+        up: Any,
+        inject: Any,
+        epsilon: float,
+        norm_less_one: bool = False,
+        **options: Unpack[Options],
+    ) -> Self:
+        """`norm` is [H * D], `down` [rank, H * D], `up` [H * D, rank] and `inject` [H, H * D]."""
+        matrices = {"down": as_matrix(down), "up": as_matrix(up), "inject": as_matrix(inject)}
+        numbers = {"streams": streams, "epsilon": epsilon, "norm_less_one": norm_less_one}
+        return cls._create("gated", matrices | {"norm": as_row(norm)}, numbers, options)
+
+    @classmethod
+    def sinkhorn(
+        cls,
+        streams: int,
+        *,
+        norm: Any,
+        mix: Any,
+        mix_base: Any,
+        mix_scale: Any,
+        epsilon: float,
+        iterations: int,
+        sinkhorn_epsilon: float,
+        needs_pre: bool = False,
+        **options: Unpack[Options],
+    ) -> Self:
+        """`norm` is [D], `mix` [H * (H + 2), H * D], `mix_base` [H * (H + 2)], `mix_scale` [3]."""
+        rows = {"norm": as_row(norm), "mix_base": as_row(mix_base), "mix_scale": as_row(mix_scale)}
+        numbers = {
+            "streams": streams,
+            "epsilon": epsilon,
+            "iterations": iterations,
+            "sinkhorn_epsilon": sinkhorn_epsilon,
+            "needs_pre": needs_pre,
+        }
+        return cls._create("sinkhorn", rows | {"mix": as_matrix(mix)}, numbers, options)
+
+    @classmethod
+    def _create(
+        cls, kind: str, matrices: dict[str, Matrix], numbers: dict[str, Any], options: Options
+    ) -> Self:
+        spec = _structs.ResidualSpec(
+            kind=value_of(ResidualKind, kind, "kind"),
+            **numbers,
+            **{name: struct_array([matrix]) for name, matrix in matrices.items()},
+        )
+        handle = ResidualHandle()
+        checked(library.moekit_residual_create, spec, to_struct(options), handle)
+        return cls._adopt(handle, options, matrices)
+
+    @classmethod
+    def _of_model(cls, model: "Model", index: int, options: Options) -> Self:
+        handle = ResidualHandle()
+        checked(library.moekit_model_residual, model._handle, index, to_struct(options), handle)
+        return cls._adopt(handle, options, None)
+
+    @classmethod
+    def _adopt(cls, handle: ResidualHandle, options: Options, sources: object) -> Self:
+        residual, struct = object.__new__(cls), _structs.ResidualInfo()
+        residual._hold(handle, options, sources)
+        library.moekit_residual_describe(handle, struct)
+        kind = name_of(ResidualKind, struct.kind)
+        residual._info = ResidualInfo(
+            kind, struct.streams, struct.hidden, struct.gates, struct.needs_pre
+        )
+        return residual
+
+    @property
+    def info(self) -> ResidualInfo:
+        return self._info
+
+    def _streams(self, call: Call[Any]) -> NDArray[np.float32]:
+        array, split = call.floats("streams", call.first), (self._info.streams, self._info.hidden)
+        trailing = split if array.shape[-2:] == split else (split[0] * split[1],)
+        return call.lead("streams", array, *trailing)
+
+    def _norm_weight(self, call: Call[Any], name: str, weight: Any) -> NDArray[np.float32]:
+        return call.floats(name, weight, (self._info.streams * self._info.hidden,))
+
+    @staticmethod
+    def _to_update(call: Call[Any], streams: NDArray[np.float32], out: Any) -> NDArray[np.float32]:
+        updated = call.output(out, streams.shape, may_be=streams)
+        if updated.ctypes.data != streams.ctypes.data:
+            updated[...] = streams
+        return updated
+
+    def __call__(
+        self, streams: Array, layer: Layer, token_ids: Any = None, *, out: Array | None = None
+    ) -> Array:
+        """Reads the streams, runs the layer and writes its output back."""
+        if not isinstance(layer, Layer):
+            raise TypeError(f"layer must be a moekit.Layer, not {type(layer).__name__}")
+        call = Call(streams)
+        before, ids = self._streams(call), call.token_ids(token_ids)
+        after = self._to_update(call, before, out)
+        handles = self._handle, layer._handle, call.workspace(layer._options)
+        checked(library.moekit_residual_forward, *handles, after, ids, call.tokens)
+        return call.activations(after, out)
+
+    def read(self, streams: Array, carried: Any = None) -> tuple[Array, Array]:
+        """The layer's input [..., D], and the float32 gates that `write` takes.
+
+        `carried` is from the sublayer before. Gated: the normed streams. Sinkhorn: pre [..., H].
+        """
+        call = Call(streams)
+        info = self._info
+        rows = self._streams(call)
+        if carried is not None:
+            shape = rows.shape if info.kind == "gated" else call.shape(info.streams)
+            carried = call.floats("carried", carried, shape)
+        x, gates = call.empty(info.hidden), call.empty(info.gates)
+        handles = self._handle, call.workspace(self._options)
+        checked(library.moekit_residual_read, *handles, rows, carried, call.tokens, x, gates)
+        return call.activations(x), call.result(gates)
+
+    def write(self, streams: Array, y: Any, gates: Any, *, out: Array | None = None) -> Array:
+        """The streams with the layer's output y [..., D] added."""
+        call = Call(streams)
+        before = self._streams(call)
+        y = call.floats("y", y, call.shape(self._info.hidden))
+        gates = call.floats("gates", gates, call.shape(self._info.gates))
+        after = self._to_update(call, before, out)
+        checked(library.moekit_residual_write, self._handle, y, gates, call.tokens, after)
+        return call.activations(after, out)
+
+    def norm(self, streams: Array, weight: Any) -> Array:
+        """Each stream's RMS norm times `weight` [H * D]: how a gated sublayer begins."""
+        call = Call(streams)
+        rows, weight = self._streams(call), self._norm_weight(call, "weight", weight)
+        normed = np.empty_like(rows)
+        checked(library.moekit_residual_norm, self._handle, rows, weight, call.tokens, normed)
+        return call.activations(normed)
+
+    def combine(
+        self,
+        streams: Array,
+        rows: Any,
+        positions: Any,
+        weights: Any,
+        gates: Any,
+        *,
+        shared: Any = None,
+        shared_weights: Any = None,
+        next_weight: Any = None,
+        out: Array | None = None,
+    ) -> tuple[Array, Array | None]:
+        """`ops.combine`, the shared expert, `write` and, with `next_weight`, `norm`, in one pass.
+
+        Returns the streams, and the normed streams or None.
+        """
+        call = Call(streams)
+        hidden = self._info.hidden
+        before = self._streams(call)
+        rows = call.floats("rows", rows, (None, hidden))
+        positions = call.integers("positions", positions, np.int64, call.shape(None))
+        weights = call.floats("weights", weights, positions.shape)
+        gates = call.floats("gates", gates, call.shape(self._info.gates))
+        if shared is not None:
+            shared = call.floats("shared", shared, call.shape(hidden))
+        if shared_weights is not None:
+            shared_weights = call.floats("shared_weights", shared_weights, call.leading)
+        normed = None
+        if next_weight is not None:
+            next_weight = self._norm_weight(call, "next_weight", next_weight)
+            normed = np.empty_like(before)
+        outputs = _structs.ExpertOutputs(
+            rows=_address(rows),
+            row_count=len(rows),
+            slots=positions.shape[-1],
+            positions=_address(positions),
+            weights=_address(weights),
+            shared=_address(shared),
+            shared_weights=_address(shared_weights),
+        )
+        after = self._to_update(call, before, out)
+        inputs = self._handle, call.workspace(self._options), outputs, gates, call.tokens
+        checked(library.moekit_residual_combine, *inputs, after, next_weight, normed)
+        return call.activations(after, out), None if normed is None else call.activations(normed)
+
+    def __repr__(self) -> str:
+        info = self._info
+        return f"<moekit.Residual {info.kind}, {info.streams} streams of {info.hidden}>"

@@ -1,0 +1,98 @@
+"""How logits become experts and weights."""
+
+from ctypes import POINTER, c_float, c_int32
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from . import _structs
+from ._call import Array, Call
+from ._library import checked, library
+from ._structs import GroupRank, Score, name_of, value_of
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """A routing rule: `slots` of `experts` for each token. Its tables are copied."""
+
+    experts: int
+    slots: int
+    _: KW_ONLY
+    score: Score = "softmax"
+    renormalize: bool = False
+    groups: int = 0
+    groups_used: int = 0
+    group_rank: GroupRank = "best_two"
+    temperature: float = 1.0
+    scale: float = 1.0
+    correction_bias: Any = field(default=None, repr=False)  # [experts]
+    token_experts: Any = field(default=None, repr=False)  # [vocabulary, slots]
+
+    def __post_init__(self) -> None:
+        if self.temperature == 0 or self.scale == 0:  # which C would take for 1
+            raise ValueError("temperature and scale must not be 0")
+        call: Call[Any] = Call(None)
+        if self.correction_bias is not None:
+            bias = call.floats("correction_bias", self.correction_bias, (self.experts,))
+            object.__setattr__(self, "correction_bias", bias.copy())
+        if self.token_experts is not None:
+            table = call.integers("token_experts", self.token_experts, np.int32, (None, self.slots))
+            object.__setattr__(self, "token_experts", table.copy())
+        checked(library.moekit_scores, self._struct(), None, 0, None, None)
+
+    def _struct(self) -> _structs.Routing:
+        struct = _structs.Routing(
+            experts=self.experts,
+            slots=self.slots,
+            score=value_of(Score, self.score, "score"),
+            group_rank=value_of(GroupRank, self.group_rank, "group_rank"),
+            groups=self.groups,
+            groups_used=self.groups_used,
+            temperature=self.temperature,
+            scale=self.scale,
+            renormalize=self.renormalize,
+        )
+        if self.correction_bias is not None:
+            struct.correction_bias = self.correction_bias.ctypes.data_as(POINTER(c_float))
+        if self.token_experts is not None:
+            struct.token_experts = self.token_experts.ctypes.data_as(POINTER(c_int32))
+            struct.vocabulary = len(self.token_experts)
+        return struct
+
+    def __call__(self, logits: Array, token_ids: Any = None) -> tuple[Array, Array]:
+        """Ids (int32) and weights (float32), both [..., slots], from logits [..., experts]."""
+        call = Call(logits)
+        inputs = call.rows("logits", self.experts), call.token_ids(token_ids), call.tokens
+        ids, weights = call.empty(self.slots, dtype=np.int32), call.empty(self.slots)
+        checked(
+            library.moekit_route_logits, self._struct(), call.workspace({}), *inputs, ids, weights
+        )
+        return call.result(ids), call.result(weights)
+
+    def scores(self, logits: Array) -> tuple[Array, Array]:
+        """Every expert's score, and its rank: the score plus the correction bias."""
+        call = Call(logits)
+        rows = call.rows("logits", self.experts)
+        scores, ranks = call.empty(self.experts), call.empty(self.experts)
+        checked(library.moekit_scores, self._struct(), rows, call.tokens, scores, ranks)
+        return call.result(scores), call.result(ranks)
+
+
+def from_struct(struct: _structs.Routing) -> Routing:
+    def table(pointer: Any, *shape: int) -> Any:
+        return np.ctypeslib.as_array(pointer, shape) if pointer else None
+
+    return Routing(
+        struct.experts,
+        struct.slots,
+        score=name_of(Score, struct.score),
+        renormalize=struct.renormalize,
+        groups=struct.groups,
+        groups_used=struct.groups_used,
+        group_rank=name_of(GroupRank, struct.group_rank),
+        temperature=struct.temperature,
+        scale=struct.scale,
+        correction_bias=table(struct.correction_bias, struct.experts),
+        token_experts=table(struct.token_experts, struct.vocabulary, struct.slots),
+    )

@@ -1,0 +1,164 @@
+"""The structs and enums of include/moekit, which a test compares with the C compiler's."""
+
+from ctypes import (
+    POINTER,
+    Structure,
+    c_bool,
+    c_char,
+    c_char_p,
+    c_float,
+    c_int,
+    c_int16,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_void_p,
+    sizeof,
+)
+from typing import Any, Literal, get_args
+
+# A name's position is its value in C.
+Status = Literal["ok", "argument", "io", "format", "unsupported", "limit", "memory"]
+Precision = Literal["fast", "f32", "bf16", "reference"]
+Quantize = Literal[None, "int8", "int4"]
+Score = Literal["softmax", "sigmoid", "sqrt_softplus", "winners_softmax"]
+GroupRank = Literal["best_two", "best"]
+Activation = Literal["swiglu", "gpt_oss_glu", "relu_squared"]
+Part = Literal["all", "routed", "shared"]
+Projection = Literal["gate", "up", "down"]
+ResidualKind = Literal["gated", "sinkhorn"]
+
+MAX_THREADS = 1024
+
+
+def value_of(enum: Any, name: object, what: str) -> int:
+    names = get_args(enum)
+    if name not in names:
+        raise ValueError(f"{what} must be one of {', '.join(map(repr, names))}, not {name!r}")
+    return names.index(name)
+
+
+def name_of(enum: Any, value: int) -> Any:
+    return get_args(enum)[value]
+
+
+def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Sized(Structure):
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(size=sizeof(self), **fields)
+        for name, value in fields.items():
+            # ctypes wraps integers around without a word.
+            if isinstance(value, int) and not -(2**63) <= value < 2**63:
+                raise OverflowError(f"{name} is {value}, which does not fit 64 bits")
+
+
+class Error(Structure):
+    _fields_ = (("status", c_int), ("message", c_char * 1020))
+
+
+class Options(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int, "precision quantize"),
+        ("threads", c_int64),
+        ("isa", c_char_p),
+    )
+
+
+class Grid(Structure):
+    _fields_ = (("data", c_void_p), ("format", c_int), *_all(c_int64, "row_stride column_stride"))
+
+
+class Matrix(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "rows columns"),
+        *_all(Grid, "weights scales"),
+        *_all(c_int64, "group_rows group_columns"),
+        *_all(Grid, "offsets column_groups factor divisor bias"),
+    )
+
+
+class Routing(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "experts slots"),
+        *_all(c_int, "score group_rank"),
+        *_all(c_int64, "groups groups_used"),
+        *_all(c_float, "temperature scale"),
+        ("renormalize", c_bool),
+        ("correction_bias", POINTER(c_float)),
+        ("token_experts", POINTER(c_int32)),
+        ("vocabulary", c_int64),
+    )
+
+
+class LayerSpec(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("routing", POINTER(Routing)),
+        *_all(POINTER(Matrix), "router gate up down"),
+        *_all(POINTER(Matrix), "shared_gate shared_up shared_down shared_router"),
+        *_all(c_float, "limit shared_limit"),
+        ("activation", c_int),
+        ("padding", c_int32),
+    )
+
+
+class LayerInfo(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "hidden width shared_width experts slots groups groups_used vocabulary"),
+        *_all(c_int, "score group_rank activation"),
+        *_all(c_float, "temperature scale limit shared_limit"),
+        *_all(c_bool, "renormalize has_correction_bias has_shared_router"),
+        ("router_format", c_int),
+        *_all(c_int * 3, "formats shared_formats"),
+        *_all(c_int64, "bytes bytes_per_token packed_bytes packed_bytes_per_token"),
+    )
+
+
+class ResidualSpec(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("streams", c_int64),
+        ("kind", c_int),
+        ("epsilon", c_float),
+        *_all(POINTER(Matrix), "norm down up inject mix mix_base mix_scale"),
+        ("iterations", c_int64),
+        ("sinkhorn_epsilon", c_float),
+        *_all(c_bool, "needs_pre norm_less_one"),
+        ("padding", c_int16),
+    )
+
+
+class ResidualInfo(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "streams hidden gates"),
+        ("kind", c_int),
+        ("needs_pre", c_bool),
+        ("padding", c_bool * 3),
+    )
+
+
+class ExpertOutputs(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("rows", c_void_p),
+        *_all(c_int64, "row_count slots"),
+        *_all(c_void_p, "positions weights shared shared_weights"),
+    )
+
+
+class DsaQuery(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("queries", c_void_p),
+        *_all(c_int64, "heads width"),
+        ("head_weights", c_void_p),
+        ("head_weight_count", c_int64),
+    )

@@ -1,0 +1,72 @@
+"""torch's side of `_call` and `_matrix`. It is imported only once a tensor has been seen."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from ._errors import UnsupportedError
+
+threads = torch.get_num_threads
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _on_cpu(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cpu:
+        raise UnsupportedError(f"{name} is on {tensor.device}, and moekit runs on the CPU only")
+    return tensor.detach()
+
+
+def values(name: str, tensor: torch.Tensor) -> NDArray[Any]:
+    """Floats come as float32, since NumPy lacks some of torch's."""
+    tensor = _on_cpu(name, tensor)
+    array: NDArray[Any] = (tensor.float() if tensor.is_floating_point() else tensor).numpy(
+        force=True
+    )
+    return array
+
+
+def stored(name: str, tensor: torch.Tensor) -> tuple[NDArray[Any], str]:
+    """The tensor's own memory, and its dtype's name."""
+    tensor = _on_cpu(name, tensor).resolve_neg()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype == "bfloat16" or dtype.startswith(("float8", "float4")):
+        tensor = tensor.view(_INTEGERS[tensor.element_size()])
+    return tensor.numpy(), dtype
+
+
+def needs_gradient(tensors: Sequence[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+class _NoBackward(torch.autograd.Function):
+    """Lets inference run outside no_grad, and keeps training from going wrong in silence."""
+
+    @staticmethod
+    def forward(context: Any, array: NDArray[Any], *inputs: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(array)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> None:
+        raise NotImplementedError("moekit has no backward pass: it is for inference only")
+
+
+def result(array: NDArray[Any], inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    if array.dtype.kind != "f" or not needs_gradient(inputs):
+        return torch.from_numpy(array)
+    tensor: torch.Tensor = _NoBackward.apply(array, *inputs)
+    return tensor
+
+
+def check_out(out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+    if needs_gradient([out, *inputs]):
+        raise ValueError("out cannot be used with tensors that need a gradient; use no_grad()")
+
+
+def fill(out: torch.Tensor, array: NDArray[Any]) -> None:
+    if array.ctypes.data == out.data_ptr():
+        torch.autograd.graph.increment_version(out)
+    else:
+        out.copy_(torch.from_numpy(array))

@@ -1,0 +1,23 @@
+# The Python package. Tests and benchmarks use it as a wheel, unpacked into $(SITE).
+WHEELS := $(BUILD)/dist
+SITE := $(BUILD)/site
+PIP := $(VENV)/bin/pip --quiet --disable-pip-version-check
+WITH_PACKAGE := PYTHONPATH=$(abspath $(SITE)) $(VENV)/bin/python
+
+.PHONY: wheel python-package test-python
+
+wheel: $(VENV)/has-wheel
+	@scripts/need build
+	@rm -rf $(WHEELS)
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) wheel --no-build-isolation --no-deps \
+	    --config-settings build-dir=$(BUILD)/wheel --wheel-dir $(WHEELS) .
+
+python-package: wheel $(VENV)/has-real-model
+	@rm -rf $(SITE)
+	$(PIP) install --root-user-action ignore --no-deps --target $(SITE) $(WHEELS)/*.whl
+
+test-python: python-package $(VENV)/has-test
+	MOEKIT_WHEELS=$(WHEELS) $(WITH_PACKAGE) -m pytest tests/package
+
+# mypy reads the types of torch.
+lint: $(VENV)/has-real-model

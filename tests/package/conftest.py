@@ -1,0 +1,26 @@
+import hf_models
+import pytest
+from support import TOKENS, normal
+
+import moekit
+
+
+@pytest.fixture(scope="session")
+def written():
+    """Groups, a correction bias and a shared expert."""
+    return hf_models.Model(hf_models.FAMILIES["deepseek_v3"])
+
+
+@pytest.fixture(scope="session")
+def path(written, tmp_path_factory):
+    return written.save(tmp_path_factory.mktemp("deepseek_v3"))
+
+
+@pytest.fixture
+def layer(path):
+    return moekit.open(path).layer(hf_models.LAYER)
+
+
+@pytest.fixture
+def x():
+    return normal(TOKENS, 64)
