@@ -25,6 +25,16 @@ enum flag {
     FLAG_SKEW,
     FLAG_VERIFY,
     FLAG_JSON,
+    FLAG_REPLAY,
+    FLAG_MEMORY,
+    FLAG_PROFILE,
+    FLAG_TRACE,
+    FLAG_COUNTERS,
+    FLAG_RESIDENT,
+    FLAG_RESIDENT_BONUS,
+    FLAG_SKIP_BELOW,
+    FLAG_PROTECT,
+    FLAG_EXACT_TAIL,
     FLAG_PRECISION,
     FLAG_QUANTIZE,
     FLAG_THREADS,
@@ -33,7 +43,7 @@ enum flag {
     FLAG_COUNT
 };
 
-#define BIT(flag) (1U << FLAG_##flag)
+#define BIT(flag) ((uint64_t)1 << FLAG_##flag)
 #define ENGINE_FLAGS (BIT(PRECISION) | BIT(QUANTIZE) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE))
 
 struct arguments {
@@ -47,7 +57,7 @@ struct command {
     const char *name, *usage, *summary;
     const char *details;
     void (*print_more_help)(void); /* may be NULL */
-    unsigned required, optional;   /* sets of flags */
+    uint64_t required, optional;   /* sets of flags */
 
     /* Checks what the parser cannot; may be NULL. Its failures are wrong usage. */
     moekit_status (*check)(const struct arguments *arguments, moekit_error *error);

@@ -4,8 +4,6 @@
 
 #include <stdint.h>
 
-double seconds_now(void);
-
 void progress_show(const char *what, int64_t done, int64_t total);
 
 /* Call it before printing anything else. */

@@ -1,15 +1,19 @@
+#include "base/clock.h"
 #include "base/numbers.h"
+#include "caching.h"
 #include "job.h"
+#include "layer/layer.h"
 #include "outputs.h"
 #include "progress.h"
+#include "summary.h"
 #include <moekit/residual.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { CHUNK_TOKENS = 2048 };
 enum { OUTPUT_Y, OUTPUT_IDS, OUTPUT_WEIGHTS };
 
 struct run {
+    struct caching caching;
     struct job job;
     struct output outputs[MAX_OUTPUTS];
     moekit_residual *residual; /* with --residual; then also a chunk of: */
@@ -17,7 +21,7 @@ struct run {
 };
 
 /* The result replaces the input. */
-static moekit_status run_chunk(const struct run *run, int64_t first, int64_t tokens,
+static moekit_status run_chunk(struct run *run, int64_t first, int64_t tokens,
                                moekit_error *error) {
     const struct job *job = &run->job;
     int64_t slots = job->info.slots;
@@ -29,8 +33,9 @@ static moekit_status run_chunk(const struct run *run, int64_t first, int64_t tok
     if (run->residual)
         MK_TRY(moekit_residual_read(run->residual, job->workspace, rows, NULL, tokens, x,
                                     run->gates.data, error));
-    MK_TRY(moekit_route(job->layer, job->workspace, x, token_ids ? token_ids + first : NULL, tokens,
-                        ids, weights, error));
+    MK_TRY(caching_route(&run->caching, job->layer, job->workspace, x,
+                         token_ids ? token_ids + first : NULL, tokens, job->tokens - first - tokens,
+                         ids, weights, error));
     MK_TRY(moekit_experts(job->layer, job->workspace, MOEKIT_ALL_EXPERTS, x, tokens, ids, weights,
                           slots, x, error));
     if (!run->residual) return MOEKIT_OK;
@@ -44,17 +49,47 @@ static moekit_status open_residual(struct run *run, const struct arguments *argu
     moekit_residual_info info = moekit_default_residual_info();
     moekit_residual_describe(run->residual, &info);
     *width = info.streams * info.hidden;
-    run->inputs = (struct mk_npy){.rank = 2, .shape = {CHUNK_TOKENS, info.hidden}};
-    run->gates = (struct mk_npy){.rank = 2, .shape = {CHUNK_TOKENS, info.gates}};
-    MK_TRY(allocate_array(&run->inputs, error));
-    return allocate_array(&run->gates, error);
+    run->inputs = (struct mk_npy){.rank = 2, .shape = {0, info.hidden}};
+    run->gates = (struct mk_npy){.rank = 2, .shape = {0, info.gates}};
+    return MOEKIT_OK;
+}
+
+static moekit_status run_chunks(struct run *run, moekit_error *error) {
+    const struct job *job = &run->job;
+    int64_t most = mk_layer_chunk(job->layer, job->tokens, job->info.hidden);
+    if (run->residual) {
+        run->inputs.shape[0] = run->gates.shape[0] = most;
+        MK_TRY(allocate_array(&run->inputs, error));
+        MK_TRY(allocate_array(&run->gates, error));
+    }
+    /* On a terminal, chunks grow only while they are quick. Their size changes no bit, but it would
+     * change what is read, and so what is resident. */
+    bool plain = !moekit_layer_cache(job->layer) && !caching_has_rule(&run->caching);
+    int64_t chunk = plain && isatty(STDERR_FILENO) ? 1 : most;
+    for (int64_t done = 0; done < job->tokens;) {
+        progress_show("tokens", done, job->tokens);
+        double start = mk_seconds_now();
+        MK_TRY(run_chunk(run, done, mk_min(chunk, job->tokens - done), error));
+        done += chunk;
+        if (mk_seconds_now() - start < 2) chunk = mk_min(2 * chunk, most);
+    }
+    progress_clear();
+    return MOEKIT_OK;
+}
+
+static void tell_counters(const struct run *run) {
+    moekit_cache_counters counters = counters_of(run->caching.options.cache);
+    print_counters(stderr, &counters);
+    if (caching_has_rule(&run->caching)) print_departure(stderr, &run->caching.departure);
 }
 
 static moekit_status run_job(struct run *run, const struct arguments *arguments,
                              moekit_error *error) {
     struct job *job = &run->job;
     struct output *outputs = run->outputs;
-    MK_TRY(job_open_layer(job, arguments, &arguments->options, error));
+    MK_TRY(caching_open(&run->caching, arguments, error));
+    MK_TRY(job_open_layer(job, arguments, &run->caching.options, error));
+    MK_TRY(caching_read_resident(&run->caching, arguments, job->info.experts, error));
     int64_t width = job->info.hidden;
     if (arguments->flags[FLAG_RESIDUAL]) MK_TRY(open_residual(run, arguments, &width, error));
     MK_TRY(job_read_input(job, arguments, width, error));
@@ -66,16 +101,9 @@ static moekit_status run_job(struct run *run, const struct arguments *arguments,
                                            .shape = {job->tokens, job->info.slots}};
         MK_TRY(allocate_array(&outputs[i].array, error));
     }
-    /* On a terminal, chunks grow only while they are quick. Their size changes no bit. */
-    int64_t chunk = isatty(STDERR_FILENO) ? 1 : CHUNK_TOKENS;
-    for (int64_t done = 0; done < job->tokens;) {
-        progress_show("tokens", done, job->tokens);
-        double start = seconds_now();
-        MK_TRY(run_chunk(run, done, mk_min(chunk, job->tokens - done), error));
-        done += chunk;
-        if (seconds_now() - start < 2) chunk = mk_min(2 * chunk, CHUNK_TOKENS);
-    }
-    progress_clear();
+    MK_TRY(run_chunks(run, error));
+    if (arguments->flags[FLAG_COUNTERS]) tell_counters(run);
+    MK_TRY(caching_save(&run->caching, error));
     return write_outputs(outputs, error);
 }
 
@@ -92,6 +120,7 @@ static moekit_status execute(const struct arguments *arguments, moekit_error *er
     free(run.gates.data);
     moekit_residual_free(run.residual);
     job_close(&run.job);
+    caching_close(&run.caching);
     return status;
 }
 
@@ -104,6 +133,8 @@ const struct command run_command = {
         "weighted sum. Only the experts that the input needs are read. A run that fails\n"
         "writes nothing.",
     .required = BIT(LAYER) | BIT(INPUT) | BIT(OUTPUT),
-    .optional = BIT(EXPERTS_OUT) | BIT(WEIGHTS_OUT) | BIT(TOKEN_IDS) | BIT(RESIDUAL) | ENGINE_FLAGS,
+    .optional = BIT(EXPERTS_OUT) | BIT(WEIGHTS_OUT) | BIT(TOKEN_IDS) | BIT(RESIDUAL) |
+                BIT(COUNTERS) | CACHE_FLAGS | RULE_FLAGS | ENGINE_FLAGS,
+    .check = check_caching_flags,
     .run = execute,
 };

@@ -5,6 +5,7 @@
 
 struct short_text bytes_text(int64_t bytes) {
     static const char *const units[] = {"bytes", "kB", "MB", "GB", "TB", "PB", "EB"};
+    if (bytes == MOEKIT_UNLIMITED) return (struct short_text){"no limit"};
     double value = (double)bytes;
     int unit = 0;
     for (; value >= 999.5; unit++) value /= 1000;
@@ -56,4 +57,22 @@ void print_layer_summary(const moekit_layer_info *info) {
     }
     printf("  weights  %s a layer (%s in memory), %s a token\n", bytes_text(info->bytes).text,
            bytes_text(info->packed_bytes).text, bytes_text(info->bytes_per_token).text);
+}
+
+void print_counters(FILE *stream, const moekit_cache_counters *counters) {
+    fprintf(stream,
+            "cache: %" PRId64 " hits, %" PRId64 " misses, %" PRId64 " prefetched, %" PRId64
+            " evicted; %s read, %.3f s waited; %s resident, budget %s\n",
+            counters->hits, counters->misses, counters->prefetches, counters->evictions,
+            bytes_text(counters->bytes_read).text, counters->seconds_waited,
+            bytes_text(counters->resident_bytes).text, bytes_text(counters->budget).text);
+}
+
+void print_departure(FILE *stream, const moekit_departure *departure) {
+    fprintf(stream,
+            "routing: %" PRId64 " of %" PRId64 " tokens changed; of %" PRId64 " picks, %" PRId64
+            " replaced and %" PRId64 " skipped, with %.2f%% of the weight\n",
+            departure->changed_tokens, departure->tokens, departure->picks, departure->replaced,
+            departure->skipped,
+            departure->tokens ? 100 * departure->lost_weight / (double)departure->tokens : 0);
 }

@@ -1,8 +1,10 @@
-/* A layer's description in words. */
+/* Layers and their caches in words. */
 #ifndef MK_CLI_SUMMARY_H
 #define MK_CLI_SUMMARY_H
 
-#include <moekit/layer.h>
+#include <moekit/cache.h>
+#include <moekit/resident.h>
+#include <stdio.h>
 
 struct short_text {
     char text[64];
@@ -16,5 +18,9 @@ const char *activation_name(moekit_activation activation);
 
 /* A few indented lines. */
 void print_layer_summary(const moekit_layer_info *info);
+
+/* One line each. */
+void print_counters(FILE *stream, const moekit_cache_counters *counters);
+void print_departure(FILE *stream, const moekit_departure *departure);
 
 #endif

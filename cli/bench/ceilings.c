@@ -1,9 +1,9 @@
 #include "bench/ceilings.h"
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/threads.h"
-#include "progress.h"
 #include <unistd.h>
 
 enum {
@@ -36,9 +36,9 @@ static void read_lines(const void *context, struct mk_range units) {
 static double units_per_second(int threads, int64_t units, mk_task *task, const void *context) {
     double best = 0;
     for (int i = 0; i < TRIES; i++) {
-        double start = seconds_now();
+        double start = mk_seconds_now();
         mk_parallel(threads, units, task, context);
-        best = fmax(best, (double)units / (seconds_now() - start));
+        best = fmax(best, (double)units / (mk_seconds_now() - start));
     }
     return best;
 }

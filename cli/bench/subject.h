@@ -17,9 +17,16 @@ struct subject {
     int64_t packed_bytes;   /* of all */
 };
 
-/* Loads layers until they outgrow the caches. Close the subject whether this succeeds or not. */
+/* Loads layers until they outgrow the processor's caches. In an expert cache it takes all of a
+ * model's, and loads none. Close the subject whether this succeeds or not. */
 moekit_status subject_open(struct subject *subject, const struct arguments *arguments,
-                           moekit_error *error);
+                           const moekit_options *options, moekit_error *error);
+
+/* `verified_error` is NaN without --verify. */
+void print_subject(const struct subject *subject, const struct arguments *arguments,
+                   double verified_error);
+struct json_object *subject_json_row(const struct subject *subject, int64_t tokens,
+                                     double milliseconds, double verified_error);
 
 /* The first layer again, with other options. */
 moekit_status subject_first_layer(const struct subject *subject, const moekit_options *options,

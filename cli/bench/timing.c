@@ -1,7 +1,7 @@
 #include "bench/timing.h"
 
+#include "base/clock.h"
 #include "bench/synthetic.h"
-#include "progress.h"
 #include <math.h>
 #include <stdlib.h>
 
@@ -29,13 +29,13 @@ moekit_status time_calls(const struct timed_call *call, double seconds, double *
     enum { MOST_CALLS = 1 << 16 };
     static double times[MOST_CALLS];
     int64_t count = 0;
-    double end = seconds_now() + seconds;
+    double end = mk_seconds_now() + seconds;
     do {
         call->prepare(call->context);
-        double start = seconds_now();
+        double start = mk_seconds_now();
         MK_TRY(call->run(call->context, error));
-        times[count++] = seconds_now() - start;
-    } while (count < MOST_CALLS && seconds_now() < end);
+        times[count++] = mk_seconds_now() - start;
+    } while (count < MOST_CALLS && mk_seconds_now() < end);
     *median_seconds = median(times, count);
     return MOEKIT_OK;
 }

@@ -59,12 +59,18 @@ typedef enum moekit_quantize {
     MOEKIT_QUANTIZE_INT4 = 2,
 } moekit_quantize;
 
+typedef struct moekit_cache moekit_cache; /* see cache.h */
+
 typedef struct moekit_options {
     size_t size;
     moekit_precision precision;
     moekit_quantize quantize; /* for experts' floats and wider integers, as they load */
     int64_t threads;          /* 0: OpenMP's default, normally one for each CPU */
     const char *isa;          /* a name from moekit_isa_name(), or NULL for the fastest */
+
+    /* Holds a layer's experts. With NULL they all stay in memory, unless they are a model's that
+     * does not fit there: that gets a cache of its own. */
+    moekit_cache *cache;
 } moekit_options;
 
 static inline moekit_options moekit_default_options(void) {

@@ -48,6 +48,19 @@ typedef enum moekit_activation {
     MOEKIT_RELU_SQUARED = 2, /* max(up, 0)^2; there is no gate matrix */
 } moekit_activation;
 
+/* A part of a file that the caller has mapped. Matrices whose bytes lie in it are read from the
+ * file instead, so that they are not held twice and a read error is no signal. */
+typedef struct moekit_mapping {
+    size_t size;
+    const char *path;
+    const void *address;
+    int64_t offset, bytes; /* `address` shows the file's byte at `offset` */
+} moekit_mapping;
+
+static inline moekit_mapping moekit_default_mapping(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_mapping);
+}
+
 /* Sizes follow from the matrices. Formats may differ from one matrix to the next. */
 typedef struct moekit_layer_spec {
     size_t size;
@@ -60,6 +73,9 @@ typedef struct moekit_layer_spec {
     float limit, shared_limit; /* 0: none */
     moekit_activation activation;
     int32_t padding;
+    int64_t index;                  /* the layer's number in messages, profiles and traces */
+    const moekit_mapping *mappings; /* an array, or NULL */
+    int64_t mapping_count;
 } moekit_layer_spec;
 
 static inline moekit_layer_spec moekit_default_layer_spec(void) {
@@ -93,13 +109,14 @@ typedef struct moekit_layer moekit_layer;
 
 /* The structs, the routing tables and both routers are copied. An expert's weights are read and
  * packed on its first use, so they must stay valid until moekit_layer_load() has succeeded or the
- * layer is freed. In reference precision all weights must outlive the layer. `options` may be NULL.
+ * layer is freed. With a cache, and in reference precision, they must outlive the layer. `options`
+ * may be NULL.
  */
 MOEKIT_API moekit_status moekit_layer_create(const moekit_layer_spec *spec,
                                              const moekit_options *options, moekit_layer **layer,
                                              moekit_error *error);
 
-/* Loads every expert now instead of on first use. */
+/* Loads every expert now instead of on first use; with a cache, as many as it has room for. */
 MOEKIT_API moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error);
 
 MOEKIT_API void moekit_layer_describe(const moekit_layer *layer, moekit_layer_info *info);

@@ -1,6 +1,10 @@
 #include "family/model.h"
 
+#include "base/sized.h"
+#include "cache/budget.h"
 #include "family/residual.h"
+#include <moekit/cache.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -8,11 +12,18 @@ struct moekit_model {
     atomic_llong references; /* the caller's, and one for each layer */
     char *path;
     struct mk_catalog catalog;
+
+    /* For layers that are given no cache. */
+    pthread_mutex_t lock;
+    int64_t budget;      /* as the first was made */
+    moekit_cache *cache; /* if they outgrow it */
 };
 
 static void release(void *object) {
     moekit_model *model = object;
     if (atomic_fetch_sub(&model->references, 1) > 1) return;
+    moekit_cache_free(model->cache);
+    pthread_mutex_destroy(&model->lock);
     mk_catalog_close(&model->catalog);
     free(model->path);
     free(model);
@@ -24,6 +35,7 @@ moekit_status moekit_model_open(const char *path, moekit_model **model, moekit_e
     MK_REQUIRE(path, error);
     moekit_model *opened = calloc(1, sizeof *opened);
     if (!opened) return mk_fail_memory(error, "a model");
+    opened->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     atomic_init(&opened->references, 1);
     opened->path = strdup(path);
     moekit_status status = opened->path ? mk_catalog_open(&opened->catalog, path, error)
@@ -81,6 +93,7 @@ static moekit_status describe(const moekit_model *model, int64_t index,
     MK_TRY(check_index(model, index, error));
     MK_TRY(in_context(model, index, mk_catalog_describe(&model->catalog, index, description, error),
                       error));
+    description->index = index;
     moekit_status status = mk_description_complete(description, error);
     if (status != MOEKIT_OK) free(description->experts);
     return in_context(model, index, status, error);
@@ -101,19 +114,42 @@ moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t ind
     return MOEKIT_OK;
 }
 
+/* Takes all of the model's MoE layers to be as large as this one. */
+static moekit_status choose_cache(moekit_model *model, const struct mk_description *description,
+                                  moekit_options *options, moekit_error *error) {
+    if (options->cache || options->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
+    MK_TRY(mk_check_range("quantize", options->quantize, 0, MOEKIT_QUANTIZE_INT4, error));
+    moekit_layer_info info = moekit_default_layer_info();
+    mk_description_summarize(description, options->quantize, &info);
+    int64_t layers = 0;
+    for (int64_t i = 0; i < model->catalog.layer_count; i++) layers += model->catalog.is_moe[i];
+    moekit_status status = MOEKIT_OK;
+    pthread_mutex_lock(&model->lock);
+    if (!model->budget) model->budget = mk_automatic_budget(0);
+    if ((double)info.packed_bytes * (double)layers > (double)model->budget) {
+        moekit_cache_options sized = moekit_default_cache_options();
+        sized.memory = model->budget;
+        if (!model->cache) status = moekit_cache_create(&sized, &model->cache, error);
+        options->cache = model->cache;
+    }
+    pthread_mutex_unlock(&model->lock);
+    return status;
+}
+
 moekit_status mk_model_layer_edited(moekit_model *model, int64_t index,
                                     const moekit_options *options, mk_edit *edit,
                                     moekit_layer **layer, moekit_error *error) {
     struct mk_description description;
     MK_REQUIRE(layer, error);
     *layer = NULL;
+    moekit_options chosen = moekit_default_options();
+    if (options) MK_TRY(mk_sized_read(&chosen, sizeof chosen, options, "options", error));
     MK_TRY(describe(model, index, &description, error));
-    if (edit && !edit(&description)) {
-        free(description.experts);
-        return MOEKIT_OK;
-    }
-    return in_context(model, index,
-                      mk_layer_create(&description, share(model), options, layer, error), error);
+    moekit_status status = choose_cache(model, &description, &chosen, error);
+    if (status == MOEKIT_OK && (!edit || edit(&description)))
+        status = mk_layer_create(&description, share(model), &chosen, layer, error);
+    free(description.experts);
+    return in_context(model, index, status, error);
 }
 
 moekit_status moekit_model_layer(moekit_model *model, int64_t index, const moekit_options *options,

@@ -51,6 +51,17 @@ void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *req
     if (reordered) packed->column_order = MK_TAKE(arena, int32_t, packed->steps * MK_STEP);
 }
 
+void mk_pack_padding(const struct mk_packed *packed) {
+    if (packed->rows % MK_PANEL == 0) return;
+    int64_t panel = packed->panels - 1;
+    int bits = packed->layout.bits;
+    for (int plane = 0; plane < mk_plane_count(bits); plane++)
+        memset((uint8_t *)mk_step_codes(packed, panel, 0) + plane * packed->plane_stride, 0,
+               packed->steps * mk_step_bytes(bits));
+    memset(packed->scales + panel * packed->panel_scale_bytes, 0, packed->panel_scale_bytes);
+    if (packed->bias) memset(packed->bias + panel * MK_PANEL, 0, MK_PANEL * sizeof(float));
+}
+
 void mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
                           const int32_t *places, int64_t group) {
     for (int64_t i = 0; i < packed->steps * MK_STEP; i++) packed->column_order[i] = -1;

@@ -175,6 +175,10 @@ struct mk_pack_request {
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
                      struct mk_arena *arena);
 
+/* Zeroes the rows that pad the last panel, since a slot may have been another matrix's. Call it
+ * before packing any. */
+void mk_pack_padding(const struct mk_packed *packed);
+
 /* Fills the column order from each column's group and place in it, or for runs of `group` columns
  * if `groups` is NULL. */
 void mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,

@@ -5,13 +5,12 @@
 #include "store/source.h"
 #include <moekit/stages.h>
 
-enum { MK_PROJECTIONS = 3 };
-
 struct mk_expert_sources {
     struct mk_source projections[MK_PROJECTIONS]; /* by moekit_projection */
 };
 
 struct mk_description {
+    int64_t index;
     moekit_routing routing; /* its two tables are the sources below, not its pointers */
     moekit_activation activation;
     float limit, shared_limit;

@@ -13,6 +13,7 @@ moekit_status mk_engine_init(struct mk_engine *engine, const moekit_options *opt
     MK_TRY(mk_check_range("the number of threads", given.threads, 0, MOEKIT_MAX_THREADS, error));
     engine->precision = given.precision;
     engine->quantize = given.quantize;
+    engine->cache = given.cache;
     engine->threads = given.threads ? (int)given.threads : mk_default_threads();
     MK_TRY(mk_kernels_init(&engine->kernels, given.isa, &engine->isa, error));
     if (given.precision == MOEKIT_PRECISION_REFERENCE)

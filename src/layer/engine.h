@@ -10,6 +10,7 @@ struct mk_engine {
     moekit_precision precision;
     moekit_quantize quantize;
     int threads;
+    moekit_cache *cache;
 };
 
 /* `options` may be NULL. */

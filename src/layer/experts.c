@@ -1,4 +1,5 @@
 /* The experts stage: cuts the tokens into chunks, and each chunk into batches by expert. */
+#include "cache/tenant.h"
 #include "layer/dispatch.h"
 #include "layer/pass.h"
 
@@ -88,7 +89,7 @@ moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *worksp
         .method = reference ? &mk_reference_method : &mk_fused_method,
     };
     struct mk_pass *pass = &stage.pass;
-    pass->capacity = mk_chunk_tokens(tokens, bytes_per_token(stage));
+    pass->capacity = mk_layer_chunk(layer, tokens, bytes_per_token(stage));
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &stage, error));
     for (int64_t done = 0; done < tokens; done += pass->tokens) {
         pass->tokens = mk_min(pass->capacity, tokens - done);
@@ -97,6 +98,12 @@ moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *worksp
         pass->batch_count = 0;
         if (slots) add_routed(&stage, ids, weights, done * slots);
         if (pass->shared) MK_TRY(add_shared(pass, workspace, error));
+        if (layer->tenant)
+            mk_tenant_trace(layer->tenant,
+                            (struct mk_trace_call){.tokens = pass->tokens,
+                                                   .slots = slots,
+                                                   .ids = slots ? ids + done * slots : NULL,
+                                                   .shared = pass->shared});
         MK_TRY(stage.method->run(pass, error));
     }
     return MOEKIT_OK;

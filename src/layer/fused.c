@@ -5,7 +5,10 @@
  * needs a whole row (scales over 256 columns, a column order) is done between the steps.
  *
  * Down and combine: a unit is 16 output columns for all tokens. It goes through the experts in
- * order and adds up in place, so no expert's output is stored and no sum depends on the threads. */
+ * order and adds up in place, so no expert's output is stored and no sum depends on the threads.
+ *
+ * Experts that come from a disk arrive in waves. The first step takes each as it comes; the second
+ * takes those that no earlier expert is still missing before. */
 #include "base/threads.h"
 #include "layer/pass.h"
 
@@ -18,7 +21,9 @@ struct scratch {
     struct mk_rows x, h[MK_CLASSES];
     float *starts;         /* [tokens] */
     mk_panel_sums *totals; /* [panels, tokens] */
-    int32_t *missing;
+    struct mk_claim claim;
+    int64_t *first_batches;       /* of each demand, and the end of the last */
+    int64_t *arrived;             /* batches */
     struct mk_operand *downs;     /* by batch */
     uint8_t *input_room;          /* to reorder columns: two operands' for each thread */
     uint8_t *h_room;              /* the same for each request */
@@ -42,7 +47,10 @@ static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
     }
     s.starts = MK_TAKE(arena, float, pass->capacity);
     s.totals = MK_TAKE(arena, mk_panel_sums, down_unit_count(pass) * pass->capacity);
-    s.missing = MK_TAKE(arena, int32_t, layer->store.count);
+    s.claim = mk_layer_claim(layer, pass->threads);
+    mk_claim_take(&s.claim, layer->info.experts, arena);
+    s.first_batches = MK_TAKE(arena, int64_t, layer->info.experts + 2);
+    s.arrived = MK_TAKE(arena, int64_t, mk_most_batches(pass));
     s.downs = MK_TAKE(arena, struct mk_operand, mk_most_batches(pass));
     s.input_room = mk_arena_take(arena, s.input_bytes * MK_MAX_TOKENS * 2 * pass->threads);
     s.h_room = mk_arena_take(arena, s.h_bytes * pass->capacity * (pass->slots + 1));
@@ -50,20 +58,26 @@ static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
     return placed;
 }
 
-static moekit_status load_missing(const struct mk_pass *pass, moekit_error *error) {
-    const struct scratch *s = pass->scratch;
-    const struct mk_store *store = &pass->layer->store;
-    int64_t count = 0;
+static void list_demands(const struct mk_pass *pass) {
+    struct scratch *s = pass->scratch;
+    struct mk_claim *claim = &s->claim;
+    claim->count = 0;
     for (int64_t i = 0; i < pass->batch_count; i++) {
-        if (i > 0 && pass->batches[i].expert == pass->batches[i - 1].expert) continue;
-        for (int p = 0; p < MK_PROJECTIONS; p++) {
-            struct mk_weights *weights = mk_expert_weights(pass->layer, pass->batches[i].expert, p);
-            if (!mk_weights_ready(weights))
-                s->missing[count++] = (int32_t)(weights - store->weights);
+        const struct mk_batch *batch = &pass->batches[i];
+        if (i == 0 || batch->expert != batch[-1].expert) {
+            s->first_batches[claim->count] = i;
+            claim->demands[claim->count++] = (struct mk_demand){(int32_t)batch->expert, 0};
         }
+        claim->demands[claim->count - 1].tokens += (int32_t)batch->count;
     }
-    return count ? mk_store_load(store, s->missing, count, pass->threads, error) : MOEKIT_OK;
+    s->first_batches[claim->count] = pass->batch_count;
 }
+
+struct wave {
+    const struct mk_pass *pass;
+    int64_t arrived, routed_arrived; /* how many batches take the first step */
+    int64_t begin, end;              /* the batches that take the second */
+};
 
 static void prepare_tokens(const void *context, struct mk_range range) {
     const struct mk_pass *pass = context;
@@ -146,22 +160,24 @@ static void gate_up_steps(const struct mk_pass *pass, const struct mk_batch *bat
     }
 }
 
-static int64_t gate_up_unit_count(const struct mk_pass *pass) {
-    return pass->routed_batches * steps_of(pass, MK_ROUTED) +
-           (pass->batch_count - pass->routed_batches) * steps_of(pass, MK_SHARED);
+static int64_t gate_up_unit_count(const struct wave *wave) {
+    return wave->routed_arrived * steps_of(wave->pass, MK_ROUTED) +
+           (wave->arrived - wave->routed_arrived) * steps_of(wave->pass, MK_SHARED);
 }
 
 static void gate_up_units(const void *context, struct mk_range range) {
-    const struct mk_pass *pass = context;
-    int64_t routed_units = pass->routed_batches * steps_of(pass, MK_ROUTED);
+    const struct wave *wave = context;
+    const struct mk_pass *pass = wave->pass;
+    const struct scratch *s = pass->scratch;
+    int64_t routed_units = wave->routed_arrived * steps_of(pass, MK_ROUTED);
     for (int64_t unit = range.begin; unit < range.end;) {
         bool shared = unit >= routed_units;
         int64_t steps = steps_of(pass, shared ? MK_SHARED : MK_ROUTED);
         int64_t index = shared ? unit - routed_units : unit;
         int64_t begin = index % steps;
         int64_t end = mk_min(steps, begin + range.end - unit);
-        gate_up_steps(pass, &pass->batches[(shared ? pass->routed_batches : 0) + index / steps],
-                      begin, end, range.thread);
+        int64_t batch = s->arrived[(shared ? wave->routed_arrived : 0) + index / steps];
+        gate_up_steps(pass, &pass->batches[batch], begin, end, range.thread);
         unit += end - begin;
     }
 }
@@ -170,7 +186,8 @@ static void bind_downs(const void *context, struct mk_range range) {
     const struct mk_pass *pass = context;
     const struct scratch *s = pass->scratch;
     const struct mk_engine *engine = &pass->layer->engine;
-    for (int64_t i = range.begin; i < range.end; i++) {
+    for (int64_t at = range.begin; at < range.end; at++) {
+        int64_t i = s->arrived[at];
         const struct mk_batch *batch = &pass->batches[i];
         const struct mk_rows *h = &s->h[mk_batch_class(pass, batch)];
         int64_t first = first_h_row(pass, batch);
@@ -180,8 +197,9 @@ static void bind_downs(const void *context, struct mk_range range) {
     }
 }
 
-static void add_batch(const struct mk_pass *pass, const struct mk_batch *batch,
+static void add_batch(const struct wave *wave, const struct mk_batch *batch,
                       struct mk_range panels) {
+    const struct mk_pass *pass = wave->pass;
     const struct scratch *s = pass->scratch;
     const int32_t *tokens = pass->sorted_tokens + batch->first;
     const float *weights = pass->sorted_weights + batch->first;
@@ -191,7 +209,7 @@ static void add_batch(const struct mk_pass *pass, const struct mk_batch *batch,
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
         mk_panel_sums *totals = s->totals + panel * pass->tokens;
         for (int64_t t = 0; t < batch->count; t++) __builtin_prefetch(totals[tokens[t]]);
-        if (panel + 1 == panels.end && batch + 1 < pass->batches + pass->batch_count)
+        if (panel + 1 == panels.end && batch + 1 < pass->batches + wave->end)
             mk_prefetch_panel(packed(pass, batch + 1, MOEKIT_DOWN), panels.begin);
         mk_multiply_panel(operand, panel, sums);
         pass->layer->engine.kernels.accumulate(sums, weighed ? NULL : weights, tokens, batch->count,
@@ -214,30 +232,49 @@ static void write_output(const struct mk_pass *pass, struct mk_range panels) {
 }
 
 static void down_units(const void *context, struct mk_range range) {
-    const struct mk_pass *pass = context;
+    const struct wave *wave = context;
+    const struct mk_pass *pass = wave->pass;
     const struct scratch *s = pass->scratch;
     int64_t most = mk_max(FEWEST_PANELS, TOTALS_BYTES / (pass->tokens * sizeof(mk_panel_sums)));
     for (int64_t begin = range.begin; begin < range.end; begin += most) {
         struct mk_range panels = {begin, mk_min(begin + most, range.end), range.thread};
-        for (int64_t panel = begin; panel < panels.end; panel++)
+        for (int64_t panel = begin; wave->begin == 0 && panel < panels.end; panel++)
             for (int64_t t = 0; t < pass->tokens; t++)
                 for (int i = 0; i < MK_PANEL; i++)
                     s->totals[panel * pass->tokens + t][i] = s->starts[t];
-        for (int64_t i = 0; i < pass->batch_count; i++) add_batch(pass, &pass->batches[i], panels);
-        write_output(pass, panels);
+        for (int64_t i = wave->begin; i < wave->end; i++)
+            add_batch(wave, &pass->batches[i], panels);
+        if (wave->end == pass->batch_count) write_output(pass, panels);
     }
 }
 
-static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
-    int threads = pass->threads;
-    MK_TRY(load_missing(pass, error));
-    mk_parallel(threads, pass->tokens, prepare_tokens, pass);
-    mk_parallel(threads, gate_up_unit_count(pass), gate_up_units, pass);
+static moekit_status run_wave(const struct mk_claim *claim, const void *context,
+                              moekit_error *error) {
+    (void)error;
+    const struct mk_pass *pass = context;
     const struct scratch *s = pass->scratch;
+    struct wave wave = {pass, .begin = s->first_batches[claim->released],
+                        .end = s->first_batches[claim->ready]};
+    for (int64_t i = 0; i < claim->arrival_count; i++) {
+        const int64_t *first = &s->first_batches[claim->arrivals[i]];
+        for (int64_t batch = first[0]; batch < first[1]; batch++) {
+            s->arrived[wave.arrived++] = batch;
+            wave.routed_arrived += batch < pass->routed_batches;
+        }
+    }
+    mk_parallel(pass->threads, gate_up_unit_count(&wave), gate_up_units, &wave);
     bool worth_sharing = s->h[MK_ROUTED].supers || s->h[MK_SHARED].supers || s->h_bytes;
-    mk_parallel(worth_sharing ? threads : 1, pass->batch_count, bind_downs, pass);
-    mk_parallel(threads, down_unit_count(pass), down_units, pass);
+    mk_parallel(worth_sharing ? pass->threads : 1, wave.arrived, bind_downs, pass);
+    if (wave.begin < wave.end || pass->batch_count == 0)
+        mk_parallel(pass->threads, down_unit_count(pass), down_units, &wave);
     return MOEKIT_OK;
+}
+
+static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
+    struct scratch *s = pass->scratch;
+    list_demands(pass);
+    mk_parallel(pass->threads, pass->tokens, prepare_tokens, pass);
+    return mk_claim_run(&s->claim, pass->tokens, run_wave, pass, error);
 }
 
 const struct mk_method mk_fused_method = {take_scratch, run};

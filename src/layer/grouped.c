@@ -2,6 +2,57 @@
 #include "layer/layer.h"
 #include "layer/product.h"
 
+struct group {
+    const moekit_layer *layer;
+    moekit_workspace *workspace;
+    moekit_projection projection;
+    const float *x;
+    const int64_t *offsets;
+    float *y;
+    struct mk_claim claim;
+};
+
+static void carve(void *object, struct mk_arena *arena) {
+    struct group *group = object;
+    mk_claim_take(&group->claim, group->layer->info.experts, arena);
+}
+
+static moekit_status multiply(const struct group *group, int64_t expert, moekit_error *error) {
+    struct mk_weights *weights = mk_expert_weights(group->layer, expert, group->projection);
+    const moekit_matrix *matrix = &weights->source.matrix;
+    int64_t first = group->offsets[expert];
+    return mk_multiply(&group->layer->engine, group->workspace, weights,
+                       group->x + first * matrix->columns, group->offsets[expert + 1] - first,
+                       group->y + first * matrix->rows, error);
+}
+
+static moekit_status multiply_arrivals(const struct mk_claim *claim, const void *context,
+                                       moekit_error *error) {
+    for (int64_t i = 0; i < claim->arrival_count; i++)
+        MK_TRY(multiply(context, claim->demands[claim->arrivals[i]].expert, error));
+    return MOEKIT_OK;
+}
+
+static moekit_status multiply_all(struct group *group, moekit_error *error) {
+    const moekit_layer *layer = group->layer;
+    int64_t experts = layer->info.experts;
+    if (layer->engine.precision == MOEKIT_PRECISION_REFERENCE) {
+        for (int64_t e = 0; e < experts; e++) MK_TRY(multiply(group, e, error));
+        return MOEKIT_OK;
+    }
+    struct mk_claim *claim = &group->claim;
+    *claim = mk_layer_claim(layer, mk_workspace_threads(group->workspace, layer->engine.threads));
+    MK_TRY(mk_pages_carve(&group->workspace->scratch[MK_SCRATCH_EXPERTS], carve, group, error));
+    for (int32_t e = 0; e < experts; e++) {
+        int64_t rows = mk_min(group->offsets[e + 1] - group->offsets[e], INT32_MAX);
+        if (rows) claim->demands[claim->count++] = (struct mk_demand){e, (int32_t)rows};
+    }
+    /* The same tokens come once for each projection, and should teach the cache once. */
+    int64_t tokens = mk_ceil_div(group->offsets[experts], layer->info.slots);
+    return mk_claim_run(claim, group->projection == MOEKIT_UP ? tokens : 0, multiply_arrivals,
+                        group, error);
+}
+
 moekit_status moekit_grouped_product(const moekit_layer *layer, moekit_workspace *workspace,
                                      moekit_projection projection, const float *x,
                                      const int64_t *offsets, float *y, moekit_error *error) {
@@ -9,8 +60,7 @@ moekit_status moekit_grouped_product(const moekit_layer *layer, moekit_workspace
     MK_REQUIRE(workspace, error);
     MK_REQUIRE(offsets, error);
     MK_TRY(mk_check_range("projection", projection, 0, MOEKIT_DOWN, error));
-    const struct mk_source *first = &mk_expert_weights(layer, 0, projection)->source;
-    if (!mk_source_exists(first))
+    if (!mk_source_exists(&mk_expert_weights(layer, 0, projection)->source))
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer's experts have no gate");
     int64_t experts = layer->info.experts;
     MK_TRY(mk_check_tokens(offsets[experts], error));
@@ -19,11 +69,7 @@ moekit_status moekit_grouped_product(const moekit_layer *layer, moekit_workspace
     if (offsets[experts] == 0) return MOEKIT_OK;
     MK_REQUIRE(x, error);
     MK_REQUIRE(y, error);
-    for (int64_t e = 0; e < experts; e++)
-        MK_TRY(mk_multiply(&layer->engine, workspace, mk_expert_weights(layer, e, projection),
-                           x + offsets[e] * first->matrix.columns, offsets[e + 1] - offsets[e],
-                           y + offsets[e] * first->matrix.rows, error));
-    return MOEKIT_OK;
+    return multiply_all(&(struct group){layer, workspace, projection, x, offsets, .y = y}, error);
 }
 
 moekit_status moekit_activate(const moekit_layer *layer, const float *gate, const float *up,

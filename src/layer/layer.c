@@ -2,6 +2,8 @@
 #include "layer/layer.h"
 
 #include "base/sized.h"
+#include "base/workspace.h"
+#include "cache/tenant.h"
 #include "store/reader.h"
 #include <stdlib.h>
 
@@ -68,10 +70,15 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     adopt_experts(layer, description);
     mk_router_weights(layer, MK_ROUTED)->source = description->router;
     mk_router_weights(layer, MK_SHARED)->source = description->shared_router;
-    if (layer->engine.precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
-    MK_TRY(mk_store_reserve(&layer->store, error));
-    MK_TRY(mk_weights_load(mk_router_weights(layer, MK_ROUTED), error));
-    return mk_weights_load(mk_router_weights(layer, MK_SHARED), error);
+    moekit_cache *cache = layer->engine.cache;
+    if (layer->engine.precision != MOEKIT_PRECISION_REFERENCE) {
+        MK_TRY(mk_store_reserve(&layer->store, cache ? matrices - MK_CLASSES : 0, error));
+        for (int class = 0; class < MK_CLASSES; class ++)
+            MK_TRY(mk_weights_load(mk_router_weights(layer, class), error));
+    }
+    if (!cache) return MOEKIT_OK;
+    return mk_tenant_join(cache, layer->store.weights, layer->info.experts, description->index,
+                          &layer->tenant, error);
 }
 
 moekit_status mk_layer_create(struct mk_description *description, struct mk_owner owner,
@@ -93,10 +100,12 @@ moekit_status mk_layer_create(struct mk_description *description, struct mk_owne
     return status;
 }
 
-moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error) {
-    MK_REQUIRE(layer, error);
-    if (layer->engine.precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
-    return mk_store_load(&layer->store, NULL, layer->store.count, layer->engine.threads, error);
+/* Each chunk reads its experts anew, so a layer that streams spends more scratch on larger ones. */
+int64_t mk_layer_chunk(const moekit_layer *layer, int64_t tokens, int64_t bytes_per_token) {
+    enum { STREAMING_TOKENS = 1 << 16, STREAMING_BYTES = 1 << 30 };
+    if (!layer->tenant || !layer->tenant->cache->streaming)
+        return mk_chunk_tokens(tokens, bytes_per_token);
+    return mk_max(1, mk_min(mk_min(tokens, STREAMING_TOKENS), STREAMING_BYTES / bytes_per_token));
 }
 
 void moekit_layer_describe(const moekit_layer *layer, moekit_layer_info *info) {
@@ -109,6 +118,7 @@ const moekit_routing *moekit_layer_routing(const moekit_layer *layer) {
 
 void moekit_layer_free(moekit_layer *layer) {
     if (!layer) return;
+    mk_tenant_leave(layer->tenant);
     mk_store_free(&layer->store);
     free((void *)layer->routing.correction_bias);
     free((void *)layer->routing.token_experts);

@@ -1,6 +1,7 @@
 #ifndef MK_LAYER_LAYER_H
 #define MK_LAYER_LAYER_H
 
+#include "cache/claim.h"
 #include "layer/description.h"
 #include "layer/rows.h"
 #include "store/store.h"
@@ -20,7 +21,8 @@ struct moekit_layer {
     moekit_routing routing; /* owns its two tables */
     struct mk_expert_class classes[MK_CLASSES];
     struct mk_needs input_needs; /* of the gate and up projections */
-    struct mk_store store; /* each expert's projections, the shared expert's, then the routers */
+    struct mk_store store;    /* each expert's projections, the shared expert's, then the routers */
+    struct mk_tenant *tenant; /* if a cache holds the experts */
     struct mk_owner owner;
 };
 
@@ -32,6 +34,13 @@ static inline struct mk_weights *mk_expert_weights(const moekit_layer *layer, in
 
 static inline struct mk_weights *mk_router_weights(const moekit_layer *layer, int class) {
     return &layer->store.weights[(layer->info.experts + 1) * MK_PROJECTIONS + class];
+}
+
+/* How many of `tokens` go through the experts at once. */
+int64_t mk_layer_chunk(const moekit_layer *layer, int64_t tokens, int64_t bytes_per_token);
+
+static inline struct mk_claim mk_layer_claim(const moekit_layer *layer, int threads) {
+    return (struct mk_claim){.tenant = layer->tenant, .store = &layer->store, .threads = threads};
 }
 
 #endif

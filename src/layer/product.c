@@ -75,6 +75,6 @@ moekit_status mk_multiply(const struct mk_engine *engine, moekit_workspace *work
 moekit_status mk_pack_all(const struct mk_engine *engine, struct mk_store *store,
                           moekit_error *error) {
     if (engine->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
-    MK_TRY(mk_store_reserve(store, error));
+    MK_TRY(mk_store_reserve(store, 0, error));
     return mk_store_load(store, NULL, store->count, engine->threads, error);
 }

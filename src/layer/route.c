@@ -113,31 +113,37 @@ static float group_value(const moekit_routing *routing, const float *ranks, int6
     return values[0] + values[1];
 }
 
-static void pick(const moekit_routing *routing, const float *ranks, float *scratch,
-                 struct ranking *winners) {
-    if (routing->groups <= 1) {
-        for (int64_t e = 0; e < routing->experts; e++) offer(winners, ranks[e], e);
-        return;
-    }
+static void choose_groups(const moekit_routing *routing, struct mk_token_scores token) {
+    memset(token.eligible, !routing->groups, routing->experts);
+    if (!routing->groups) return;
     int64_t size = routing->experts / routing->groups;
-    struct ranking groups = {scratch, (int32_t *)scratch + routing->groups, 0,
-                             routing->groups_used};
+    float *room = token.ranks + routing->experts;
+    struct ranking best = {room, (int32_t *)room + routing->groups, 0, routing->groups_used};
     for (int64_t g = 0; g < routing->groups; g++)
-        offer(&groups, group_value(routing, ranks + g * size, size), g);
-    bool *eligible = (bool *)(scratch + 2 * routing->groups);
-    memset(eligible, 0, routing->groups);
-    for (int64_t i = 0; i < groups.count; i++) eligible[groups.ids[i]] = true;
-    for (int64_t g = 0; g < routing->groups; g++)
-        for (int64_t e = g * size; eligible[g] && e < (g + 1) * size; e++)
-            offer(winners, ranks[e], e);
+        offer(&best, group_value(routing, token.ranks + g * size, size), g);
+    for (int64_t i = 0; i < best.count; i++)
+        memset(token.eligible + best.ids[i] * size, true, size);
+}
+
+void mk_pick_eligible(const moekit_routing *routing, struct mk_token_scores token, int64_t count,
+                      int32_t *ids, float *ranks) {
+    struct ranking winners = {ranks, ids, 0, count};
+    for (int64_t e = 0; e < routing->experts; e++)
+        if (token.eligible[e]) offer(&winners, token.ranks[e], e);
+}
+
+void mk_slot_scores(const moekit_routing *routing, const float *scores, const int32_t *ids,
+                    float *slot_scores) {
+    bool winners_softmax = routing->score == MOEKIT_SCORE_WINNERS_SOFTMAX;
+    float empty = winners_softmax ? -INFINITY : 0;
+    for (int64_t k = 0; k < routing->slots; k++)
+        slot_scores[k] = ids[k] < 0 ? empty : scores[ids[k]];
+    if (winners_softmax) mk_softmax(slot_scores, routing->slots);
 }
 
 void mk_weigh(const moekit_routing *routing, const float *scores, const int32_t *ids,
               float *weights) {
-    bool winners_softmax = routing->score == MOEKIT_SCORE_WINNERS_SOFTMAX;
-    float empty = winners_softmax ? -INFINITY : 0;
-    for (int64_t k = 0; k < routing->slots; k++) weights[k] = ids[k] < 0 ? empty : scores[ids[k]];
-    if (winners_softmax) mk_softmax(weights, routing->slots);
+    mk_slot_scores(routing, scores, ids, weights);
     float sum = 0;
     for (int64_t k = 0; k < routing->slots; k++) sum += weights[k];
     float divisor = routing->renormalize ? sum + 1e-20F : 1;
@@ -146,19 +152,19 @@ void mk_weigh(const moekit_routing *routing, const float *scores, const int32_t 
 }
 
 int64_t mk_route_scratch(const moekit_routing *routing) {
-    return mk_round_up(2 * routing->experts + 3 * routing->groups, 16);
+    return mk_round_up(3 * routing->experts + 2 * routing->groups, 16);
 }
 
 void mk_route_token(const moekit_routing *routing, const float *logits, int32_t token_id,
                     float *scratch, int32_t *ids, float *weights) {
-    float *scores = scratch;
-    float *ranks = scores + routing->experts;
-    mk_score_token(routing, logits, scores, ranks);
-    if (routing->token_experts)
+    struct mk_token_scores token = mk_token_scores(routing, scratch);
+    mk_score_token(routing, logits, token.scores, token.ranks);
+    if (routing->token_experts) {
         memcpy(ids, routing->token_experts + token_id * routing->slots,
                routing->slots * sizeof *ids);
-    else
-        pick(routing, ranks, ranks + routing->experts,
-             &(struct ranking){weights, ids, 0, routing->slots});
-    mk_weigh(routing, scores, ids, weights);
+    } else {
+        choose_groups(routing, token);
+        mk_pick_eligible(routing, token, routing->slots, ids, weights);
+    }
+    mk_weigh(routing, token.scores, ids, weights);
 }

@@ -1,48 +1,99 @@
 /* The routing stage over many tokens. */
+#include "base/sized.h"
 #include "base/threads.h"
 #include "base/vectors.h"
 #include "layer/layer.h"
 #include "layer/product.h"
-#include "layer/route.h"
+#include "layer/resident_rule.h"
 
 struct job {
     const moekit_routing *routing;
-    int threads;
-    int64_t logit_tokens; /* how many tokens' logits the job has room for */
-    float *own_logits, *scratch;
-    const float *logits;
+    const moekit_layer *layer; /* makes the logits from x; NULL if they are given */
+    const float *input;        /* x, or the logits */
     const int32_t *token_ids;
+    int64_t tokens;
     int32_t *ids;
     float *weights;
+    bool revises;
+    moekit_resident_rule rule;
+
+    int threads;
+    int64_t chunk, first; /* tokens */
+    const float *logits;  /* the chunk's */
+    float *own_logits, *scratch;
+    bool *own_resident;
+    struct mk_change *changes;
 };
 
 static void carve(void *object, struct mk_arena *arena) {
     struct job *job = object;
-    job->own_logits = MK_TAKE(arena, float, job->logit_tokens * job->routing->experts);
+    int64_t experts = job->routing->experts;
+    job->own_logits = MK_TAKE(arena, float, job->layer ? job->chunk *experts : 0);
     job->scratch = MK_TAKE(arena, float, job->threads *mk_route_scratch(job->routing));
+    job->own_resident = MK_TAKE(arena, bool, experts);
+    job->changes = MK_TAKE(arena, struct mk_change, job->chunk);
 }
 
 static void route_tokens(const void *context, struct mk_range range) {
     const struct job *job = context;
     const moekit_routing *routing = job->routing;
-    for (int64_t t = range.begin; t < range.end; t++)
-        mk_route_token(routing, job->logits + t * routing->experts,
-                       job->token_ids ? job->token_ids[t] : 0,
-                       job->scratch + range.thread * mk_route_scratch(routing),
-                       job->ids + t * routing->slots, job->weights + t * routing->slots);
+    static const moekit_resident_rule plain = {0};
+    float *scratch = job->scratch + range.thread * mk_route_scratch(routing);
+    for (int64_t i = range.begin; i < range.end; i++) {
+        int64_t t = job->first + i;
+        int32_t *ids = job->ids + t * routing->slots;
+        float *weights = job->weights + t * routing->slots;
+        mk_route_token(routing, job->logits + i * routing->experts,
+                       job->token_ids ? job->token_ids[t] : 0, scratch, ids, weights);
+        bool in_tail = job->tokens - t <= job->rule.exact_tail;
+        if (job->revises)
+            job->changes[i] =
+                mk_revise_token(routing, in_tail ? &plain : &job->rule, scratch, ids, weights);
+    }
 }
 
-static moekit_status start(struct job *job, moekit_workspace *workspace, const int32_t *token_ids,
-                           int64_t tokens, int32_t *ids, float *weights, moekit_error *error) {
+static void add_change(moekit_departure *departure, struct mk_change change) {
+    departure->tokens++;
+    departure->changed_tokens += change.replaced || change.skipped;
+    departure->picks += change.picks;
+    departure->replaced += change.replaced;
+    departure->skipped += change.skipped;
+    departure->lost_weight += change.lost_weight;
+}
+
+static moekit_status run(struct job *job, moekit_workspace *workspace, moekit_departure *departure,
+                         moekit_error *error) {
+    const moekit_layer *layer = job->layer;
+    int64_t experts = job->routing->experts;
     MK_REQUIRE(workspace, error);
-    MK_TRY(mk_check_tokens(tokens, error));
-    MK_REQUIRE_IF(tokens, ids, error);
-    MK_REQUIRE_IF(tokens, weights, error);
-    MK_TRY(mk_check_token_ids(job->routing, token_ids, tokens, error));
-    job->token_ids = token_ids;
-    job->ids = ids;
-    job->weights = weights;
-    return mk_pages_carve(&workspace->scratch[MK_SCRATCH_ROUTING], carve, job, error);
+    MK_TRY(mk_check_tokens(job->tokens, error));
+    int32_t *ids = job->ids;
+    float *weights = job->weights;
+    MK_REQUIRE_IF(job->tokens, ids, error);
+    MK_REQUIRE_IF(job->tokens, weights, error);
+    MK_TRY(mk_check_token_ids(job->routing, job->token_ids, job->tokens, error));
+    moekit_departure total = moekit_default_departure();
+    if (departure) MK_TRY(mk_sized_read(&total, sizeof total, departure, "the departure", error));
+    job->threads = layer ? mk_workspace_threads(workspace, layer->engine.threads) : 1;
+    job->chunk = mk_chunk_tokens(job->tokens, experts * (int64_t)sizeof(float));
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_ROUTING], carve, job, error));
+    if (job->revises && !job->rule.resident) {
+        if (!layer)
+            return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the rule does not say what is resident");
+        MK_TRY(moekit_layer_resident(layer, job->own_resident, error));
+        job->rule.resident = job->own_resident;
+    }
+    for (; job->first < job->tokens; job->first += job->chunk) {
+        int64_t count = mk_min(job->chunk, job->tokens - job->first);
+        job->logits = layer ? job->own_logits : job->input + job->first * experts;
+        if (layer)
+            MK_TRY(moekit_logits(layer, workspace, job->input + job->first * layer->info.hidden,
+                                 count, job->own_logits, error));
+        mk_parallel(job->threads, count, route_tokens, job);
+        for (int64_t i = 0; departure && i < count; i++) add_change(&total, job->changes[i]);
+    }
+    if (departure) mk_sized_write(departure, &total, sizeof total);
+    return MOEKIT_OK;
 }
 
 static moekit_status check_input(const moekit_layer *layer, const moekit_workspace *workspace,
@@ -76,37 +127,45 @@ moekit_status moekit_route(const moekit_layer *layer, moekit_workspace *workspac
                            const int32_t *token_ids, int64_t tokens, int32_t *ids, float *weights,
                            moekit_error *error) {
     MK_REQUIRE(layer, error);
-    MK_REQUIRE(workspace, error);
     MK_REQUIRE_IF(tokens, x, error);
-    const moekit_routing *routing = &layer->routing;
-    int64_t chunk = mk_chunk_tokens(tokens, routing->experts * (int64_t)sizeof(float));
-    struct job job = {.routing = routing,
-                      .threads = mk_workspace_threads(workspace, layer->engine.threads),
-                      .logit_tokens = chunk};
-    MK_TRY(start(&job, workspace, token_ids, tokens, ids, weights, error));
-    job.logits = job.own_logits;
-    for (int64_t done = 0; done < tokens; done += chunk) {
-        int64_t count = mk_min(chunk, tokens - done);
-        MK_TRY(moekit_logits(layer, workspace, x + done * layer->info.hidden, count, job.own_logits,
-                             error));
-        job.token_ids = token_ids ? token_ids + done : NULL;
-        job.ids = ids + done * routing->slots;
-        job.weights = weights + done * routing->slots;
-        mk_parallel(job.threads, count, route_tokens, &job);
-    }
-    return MOEKIT_OK;
+    struct job job = {&layer->routing, layer, x, token_ids, tokens, ids, .weights = weights};
+    return run(&job, workspace, NULL, error);
+}
+
+moekit_status moekit_route_resident(const moekit_layer *layer, moekit_workspace *workspace,
+                                    const moekit_resident_rule *rule, const float *x,
+                                    const int32_t *token_ids, int64_t tokens, int32_t *ids,
+                                    float *weights, moekit_departure *departure,
+                                    moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    MK_REQUIRE_IF(tokens, x, error);
+    struct job job = {&layer->routing, layer, x, token_ids, tokens, ids, weights, .revises = true};
+    MK_TRY(mk_resident_rule_read(&job.rule, rule, error));
+    return run(&job, workspace, departure, error);
 }
 
 moekit_status moekit_route_logits(const moekit_routing *routing, moekit_workspace *workspace,
                                   const float *logits, const int32_t *token_ids, int64_t tokens,
                                   int32_t *ids, float *weights, moekit_error *error) {
-    moekit_routing rule;
-    MK_TRY(mk_routing_read(&rule, routing, error));
+    moekit_routing completed;
+    MK_TRY(mk_routing_read(&completed, routing, error));
     MK_REQUIRE_IF(tokens, logits, error);
-    struct job job = {.routing = &rule, .threads = 1, .logits = logits};
-    MK_TRY(start(&job, workspace, token_ids, tokens, ids, weights, error));
-    route_tokens(&job, (struct mk_range){0, tokens, 0});
-    return MOEKIT_OK;
+    struct job job = {&completed, NULL, logits, token_ids, tokens, ids, .weights = weights};
+    return run(&job, workspace, NULL, error);
+}
+
+moekit_status moekit_route_logits_resident(const moekit_routing *routing,
+                                           moekit_workspace *workspace,
+                                           const moekit_resident_rule *rule, const float *logits,
+                                           const int32_t *token_ids, int64_t tokens, int32_t *ids,
+                                           float *weights, moekit_departure *departure,
+                                           moekit_error *error) {
+    moekit_routing completed;
+    MK_TRY(mk_routing_read(&completed, routing, error));
+    MK_REQUIRE_IF(tokens, logits, error);
+    struct job job = {&completed, NULL, logits, token_ids, tokens, ids, weights, .revises = true};
+    MK_TRY(mk_resident_rule_read(&job.rule, rule, error));
+    return run(&job, workspace, departure, error);
 }
 
 moekit_status moekit_scores(const moekit_routing *routing, const float *logits, int64_t tokens,

@@ -1,6 +1,7 @@
 /* Turns a caller's layer over their own memory into a description. */
 #include "base/sized.h"
 #include "layer/description.h"
+#include "layer/mappings.h"
 #include "layer/route.h"
 #include <stdlib.h>
 
@@ -36,8 +37,11 @@ moekit_status moekit_layer_create(const moekit_layer_spec *spec, const moekit_op
     *layer = NULL;
     moekit_layer_spec given;
     MK_TRY(mk_sized_read(&given, sizeof given, spec, "spec", error));
-    struct mk_description description = {
-        .activation = given.activation, .limit = given.limit, .shared_limit = given.shared_limit};
+    struct mk_description description = {.index = given.index,
+                                         .activation = given.activation,
+                                         .limit = given.limit,
+                                         .shared_limit = given.shared_limit};
+    MK_TRY(mk_check_range("the layer's index", given.index, 0, INT32_MAX, error));
     moekit_routing *routing = &description.routing;
     MK_TRY(mk_routing_read(routing, given.routing, error));
     if (routing->correction_bias)
@@ -50,8 +54,12 @@ moekit_status moekit_layer_create(const moekit_layer_spec *spec, const moekit_op
     description.experts = calloc(routing->experts + 1, sizeof *description.experts);
     if (!description.experts) return mk_fail_memory(error, "the list of experts");
     moekit_status status = copy_matrices(&description, &given, error);
-    if (status == MOEKIT_OK)
-        return mk_layer_create(&description, (struct mk_owner){0}, options, layer, error);
+    struct mk_owner owner = {0};
+    if (status == MOEKIT_OK && given.mapping_count)
+        status =
+            mk_follow_mappings(&description, given.mappings, given.mapping_count, &owner, error);
+    if (status == MOEKIT_OK) return mk_layer_create(&description, owner, options, layer, error);
+    mk_release(owner);
     free(description.experts);
     return status;
 }

@@ -167,7 +167,8 @@ moekit_status moekit_residual_forward(const moekit_residual *residual, const moe
     MK_TRY(mk_check_equal("the layer's width", layer->info.hidden, "a stream's",
                           residual->info.hidden, error));
     MK_TRY(mk_check_token_ids(&layer->routing, token_ids, tokens, error));
-    struct around around = {&residual->info, .tokens = chunk_of(residual, tokens)};
+    int64_t token_bytes = mk_streams_width(residual) * (int64_t)sizeof(float);
+    struct around around = {&residual->info, .tokens = mk_layer_chunk(layer, tokens, token_bytes)};
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_STREAMS], carve_around, &around, error));
     for (int64_t done = 0; done < tokens; done += around.tokens) {
         int64_t count = mk_min(around.tokens, tokens - done);

@@ -5,9 +5,6 @@
 #include "format/split.h"
 #include <stdlib.h>
 
-/* Small enough to stay in the cache between being read and being packed. */
-enum { WINDOW_BYTES = 128 << 10 };
-
 /* Checks a part's extent first, so that a false shape cannot ask for more memory than the file
  * has bytes. */
 static moekit_status check_extents(struct mk_reader *reader, moekit_error *error) {
@@ -24,19 +21,9 @@ static moekit_status check_extents(struct mk_reader *reader, moekit_error *error
     return MOEKIT_OK;
 }
 
-static void take_window(struct mk_reader *reader, struct mk_arena *arena) {
-    const moekit_grid *grid = &reader->matrix.weights;
-    struct mk_shape shape = mk_part_shape(&reader->matrix, MK_WEIGHTS);
-    bool transposed = shape.columns > 1 && grid->column_stride > grid->row_stride;
-    if (!transposed) shape.rows = mk_min(shape.rows, mk_max(1, WINDOW_BYTES / grid->row_stride));
-    reader->window_rows = shape.rows;
-    reader->window = MK_TAKE(arena, uint8_t, mk_grid_span(grid, shape));
-}
-
 static void carve(struct mk_reader *reader, struct mk_arena *arena) {
     moekit_matrix *matrix = &reader->matrix;
     mk_parts parts = mk_source_parts(reader->source);
-    if (reader->source->places[MK_WEIGHTS].file) take_window(reader, arena);
     for (int part = MK_WEIGHTS + 1; part < MK_PART_COUNT; part++) {
         moekit_grid *grid = mk_matrix_part(matrix, part);
         if (reader->source->places[part].file)
@@ -89,9 +76,9 @@ static moekit_status read_small_parts(struct mk_reader *reader, moekit_error *er
         const struct mk_place *place = &reader->source->places[part];
         const moekit_grid *grid = mk_matrix_part(matrix, part);
         if (place->file)
-            MK_TRY(mk_file_read(place->file, place->offset,
-                                mk_grid_span(grid, mk_part_shape(matrix, part)), (void *)grid->data,
-                                error));
+            MK_TRY(mk_window_copy(reader->window, place->file, place->offset,
+                                  mk_grid_span(grid, mk_part_shape(matrix, part)),
+                                  (void *)grid->data, error));
     }
     if (matrix->factor.data) reader->factor *= float_at(&matrix->factor, 0);
     if (matrix->divisor.data) reader->factor /= float_at(&matrix->divisor, 0);
@@ -102,7 +89,19 @@ static moekit_status read_small_parts(struct mk_reader *reader, moekit_error *er
 
 moekit_status mk_reader_open(struct mk_reader *reader, const struct mk_source *source,
                              moekit_quantize quantize, moekit_error *error) {
-    *reader = (struct mk_reader){.source = source, .matrix = source->matrix, .factor = 1};
+    return mk_reader_open_through(reader, source, quantize, &reader->own_window, error);
+}
+
+moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_source *source,
+                                     moekit_quantize quantize, struct mk_window *window,
+                                     moekit_error *error) {
+    *reader = (struct mk_reader){.source = source,
+                                 .matrix = source->matrix,
+                                 .factor = 1,
+                                 .window = window,
+                                 .begin = source->places[MK_WEIGHTS].offset,
+                                 .end = mk_source_end(source)};
+    reader->shape = mk_part_shape(&source->matrix, MK_WEIGHTS);
     reader->stored_layout = mk_matrix_layout(&source->matrix, mk_source_parts(source));
     const struct mk_layout *quantized = mk_quantized_layout(&reader->stored_layout, quantize);
     reader->quantizing = quantized != NULL;
@@ -126,15 +125,15 @@ static moekit_status find_row(struct mk_reader *reader, int64_t row, const uint8
         *stored = mk_grid_at(grid, row, 0);
         return MOEKIT_OK;
     }
-    if (row < reader->window_begin || row >= reader->window_end) {
-        struct mk_shape shape = mk_part_shape(&reader->matrix, MK_WEIGHTS);
-        shape.rows = mk_min(reader->window_rows, shape.rows - row);
-        reader->window_begin = reader->window_end = row;
-        MK_TRY(mk_file_read(place->file, place->offset + row * grid->row_stride,
-                            mk_grid_span(grid, shape), reader->window, error));
-        reader->window_end += shape.rows;
-    }
-    *stored = reader->window + (row - reader->window_begin) * grid->row_stride;
+    int64_t offset = place->offset + row * grid->row_stride;
+    struct mk_shape shape = {1, reader->shape.columns, reader->shape.element_bytes};
+    if (shape.columns == 1 || grid->column_stride <= grid->row_stride)
+        return mk_window_view(reader->window, place->file, offset, mk_grid_span(grid, shape),
+                              reader->end, stored, error);
+    /* A transposed row runs through the whole matrix. */
+    MK_TRY(mk_window_view(reader->window, place->file, reader->begin, reader->end - reader->begin,
+                          reader->end, stored, error));
+    *stored += offset - reader->begin;
     return MOEKIT_OK;
 }
 
@@ -158,7 +157,10 @@ moekit_status mk_reader_decode(struct mk_reader *reader, int64_t row, float *wei
     return MOEKIT_OK;
 }
 
-void mk_reader_close(struct mk_reader *reader) { free(reader->memory); }
+void mk_reader_close(struct mk_reader *reader) {
+    free(reader->memory);
+    mk_window_free(&reader->own_window);
+}
 
 moekit_status mk_read_floats(const struct mk_source *source, float *values, moekit_error *error) {
     struct mk_reader reader;

@@ -2,6 +2,7 @@
 #ifndef MK_STORE_READER_H
 #define MK_STORE_READER_H
 
+#include "base/window.h"
 #include "store/source.h"
 
 struct mk_reader {
@@ -19,14 +20,20 @@ struct mk_reader {
     int32_t *stored_groups, *group_sizes;
     bool quantizing;
     float *decoded;
-    uint8_t *window; /* holds rows window_begin to window_end of the weights' grid */
-    int64_t window_rows, window_begin, window_end;
+    struct mk_shape shape; /* of the weights' grid */
+    struct mk_window *window, own_window;
+    int64_t begin, end; /* of the file's bytes that the window reads for the weights */
     void *memory;
 };
 
 /* Close the reader whether this succeeds or not. */
 moekit_status mk_reader_open(struct mk_reader *reader, const struct mk_source *source,
                              moekit_quantize quantize, moekit_error *error);
+
+/* The same with a window of the caller's. */
+moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_source *source,
+                                     moekit_quantize quantize, struct mk_window *window,
+                                     moekit_error *error);
 
 moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_error *error);
 

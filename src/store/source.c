@@ -39,6 +39,22 @@ int64_t mk_source_bytes(const struct mk_source *source) {
     return bytes;
 }
 
+int64_t mk_source_end(const struct mk_source *source) {
+    return source->places[MK_WEIGHTS].offset +
+           mk_grid_span(&source->matrix.weights, mk_part_shape(&source->matrix, MK_WEIGHTS));
+}
+
+bool mk_sources_interleave(const struct mk_source *a, const struct mk_source *b) {
+    const struct mk_place *first = &a->places[MK_WEIGHTS];
+    const struct mk_place *second = &b->places[MK_WEIGHTS];
+    return first->file && first->file == second->file && first->offset <= second->offset &&
+           second->offset < mk_source_end(a) && a->matrix.rows == b->matrix.rows &&
+           a->matrix.columns == b->matrix.columns &&
+           a->matrix.weights.format == b->matrix.weights.format &&
+           a->matrix.weights.row_stride == b->matrix.weights.row_stride &&
+           a->matrix.weights.column_stride == b->matrix.weights.column_stride;
+}
+
 struct mk_pack_request mk_source_request(const struct mk_source *source, moekit_quantize quantize) {
     mk_parts parts = mk_source_parts(source);
     struct mk_layout stored = mk_matrix_layout(&source->matrix, parts);

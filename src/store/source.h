@@ -6,6 +6,8 @@
 #include "format/matrix.h"
 #include "format/packed.h"
 
+enum { MK_PROJECTIONS = 3 }; /* the matrices of an expert */
+
 struct mk_place {
     const struct mk_file *file; /* NULL if the part is in memory, or absent */
     int64_t offset;             /* of the grid's first element */
@@ -36,6 +38,13 @@ moekit_status mk_source_complete(struct mk_source *source, int64_t rows, int64_t
 
 /* Of all parts, as stored. */
 int64_t mk_source_bytes(const struct mk_source *source);
+
+/* Whether two matrices' weights are dealt into each other in a file, as a fused gate and up can be.
+ */
+bool mk_sources_interleave(const struct mk_source *a, const struct mk_source *b);
+
+/* Where its weights end in their file. */
+int64_t mk_source_end(const struct mk_source *source);
 
 /* What packing will need, as far as it is known before anything is read. */
 struct mk_pack_request mk_source_request(const struct mk_source *source, moekit_quantize quantize);

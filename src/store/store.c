@@ -13,57 +13,81 @@ moekit_status mk_store_create(struct mk_store *store, int64_t count, moekit_erro
     return MOEKIT_OK;
 }
 
-moekit_status mk_store_reserve(struct mk_store *store, moekit_error *error) {
+int64_t mk_weights_place(struct mk_weights *weights, int64_t count, uint8_t *memory) {
     int64_t bytes = 0;
-    for (int64_t i = 0; i < store->count; i++)
-        bytes += mk_source_plan(&store->weights[i].source, store->weights[i].quantize, NULL);
-    MK_TRY(mk_pages_create(&store->slots, bytes, "a layer's weights", error));
-    uint8_t *slot = store->slots.data;
-    for (int64_t i = 0; i < store->count; i++) {
-        store->weights[i].slot = slot;
-        slot += mk_source_plan(&store->weights[i].source, store->weights[i].quantize, NULL);
+    for (int64_t i = 0; i < count; i++) {
+        if (memory) weights[i].slot = memory + bytes;
+        bytes += mk_source_plan(&weights[i].source, weights[i].quantize, NULL);
     }
+    return bytes;
+}
+
+moekit_status mk_store_reserve(struct mk_store *store, int64_t first, moekit_error *error) {
+    struct mk_weights *weights = store->weights + first;
+    int64_t bytes = mk_weights_place(weights, store->count - first, NULL);
+    MK_TRY(mk_pages_create(&store->slots, bytes, "a layer's weights", error));
+    mk_weights_place(weights, store->count - first, store->slots.data);
     return MOEKIT_OK;
 }
 
-static moekit_status pack_rows(const struct mk_packed *packed, struct mk_reader *reader,
-                               uint8_t *spare, moekit_error *error) {
+struct packer {
+    struct mk_reader reader;
+    uint8_t *spare;
+};
+
+static moekit_status open_packer(struct packer *packer, struct mk_weights *weights,
+                                 struct mk_window *window, moekit_error *error) {
+    struct mk_reader *reader = &packer->reader;
+    struct mk_packed *packed = &weights->packed;
+    MK_TRY(mk_reader_open_through(reader, &weights->source, weights->quantize, window, error));
+    struct mk_pack_request request = mk_source_request(&weights->source, weights->quantize);
+    request.scattered = reader->groups != NULL;
+    mk_packed_place(packed, &request, &(struct mk_arena){.data = weights->slot});
+    mk_pack_padding(packed);
+    packed->factor *= reader->factor;
     if (packed->column_order)
         mk_pack_column_order(packed, reader->groups, reader->places, reader->layout.group);
     if (packed->bias) memcpy(packed->bias, reader->bias, packed->rows * sizeof(float));
-    /* The rows that pad the last panel keep the slot's zeros. */
-    for (int64_t row = 0; row < packed->rows; row++) {
-        MK_TRY(mk_reader_split(reader, row, error));
-        mk_pack_row(packed, row, &reader->row, spare);
-    }
+    packer->spare = malloc(packed->steps * MK_STEP);
+    return packer->spare ? MOEKIT_OK : mk_fail_memory(error, "packing a row");
+}
+
+/* Two matrices go in step through one window, which reads their bytes once. */
+static moekit_status pack_rows(struct packer *packers, struct mk_weights *weights, int count,
+                               struct mk_window *window, moekit_error *error) {
+    for (int i = 0; i < count; i++) MK_TRY(open_packer(&packers[i], &weights[i], window, error));
+    packers[0].reader.end = packers[count - 1].reader.end;
+    packers[count - 1].reader.begin = packers[0].reader.begin;
+    for (int64_t row = 0; row < weights->packed.rows; row++)
+        for (int i = 0; i < count; i++) {
+            MK_TRY(mk_reader_split(&packers[i].reader, row, error));
+            mk_pack_row(&weights[i].packed, row, &packers[i].reader.row, packers[i].spare);
+        }
     return MOEKIT_OK;
 }
 
-static moekit_status pack(struct mk_weights *weights, struct mk_reader *reader,
-                          moekit_error *error) {
-    struct mk_pack_request request = mk_source_request(&weights->source, weights->quantize);
-    request.scattered = reader->groups != NULL;
-    mk_packed_place(&weights->packed, &request, &(struct mk_arena){.data = weights->slot});
-    weights->packed.factor *= reader->factor;
-    uint8_t *spare = malloc(weights->packed.steps * MK_STEP);
-    if (!spare) return mk_fail_memory(error, "packing a row");
-    moekit_status status = pack_rows(&weights->packed, reader, spare, error);
-    free(spare);
+moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_window *window,
+                              moekit_error *error) {
+    if (!mk_source_exists(&weights->source)) return MOEKIT_OK;
+    struct packer packers[2] = {0};
+    window->file = NULL;
+    moekit_status status = pack_rows(packers, weights, count, window, error);
+    for (int i = 0; i < count; i++) {
+        mk_reader_close(&packers[i].reader);
+        free(packers[i].spare);
+        atomic_store_explicit(&weights[i].loaded, status == MOEKIT_OK, memory_order_release);
+    }
     return status;
 }
 
 moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error) {
     if (mk_weights_ready(weights)) return MOEKIT_OK;
-    moekit_status status = MOEKIT_OK;
+    struct mk_window window = {0};
     pthread_mutex_lock(&weights->loading);
-    if (!mk_weights_ready(weights)) {
-        struct mk_reader reader;
-        status = mk_reader_open(&reader, &weights->source, weights->quantize, error);
-        if (status == MOEKIT_OK) status = pack(weights, &reader, error);
-        mk_reader_close(&reader);
-        atomic_store_explicit(&weights->loaded, status == MOEKIT_OK, memory_order_release);
-    }
+    moekit_status status =
+        mk_weights_ready(weights) ? MOEKIT_OK : mk_weights_pack(weights, 1, &window, error);
     pthread_mutex_unlock(&weights->loading);
+    mk_window_free(&window);
     return status;
 }
 

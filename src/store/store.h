@@ -2,6 +2,7 @@
 #ifndef MK_STORE_STORE_H
 #define MK_STORE_STORE_H
 
+#include "base/window.h"
 #include "store/source.h"
 #include <pthread.h>
 #include <stdatomic.h>
@@ -24,7 +25,16 @@ struct mk_store {
 /* Makes `count` absent matrices. Fill in their sources, then call mk_store_reserve(). */
 moekit_status mk_store_create(struct mk_store *store, int64_t count, moekit_error *error);
 
-moekit_status mk_store_reserve(struct mk_store *store, moekit_error *error);
+/* Gives slots to the matrices from `first` on. Those before it are a cache's to place. */
+moekit_status mk_store_reserve(struct mk_store *store, int64_t first, moekit_error *error);
+
+/* Lays matrices out one after another from `memory`, and returns the bytes that they take. With
+ * NULL it only counts. */
+int64_t mk_weights_place(struct mk_weights *weights, int64_t count, uint8_t *memory);
+
+/* Reads one matrix into its slot, or two that interleave. The caller keeps other threads away. */
+moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_window *window,
+                              moekit_error *error);
 
 static inline bool mk_weights_ready(const struct mk_weights *weights) {
     return !mk_source_exists(&weights->source) ||

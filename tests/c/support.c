@@ -57,7 +57,7 @@ void check_rows(const char *what, const float *got, const float *want, int64_t r
 }
 
 moekit_options options_with(moekit_precision precision, int64_t threads, const char *isa) {
-    return (moekit_options){sizeof(moekit_options), precision, MOEKIT_QUANTIZE_NONE, threads, isa};
+    return (moekit_options){sizeof(moekit_options), precision, .threads = threads, .isa = isa};
 }
 
 static void release_matrix(void *matrix) { free_random_matrix(matrix); }

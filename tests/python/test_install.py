@@ -55,5 +55,5 @@ def test_it_exports_its_headers_and_never_prints_or_exits(prefix):
     declared = set(re.findall(r"^MOEKIT_API [^(]*\b(moekit_\w+)\(", text, re.MULTILINE))
     assert set(output_of("nm", "-Dj", "--defined-only", library).split()) == declared
     used = {name.split("@")[0] for name in output_of("nm", "-Dju", library).split()}
-    assert not used & {"abort", "exit", "printf", "fprintf", "puts", "stderr", "__assert_fail"}
+    assert not used & {"abort", "exit", "printf", "puts", "stdout", "stderr", "__assert_fail"}
     assert output_of(prefix / "bin/moekit", "--version").startswith("moekit 0.")

@@ -1,0 +1,93 @@
+#include "cache/policy.h"
+
+#include "base/numbers.h"
+#include <stdlib.h>
+
+/* In tokens. A prompt counts as no more than two half-lives, so that it does not erase the past. */
+enum { HALF_LIFE = 32, LONGEST_STEP = 2 * HALF_LIFE };
+
+static const float seeded_weight = 0.5F;
+static const float least_share = 1e-9F; /* keeps shares from becoming denormal */
+
+moekit_status mk_policy_add(struct mk_policy *policy, struct mk_usage *usage, int64_t experts,
+                            moekit_error *error) {
+    float *shares = calloc(experts, sizeof *usage->shares + sizeof *usage->standings);
+    if (!shares) return mk_fail_memory(error, "a layer's usage");
+    *usage = (struct mk_usage){.experts = experts,
+                               .shares = shares,
+                               .standings = (uint8_t *)(shares + experts),
+                               .last_turn = policy->turn++,
+                               .weakest = -1};
+    LIST_INSERT_HEAD(&policy->layers, usage, link);
+    policy->layer_count++;
+    return MOEKIT_OK;
+}
+
+void mk_policy_remove(struct mk_policy *policy, struct mk_usage *usage) {
+    LIST_REMOVE(usage, link);
+    policy->layer_count--;
+    free(usage->shares);
+}
+
+void mk_policy_observe(struct mk_policy *policy, struct mk_usage *usage,
+                       const struct mk_demand *demands, int64_t count, int64_t tokens) {
+    /* Calls of one layer in a row are one turn. */
+    if (usage->last_turn != policy->turn) usage->last_turn = ++policy->turn;
+    float kept = exp2f(-(float)mk_min(tokens, LONGEST_STEP) / HALF_LIFE);
+    usage->weight = usage->weight * kept + (1 - kept);
+    for (int64_t e = 0; e < usage->experts; e++)
+        usage->shares[e] = usage->shares[e] > least_share ? usage->shares[e] * kept : 0;
+    for (int64_t i = 0; i < count; i++)
+        usage->shares[demands[i].expert] += (1 - kept) * (float)demands[i].tokens / (float)tokens;
+    usage->stale = true;
+}
+
+void mk_usage_seed(struct mk_usage *usage, int64_t expert, float share) {
+    usage->weight = seeded_weight;
+    usage->shares[expert] = share * seeded_weight;
+}
+
+/* That the layer's next turn uses the expert. Above 1 it is needed now, the lower ids first. */
+static double chance(const struct mk_usage *usage, int64_t expert) {
+    if (usage->standings[expert] == MK_WANTED) return (double)(2 + usage->experts - expert);
+    if (usage->standings[expert] == MK_EXPECTED) return 1;
+    float share = usage->shares[expert] + least_share;
+    return share < usage->weight ? share / usage->weight : usage->weight > 0 ? 1 : least_share;
+}
+
+static void find_weakest(struct mk_usage *usage) {
+    double least = INFINITY;
+    usage->weakest = -1;
+    usage->stale = false;
+    for (int64_t e = 0; e < usage->experts; e++) {
+        if (usage->standings[e] == MK_FIXED || chance(usage, e) >= least) continue;
+        least = chance(usage, e);
+        usage->weakest = e;
+    }
+}
+
+/* In turns. A layer that has missed its turn is expected ever later. */
+static double time_to_next_use(const struct mk_policy *policy, const struct mk_usage *usage) {
+    double p = chance(usage, usage->weakest);
+    if (p > 1) return -p;
+    double sweep = (double)policy->layer_count;
+    return fabs(sweep - (double)(policy->turn - usage->last_turn)) + sweep * (1 / p - 1);
+}
+
+struct mk_usage *mk_policy_victim(struct mk_policy *policy) {
+    struct mk_usage *victim = NULL;
+    double latest = -INFINITY;
+    for (struct mk_usage *usage = LIST_FIRST(&policy->layers); usage;
+         usage = LIST_NEXT(usage, link)) {
+        if (usage->stale) find_weakest(usage);
+        if (usage->weakest < 0 || time_to_next_use(policy, usage) <= latest) continue;
+        latest = time_to_next_use(policy, usage);
+        victim = usage;
+    }
+    return victim;
+}
+
+int64_t mk_read_ahead(int64_t budget, int64_t bytes) {
+    enum { FEWEST = 2, MOST = 16, SHARE_OF_BUDGET = 8 };
+    return mk_max(FEWEST, mk_min(MOST, budget / SHARE_OF_BUDGET / bytes));
+}

@@ -1,0 +1,130 @@
+#include "cache/records.h"
+
+#include "base/numbers.h"
+#include "base/window.h"
+#include <moekit/base.h>
+
+enum { MOST_LINE_BYTES = 64 << 20, FIRST_LINE_BYTES = 4096, NESTING = 4 };
+
+struct lines {
+    struct mk_file file;
+    struct mk_window window;
+    json_tokener *tokener;
+    int64_t position, number;
+};
+
+/* Feeds the tokener a line, piece by piece. A blank line gives NULL. */
+static moekit_status parse_line(struct lines *lines, int64_t most_bytes, json_object **record,
+                                moekit_error *error) {
+    enum { PIECE = 4096 };
+    json_tokener_reset(lines->tokener);
+    lines->number++;
+    bool blank = true;
+    for (int64_t start = lines->position; lines->position < lines->file.bytes;) {
+        if (lines->position - start > most_bytes)
+            return mk_fail(error, MOEKIT_ERR_LIMIT, "longer than the limit of %" PRId64 " bytes",
+                           most_bytes);
+        int64_t bytes = mk_min(PIECE, lines->file.bytes - lines->position);
+        const uint8_t *piece = NULL;
+        MK_TRY(mk_window_view(&lines->window, &lines->file, lines->position, bytes,
+                              lines->file.bytes, &piece, error));
+        const uint8_t *end = memchr(piece, '\n', bytes);
+        if (end) bytes = end - piece + 1;
+        int64_t used = 0;
+        if (lines->position == 0 && bytes >= 3 && !memcmp(piece, "\xEF\xBB\xBF", 3)) used = 3;
+        lines->position += bytes;
+        for (int64_t i = used; blank && i < bytes; i++) blank = strchr(" \t\r\n", piece[i]);
+        if (!blank && !*record) {
+            *record = json_tokener_parse_ex(lines->tokener, (const char *)piece + used,
+                                            (int)(bytes - used));
+            enum json_tokener_error fault = json_tokener_get_error(lines->tokener);
+            if (fault != json_tokener_success && fault != json_tokener_continue)
+                return mk_fail(error, MOEKIT_ERR_FORMAT, "invalid JSON: %s",
+                               json_tokener_error_desc(fault));
+            used += (int64_t)json_tokener_get_parse_end(lines->tokener);
+        }
+        for (; *record && used < bytes; used++)
+            if (!strchr(" \t\r\n", piece[used]))
+                return mk_fail(error, MOEKIT_ERR_FORMAT, "more text follows the object");
+        if (end) break;
+    }
+    if (blank || json_object_is_type(*record, json_type_object)) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_FORMAT, "%s", *record ? "no JSON object" : "it is truncated");
+}
+
+static moekit_status read_heading(struct lines *lines, const char *format, int version,
+                                  moekit_error *error) {
+    json_object *heading = NULL;
+    moekit_status status = parse_line(lines, FIRST_LINE_BYTES, &heading, error);
+    const char *found = mk_json_string(mk_json_member(heading, "format"));
+    int64_t found_version = 0;
+    if (status != MOEKIT_ERR_IO && (status != MOEKIT_OK || !found || strcmp(found, format) != 0))
+        status = mk_fail(error, MOEKIT_ERR_FORMAT, "this is no %s file%s%s", format,
+                         found ? ", but " : "", found ? found : "");
+    if (status == MOEKIT_OK)
+        status = mk_record_integer(mk_json_member(heading, "version"), "version", 1, INT32_MAX,
+                                   &found_version, error);
+    json_object_put(heading);
+    if (found_version <= version) return status;
+    return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
+                   "version %" PRId64 " needs a newer moekit; this one reads up to %d",
+                   found_version, version);
+}
+
+moekit_status mk_records_read(const char *path, const char *format, int version,
+                              mk_record_visitor *visit, void *context, moekit_error *error) {
+    struct lines lines = {0};
+    MK_TRY(mk_file_open(&lines.file, path, error));
+    lines.tokener = json_tokener_new_ex(NESTING);
+    moekit_status status = lines.tokener ? read_heading(&lines, format, version, error)
+                                         : mk_fail_memory(error, "JSON text");
+    while (status == MOEKIT_OK && lines.position < lines.file.bytes) {
+        json_object *record = NULL;
+        status = parse_line(&lines, MOST_LINE_BYTES, &record, error);
+        if (status == MOEKIT_OK && record) status = visit(record, context, error);
+        json_object_put(record);
+    }
+    if (status == MOEKIT_ERR_ARGUMENT) status = MOEKIT_ERR_FORMAT; /* a value in the file */
+    if (status != MOEKIT_OK && error) error->status = status;
+    if (status != MOEKIT_OK) mk_add_context(error, "%s: line %" PRId64, path, lines.number);
+    if (lines.tokener) json_tokener_free(lines.tokener);
+    mk_window_free(&lines.window);
+    mk_file_close(&lines.file);
+    return status;
+}
+
+moekit_status mk_record_integer(json_object *value, const char *name, int64_t least, int64_t most,
+                                int64_t *integer, moekit_error *error) {
+    *integer = json_object_get_int64(value);
+    if (json_object_is_type(value, json_type_int) && *integer >= least && *integer <= most)
+        return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_FORMAT,
+                   "'%s' wants a whole number from %" PRId64 " to %" PRId64 ", not %.40s", name,
+                   least, most, value ? json_object_to_json_string(value) : "nothing");
+}
+
+static const char *const size_keys[] = {"bytes", "shared_bytes", "file_bytes", "shared_file_bytes"};
+
+moekit_status mk_record_shape(json_object *record, struct mk_layer_shape *shape,
+                              moekit_error *error) {
+    MK_TRY(mk_record_integer(mk_json_member(record, "index"), "index", 0, INT32_MAX, &shape->index,
+                             error));
+    MK_TRY(mk_record_integer(mk_json_member(record, "experts"), "experts", 1, MOEKIT_MAX_EXPERTS,
+                             &shape->experts, error));
+    for (int i = 0; i < MK_COUNT(size_keys); i++)
+        MK_TRY(mk_record_integer(mk_json_member(record, size_keys[i]), size_keys[i], i == 0,
+                                 (int64_t)1 << 36,
+                                 &(i < 2 ? shape->bytes : shape->file_bytes)[i % 2], error));
+    return MOEKIT_OK;
+}
+
+void mk_records_begin(FILE *stream, const char *format, int version) {
+    fprintf(stream, "{\"format\":\"%s\",\"version\":%d}\n", format, version);
+}
+
+void mk_record_begin_shape(FILE *stream, const struct mk_layer_shape *shape) {
+    fprintf(stream, "{\"index\":%" PRId64 ",\"experts\":%" PRId64, shape->index, shape->experts);
+    for (int i = 0; i < MK_COUNT(size_keys); i++)
+        fprintf(stream, ",\"%s\":%" PRId64, size_keys[i],
+                (i < 2 ? shape->bytes : shape->file_bytes)[i % 2]);
+}

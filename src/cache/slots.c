@@ -1,0 +1,75 @@
+#include "cache/slots.h"
+
+#include "base/system.h"
+
+static struct mk_pages vacate(struct mk_entry *entry) {
+    struct mk_pages slot = entry->slot;
+    if (entry->residence != MK_ABSENT)
+        entry->tenant->cache->counters.resident_bytes -= entry->bytes;
+    for (int i = 0; i < MK_PROJECTIONS; i++) atomic_store(&entry->weights[i].loaded, false);
+    entry->slot = (struct mk_pages){0};
+    entry->residence = MK_ABSENT;
+    entry->expected = false;
+    mk_usage_stand(&entry->tenant->usage, mk_entry_expert(entry), MK_FIXED);
+    return slot;
+}
+
+void mk_entry_drop(struct mk_entry *entry) {
+    struct mk_pages slot = vacate(entry);
+    mk_pages_free(&slot);
+}
+
+void mk_entry_settle(struct mk_entry *entry) {
+    /* Once its holders have seen the failure, the next call tries again. */
+    if (entry->residence == MK_FAILED && !entry->holds) mk_entry_drop(entry);
+    enum mk_standing standing = entry->wants ? MK_WANTED : entry->expected ? MK_EXPECTED : MK_SPARE;
+    if (entry->residence != MK_RESIDENT || entry->holds || entry->pinned) standing = MK_FIXED;
+    mk_usage_stand(&entry->tenant->usage, mk_entry_expert(entry), standing);
+}
+
+/* Leaves the last victim's pages in `slot`, which saves the system clearing new ones. */
+static bool make_room(moekit_cache *cache, int64_t bytes, enum mk_standing most,
+                      struct mk_pages *slot) {
+    while (cache->counters.budget - cache->counters.resident_bytes < bytes) {
+        mk_pages_free(slot);
+        struct mk_usage *victim = mk_policy_victim(&cache->policy);
+        if (!victim || victim->standings[victim->weakest] > most) return false;
+        *slot = vacate(&((struct mk_tenant *)victim)->entries[victim->weakest]);
+        cache->counters.evictions++;
+    }
+    return true;
+}
+
+static void enqueue(struct mk_entry *entry, struct mk_queue *queue) {
+    if (entry->queue) TAILQ_REMOVE(entry->queue, entry, link);
+    entry->queue = queue;
+    TAILQ_INSERT_TAIL(queue, entry, link);
+}
+
+void mk_entry_fetch(struct mk_entry *entry, struct mk_queue *queue, enum mk_standing most) {
+    moekit_cache *cache = entry->tenant->cache;
+    if (entry->queue == &cache->background) enqueue(entry, queue);
+    if (entry->residence != MK_ABSENT || !make_room(cache, entry->bytes, most, &entry->slot))
+        return;
+    cache->counters.resident_bytes += entry->bytes;
+    if (mk_pages_resize(&entry->slot, entry->bytes, &entry->tenant->failure) != MOEKIT_OK) {
+        entry->residence = MK_FAILED;
+        return;
+    }
+    mk_weights_place(entry->weights, MK_PROJECTIONS, entry->slot.data);
+    entry->residence = MK_LOADING;
+    entry->next_matrix = 0;
+    entry->failed = false;
+    enqueue(entry, queue);
+    for (int i = 0; i < MK_PROJECTIONS; i++) pthread_cond_signal(&cache->work);
+}
+
+void mk_entry_dequeue(struct mk_entry *entry) {
+    if (entry->queue) TAILQ_REMOVE(entry->queue, entry, link);
+    entry->queue = NULL;
+    if (entry->reading) return;
+    bool whole = entry->next_matrix == MK_PROJECTIONS && !entry->failed;
+    entry->residence = whole ? MK_RESIDENT : MK_FAILED;
+    mk_entry_settle(entry);
+    pthread_cond_broadcast(&entry->tenant->cache->changed);
+}

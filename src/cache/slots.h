@@ -1,0 +1,20 @@
+/* An entry's way into memory and out of it. All of these need the cache's lock. */
+#ifndef MK_CACHE_SLOTS_H
+#define MK_CACHE_SLOTS_H
+
+#include "cache/cache.h"
+
+/* Follows any change to an entry's residence, holds, wants or marks. */
+void mk_entry_settle(struct mk_entry *entry);
+
+/* Has the entry read, through `queue`, unless it is there already. It evicts experts that stand no
+ * higher than `most`, and leaves the entry MK_ABSENT if those do not make room. */
+void mk_entry_fetch(struct mk_entry *entry, struct mk_queue *queue, enum mk_standing most);
+
+/* Takes a loading entry off its queue, and ends its load if no reader is at work on it. */
+void mk_entry_dequeue(struct mk_entry *entry);
+
+/* For an entry that is not loading. */
+void mk_entry_drop(struct mk_entry *entry);
+
+#endif

@@ -1,0 +1,224 @@
+#include "cache/tenant.h"
+
+#include "base/system.h"
+#include "cache/slots.h"
+#include <stdlib.h>
+
+static void count_expert_bytes(moekit_cache *cache, int64_t more) {
+    cache->counters.expert_bytes += more;
+    cache->streaming = cache->counters.expert_bytes > cache->counters.budget;
+}
+
+static struct mk_layer_shape make_entries(struct mk_tenant *tenant, struct mk_weights *weights,
+                                          int64_t experts) {
+    struct mk_layer_shape shape = {.index = tenant->index, .experts = experts};
+    for (int64_t e = 0; e <= experts; e++, weights += MK_PROJECTIONS) {
+        int64_t bytes = mk_round_up(mk_weights_place(weights, MK_PROJECTIONS, NULL), MK_BLOCK);
+        tenant->entries[e] =
+            (struct mk_entry){.tenant = tenant, .weights = weights, .bytes = bytes};
+        tenant->largest = mk_max(tenant->largest, bytes);
+        int64_t stored = 0;
+        for (int i = 0; i < MK_PROJECTIONS; i++) stored += mk_source_bytes(&weights[i].source);
+        shape.bytes[e == experts] = mk_max(shape.bytes[e == experts], bytes);
+        shape.file_bytes[e == experts] = mk_max(shape.file_bytes[e == experts], stored);
+    }
+    return shape;
+}
+
+static void warm(struct mk_tenant *tenant) {
+    moekit_cache *cache = tenant->cache;
+    for (int64_t e = 0; tenant->profiled && e < tenant->usage.experts; e++) {
+        struct mk_entry *entry = &tenant->entries[e];
+        if (tenant->profiled->tokens > 0)
+            mk_usage_seed(&tenant->usage, e, mk_profile_share(tenant->profiled, e));
+        if (!entry->bytes || !tenant->profiled->warm[e]) continue;
+        mk_entry_fetch(entry, &cache->background, MK_FIXED);
+        cache->counters.prefetches += entry->residence == MK_LOADING;
+        mk_entry_settle(entry);
+    }
+}
+
+static moekit_status admit(struct mk_tenant *tenant, const struct mk_layer_shape *shape,
+                           moekit_error *error) {
+    moekit_cache *cache = tenant->cache;
+    int64_t least = cache->counters.pinned_bytes + tenant->largest;
+    if (cache->counters.budget < least)
+        return mk_fail(error, MOEKIT_ERR_LIMIT,
+                       "a memory budget of %" PRId64 " bytes is too small: the least that holds an "
+                       "expert is %" PRId64 "K",
+                       cache->counters.budget, least >> 10);
+    MK_TRY(mk_profile_find(&cache->profile, shape, &tenant->profiled, error));
+    MK_TRY(mk_policy_add(&cache->policy, &tenant->usage, shape->experts + 1, error));
+    cache->references++;
+    tenant->serial = cache->serials++;
+    for (int64_t e = 0; e <= shape->experts; e++)
+        count_expert_bytes(cache, tenant->entries[e].bytes);
+    mk_trace_layer(&cache->trace, shape);
+    warm(tenant);
+    return MOEKIT_OK;
+}
+
+moekit_status mk_tenant_join(moekit_cache *cache, struct mk_weights *weights, int64_t experts,
+                             int64_t index, struct mk_tenant **tenant, moekit_error *error) {
+    struct mk_tenant *made = calloc(1, sizeof *made + (experts + 1) * sizeof *made->entries);
+    if (!made) return mk_fail_memory(error, "a layer's place in the cache");
+    made->cache = cache;
+    made->index = index;
+    struct mk_layer_shape shape = make_entries(made, weights, experts);
+    moekit_status status = mk_cache_lock(cache, error);
+    if (status == MOEKIT_OK) {
+        status = admit(made, &shape, error);
+        mk_cache_unlock(cache);
+    }
+    if (status == MOEKIT_OK) *tenant = made;
+    else free(made);
+    return status;
+}
+
+static void await_load(const struct mk_entry *entry) {
+    moekit_cache *cache = entry->tenant->cache;
+    while (entry->residence == MK_LOADING) pthread_cond_wait(&cache->changed, &cache->lock);
+}
+
+static void set_pinned(struct mk_entry *entry, bool pinned) {
+    entry->tenant->cache->counters.pinned_bytes += (pinned - entry->pinned) * entry->bytes;
+    entry->pinned = pinned;
+    mk_entry_settle(entry);
+}
+
+void mk_tenant_leave(struct mk_tenant *tenant) {
+    if (!tenant || mk_cache_lock(tenant->cache, NULL) != MOEKIT_OK) return;
+    moekit_cache *cache = tenant->cache;
+    struct mk_entry *end = tenant->entries + tenant->usage.experts;
+    for (struct mk_entry *entry = tenant->entries; entry < end; entry++)
+        if (entry->queue) mk_entry_dequeue(entry);
+    for (struct mk_entry *entry = tenant->entries; entry < end; entry++) {
+        await_load(entry);
+        set_pinned(entry, false);
+        mk_entry_drop(entry);
+        count_expert_bytes(cache, -entry->bytes);
+    }
+    mk_policy_remove(&cache->policy, &tenant->usage);
+    free(tenant);
+    mk_cache_release(cache);
+}
+
+void mk_tenant_trace(const struct mk_tenant *tenant, struct mk_trace_call call) {
+    call.layer = tenant->serial;
+    mk_trace_call(&tenant->cache->trace, &call);
+}
+
+/* Waits for an entry that the caller holds, and lets it go. Keeps the first failure. */
+static moekit_status let_go(struct mk_entry *entry, moekit_status status, moekit_error *error) {
+    await_load(entry);
+    const moekit_error *failure = &entry->tenant->failure;
+    if (entry->residence == MK_FAILED && status == MOEKIT_OK)
+        status = mk_fail(error, failure->status, "%s", failure->message);
+    entry->holds--;
+    mk_entry_settle(entry);
+    return status;
+}
+
+moekit_status mk_tenant_fill(struct mk_tenant *tenant, moekit_error *error) {
+    moekit_cache *cache = tenant->cache;
+    MK_TRY(mk_cache_lock(cache, error));
+    /* From the shared expert down, since every token needs that one. */
+    for (int64_t e = tenant->usage.experts - 1; e >= 0; e--) {
+        struct mk_entry *entry = &tenant->entries[e];
+        entry->holds++;
+        if (entry->bytes) mk_entry_fetch(entry, &cache->background, MK_FIXED);
+        mk_entry_settle(entry);
+    }
+    moekit_status status = MOEKIT_OK;
+    for (int64_t e = tenant->usage.experts - 1; e >= 0; e--)
+        status = let_go(&tenant->entries[e], status, error);
+    mk_cache_unlock(cache);
+    return status;
+}
+
+moekit_status mk_tenant_prefetch(struct mk_tenant *tenant, const int32_t *ids, int64_t count,
+                                 moekit_error *error) {
+    moekit_cache *cache = tenant->cache;
+    MK_TRY(mk_cache_lock(cache, error));
+    /* Marked first, so that no read evicts an expert further down the list. */
+    for (int64_t i = 0; i < count; i++) {
+        if (ids[i] < 0) continue;
+        struct mk_entry *entry = &tenant->entries[ids[i]];
+        entry->expected = entry->residence != MK_ABSENT;
+        mk_entry_settle(entry);
+    }
+    for (int64_t i = 0; i < count; i++) {
+        if (ids[i] < 0 || tenant->entries[ids[i]].residence != MK_ABSENT) continue;
+        struct mk_entry *entry = &tenant->entries[ids[i]];
+        mk_entry_fetch(entry, &cache->background, MK_SPARE);
+        entry->expected = entry->residence == MK_LOADING;
+        cache->counters.prefetches += entry->expected;
+        mk_entry_settle(entry);
+    }
+    mk_cache_unlock(cache);
+    return MOEKIT_OK;
+}
+
+static moekit_status check_room_to_pin(const moekit_cache *cache, moekit_error *error) {
+    int64_t largest = 0;
+    for (struct mk_usage *usage = LIST_FIRST(&cache->policy.layers); usage;
+         usage = LIST_NEXT(usage, link))
+        largest = mk_max(largest, ((struct mk_tenant *)usage)->largest);
+    int64_t needed = mk_min(cache->counters.pinned_bytes + largest, cache->counters.expert_bytes);
+    if (needed <= cache->counters.budget) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_LIMIT,
+                   "these pins and room to read one more expert need %" PRId64
+                   " bytes, but the memory budget is %" PRId64,
+                   needed, cache->counters.budget);
+}
+
+/* It never waits for room while it holds an expert, but its pins leave room by themselves. */
+static moekit_status load_pinned(struct mk_entry **entries, int64_t count, moekit_error *error) {
+    for (int64_t i = 0; i < count; i++) {
+        mk_entry_fetch(entries[i], &entries[i]->tenant->cache->urgent, MK_EXPECTED);
+        mk_entry_settle(entries[i]);
+    }
+    moekit_status status = MOEKIT_OK;
+    for (int64_t i = 0; i < count; i++) {
+        moekit_cache *cache = entries[i]->tenant->cache;
+        entries[i]->holds++;
+        while (status == MOEKIT_OK && entries[i]->residence == MK_ABSENT) {
+            mk_entry_fetch(entries[i], &cache->urgent, MK_WANTED);
+            if (entries[i]->residence == MK_ABSENT)
+                pthread_cond_wait(&cache->changed, &cache->lock);
+        }
+        status = let_go(entries[i], status, error);
+    }
+    return status;
+}
+
+moekit_status mk_tenant_pin(struct mk_tenant *tenant, const int32_t *ids, int64_t count,
+                            moekit_error *error) {
+    struct mk_entry **added = calloc(tenant->usage.experts, sizeof(struct mk_entry *));
+    moekit_status status =
+        added ? mk_cache_lock(tenant->cache, error) : mk_fail_memory(error, "a list of pins");
+    if (status == MOEKIT_OK) {
+        int64_t added_count = 0;
+        for (int64_t i = 0; i < count; i++) {
+            if (ids[i] < 0 || tenant->entries[ids[i]].pinned) continue;
+            added[added_count] = &tenant->entries[ids[i]];
+            set_pinned(added[added_count++], true);
+        }
+        status = check_room_to_pin(tenant->cache, error);
+        if (status == MOEKIT_OK) status = load_pinned(added, added_count, error);
+        for (int64_t i = 0; status != MOEKIT_OK && i < added_count; i++)
+            set_pinned(added[i], false);
+        mk_cache_unlock(tenant->cache);
+    }
+    free(added);
+    return status;
+}
+
+moekit_status mk_tenant_unpin(struct mk_tenant *tenant, const int32_t *ids, int64_t count,
+                              moekit_error *error) {
+    MK_TRY(mk_cache_lock(tenant->cache, error));
+    for (int64_t i = 0; i < count; i++)
+        if (ids[i] >= 0) set_pinned(&tenant->entries[ids[i]], false);
+    mk_cache_unlock(tenant->cache);
+    return MOEKIT_OK;
+}

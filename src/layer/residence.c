@@ -1,0 +1,66 @@
+/* Which of a layer's experts are in memory, and a caller's say in that. */
+#include "base/workspace.h"
+#include "cache/tenant.h"
+#include "layer/layer.h"
+#include <stdlib.h>
+
+moekit_cache *moekit_layer_cache(const moekit_layer *layer) {
+    return layer && layer->tenant ? layer->tenant->cache : NULL;
+}
+
+static bool packs(const moekit_layer *layer) {
+    return layer->engine.precision != MOEKIT_PRECISION_REFERENCE;
+}
+
+moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    if (!packs(layer)) return MOEKIT_OK;
+    if (layer->tenant) return mk_tenant_fill(layer->tenant, error);
+    return mk_store_load(&layer->store, NULL, layer->store.count, layer->engine.threads, error);
+}
+
+moekit_status moekit_layer_resident(const moekit_layer *layer, bool *resident,
+                                    moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    MK_REQUIRE(resident, error);
+    for (int64_t e = 0; e < layer->info.experts; e++) {
+        resident[e] = true;
+        for (int p = 0; p < MK_PROJECTIONS; p++)
+            resident[e] &= mk_weights_ready(mk_expert_weights(layer, e, p));
+    }
+    return MOEKIT_OK;
+}
+
+static moekit_status check_list(const moekit_layer *layer, const int32_t *ids, int64_t count,
+                                moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    MK_TRY(mk_check_range("the number of ids", count, 0, INT64_MAX, error));
+    MK_REQUIRE_IF(count, ids, error);
+    for (int64_t i = 0; i < count; i++)
+        MK_TRY(mk_check_range("an expert id", ids[i], -1, layer->info.experts - 1, error));
+    return MOEKIT_OK;
+}
+
+moekit_status moekit_layer_prefetch(const moekit_layer *layer, const int32_t *ids, int64_t count,
+                                    moekit_error *error) {
+    MK_TRY(check_list(layer, ids, count, error));
+    if (!layer->tenant || !packs(layer)) return MOEKIT_OK;
+    return mk_tenant_prefetch(layer->tenant, ids, count, error);
+}
+
+moekit_status moekit_layer_pin(const moekit_layer *layer, const int32_t *ids, int64_t count,
+                               moekit_error *error) {
+    MK_TRY(check_list(layer, ids, count, error));
+    if (!packs(layer)) return MOEKIT_OK;
+    if (layer->tenant) return mk_tenant_pin(layer->tenant, ids, count, error);
+    for (int64_t i = 0; i < count; i++) /* without a cache, what is loaded stays */
+        for (int p = 0; ids[i] >= 0 && p < MK_PROJECTIONS; p++)
+            MK_TRY(mk_weights_load(mk_expert_weights(layer, ids[i], p), error));
+    return MOEKIT_OK;
+}
+
+moekit_status moekit_layer_unpin(const moekit_layer *layer, const int32_t *ids, int64_t count,
+                                 moekit_error *error) {
+    MK_TRY(check_list(layer, ids, count, error));
+    return layer->tenant ? mk_tenant_unpin(layer->tenant, ids, count, error) : MOEKIT_OK;
+}

@@ -1,0 +1,97 @@
+#include "layer/resident_rule.h"
+
+#include "base/numbers.h"
+#include "base/sized.h"
+
+static const float largest_bonus = 40;
+static const float least_sum = 0x1p-14F; /* that renormalising divides by, once picks may be poor */
+
+moekit_status mk_resident_rule_read(moekit_resident_rule *rule, const moekit_resident_rule *given,
+                                    moekit_error *error) {
+    MK_TRY(mk_sized_read(rule, sizeof *rule, given, "the rule", error));
+    if (!(rule->bonus >= 0))
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the bonus is %g, not 0 or more", rule->bonus);
+    if (!(rule->skip_below >= 0 && rule->skip_below <= 1))
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "skip_below is %g, not a share from 0 to 1",
+                       rule->skip_below);
+    MK_TRY(mk_check_range("protect", rule->protect, 0, INT64_MAX, error));
+    return mk_check_range("exact_tail", rule->exact_tail, 0, INT64_MAX, error);
+}
+
+/* The bonus multiplies the score and leaves the correction bias alone, so it helps a negative rank
+ * too. Where logits rank, adding it multiplies their softmax in the same way. */
+static float favoured_rank(const moekit_routing *routing, float bonus, float score,
+                           int64_t expert) {
+    bool logit = routing->score == MOEKIT_SCORE_WINNERS_SOFTMAX;
+    score = logit ? score + bonus : score * expf(bonus);
+    return routing->correction_bias ? score + routing->correction_bias[expert] : score;
+}
+
+static void prefer(const moekit_routing *routing, const moekit_resident_rule *rule,
+                   struct mk_token_scores token, int32_t *ids, float *room) {
+    float bonus = fminf(rule->bonus, largest_bonus);
+    for (int64_t k = 0; k < rule->protect; k++) token.eligible[ids[k]] = false;
+    for (int64_t e = 0; e < routing->experts; e++)
+        if (rule->resident[e]) token.ranks[e] = favoured_rank(routing, bonus, token.scores[e], e);
+    mk_pick_eligible(routing, token, routing->slots - rule->protect, ids + rule->protect, room);
+}
+
+static float sum_of(const float *values, int64_t count) {
+    float sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += values[i];
+    return sum;
+}
+
+/* `scores` are the slots', and those skipped become 0. */
+static int32_t skip(const moekit_routing *routing, const moekit_resident_rule *rule, int32_t *ids,
+                    float *scores) {
+    float threshold = rule->skip_below * sum_of(scores, routing->slots);
+    int32_t skipped = 0;
+    for (int64_t k = rule->protect; k < routing->slots; k++) {
+        if (ids[k] < 0 || rule->resident[ids[k]] || !(scores[k] < threshold)) continue;
+        ids[k] = -1;
+        scores[k] = 0;
+        skipped++;
+    }
+    return skipped;
+}
+
+static void compare(const int32_t *plain_ids, const float *plain_weights, const int32_t *ids,
+                    int64_t slots, struct mk_change *change) {
+    float lost = 0;
+    int32_t lost_count = 0;
+    for (int64_t k = 0; k < slots; k++) {
+        bool kept = plain_ids[k] < 0;
+        change->picks += !kept;
+        for (int64_t j = 0; !kept && j < slots; j++) kept = ids[j] == plain_ids[k];
+        lost += kept ? 0 : plain_weights[k];
+        lost_count += !kept;
+    }
+    change->replaced = lost_count - change->skipped;
+    float share = lost / sum_of(plain_weights, slots);
+    change->lost_weight = isfinite(share) ? share : 0;
+}
+
+struct mk_change mk_revise_token(const moekit_routing *routing, const moekit_resident_rule *rule,
+                                 float *scratch, int32_t *ids, float *weights) {
+    int64_t slots = routing->slots;
+    struct mk_token_scores token = mk_token_scores(routing, scratch);
+    int32_t plain_ids[MOEKIT_MAX_SLOTS];
+    float plain_weights[MOEKIT_MAX_SLOTS];
+    memcpy(plain_ids, ids, slots * sizeof *ids);
+    memcpy(plain_weights, weights, slots * sizeof *weights);
+    struct mk_change change = {0};
+    if (rule->protect < slots && (rule->bonus > 0 || rule->skip_below > 0)) {
+        if (rule->bonus > 0 && !routing->token_experts) prefer(routing, rule, token, ids, weights);
+        mk_slot_scores(routing, token.scores, ids, weights);
+        float whole = sum_of(weights, slots);
+        change.skipped = skip(routing, rule, ids, weights);
+        /* A model that does not renormalise keeps the total that its picks had. */
+        float rest = sum_of(weights, slots);
+        float divisor = routing->renormalize ? fmaxf(rest, least_sum) : rest > 0 ? rest / whole : 1;
+        for (int64_t k = 0; k < slots; k++)
+            weights[k] = ids[k] < 0 ? 0 : weights[k] / divisor * routing->scale;
+    }
+    compare(plain_ids, plain_weights, ids, slots, &change);
+    return change;
+}
