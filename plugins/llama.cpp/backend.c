@@ -1,0 +1,124 @@
+#include "backend.h"
+
+#include "claims.h"
+#include "compute.h"
+#include "packing.h"
+#include "report.h"
+#include "settings.h"
+#include <stdlib.h>
+
+struct state {
+    struct ggml_backend backend;
+    struct worker worker;
+
+    /* The steps between products are claimed in order to fuse them. Where that fails, the host's
+     * own CPU code runs them, as graphs of one node. */
+    ggml_backend_t cpu;
+    ggml_backend_set_n_threads_t set_cpu_threads;
+    struct ggml_context *arena;
+    struct ggml_cgraph *single;
+};
+
+static enum ggml_status compute_on_cpu(struct state *state, struct ggml_tensor *node) {
+    ggml_graph_clear(state->single);
+    ggml_graph_add_node(state->single, node);
+    return ggml_backend_graph_compute(state->cpu, state->single);
+}
+
+/* Computes the node at `index`, or a whole layer from there; `index` is left at the last done. */
+static enum ggml_status compute_next(struct state *state, struct ggml_cgraph *graph, int *index) {
+    struct ggml_tensor *node = ggml_graph_node(graph, *index);
+    if (is_view(node) || ggml_is_empty(node) || !(node->flags & GGML_TENSOR_FLAG_COMPUTE))
+        return GGML_STATUS_SUCCESS;
+    moekit_error error;
+    moekit_status status;
+    if (is_expert_product(node)) {
+        struct pattern pattern;
+        int last = pattern_find(graph, *index, &pattern);
+        if (last >= 0 && offer_recipe(pattern.block, &pattern.recipe)) {
+            status = compute_fused(&state->worker, &pattern, &error);
+            *index = last;
+        } else {
+            status = compute_expert_product(&state->worker, node, &error);
+        }
+    } else if (is_dense_product(node)) {
+        status = compute_dense_product(&state->worker, node, &error);
+    } else {
+        return compute_on_cpu(state, node);
+    }
+    if (status == MOEKIT_OK) return GGML_STATUS_SUCCESS;
+    say("%s: %s", node->src[0]->name, error.message);
+    return status == MOEKIT_ERR_MEMORY ? GGML_STATUS_ALLOC_FAILED : GGML_STATUS_FAILED;
+}
+
+static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph *graph) {
+    enum ggml_status status = GGML_STATUS_SUCCESS;
+    for (int i = 0; status == GGML_STATUS_SUCCESS && i < ggml_graph_n_nodes(graph); i++)
+        status = compute_next(backend->context, graph, &i);
+    return status;
+}
+
+static void announce(void) {
+    if (holds_experts())
+        SAY_ONCE("active: version %s, %s kernels, precision %s, quantize %s, %s", moekit_version(),
+                 settings.options.isa, settings.precision, settings.quantize,
+                 settings.dense ? "experts and dense matrices" : "experts only");
+    else
+        SAY_ONCE("no experts to run: the model has none, they are of a type that moekit lacks, or "
+                 "they are on a GPU (see --cpu-moe)%s",
+                 settings.dense ? ". Dense matrices on the CPU still run in moekit" : "");
+}
+
+void backend_set_threads(ggml_backend_t backend, int threads) {
+    struct state *state = backend->context;
+    announce(); /* the first call that is sure to come after loading, even if no node is ours */
+    if (threads < 1) threads = GGML_DEFAULT_N_THREADS;
+    if (threads > MOEKIT_MAX_THREADS) threads = MOEKIT_MAX_THREADS;
+    state->worker.threads = threads;
+    moekit_workspace_set_threads(state->worker.workspace, threads, NULL);
+    state->set_cpu_threads(state->cpu, threads);
+}
+
+static const char *get_name(ggml_backend_t backend) {
+    (void)backend;
+    return "moekit";
+}
+
+static void free_backend(ggml_backend_t backend) {
+    struct state *state = backend->context;
+    worker_clear(&state->worker);
+    ggml_backend_free(state->cpu);
+    ggml_free(state->arena);
+    free(state);
+}
+
+static bool open_cpu(struct state *state) {
+    ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    if (!cpu) return false;
+    state->cpu = ggml_backend_dev_init(cpu, NULL);
+    state->set_cpu_threads = (ggml_backend_set_n_threads_t)ggml_backend_reg_get_proc_address(
+        ggml_backend_dev_backend_reg(cpu), "ggml_backend_set_n_threads");
+    state->arena =
+        ggml_init((struct ggml_init_params){.mem_size = ggml_graph_overhead_custom(1, false)});
+    state->single = ggml_new_graph_custom(state->arena, 1, false);
+    return state->cpu && state->set_cpu_threads;
+}
+
+ggml_backend_t backend_create(ggml_backend_dev_t device) {
+    static ggml_guid guid = "moekit back end";
+    struct state *state = malloc(sizeof *state);
+    if (!state) return NULL;
+    *state = (struct state){
+        .backend.guid = &guid,
+        .backend.iface = {.get_name = get_name,
+                          .free = free_backend,
+                          .graph_compute = graph_compute},
+        .backend.device = device,
+        .backend.context = state,
+        .worker.threads = GGML_DEFAULT_N_THREADS,
+    };
+    if (moekit_workspace_create(&state->worker.workspace, NULL) == MOEKIT_OK && open_cpu(state))
+        return &state->backend;
+    free_backend(&state->backend);
+    return NULL;
+}

@@ -1,0 +1,168 @@
+#include "compute.h"
+
+#include "packing.h"
+#include "report.h"
+#include <stdlib.h>
+
+void worker_clear(struct worker *worker) {
+    moekit_workspace_free(worker->workspace);
+    for (int i = 0; i < ARRAYS; i++) free(worker->arrays[i].data);
+}
+
+/* Its old contents are lost. NULL when out of memory. */
+static void *room(struct worker *worker, enum array array, size_t bytes) {
+    if (bytes > worker->arrays[array].bytes) {
+        free(worker->arrays[array].data);
+        worker->arrays[array].data = malloc(bytes);
+        worker->arrays[array].bytes = worker->arrays[array].data ? bytes : 0;
+    }
+    return worker->arrays[array].data;
+}
+
+static void *row_at(const struct ggml_tensor *tensor, int64_t row) {
+    int64_t plane = row / tensor->ne[1];
+    return (uint8_t *)tensor->data + row % tensor->ne[1] * tensor->nb[1] +
+           plane % tensor->ne[2] * tensor->nb[2] + plane / tensor->ne[2] * tensor->nb[3];
+}
+
+static void *dense_copy(struct worker *worker, enum array array, const struct ggml_tensor *tensor) {
+    size_t element = ggml_element_size(tensor), row_bytes = tensor->ne[0] * element;
+    uint8_t *copy = room(worker, array, ggml_nrows(tensor) * row_bytes);
+    for (int64_t row = 0, rows = ggml_nrows(tensor); copy && row < rows; row++) {
+        const uint8_t *source = row_at(tensor, row);
+        if (tensor->nb[0] == element) memcpy(copy + row * row_bytes, source, row_bytes);
+        else
+            for (int64_t i = 0; i < tensor->ne[0]; i++)
+                memcpy(copy + row * row_bytes + i * element, source + i * tensor->nb[0], element);
+    }
+    return copy;
+}
+
+/* ggml reuses a dead tensor's memory, and a fused call skips the nodes at which its input dies. */
+static const float *dense_input(struct worker *worker, const struct ggml_tensor *x,
+                                const struct ggml_tensor *y) {
+    uintptr_t from = (uintptr_t)x->data, to = (uintptr_t)y->data;
+    bool overlaps = from < to + ggml_nbytes(y) && to < from + ggml_nbytes(x);
+    return ggml_is_contiguous(x) && !overlaps ? x->data : dense_copy(worker, INPUTS, x);
+}
+
+static const float *slot_weights(struct worker *worker, const struct pattern *pattern) {
+    if (pattern->weights) return dense_copy(worker, WEIGHTS, pattern->weights);
+    int64_t count = ggml_nelements(pattern->ids);
+    float *ones = room(worker, WEIGHTS, count * sizeof *ones);
+    for (int64_t i = 0; ones && i < count; i++) ones[i] = 1;
+    return ones;
+}
+
+moekit_status compute_fused(struct worker *worker, const struct pattern *pattern,
+                            moekit_error *error) {
+    count_call(CALL_FUSED);
+    TRY(pack(pattern->block->stacks[MOEKIT_DOWN], worker->threads, error));
+    const float *x = dense_input(worker, pattern->x, pattern->sum);
+    const int32_t *ids = dense_copy(worker, IDS, pattern->ids);
+    const float *weights = slot_weights(worker, pattern);
+    if (!x || !ids || !weights) return out_of_memory(error);
+    return moekit_experts(pattern->block->layer, worker->workspace, MOEKIT_ROUTED_EXPERTS, x,
+                          pattern->ids->ne[1], ids, weights, pattern->ids->ne[0],
+                          pattern->sum->data, error);
+}
+
+/* A MUL_MAT_ID's rows, sorted by expert. Request r is row r of the node. */
+struct sorted {
+    const struct ggml_tensor *node;
+    int64_t experts;
+    int64_t *offsets, *requests;
+    float *inputs, *outputs;
+};
+
+static moekit_status sort_rows(struct worker *worker, const struct ggml_tensor *node,
+                               struct sorted *sorted, moekit_error *error) {
+    const struct ggml_tensor *x = node->src[1];
+    int64_t experts = node->src[0]->ne[2], slots = node->ne[1], count = ggml_nrows(node);
+    *sorted = (struct sorted){
+        .node = node,
+        .experts = experts,
+        .offsets = room(worker, OFFSETS, (experts + 1) * sizeof(int64_t)),
+        .requests = room(worker, REQUESTS, count * sizeof(int64_t)),
+        .inputs = room(worker, INPUTS, count * x->ne[0] * sizeof(float)),
+        .outputs = room(worker, OUTPUTS, count * node->ne[0] * sizeof(float)),
+    };
+    const int32_t *ids = dense_copy(worker, IDS, node->src[2]);
+    if (!sorted->offsets || !sorted->requests || !sorted->inputs || !sorted->outputs || !ids)
+        return out_of_memory(error);
+    TRY(moekit_sort(ids, node->ne[2], slots, experts, sorted->offsets, sorted->requests, NULL,
+                    error));
+#pragma omp parallel for num_threads(worker->threads)
+    for (int64_t i = 0; i < sorted->offsets[experts]; i++) {
+        int64_t token = sorted->requests[i] / slots, slot = sorted->requests[i] % slots;
+        memcpy(sorted->inputs + i * x->ne[0], row_at(x, token * x->ne[1] + slot % x->ne[1]),
+               x->ne[0] * sizeof(float));
+    }
+    if (sorted->offsets[experts] < count) memset(node->data, 0, ggml_nbytes(node)); /* ids of -1 */
+    return MOEKIT_OK;
+}
+
+/* The layer has the scale and bias built in, but here they are nodes still to come. */
+static void write_bare_product(float *row, const float *product, const moekit_matrix *matrix) {
+    float factor = *(const float *)matrix->factor.data;
+    float inverse = factor != 0 ? 1 / factor : 0;
+    const float *bias = matrix->bias.data;
+    for (int64_t i = 0; i < matrix->rows; i++)
+        row[i] = (product[i] - (bias ? bias[i] : 0)) * inverse;
+}
+
+static moekit_status multiply_by_layer(struct worker *worker, const struct sorted *sorted,
+                                       const struct block *block, moekit_projection projection,
+                                       moekit_error *error) {
+    TRY(moekit_grouped_product(block->layer, worker->workspace, projection, sorted->inputs,
+                               sorted->offsets, sorted->outputs, error));
+#pragma omp parallel for num_threads(worker->threads) schedule(dynamic)
+    for (int64_t e = 0; e < sorted->experts; e++) {
+        moekit_matrix matrix = expert_matrix(block, projection, e);
+        int64_t start = projection == MOEKIT_UP ? sorted->node->ne[0] - matrix.rows : 0;
+        for (int64_t i = sorted->offsets[e]; i < sorted->offsets[e + 1]; i++)
+            write_bare_product((float *)row_at(sorted->node, sorted->requests[i]) + start,
+                               sorted->outputs + i * matrix.rows, &matrix);
+    }
+    return MOEKIT_OK;
+}
+
+static moekit_status multiply_by_linears(struct worker *worker, const struct sorted *sorted,
+                                         const struct weights *stack, moekit_error *error) {
+    int64_t columns = stack->tensor->ne[0], rows = stack->tensor->ne[1];
+    for (int64_t e = 0; e < sorted->experts; e++) {
+        int64_t first = sorted->offsets[e], count = sorted->offsets[e + 1] - first;
+        TRY(moekit_linear_apply(stack->linears[e], worker->workspace,
+                                sorted->inputs + first * columns, count, columns, sorted->outputs,
+                                error));
+        for (int64_t i = 0; i < count; i++)
+            memcpy(row_at(sorted->node, sorted->requests[first + i]), sorted->outputs + i * rows,
+                   rows * sizeof(float));
+    }
+    return MOEKIT_OK;
+}
+
+moekit_status compute_expert_product(struct worker *worker, const struct ggml_tensor *node,
+                                     moekit_error *error) {
+    count_call(CALL_UNFUSED);
+    struct weights *stack = node->src[0]->extra;
+    struct sorted sorted;
+    TRY(pack(stack, worker->threads, error));
+    TRY(sort_rows(worker, node, &sorted, error));
+    if (stack->linears) return multiply_by_linears(worker, &sorted, stack, error);
+    for (int p = 0; p < PROJECTIONS; p++)
+        if (stack->block->stacks[p] == stack)
+            TRY(multiply_by_layer(worker, &sorted, stack->block, p, error));
+    return MOEKIT_OK;
+}
+
+moekit_status compute_dense_product(struct worker *worker, const struct ggml_tensor *node,
+                                    moekit_error *error) {
+    count_call(CALL_DENSE);
+    struct weights *weights = node->src[0]->extra;
+    TRY(pack(weights, worker->threads, error));
+    const float *x = dense_input(worker, node->src[1], node);
+    if (!x) return out_of_memory(error);
+    return moekit_linear_apply(weights->linears[0], worker->workspace, x, ggml_nrows(node),
+                               node->src[1]->ne[0], node->data, error);
+}

@@ -1,0 +1,89 @@
+/* The entry point, and the device that ggml sees. */
+#include "abi.h"
+#include "backend.h"
+#include "buffer.h"
+#include "claims.h"
+#include "report.h"
+#include "settings.h"
+#include <pthread.h>
+#include <stdlib.h>
+
+#pragma GCC diagnostic ignored "-Wunused-parameter" /* ggml passes each object to its functions */
+
+static struct ggml_backend_reg registry;
+
+/* ggml takes one buffer type from a device, for both weights and activations. So the listed device
+ * receives the weights, and back ends name a twin whose activations are the CPU's: nothing is
+ * copied between the two, and they share one compute buffer. */
+static struct ggml_backend_device listed, twin;
+
+static const char *get_name(ggml_backend_dev_t device) { return "moekit"; }
+
+static const char *get_description(ggml_backend_dev_t device) { return "moekit on the CPU"; }
+
+static void get_memory(ggml_backend_dev_t device, size_t *available, size_t *total) {
+    *available = *total = 0;
+}
+
+static enum ggml_backend_dev_type get_type(ggml_backend_dev_t device) {
+    return GGML_BACKEND_DEVICE_TYPE_ACCEL;
+}
+
+static void get_props(ggml_backend_dev_t device, struct ggml_backend_dev_props *props) {
+    *props = (struct ggml_backend_dev_props){
+        .name = get_name(device), .description = get_description(device), .type = get_type(device)};
+}
+
+static ggml_backend_t init_backend(ggml_backend_dev_t device, const char *parameters) {
+    return backend_create(&twin);
+}
+
+static ggml_backend_buffer_type_t get_buffer_type(ggml_backend_dev_t device) {
+    return device == &listed ? &weights_buffer_type : ggml_backend_cpu_buffer_type();
+}
+
+static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *node) {
+    return claims(node);
+}
+
+static bool supports_buft(ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {
+    return type == &weights_buffer_type || ggml_backend_buft_is_host(type);
+}
+
+static const char *get_registry_name(ggml_backend_reg_t self) { return "moekit"; }
+
+static size_t get_device_count(ggml_backend_reg_t self) { return 1; }
+
+static ggml_backend_dev_t get_device(ggml_backend_reg_t self, size_t index) { return &listed; }
+
+static void *get_proc_address(ggml_backend_reg_t self, const char *name) {
+    return strcmp(name, "ggml_backend_set_n_threads") == 0 ? (void *)backend_set_threads : NULL;
+}
+
+static void load(void) {
+    if (!abi_matches() || !settings_read()) return;
+    if (settings.stats) atexit(say_call_counts);
+    listed = twin = (struct ggml_backend_device){.iface = {.get_name = get_name,
+                                                           .get_description = get_description,
+                                                           .get_memory = get_memory,
+                                                           .get_type = get_type,
+                                                           .get_props = get_props,
+                                                           .init_backend = init_backend,
+                                                           .get_buffer_type = get_buffer_type,
+                                                           .supports_op = supports_op,
+                                                           .supports_buft = supports_buft},
+                                                 .reg = &registry};
+    weights_buffer_type.device = &listed;
+    registry = (struct ggml_backend_reg){.api_version = GGML_BACKEND_API_VERSION,
+                                         .iface = {.get_name = get_registry_name,
+                                                   .get_device_count = get_device_count,
+                                                   .get_device = get_device,
+                                                   .get_proc_address = get_proc_address}};
+}
+
+/* Hosts call this any number of times. NULL declines. */
+MOEKIT_API ggml_backend_reg_t ggml_backend_init(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    return registry.api_version ? &registry : NULL;
+}

@@ -1,0 +1,15 @@
+/* The process's read-only shared mappings of files, as Linux lists them. */
+#ifndef MAPPINGS_H
+#define MAPPINGS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Whether both addresses are the same byte of one file. */
+bool mappings_alias(const void *first, const void *second);
+
+/* Unlocks and drops the whole pages of a mapped range, in every mapping of that part of its file.
+ * Memory of any other kind is left alone. */
+void mappings_drop(const void *data, size_t bytes);
+
+#endif

@@ -1,0 +1,166 @@
+#include "packing.h"
+
+#include "report.h"
+#include "settings.h"
+#include <math.h>
+#include <stdlib.h>
+
+static bool same_recipe(const struct recipe *a, const struct recipe *b) {
+    bool same =
+        a->activation == b->activation && a->limit == b->limit && a->limits_silu == b->limits_silu;
+    for (int p = 0; p < PROJECTIONS; p++)
+        same = same && a->scales[p] == b->scales[p] && a->biases[p] == b->biases[p];
+    return same;
+}
+
+static int64_t rows_of(const struct weights *stack) {
+    return stack->tensor->ne[1] / (stack->role == ROLE_GATE_UP ? 2 : 1);
+}
+
+static bool makes_layer(const struct block *block) {
+    if (!block || !block->stacks[MOEKIT_UP] || !block->stacks[MOEKIT_DOWN]) return false;
+    const int64_t *down = block->stacks[MOEKIT_DOWN]->tensor->ne;
+    for (int p = MOEKIT_GATE; p <= MOEKIT_UP; p++) {
+        const struct weights *stack = block->stacks[p];
+        if (stack && (stack->tensor->ne[0] != down[1] || rows_of(stack) != down[0] ||
+                      stack->tensor->ne[2] != down[2]))
+            return false;
+    }
+    return true;
+}
+
+bool offer_recipe(struct block *block, const struct recipe *recipe) {
+    bool gated = recipe->activation != MOEKIT_RELU_SQUARED;
+    if (!makes_layer(block) || gated != (block->stacks[MOEKIT_GATE] != NULL)) return false;
+    pthread_mutex_t *lock = &block->stacks[MOEKIT_DOWN]->model->lock;
+    pthread_mutex_lock(lock);
+    if (!block->has_recipe) block->recipe = *recipe;
+    block->has_recipe = true;
+    bool same = same_recipe(&block->recipe, recipe);
+    pthread_mutex_unlock(lock);
+    return same;
+}
+
+static moekit_matrix stored_matrix(const struct weights *weights, int64_t index, int64_t first_row,
+                                   int64_t rows) {
+    const struct ggml_tensor *tensor = weights->tensor;
+    return moekit_dense_matrix(weights->format, rows, tensor->ne[0],
+                               stored_bytes(weights) + index * tensor->nb[2] +
+                                   first_row * tensor->nb[1]);
+}
+
+moekit_matrix expert_matrix(const struct block *block, moekit_projection projection,
+                            int64_t expert) {
+    const struct weights *stack = block->stacks[projection];
+    const int64_t *shape = stack->tensor->ne;
+    int64_t first_row = projection == MOEKIT_UP ? shape[1] - rows_of(stack) : 0;
+    moekit_matrix matrix = stored_matrix(stack, expert, first_row, rows_of(stack));
+    matrix.factor.data = &block->factors[projection * shape[2] + expert];
+    const struct ggml_tensor *biases = block->recipe.biases[projection];
+    if (biases) matrix.bias.data = (const float *)biases->data + expert * shape[1] + first_row;
+    return matrix;
+}
+
+/* The positive x with silu(x) = y, by bisection: silu(x) lies between x / 2 and x. */
+static float inverse_silu(float y) {
+    double low = y, high = 2.0 * y;
+    for (int step = 0; step < 40; step++) {
+        double middle = (low + high) / 2;
+        if (middle / (1 + exp(-middle)) < y) low = middle;
+        else high = middle;
+    }
+    return (float)high;
+}
+
+/* Fills the factors, and returns the layer's limit. Limiting silu(gate) to L is limiting the gate
+ * to G, where silu(G) = L. The up projection shares that limit, so it is stretched by G / L, and
+ * the down projection takes the stretch out again. */
+static float set_factors(struct block *block, int64_t experts) {
+    const struct recipe *recipe = &block->recipe;
+    float limit = recipe->limits_silu ? inverse_silu(recipe->limit) : recipe->limit;
+    float stretch = recipe->limits_silu ? limit / recipe->limit : 1;
+    const float stretches[] = {
+        [MOEKIT_GATE] = 1, [MOEKIT_UP] = stretch, [MOEKIT_DOWN] = 1 / stretch};
+    for (int p = 0; p < PROJECTIONS; p++) {
+        const float *scales = recipe->scales[p] ? recipe->scales[p]->data : NULL;
+        for (int64_t e = 0; e < experts; e++)
+            block->factors[p * experts + e] = stretches[p] * (scales ? scales[e] : 1);
+    }
+    return limit;
+}
+
+/* The one place where a layer is made. The host routes, so it has no router. */
+static moekit_status make_layer(struct block *block, const moekit_options *options,
+                                moekit_error *error) {
+    bool gated = block->stacks[MOEKIT_GATE] != NULL;
+    /* No graph has shown a form that fuses, so only the products will be used. */
+    if (!block->has_recipe) block->recipe.activation = gated ? MOEKIT_SWIGLU : MOEKIT_RELU_SQUARED;
+    block->has_recipe = true;
+
+    int64_t experts = block->stacks[MOEKIT_DOWN]->tensor->ne[2];
+    block->factors = malloc(PROJECTIONS * experts * sizeof *block->factors);
+    if (!block->factors) return out_of_memory(error);
+    moekit_matrix *matrices = malloc(PROJECTIONS * experts * sizeof *matrices);
+    if (!matrices) return out_of_memory(error);
+    for (int p = 0; p < PROJECTIONS; p++)
+        for (int64_t e = 0; block->stacks[p] && e < experts; e++)
+            matrices[p * experts + e] = expert_matrix(block, p, e);
+
+    moekit_routing routing = moekit_default_routing();
+    routing.experts = experts;
+    routing.slots = 1;
+    moekit_layer_spec spec = moekit_default_layer_spec();
+    spec.routing = &routing;
+    spec.gate = gated ? matrices + MOEKIT_GATE * experts : NULL;
+    spec.up = matrices + MOEKIT_UP * experts;
+    spec.down = matrices + MOEKIT_DOWN * experts;
+    spec.activation = block->recipe.activation;
+    spec.limit = set_factors(block, experts);
+    moekit_status status = moekit_layer_create(&spec, options, &block->layer, error);
+    free(matrices);
+    TRY(status);
+
+    TRY(moekit_layer_load(block->layer, error));
+    for (int p = 0; p < PROJECTIONS; p++)
+        if (block->stacks[p]) origin_release(&block->stacks[p]->origin);
+    return MOEKIT_OK;
+}
+
+static moekit_status make_linears(struct weights *weights, const moekit_options *options,
+                                  moekit_error *error) {
+    const int64_t *shape = weights->tensor->ne;
+    weights->linears = calloc(shape[2], sizeof(moekit_linear *));
+    if (!weights->linears) return out_of_memory(error);
+    weights->linear_count = shape[2];
+    moekit_status status = MOEKIT_OK;
+#pragma omp parallel for num_threads(options->threads) if (shape[2] > 1)
+    for (int64_t i = 0; i < shape[2]; i++) {
+        moekit_matrix matrix = stored_matrix(weights, i, 0, shape[1]);
+        moekit_error own;
+        if (moekit_linear_create(&matrix, options, &weights->linears[i], &own) == MOEKIT_OK)
+            continue;
+#pragma omp critical(moekit_plugin_failure)
+        {
+            *error = own;
+            status = own.status;
+        }
+    }
+    origin_release(&weights->origin);
+    return status;
+}
+
+moekit_status pack(struct weights *weights, int threads, moekit_error *error) {
+    moekit_options options = settings.options;
+    options.threads = threads;
+    if (weights->role == ROLE_DENSE) options.quantize = MOEKIT_QUANTIZE_NONE;
+    moekit_status status = MOEKIT_OK;
+    pthread_mutex_lock(&weights->model->lock);
+    if (makes_layer(weights->block)) {
+        if (!weights->block->layer) status = make_layer(weights->block, &options, error);
+    } else if (!weights->linears) {
+        status = make_linears(weights, &options, error);
+    }
+    if (status != MOEKIT_OK) weights_unpack(weights);
+    pthread_mutex_unlock(&weights->model->lock);
+    return status;
+}

@@ -1,0 +1,240 @@
+#include "pattern.h"
+
+#include "buffer.h"
+#include <math.h>
+
+typedef const struct ggml_tensor *node_t;
+
+/* A product with what follows it: scale * (stack . input) + bias. */
+struct product {
+    const struct weights *stack;
+    node_t input, scales, biases;
+};
+
+bool is_view(node_t node) {
+    return node->op == GGML_OP_NONE || node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE ||
+           node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
+}
+
+static bool has_float_rows(node_t node) {
+    return node->type == GGML_TYPE_F32 && node->nb[0] == sizeof(float);
+}
+
+bool is_expert_product(node_t node) {
+    return node->op == GGML_OP_MUL_MAT_ID && is_held(node->src[0]) &&
+           is_stack(role_of(node->src[0])) && has_float_rows(node->src[1]);
+}
+
+static bool is_unary(node_t node, enum ggml_unary_op op) {
+    return node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == op;
+}
+
+static float parameter(node_t node, int index) {
+    float value;
+    memcpy(&value, &node->op_params[index], sizeof value);
+    return value;
+}
+
+/* Floats of the model that a layer can point to. */
+static bool is_constant(node_t node) {
+    return node->op == GGML_OP_NONE && node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) &&
+           node->buffer && ggml_backend_buffer_is_host(node->buffer) &&
+           ggml_backend_buffer_get_usage(node->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+}
+
+bool is_scale_lookup(node_t node) {
+    if (node->op == GGML_OP_GET_ROWS) node = node->src[0];
+    if (node->op != GGML_OP_REPEAT || node->ne[0] != 1 || node->src[0]->op != GGML_OP_RESHAPE)
+        return false;
+    node_t scales = node->src[0]->src[0];
+    return is_constant(scales) && strstr(scales->name, "_exps.scale");
+}
+
+static bool is_slot(node_t view, node_t whole, int64_t slot) {
+    return view->op == GGML_OP_VIEW && view->src[0] == whole && view->ne[0] == whole->ne[0] &&
+           view->ne[1] == whole->ne[2] && view->ne[2] == 1 && view->nb[1] == whole->nb[2] &&
+           view->view_offs == slot * whole->nb[1];
+}
+
+node_t summed_tensor(node_t node, int64_t *terms) {
+    *terms = 1;
+    if (node->op == GGML_OP_CONT) {
+        node_t view = node->src[0];
+        return is_slot(view, view->src[0], 0) && ggml_are_same_shape(node, view) ? view->src[0]
+                                                                                 : NULL;
+    }
+    if (node->op != GGML_OP_ADD || node->src[1]->op != GGML_OP_VIEW) return NULL;
+    node_t whole = node->src[1]->src[0];
+    for (node_t add = node; add->op == GGML_OP_ADD; add = add->src[0]) ++*terms;
+    for (int64_t slot = *terms - 1; slot > 0; slot--, node = node->src[0])
+        if (!is_slot(node->src[1], whole, slot)) return NULL;
+    return is_slot(node, whole, 0) ? whole : NULL;
+}
+
+/* Enters a node in the pattern, and steps to its first source. */
+static node_t take(struct pattern *pattern, node_t node) {
+    if (pattern->node_count < MAX_PATTERN_NODES) pattern->nodes[pattern->node_count] = node;
+    pattern->node_count++;
+    return node->src[0];
+}
+
+static bool uses_ids(struct pattern *pattern, node_t ids) {
+    if (!pattern->ids) pattern->ids = ids;
+    return pattern->ids == ids;
+}
+
+/* Some models divide a product's input by a number and multiply its result by the same, to keep
+ * within half precision. Both cancel. */
+static bool match_rescaling(struct pattern *pattern, node_t divisor, struct product *product) {
+    if (product->input->op != GGML_OP_DIV || product->input->src[1] != divisor) return false;
+    product->input = take(pattern, product->input);
+    while (divisor && divisor != product->input && pattern->node_count <= MAX_PATTERN_NODES)
+        divisor = take(pattern, divisor);
+    return divisor == product->input;
+}
+
+static bool match_product(struct pattern *pattern, node_t node, struct product *product) {
+    *product = (struct product){0};
+    node_t divisor = NULL;
+    if (node->op == GGML_OP_ADD_ID) {
+        product->biases = node->src[1];
+        if (!is_constant(product->biases) || !uses_ids(pattern, node->src[2])) return false;
+        node = take(pattern, node);
+    }
+    if (node->op == GGML_OP_MUL && is_unary(node->src[1], GGML_UNARY_OP_EXP)) {
+        divisor = node->src[1];
+        if (divisor->ne[0] != 1) return false;
+        node = take(pattern, node);
+    }
+    if (node->op == GGML_OP_MUL) {
+        node_t lookup = node->src[1];
+        if (lookup->op != GGML_OP_GET_ROWS || !is_scale_lookup(lookup) ||
+            !uses_ids(pattern, lookup->src[1]))
+            return false;
+        product->scales = take(pattern, take(pattern, lookup))->src[0];
+        node = take(pattern, node);
+    }
+    if (!is_expert_product(node) || !uses_ids(pattern, node->src[2])) return false;
+    node_t stack = take(pattern, node);
+    product->stack = stack->extra; /* NULL while the host only estimates memory */
+    product->input = node->src[1];
+    return product->stack &&
+           (!product->scales || ggml_nelements(product->scales) == stack->ne[2]) &&
+           (!product->biases || product->biases->ne[1] == stack->ne[2]) &&
+           (!divisor || match_rescaling(pattern, divisor, product));
+}
+
+static bool adopt(struct pattern *pattern, const struct product *product,
+                  moekit_projection projection) {
+    pattern->recipe.scales[projection] = product->scales;
+    pattern->recipe.biases[projection] = product->biases;
+    return pattern->block->stacks[projection] == product->stack;
+}
+
+static bool is_half(node_t view, node_t whole, int half) {
+    return view->op == GGML_OP_VIEW && view->src[0] == whole && 2 * view->ne[0] == whole->ne[0] &&
+           view->ne[1] == whole->ne[1] && view->ne[2] == whole->ne[2] &&
+           view->nb[1] == whole->nb[1] && view->nb[2] == whole->nb[2] &&
+           view->view_offs == half * whole->nb[1] / 2;
+}
+
+/* `gate` may be NULL. */
+static bool match_gate_and_up(struct pattern *pattern, node_t gate, node_t up) {
+    struct product gates, ups;
+    bool merged = gate && is_half(gate, gate->src[0], 0) && is_half(up, gate->src[0], 1);
+    if (!match_product(pattern, merged ? up->src[0] : up, &ups) ||
+        ups.stack->role != (merged ? ROLE_GATE_UP : ROLE_UP) || !adopt(pattern, &ups, MOEKIT_UP))
+        return false;
+    pattern->x = ups.input;
+    if (merged) return adopt(pattern, &ups, MOEKIT_GATE);
+    return !gate || (match_product(pattern, gate, &gates) && gates.input == ups.input &&
+                     adopt(pattern, &gates, MOEKIT_GATE));
+}
+
+static bool is_limit(float limit) { return limit > 0 && isfinite(limit); }
+
+static bool match_glu(struct pattern *pattern, node_t node) {
+    struct recipe *recipe = &pattern->recipe;
+    const char *name = ggml_glu_op_name(ggml_get_glu_op(node));
+    bool oss = strcmp(name, "SWIGLU_OAI") == 0 && parameter(node, 2) == 1.702F;
+    if (oss || strcmp(name, "SWIGLU_CLAMP") == 0) {
+        recipe->limit = parameter(node, 3);
+        if (!is_limit(recipe->limit)) return false;
+    } else if (strcmp(name, "SWIGLU") != 0) {
+        return false;
+    }
+    recipe->activation = oss ? MOEKIT_GPT_OSS_GLU : MOEKIT_SWIGLU;
+    return node->src[1] && match_gate_and_up(pattern, take(pattern, node), node->src[1]);
+}
+
+/* min(silu(gate), L) * clamp(up, -L, L) */
+static bool match_limited_silu(struct pattern *pattern, node_t node) {
+    node_t gate = take(pattern, node), up = node->src[1];
+    if (gate->op != GGML_OP_CLAMP || up->op != GGML_OP_CLAMP) return false;
+    float limit = parameter(gate, 1);
+    pattern->recipe.limit = limit;
+    pattern->recipe.limits_silu = true;
+    return is_limit(limit) && parameter(gate, 0) == -INFINITY && parameter(up, 0) == -limit &&
+           parameter(up, 1) == limit && is_unary(gate->src[0], GGML_UNARY_OP_SILU) &&
+           match_gate_and_up(pattern, take(pattern, take(pattern, gate)), take(pattern, up)) &&
+           !pattern->recipe.biases[MOEKIT_UP];
+}
+
+static bool match_activation(struct pattern *pattern, node_t node) {
+    if (node->op == GGML_OP_GLU) return match_glu(pattern, node);
+    if (node->op == GGML_OP_MUL) return match_limited_silu(pattern, node);
+    pattern->recipe.activation = MOEKIT_RELU_SQUARED;
+    return node->op == GGML_OP_SQR && is_unary(node->src[0], GGML_UNARY_OP_RELU) &&
+           match_gate_and_up(pattern, NULL, take(pattern, take(pattern, node)));
+}
+
+static bool match_experts(struct pattern *pattern, node_t node) {
+    struct product down;
+    if (!match_product(pattern, node, &down)) return false;
+    pattern->block = down.stack->block;
+    return adopt(pattern, &down, MOEKIT_DOWN) && match_activation(pattern, down.input) &&
+           pattern->x->ne[1] == 1 && pattern->node_count <= MAX_PATTERN_NODES;
+}
+
+bool pattern_match(node_t sum, struct pattern *pattern) {
+    int64_t terms;
+    node_t slots = summed_tensor(sum, &terms);
+    if (!slots) return false;
+    *pattern = (struct pattern){.sum = sum, .terms = terms};
+    if (match_experts(pattern, slots)) return true;
+    if (slots->op != GGML_OP_MUL) return false;
+    node_t weights = slots->src[1];
+    *pattern = (struct pattern){.sum = sum, .terms = terms, .weights = weights};
+    return weights->type == GGML_TYPE_F32 && weights->ne[0] == 1 &&
+           weights->ne[1] == slots->ne[1] && weights->ne[2] == slots->ne[2] &&
+           match_experts(pattern, take(pattern, slots));
+}
+
+static bool has_node(const struct pattern *pattern, node_t node) {
+    for (int i = 0; i < pattern->node_count; i++)
+        if (pattern->nodes[i] == node) return true;
+    return false;
+}
+
+/* Fusing writes the sum alone, so no node before it may be foreign, absent, or wanted. */
+static bool fills(const struct pattern *pattern, struct ggml_cgraph *graph, int first, int last) {
+    node_t partial_sum = pattern->sum;
+    int found = 0;
+    for (int i = last; i >= first; i--) {
+        node_t node = ggml_graph_node(graph, i);
+        if (i < last && (node->flags & GGML_TENSOR_FLAG_OUTPUT)) return false;
+        if (is_view(node)) continue;
+        if (node == partial_sum) partial_sum = node->src[0];
+        else if (has_node(pattern, node)) found++;
+        else return false;
+    }
+    return found == pattern->node_count;
+}
+
+int pattern_find(struct ggml_cgraph *graph, int first, struct pattern *pattern) {
+    for (int last = first; last < ggml_graph_n_nodes(graph); last++)
+        if (pattern_match(ggml_graph_node(graph, last), pattern) &&
+            pattern->terms == pattern->ids->ne[0])
+            return fills(pattern, graph, first, last) ? last : -1;
+    return -1;
+}

@@ -1,0 +1,48 @@
+#include "settings.h"
+
+#include "report.h"
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MAX_ISAS = 16 };
+
+struct settings settings;
+
+/* The index of the variable's value among `names`, which end in NULL; -1 for any other value. */
+static int choose(const char *variable, const char *const *names, int unset) {
+    const char *value = getenv(variable);
+    if (!value || !*value) return unset;
+    char list[256] = "";
+    for (int i = 0; names[i]; i++) {
+        if (strcmp(value, names[i]) == 0) return i;
+        size_t used = strlen(list);
+        snprintf(list + used, sizeof list - used, "%s%s", i ? ", " : "", names[i]);
+    }
+    say("not loaded: %s is '%s', but must be one of: %s", variable, value, list);
+    return -1;
+}
+
+bool settings_read(void) {
+    /* In the order of their enums. */
+    static const char *const precisions[] = {"fast", "f32", "bf16", "reference", NULL};
+    static const char *const quantizes[] = {"none", "int8", "int4", NULL};
+    static const char *const switches[] = {"0", "1", NULL};
+    const char *isas[MAX_ISAS + 1] = {0};
+    int isa_count = 0;
+    for (; isa_count < MAX_ISAS && moekit_isa_name(isa_count); isa_count++)
+        isas[isa_count] = moekit_isa_name(isa_count);
+
+    int precision = choose("MOEKIT_PRECISION", precisions, MOEKIT_PRECISION_FAST);
+    int quantize = choose("MOEKIT_QUANTIZE", quantizes, MOEKIT_QUANTIZE_NONE);
+    int isa = choose("MOEKIT_ISA", isas, isa_count - 1);
+    int dense = choose("MOEKIT_DENSE", switches, true);
+    int stats = choose("MOEKIT_STATS", switches, false);
+    if (precision < 0 || quantize < 0 || isa < 0 || dense < 0 || stats < 0) return false;
+
+    settings = (struct settings){moekit_default_options(), precisions[precision],
+                                 quantizes[quantize], dense, stats};
+    settings.options.precision = precision;
+    settings.options.quantize = quantize;
+    settings.options.isa = isas[isa];
+    return true;
+}

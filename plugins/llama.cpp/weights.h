@@ -1,0 +1,83 @@
+/* Which of a model's tensors the plug-in takes, and what it keeps about them. */
+#ifndef WEIGHTS_H
+#define WEIGHTS_H
+
+#include "origin.h"
+#include <moekit/moekit.h>
+#include <moekit/ops.h>
+#include <pthread.h>
+
+enum { PROJECTIONS = MOEKIT_DOWN + 1 };
+
+enum role {
+    ROLE_GATE = MOEKIT_GATE,
+    ROLE_UP = MOEKIT_UP,
+    ROLE_DOWN = MOEKIT_DOWN,
+    ROLE_GATE_UP, /* each expert's gate rows, and then its up rows */
+    ROLE_DENSE,   /* one plain matrix */
+    ROLE_NONE,    /* the host's */
+};
+
+/* What a block's graph does around its products. A moekit layer has all of it built in. */
+struct recipe {
+    moekit_activation activation;
+    float limit;
+    bool limits_silu; /* the limit is on silu(gate), where moekit's is on the gate */
+    const struct ggml_tensor *scales[PROJECTIONS]; /* [experts] or NULL */
+    const struct ggml_tensor *biases[PROJECTIONS]; /* [experts, rows] or NULL; after the scale */
+};
+
+/* The experts of one blk.N. */
+struct block {
+    struct block *next;
+    int64_t number;
+    struct weights *stacks[PROJECTIONS]; /* NULL where the host has it, or there is none */
+    bool has_recipe;
+    struct recipe recipe;
+    moekit_layer *layer;
+    float *factors; /* [PROJECTIONS, experts], as the layer has them */
+};
+
+/* A tensor that the plug-in holds; its `extra` points here. */
+struct weights {
+    struct weights *next;
+    struct model *model;
+    const struct ggml_tensor *tensor;
+    enum role role;
+    moekit_format format;
+    struct origin origin; /* without one, the bytes are at tensor->data */
+    struct block *block;  /* NULL for a dense matrix */
+
+    /* For a dense matrix, and for a stack whose block lacks the others that make a layer. */
+    moekit_linear **linears;
+    int64_t linear_count;
+};
+
+struct model {
+    struct weights *weights;
+    struct block *blocks;
+    pthread_mutex_t lock; /* for recipes and packing: contexts share a model */
+};
+
+/* From the name, type and shape alone, so it can be asked before a tensor has data. */
+enum role role_of(const struct ggml_tensor *tensor);
+
+static inline bool is_stack(enum role role) { return role <= ROLE_GATE_UP; }
+
+static inline const uint8_t *stored_bytes(const struct weights *weights) {
+    return weights->origin.data ? weights->origin.data : weights->tensor->data;
+}
+
+/* Enters a tensor that has a role. Returns false when out of memory. */
+bool model_add(struct model *model, struct ggml_tensor *tensor);
+
+/* Frees all that was entered or packed, without reading the tensors, which may be gone. */
+void model_clear(struct model *model);
+
+/* Frees what was packed from these weights. */
+void weights_unpack(struct weights *weights);
+
+/* Whether any loaded model has experts here. */
+bool holds_experts(void);
+
+#endif
