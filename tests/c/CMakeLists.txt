@@ -1,18 +1,19 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
-add_library(test_support STATIC support.c)
+add_library(test_support STATIC support.c disk_model.c)
 target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
 # cmocka hands every test a state, which these have no use for.
 target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
-foreach(name kernels layer ops residual resources spec stages)
+foreach(name cache cache_faults kernels layer ops resident residual resources spec stages)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_dependencies(c_tests test_${name})
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
+target_link_options(test_cache_faults PRIVATE LINKER:--wrap=pread)
 target_link_options(test_resources PRIVATE
                     LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap,--wrap=mk_parallel)
 

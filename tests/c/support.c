@@ -12,7 +12,7 @@ static struct cleanup {
     struct cleanup *next;
 } * cleanups;
 
-static void *at_end(void *object, void (*release)(void *object)) {
+void *at_end(void *object, void (*release)(void *object)) {
     struct cleanup *cleanup = malloc(sizeof *cleanup);
     if (!cleanup || !object) STOP("%s", "out of memory");
     *cleanup = (struct cleanup){object, release, cleanups};

@@ -31,6 +31,9 @@ extern moekit_error failure;
         abort();                                                                                   \
     } while (0)
 
+/* Releases the object as the test ends, before whatever was there before it. */
+void *at_end(void *object, void (*release)(void *object));
+
 /* Memory of exactly this size, so that a sanitizer sees an overrun. It lasts until the test ends.
  */
 void *take(int64_t bytes);
