@@ -25,6 +25,7 @@ static const struct {
     [FLAG_SECONDS] = {"seconds", "S", "the time for each count (default 1)"},
     [FLAG_SKEW] = {"skew", "S", "0 to 1: how alike the tokens are, and so their experts"},
     [FLAG_VERIFY] = {"verify", NULL, "compare with the scalar reference first"},
+    [FLAG_EXACT] = {"exact", NULL, "simulate every expert, however long the trace"},
     [FLAG_JSON] = {"json", NULL, "print JSON"},
     [FLAG_REPLAY] = {"replay", "TRACE", "time a recorded trace's calls, from a cold cache"},
     [FLAG_MEMORY] = {"memory", "8G", "the experts' budget; the rest are read as needed"},
@@ -53,9 +54,10 @@ void print_command_help(const struct command *command) {
     printf("usage: moekit %s %s\n\n%s\n\n", command->name, command->usage, command->details);
     for (int flag = 0; flag < FLAG_COUNT; flag++) {
         if (!((command->required | command->optional) >> flag & 1)) continue;
-        int width =
-            printf("  --%s %s", flags[flag].name, flags[flag].value ? flags[flag].value : "");
-        printf("%*s%s\n", 26 - width, "", flags[flag].help);
+        struct flag_help text = command->own_help[flag];
+        if (!text.help) text = (struct flag_help){flags[flag].value, flags[flag].help};
+        int width = printf("  --%s %s", flags[flag].name, text.value ? text.value : "");
+        printf("%*s%s\n", 26 - width, "", text.help);
     }
     if (command->print_more_help) command->print_more_help();
 }
@@ -118,9 +120,14 @@ static moekit_status parse_shared_values(struct arguments *arguments, moekit_err
 
 enum { FIRST_FLAG_CODE = 256, OPERAND = 1 };
 
-static moekit_status take_operand(struct arguments *arguments, const char *text,
-                                  moekit_error *error) {
-    if (arguments->model) return fail_usage(error, "one MODEL is enough: what is '%s'?", text);
+static const char *operand_name(const struct command *command) {
+    return command->operand ? command->operand : "MODEL";
+}
+
+static moekit_status take_operand(const struct command *command, struct arguments *arguments,
+                                  const char *text, moekit_error *error) {
+    if (arguments->model)
+        return fail_usage(error, "one %s is enough: what is '%s'?", operand_name(command), text);
     arguments->model = text;
     return MOEKIT_OK;
 }
@@ -135,7 +142,7 @@ static moekit_status read_flags(const struct command *command, int argc, char **
     for (int code = 0; (code = getopt_long(argc, argv, "-:h", table, NULL)) != -1;) {
         int flag = code - FIRST_FLAG_CODE;
         if (code == 'h') *help = true;
-        else if (code == OPERAND) MK_TRY(take_operand(arguments, optarg, error));
+        else if (code == OPERAND) MK_TRY(take_operand(command, arguments, optarg, error));
         else if (code == ':') return fail_usage(error, "%s wants a value", argv[optind - 1]);
         else if (code == '?' && optopt > 0 && optopt < FIRST_FLAG_CODE)
             return fail_usage(error, "unknown option '-%c'", optopt);
@@ -144,7 +151,7 @@ static moekit_status read_flags(const struct command *command, int argc, char **
             return fail_usage(error, "%s takes no --%s", command->name, flags[flag].name);
         else arguments->flags[flag] = optarg ? optarg : "";
     }
-    for (; optind < argc; optind++) MK_TRY(take_operand(arguments, argv[optind], error));
+    for (; optind < argc; optind++) MK_TRY(take_operand(command, arguments, argv[optind], error));
     return MOEKIT_OK;
 }
 
@@ -154,7 +161,7 @@ moekit_status parse_arguments(const struct command *command, int argc, char **ar
     MK_TRY(read_flags(command, argc, argv, arguments, help, error));
     if (*help) return MOEKIT_OK;
     if (!arguments->model && !arguments->flags[FLAG_PRESET])
-        return fail_usage(error, "MODEL is missing");
+        return fail_usage(error, "%s is missing", operand_name(command));
     for (int flag = 0; flag < FLAG_COUNT; flag++)
         if (command->required >> flag & 1 && !arguments->flags[flag])
             return fail_usage(error, "--%s is missing", flags[flag].name);

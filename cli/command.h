@@ -24,6 +24,7 @@ enum flag {
     FLAG_SECONDS,
     FLAG_SKEW,
     FLAG_VERIFY,
+    FLAG_EXACT,
     FLAG_JSON,
     FLAG_REPLAY,
     FLAG_MEMORY,
@@ -47,24 +48,31 @@ enum flag {
 #define ENGINE_FLAGS (BIT(PRECISION) | BIT(QUANTIZE) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE))
 
 struct arguments {
-    const char *model;             /* NULL if there is none */
+    const char *model;             /* the operand; NULL if there is none */
     const char *flags[FLAG_COUNT]; /* each one's text; "" for a switch; NULL if not given */
     int64_t layer;
     moekit_options options;
 };
 
+struct flag_help {
+    const char *value, *help;
+};
+
 struct command {
     const char *name, *usage, *summary;
     const char *details;
-    void (*print_more_help)(void); /* may be NULL */
-    uint64_t required, optional;   /* sets of flags */
+    const char *operand;                   /* NULL for MODEL */
+    void (*print_more_help)(void);         /* may be NULL */
+    uint64_t required, optional;           /* sets of flags */
+    struct flag_help own_help[FLAG_COUNT]; /* for flags that mean something else here */
 
     /* Checks what the parser cannot; may be NULL. Its failures are wrong usage. */
     moekit_status (*check)(const struct arguments *arguments, moekit_error *error);
     moekit_status (*run)(const struct arguments *arguments, moekit_error *error);
 };
 
-extern const struct command run_command, inspect_command, bench_command, check_command;
+extern const struct command run_command, inspect_command, bench_command, check_command,
+    report_command;
 
 #define fail_usage(error, ...) mk_fail(error, MOEKIT_ERR_ARGUMENT, __VA_ARGS__)
 

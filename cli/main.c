@@ -6,11 +6,12 @@
 #include <stdlib.h>
 
 static const struct command *const commands[] = {&run_command, &inspect_command, &bench_command,
-                                                 &check_command};
+                                                 &check_command, &report_command};
 
 static void print_help(FILE *stream) {
     fputs(
-        "usage: moekit COMMAND MODEL [options]\n\n"
+        "usage: moekit COMMAND MODEL [options]\n"
+        "       moekit report TRACE [options]\n\n"
         "Runs the Mixture-of-Experts layers of a checkpoint. MODEL is a GGUF file (any part of a\n"
         "split one), a checkpoint folder, or a safetensors or index file in one.\n\n",
         stream);

@@ -13,6 +13,10 @@ struct lines {
     int64_t position, number;
 };
 
+static bool is_space(uint8_t byte) {
+    return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
+}
+
 /* Feeds the tokener a line, piece by piece. A blank line gives NULL. */
 static moekit_status parse_line(struct lines *lines, int64_t most_bytes, json_object **record,
                                 moekit_error *error) {
@@ -33,7 +37,7 @@ static moekit_status parse_line(struct lines *lines, int64_t most_bytes, json_ob
         int64_t used = 0;
         if (lines->position == 0 && bytes >= 3 && !memcmp(piece, "\xEF\xBB\xBF", 3)) used = 3;
         lines->position += bytes;
-        for (int64_t i = used; blank && i < bytes; i++) blank = strchr(" \t\r\n", piece[i]);
+        for (int64_t i = used; blank && i < bytes; i++) blank = is_space(piece[i]);
         if (!blank && !*record) {
             *record = json_tokener_parse_ex(lines->tokener, (const char *)piece + used,
                                             (int)(bytes - used));
@@ -44,18 +48,25 @@ static moekit_status parse_line(struct lines *lines, int64_t most_bytes, json_ob
             used += (int64_t)json_tokener_get_parse_end(lines->tokener);
         }
         for (; *record && used < bytes; used++)
-            if (!strchr(" \t\r\n", piece[used]))
+            if (!is_space(piece[used]))
                 return mk_fail(error, MOEKIT_ERR_FORMAT, "more text follows the object");
         if (end) break;
     }
     if (blank || json_object_is_type(*record, json_type_object)) return MOEKIT_OK;
-    return mk_fail(error, MOEKIT_ERR_FORMAT, "%s", *record ? "no JSON object" : "it is truncated");
+    bool truncated = json_tokener_get_error(lines->tokener) == json_tokener_continue;
+    return mk_fail(error, MOEKIT_ERR_FORMAT, "%s",
+                   truncated ? "it is truncated" : "no JSON object");
 }
 
 static moekit_status read_heading(struct lines *lines, const char *format, int version,
                                   moekit_error *error) {
     json_object *heading = NULL;
-    moekit_status status = parse_line(lines, FIRST_LINE_BYTES, &heading, error);
+    moekit_status status = MOEKIT_OK;
+    do status = parse_line(lines, FIRST_LINE_BYTES, &heading, error);
+    while (status == MOEKIT_OK && !heading &&
+           lines->position < mk_min(lines->file.bytes, FIRST_LINE_BYTES));
+    if (status == MOEKIT_OK && !heading && lines->position == lines->file.bytes)
+        return mk_fail(error, MOEKIT_ERR_FORMAT, "this is no %s file: it is empty", format);
     const char *found = mk_json_string(mk_json_member(heading, "format"));
     int64_t found_version = 0;
     if (status != MOEKIT_ERR_IO && (status != MOEKIT_OK || !found || strcmp(found, format) != 0))
@@ -78,6 +89,11 @@ moekit_status mk_records_read(const char *path, const char *format, int version,
     lines.tokener = json_tokener_new_ex(NESTING);
     moekit_status status = lines.tokener ? read_heading(&lines, format, version, error)
                                          : mk_fail_memory(error, "JSON text");
+    if (status == MOEKIT_OK && lines.file.bytes > MK_RECORDS_MOST_BYTES)
+        status =
+            mk_fail(error, MOEKIT_ERR_LIMIT,
+                    "the file has %" PRId64 " bytes, past the limit of %d; keep its first lines",
+                    lines.file.bytes, MK_RECORDS_MOST_BYTES);
     while (status == MOEKIT_OK && lines.position < lines.file.bytes) {
         json_object *record = NULL;
         status = parse_line(&lines, MOST_LINE_BYTES, &record, error);

@@ -7,6 +7,8 @@
 #include "checkpoint/json.h"
 #include <stdio.h>
 
+enum { MK_RECORDS_MOST_BYTES = 1 << 30 }; /* of a file */
+
 typedef moekit_status mk_record_visitor(json_object *record, void *context, moekit_error *error);
 
 /* Visits the records after the first. A failure names the file and the line. */

@@ -120,6 +120,8 @@ static moekit_status read_call(json_object *record, struct mk_recording *recordi
 }
 
 static moekit_status read_record(json_object *record, void *context, moekit_error *error) {
+    if (mk_json_member(record, "format"))
+        return mk_fail(error, MOEKIT_ERR_FORMAT, "a second trace begins here; a file holds one");
     return (mk_json_member(record, "experts") ? read_layer : read_call)(record, context, error);
 }
 

@@ -1,4 +1,4 @@
-/* A record of which experts every call used. docs/streaming.md gives the format. */
+/* A record of which experts every call used. docs/report.md gives the format. */
 #ifndef MK_CACHE_TRACE_H
 #define MK_CACHE_TRACE_H
 

@@ -1,0 +1,127 @@
+#include "base/draft.h"
+#include "base/file.h"
+#include "base/numbers.h"
+#include "base/threads.h"
+#include "cache/budget.h"
+#include "command.h"
+#include "progress.h"
+#include "report/page.h"
+#include "report/terminal.h"
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+static moekit_status parse_budget(const struct arguments *arguments, int64_t *budget,
+                                  moekit_error *error) {
+    const char *text = arguments->flags[FLAG_MEMORY];
+    if (!text) return MOEKIT_OK;
+    moekit_status status = moekit_parse_memory(text, budget, error);
+    if (status != MOEKIT_OK) mk_add_context(error, "--memory");
+    else if (!*budget) *budget = mk_automatic_budget(0);
+    return status;
+}
+
+static moekit_status check(const struct arguments *arguments, moekit_error *error) {
+    return parse_budget(arguments, &(int64_t){0}, error);
+}
+
+/* For the caller to free; NULL if memory is short. */
+static char *name_page(const struct arguments *arguments) {
+    if (arguments->flags[FLAG_OUTPUT]) return strdup(arguments->flags[FLAG_OUTPUT]);
+    const char *trace = arguments->model;
+    const char *ending = strrchr(trace, '.');
+    if (!ending || strcmp(ending, ".jsonl") != 0) ending = trace + strlen(trace);
+    char *name = NULL;
+    return asprintf(&name, "%.*s.html", (int)(ending - trace), trace) < 0 ? NULL : name;
+}
+
+static struct mk_draft draft; /* static, for the signal handler */
+
+static moekit_status locate_page(const struct arguments *arguments, const char *page,
+                                 moekit_error *error) {
+    struct mk_file trace;
+    MK_TRY(mk_file_open(&trace, arguments->model, error));
+    struct stat read;
+    struct stat written;
+    bool same = fstat(trace.descriptor, &read) == 0 && stat(page, &written) == 0 &&
+                read.st_dev == written.st_dev && read.st_ino == written.st_ino;
+    mk_file_close(&trace);
+    if (same)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                       "%s is the trace itself: give --output another name", page);
+    MK_TRY(mk_draft_locate(&draft, page, error));
+    if (draft.standard_output && arguments->flags[FLAG_JSON])
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                       "the page and --json would both go to standard output");
+    return MOEKIT_OK;
+}
+
+struct report {
+    struct question question;
+    struct analysis analysis;
+};
+
+static bool write_report(FILE *stream, const void *context) {
+    const struct report *report = context;
+    write_page(stream, &report->analysis, report->question.trace);
+    return true;
+}
+
+static void end_by_signal(int number) {
+    mk_draft_discard(&draft);
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+static moekit_status save_page(const struct report *report, moekit_error *error) {
+    static const int endings[] = {SIGINT, SIGTERM, SIGHUP};
+    for (int i = 0; i < MK_COUNT(endings); i++)
+        if (signal(endings[i], end_by_signal) == SIG_IGN) signal(endings[i], SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    moekit_status status = mk_draft_write(&draft, write_report, report, error);
+    if (status == MOEKIT_OK) status = mk_draft_publish(&draft, error);
+    mk_draft_discard(&draft);
+    return status;
+}
+
+static moekit_status make_report(struct report *report, const struct arguments *arguments,
+                                 const char *page, moekit_error *error) {
+    int threads = (int)arguments->options.threads;
+    report->question = (struct question){.trace = arguments->model,
+                                         .exact = arguments->flags[FLAG_EXACT],
+                                         .threads = threads ? threads : mk_default_threads()};
+    MK_TRY(parse_budget(arguments, &report->question.budget, error));
+    MK_TRY(locate_page(arguments, page, error));
+    MK_TRY(analyse(&report->analysis, &report->question, error));
+    progress_clear();
+    MK_TRY(save_page(report, error));
+    if (arguments->flags[FLAG_JSON]) print_json_report(&report->analysis, arguments->model, page);
+    else if (!draft.standard_output) print_report(&report->analysis, arguments->model, page);
+    return MOEKIT_OK;
+}
+
+static moekit_status run(const struct arguments *arguments, moekit_error *error) {
+    char *page = name_page(arguments);
+    if (!page) return mk_fail_memory(error, "a file name");
+    struct report report = {0};
+    moekit_status status = make_report(&report, arguments, page, error);
+    analysis_free(&report.analysis);
+    free(page);
+    return status;
+}
+
+const struct command report_command = {
+    .name = "report",
+    .operand = "TRACE",
+    .usage = "TRACE [options]",
+    .summary = "tell from a routing trace how much memory a model needs",
+    .details =
+        "Runs a trace through a simulated cache at a range of budgets. Prints the memory that\n"
+        "each hit rate needs, beside the optimal policy, LFU and LRU, and writes a page with\n"
+        "those curves and each expert's load. --trace of 'run' and 'bench' records a trace.",
+    .optional = BIT(OUTPUT) | BIT(MEMORY) | BIT(EXACT) | BIT(JSON) | BIT(THREADS),
+    .own_help = {[FLAG_OUTPUT] = {"PAGE.html", "the page (default: beside the trace)"},
+                 [FLAG_MEMORY] = {"8G", "a budget to give the figures for, as well"}},
+    .check = check,
+    .run = run,
+};
