@@ -37,7 +37,9 @@ __all__ = [
 ]
 __version__: str = _library.library.moekit_version().decode()
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from . import transformers as transformers
+else:
 
     def __getattr__(name):
         # On first use, since importing torch and transformers takes seconds.

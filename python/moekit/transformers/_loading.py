@@ -1,0 +1,99 @@
+"""`from_pretrained`."""
+
+import copy
+import os
+from typing import Any, Literal
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+from .. import _options
+from .._errors import UnsupportedError
+from .._structs import Quantize, value_of
+from ._families import check_model_type
+from ._quantizer import Request
+from ._stored import check_method
+
+Dense = Literal["moekit", "torch"]
+
+_HUB_KEYWORDS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies"),
+    *("revision", "subfolder", "token", "trust_remote_code"),
+)
+# Each of these would load or run the experts in another way, with any value but those listed.
+_ONLY: dict[str, tuple[object, ...]] = {
+    "device_map": (None, "cpu", torch.device("cpu"), {"": "cpu"}),
+    "experts_implementation": (None, "moekit"),
+    "use_safetensors": (None, True),
+    "disable_mmap": (None, False),
+    **dict.fromkeys(("quantization_config", "gguf_file", "state_dict"), (None,)),
+    **dict.fromkeys(("distributed_config", "tp_plan", "tp_size"), (None,)),
+}
+
+
+def _check_keywords(keywords: dict[str, Any]) -> None:
+    for name, allowed in _ONLY.items():
+        if keywords.pop(name, None) not in allowed:
+            raise UnsupportedError(f"moekit cannot load a model with this value of {name}")
+
+
+def _read_config(path: str, hub: dict[str, Any], keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """The config with the caller's overrides, and the keywords that are left."""
+    given = keywords.pop("config", None) or path
+    if isinstance(given, PreTrainedConfig):
+        check_model_type(given.get_text_config().model_type)
+        return copy.deepcopy(given), keywords
+    stated, _ = PreTrainedConfig.get_config_dict(given, **hub)
+    if not stated:
+        raise FileNotFoundError(f"{given} has no config.json")
+    check_model_type((stated.get("text_config") or {}).get("model_type", stated.get("model_type")))
+    config, left = AutoConfig.from_pretrained(given, return_unused_kwargs=True, **hub, **keywords)
+    return config, {name: value for name, value in keywords.items() if name in left}
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    quantize: Quantize = None,
+    *,
+    dtype: torch.dtype | str = torch.float32,
+    dense: Dense = "moekit",
+    auto_class: Any = AutoModelForCausalLM,
+    **keywords: Any,
+) -> Any:
+    """Loads a checkpoint folder or a model id, for inference on the CPU.
+
+    moekit reads the routed experts from the files, and torch never holds them. With
+    `dense="moekit"` the other linear layers run in moekit too, in the format that they are stored
+    in, and `dtype` is only that of the activations and the small parameters.
+
+    Keywords are `moekit.Options`, or else go to `auto_class.from_pretrained`. The model's `moekit`
+    attribute is its `moekit.Model`.
+    """
+    options, keywords = _options.split({"quantize": quantize, **keywords})
+    value_of(Dense, dense, "dense")
+    _check_keywords(keywords)
+    path = os.fspath(path)
+    if os.path.isfile(path):
+        raise UnsupportedError(f"{path} is a file, and transformers needs a safetensors folder")
+    if os.path.isabs(path) and not os.path.exists(path):
+        raise FileNotFoundError(f"{path}: No such directory")
+    dtype = keywords.pop("torch_dtype", dtype)
+    hub = {name: keywords.pop(name) for name in _HUB_KEYWORDS if name in keywords}
+    config, keywords = _read_config(path, hub, keywords)
+
+    # The loader would refuse moekit's request beside the checkpoint's own quantization_config.
+    own = [
+        vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())
+    ]
+    stored_as = own[0] or own[1]
+    check_method(stored_as)
+    request = Request(options, dense == "moekit", stored_as)
+    return auto_class.from_pretrained(
+        path,
+        config=config,
+        dtype=dtype,
+        quantization_config=request,
+        use_safetensors=True,
+        **hub,
+        **keywords,
+    )

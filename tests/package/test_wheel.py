@@ -1,0 +1,49 @@
+"""The wheel in the folder that MOEKIT_WHEELS names, installed in a new environment."""
+
+import os
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+import tiny_models
+from support import ROOT, output_of, run_python
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """It borrows torch and the other dependencies, which take minutes to install."""
+    (wheel,) = Path(os.environ.get("MOEKIT_WHEELS", ROOT / "build/dist")).resolve().glob("*.whl")
+    folder = tmp_path_factory.mktemp("environment")
+    venv.create(folder)
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    pip = sys.executable, "-m", "pip", "--python", folder / "bin/python"
+    output_of(*pip, "install", "--no-index", f"{wheel}[transformers]", PYTHONPATH=None)
+    return folder
+
+
+def test_it_runs_a_layer_and_generates(environment, tmp_path):
+    folder = tiny_models.save(tmp_path, "qwen3_moe")
+    code = """
+        import sys, numpy, moekit
+        assert moekit.__file__.startswith(sys.prefix)
+        print(moekit.open(".").layer(0)(numpy.ones((3, 64))).size)
+        import torch
+        model = moekit.transformers.from_pretrained(".")
+        print(*model.generate(torch.tensor([[5, 9]]), max_new_tokens=4)[0].tolist())
+    """
+    printed = run_python(code, python=environment / "bin/python", cwd=folder, PYTHONPATH=None)
+    wanted = tiny_models.plain(folder).generate(tiny_models.PROMPT[:1, :2], max_new_tokens=4)
+    assert [int(word) for word in printed.split()] == [3 * 64, *wanted[0].tolist()]
+    assert "qwen3_moe" in output_of(environment / "bin/moekit", "inspect", folder)
+
+
+def test_it_needs_no_json_c_and_shows_none(environment):
+    (package,) = environment.glob("lib/*/site-packages/moekit")
+    assert (package / "py.typed").exists()
+    for binary in (package / "libmoekit.so", environment / "bin/moekit"):
+        assert "json" not in output_of("readelf", "--dynamic", binary)
+    exported = output_of("nm", "-Dj", "--defined-only", package / "libmoekit.so").split()
+    assert {name.partition("_")[0] for name in exported} == {"moekit"}
