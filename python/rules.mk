@@ -4,7 +4,7 @@ SITE := $(BUILD)/site
 PIP := $(VENV)/bin/pip --quiet --disable-pip-version-check
 WITH_PACKAGE := PYTHONPATH=$(abspath $(SITE)) $(VENV)/bin/python
 
-.PHONY: wheel python-package test-python
+.PHONY: wheel python-package test-python bench-generate bench-perplexity
 
 wheel: $(VENV)/has-wheel
 	@scripts/need build
@@ -18,6 +18,14 @@ python-package: wheel $(VENV)/has-real-model
 
 test-python: python-package $(VENV)/has-test
 	MOEKIT_WHEELS=$(WHEELS) $(WITH_PACKAGE) -m pytest tests/package
+
+# LAYERS of Qwen3-30B-A3B's 48. Each takes 1.2 GB on disk, and about 4 GB of memory in plain float32.
+LAYERS ?= 4
+bench-generate: python-package
+	$(WITH_PACKAGE) bench/generate.py $(BUILD)/random-qwen3-$(LAYERS) --layers $(LAYERS)
+
+bench-perplexity: python-package
+	$(WITH_PACKAGE) bench/perplexity.py
 
 # mypy reads the types of torch.
 lint: $(VENV)/has-real-model
