@@ -136,6 +136,11 @@ moekit_status mk_tenant_fill(struct mk_tenant *tenant, moekit_error *error) {
     return status;
 }
 
+/* Another shard's expert has no bytes here. */
+static bool holds(const struct mk_tenant *tenant, int32_t id) {
+    return id >= 0 && tenant->entries[id].bytes;
+}
+
 moekit_status mk_tenant_prefetch(struct mk_tenant *tenant, const int32_t *ids, int64_t count,
                                  moekit_error *error) {
     moekit_cache *cache = tenant->cache;
@@ -148,7 +153,7 @@ moekit_status mk_tenant_prefetch(struct mk_tenant *tenant, const int32_t *ids, i
         mk_entry_settle(entry);
     }
     for (int64_t i = 0; i < count; i++) {
-        if (ids[i] < 0 || tenant->entries[ids[i]].residence != MK_ABSENT) continue;
+        if (!holds(tenant, ids[i]) || tenant->entries[ids[i]].residence != MK_ABSENT) continue;
         struct mk_entry *entry = &tenant->entries[ids[i]];
         mk_entry_fetch(entry, &cache->background, MK_SPARE);
         entry->expected = entry->residence == MK_LOADING;
@@ -200,7 +205,7 @@ moekit_status mk_tenant_pin(struct mk_tenant *tenant, const int32_t *ids, int64_
     if (status == MOEKIT_OK) {
         int64_t added_count = 0;
         for (int64_t i = 0; i < count; i++) {
-            if (ids[i] < 0 || tenant->entries[ids[i]].pinned) continue;
+            if (!holds(tenant, ids[i]) || tenant->entries[ids[i]].pinned) continue;
             added[added_count] = &tenant->entries[ids[i]];
             set_pinned(added[added_count++], true);
         }
