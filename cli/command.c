@@ -1,6 +1,7 @@
 #include "command.h"
 
 #include "base/numbers.h"
+#include "layer/layer.h"
 #include <errno.h>
 #include <getopt.h>
 #include <stdio.h>
@@ -44,11 +45,10 @@ static const struct {
     [FLAG_DEVICE] = {"device", "cpu", "where to compute"},
 };
 
-static const char *const precisions[] = {"fast", "f32", "bf16", "reference", NULL};
 static const char *const quantizations[] = {"none", "int8", "int4", NULL};
 static const char *const devices[] = {"cpu", NULL};
 
-const char *precision_name(moekit_precision precision) { return precisions[precision]; }
+const char *precision_name(moekit_precision precision) { return mk_precision_names[precision]; }
 
 void print_command_help(const struct command *command) {
     printf("usage: moekit %s %s\n\n%s\n\n", command->name, command->usage, command->details);
@@ -107,7 +107,7 @@ static moekit_status parse_shared_values(struct arguments *arguments, moekit_err
         MK_TRY(parse_integer(FLAG_THREADS, given[FLAG_THREADS], 1, MOEKIT_MAX_THREADS,
                              &options->threads, error));
     int choice = 0;
-    MK_TRY(parse_choice(arguments, FLAG_PRECISION, precisions, &choice, error));
+    MK_TRY(parse_choice(arguments, FLAG_PRECISION, mk_precision_names, &choice, error));
     options->precision = (moekit_precision)choice;
     MK_TRY(parse_choice(arguments, FLAG_QUANTIZE, quantizations, &choice, error));
     options->quantize = (moekit_quantize)choice;

@@ -119,14 +119,14 @@ static moekit_status choose_cache(moekit_model *model, const struct mk_descripti
                                   moekit_options *options, moekit_error *error) {
     if (options->cache || options->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
     MK_TRY(mk_check_range("quantize", options->quantize, 0, MOEKIT_QUANTIZE_INT4, error));
-    moekit_layer_info info = moekit_default_layer_info();
-    mk_description_summarize(description, options->quantize, &info);
+    int64_t bytes = mk_description_held_bytes(description, options->quantize);
     int64_t layers = 0;
     for (int64_t i = 0; i < model->catalog.layer_count; i++) layers += model->catalog.is_moe[i];
     moekit_status status = MOEKIT_OK;
     pthread_mutex_lock(&model->lock);
-    if (!model->budget) model->budget = mk_automatic_budget(0);
-    if ((double)info.packed_bytes * (double)layers > (double)model->budget) {
+    if (!model->budget)
+        model->budget = mk_max(1, mk_automatic_budget(0) / mk_max(1, description->shard.sharers));
+    if ((double)bytes * (double)layers > (double)model->budget) {
         moekit_cache_options sized = moekit_default_cache_options();
         sized.memory = model->budget;
         if (!model->cache) status = moekit_cache_create(&sized, &model->cache, error);
@@ -136,20 +136,33 @@ static moekit_status choose_cache(moekit_model *model, const struct mk_descripti
     return status;
 }
 
-moekit_status mk_model_layer_edited(moekit_model *model, int64_t index,
-                                    const moekit_options *options, mk_edit *edit,
-                                    moekit_layer **layer, moekit_error *error) {
+static moekit_status make_layer(moekit_model *model, int64_t index, struct mk_shard shard,
+                                const moekit_options *options, mk_edit *edit, moekit_layer **layer,
+                                moekit_error *error) {
     struct mk_description description;
     MK_REQUIRE(layer, error);
     *layer = NULL;
     moekit_options chosen = moekit_default_options();
     if (options) MK_TRY(mk_sized_read(&chosen, sizeof chosen, options, "options", error));
     MK_TRY(describe(model, index, &description, error));
+    description.shard = shard;
     moekit_status status = choose_cache(model, &description, &chosen, error);
     if (status == MOEKIT_OK && (!edit || edit(&description)))
         status = mk_layer_create(&description, share(model), &chosen, layer, error);
     free(description.experts);
     return in_context(model, index, status, error);
+}
+
+moekit_status mk_model_layer_edited(moekit_model *model, int64_t index,
+                                    const moekit_options *options, mk_edit *edit,
+                                    moekit_layer **layer, moekit_error *error) {
+    return make_layer(model, index, (struct mk_shard){0}, options, edit, layer, error);
+}
+
+moekit_status mk_model_shard(moekit_model *model, int64_t index, struct mk_shard shard,
+                             const moekit_options *options, moekit_layer **layer,
+                             moekit_error *error) {
+    return make_layer(model, index, shard, options, NULL, layer, error);
 }
 
 moekit_status moekit_model_layer(moekit_model *model, int64_t index, const moekit_options *options,

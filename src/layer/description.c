@@ -96,6 +96,18 @@ static void count_bytes(const struct mk_description *description, moekit_quantiz
     info->packed_bytes_per_token = always.packed + llround((double)routed.packed * share);
 }
 
+int64_t mk_description_held_bytes(const struct mk_description *description,
+                                  moekit_quantize quantize) {
+    int64_t experts = description->routing.experts;
+    int64_t bytes = mk_source_plan(&description->router, MOEKIT_QUANTIZE_NONE, NULL) +
+                    mk_source_plan(&description->shared_router, MOEKIT_QUANTIZE_NONE, NULL);
+    for (int64_t expert = 0; expert <= experts; expert++)
+        for (int p = 0; mk_shard_holds(description->shard, experts, expert) && p < MK_PROJECTIONS;
+             p++)
+            bytes += mk_source_plan(&description->experts[expert].projections[p], quantize, NULL);
+    return bytes;
+}
+
 void mk_description_summarize(const struct mk_description *description, moekit_quantize quantize,
                               moekit_layer_info *info) {
     const moekit_routing *routing = &description->routing;

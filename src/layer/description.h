@@ -9,8 +9,29 @@ struct mk_expert_sources {
     struct mk_source projections[MK_PROJECTIONS]; /* by moekit_projection */
 };
 
+/* One of `parts` nearly equal runs of the routed experts. All zero for a whole layer. */
+struct mk_shard {
+    int64_t part, parts;
+    int64_t sharers; /* processes that share this machine's memory, this one among them */
+};
+
+/* The first expert of a part. The last parts are the shortest. */
+static inline int64_t mk_shard_start(int64_t experts, int64_t part, int64_t parts) {
+    return mk_ceil_div(part * experts, parts);
+}
+
+static inline int64_t mk_shard_of(int64_t experts, int64_t expert, int64_t parts) {
+    return expert * parts / experts;
+}
+
+static inline bool mk_shard_holds(struct mk_shard shard, int64_t experts, int64_t expert) {
+    return !shard.parts || expert == experts ||
+           mk_shard_of(experts, expert, shard.parts) == shard.part;
+}
+
 struct mk_description {
     int64_t index;
+    struct mk_shard shard;  /* the other experts are described, but never read */
     moekit_routing routing; /* its two tables are the sources below, not its pointers */
     moekit_activation activation;
     float limit, shared_limit;
@@ -30,6 +51,10 @@ moekit_status mk_description_complete(struct mk_description *description, moekit
 void mk_description_summarize(const struct mk_description *description, moekit_quantize quantize,
                               moekit_layer_info *info);
 
+/* The memory that all it holds takes once loaded. */
+int64_t mk_description_held_bytes(const struct mk_description *description,
+                                  moekit_quantize quantize);
+
 /* What keeps a description's files open. */
 struct mk_owner {
     void *object;
@@ -45,5 +70,10 @@ static inline void mk_release(struct mk_owner owner) {
 moekit_status mk_layer_create(struct mk_description *description, struct mk_owner owner,
                               const moekit_options *options, moekit_layer **layer,
                               moekit_error *error);
+
+/* moekit_layer_create() for a shard. */
+moekit_status mk_spec_shard(const moekit_layer_spec *spec, struct mk_shard shard,
+                            const moekit_options *options, moekit_layer **layer,
+                            moekit_error *error);
 
 #endif

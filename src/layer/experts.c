@@ -17,6 +17,7 @@ static void carve(void *object, struct mk_arena *arena) {
     stage->offsets = MK_TAKE(arena, int64_t, experts + 1);
     stage->requests = MK_TAKE(arena, int64_t, requests);
     pass->sorted_tokens = MK_TAKE(arena, int32_t, requests);
+    pass->sorted_sums = pass->partial ? MK_TAKE(arena, int32_t, requests) : pass->sorted_tokens;
     pass->sorted_weights = MK_TAKE(arena, float, requests);
     pass->batches = MK_TAKE(arena, struct mk_batch, mk_most_batches(pass));
     pass->scratch = stage->method->take_scratch(pass, arena);
@@ -54,6 +55,8 @@ static void add_routed(struct stage *stage, const int32_t *ids, const float *wei
         pass->sorted_tokens[i] = (int32_t)(stage->requests[i] / pass->slots);
         pass->sorted_weights[i] = weights[first_request + stage->requests[i]];
     }
+    for (int64_t i = 0; pass->partial && i < pass->routed_requests; i++)
+        pass->sorted_sums[i] = pass->partial->request_sums[stage->requests[i]];
     for (int64_t e = 0; e < experts; e++)
         add_batches(pass, e, stage->offsets[e], stage->offsets[e + 1] - stage->offsets[e]);
     pass->routed_batches = pass->batch_count;
@@ -61,10 +64,53 @@ static void add_routed(struct stage *stage, const int32_t *ids, const float *wei
 
 static moekit_status add_shared(struct mk_pass *pass, moekit_workspace *workspace,
                                 moekit_error *error) {
-    for (int32_t t = 0; t < pass->tokens; t++) pass->sorted_tokens[pass->routed_requests + t] = t;
-    add_batches(pass, pass->layer->info.experts, pass->routed_requests, pass->tokens);
-    return moekit_shared_weights(pass->layer, workspace, pass->x, pass->tokens,
+    int64_t tokens = mk_own_tokens(pass);
+    for (int32_t t = 0; t < tokens; t++) pass->sorted_tokens[pass->routed_requests + t] = t;
+    for (int32_t t = 0; pass->partial && t < tokens; t++)
+        pass->sorted_sums[pass->routed_requests + t] = pass->partial->shared_sums[t];
+    add_batches(pass, pass->layer->info.experts, pass->routed_requests, tokens);
+    return moekit_shared_weights(pass->layer, workspace, pass->x, tokens,
                                  pass->sorted_weights + pass->routed_requests, error);
+}
+
+static struct stage stage_for(const moekit_layer *layer, const moekit_workspace *workspace,
+                              int64_t slots, bool shared) {
+    bool reference = layer->engine.precision == MOEKIT_PRECISION_REFERENCE;
+    return (struct stage){
+        .pass = {.layer = layer,
+                 .threads = mk_workspace_threads(workspace, layer->engine.threads),
+                 .slots = slots,
+                 .shared = shared && layer->info.shared_width},
+        .method = reference ? &mk_reference_method : &mk_fused_method,
+    };
+}
+
+static moekit_status run_chunk(struct stage *stage, moekit_workspace *workspace, const int32_t *ids,
+                               const float *weights, int64_t first_request, moekit_error *error) {
+    struct mk_pass *pass = &stage->pass;
+    pass->batch_count = 0;
+    if (pass->slots) add_routed(stage, ids, weights, first_request);
+    if (pass->shared) MK_TRY(add_shared(pass, workspace, error));
+    if (pass->layer->tenant)
+        mk_tenant_trace(pass->layer->tenant,
+                        (struct mk_trace_call){.tokens = pass->tokens,
+                                               .slots = pass->slots,
+                                               .ids = pass->slots ? ids + first_request : NULL,
+                                               .shared = pass->shared});
+    return stage->method->run(pass, error);
+}
+
+moekit_status mk_experts_partial(const moekit_layer *layer, moekit_workspace *workspace,
+                                 const struct mk_partial *partial, moekit_error *error) {
+    if (!partial->sum_count) return MOEKIT_OK;
+    struct stage stage =
+        stage_for(layer, workspace, partial->slots, partial->shared && partial->own_tokens);
+    struct mk_pass *pass = &stage.pass;
+    pass->partial = partial;
+    pass->x = partial->x;
+    pass->capacity = pass->tokens = partial->own_tokens + partial->guest_count;
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &stage, error));
+    return run_chunk(&stage, workspace, partial->ids, partial->weights, 0, error);
 }
 
 moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *workspace,
@@ -79,15 +125,10 @@ moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *worksp
     MK_REQUIRE_IF(tokens * slots, weights, error);
     MK_REQUIRE_IF(tokens, x, error);
     MK_REQUIRE_IF(tokens, y, error);
+    for (int64_t i = 0; layer->shard.parts && i < tokens * slots; i++)
+        if (ids[i] >= 0) MK_TRY(mk_check_held(layer, ids[i], error));
 
-    bool reference = layer->engine.precision == MOEKIT_PRECISION_REFERENCE;
-    struct stage stage = {
-        .pass = {.layer = layer,
-                 .threads = mk_workspace_threads(workspace, layer->engine.threads),
-                 .slots = slots,
-                 .shared = part != MOEKIT_ROUTED_EXPERTS && layer->info.shared_width},
-        .method = reference ? &mk_reference_method : &mk_fused_method,
-    };
+    struct stage stage = stage_for(layer, workspace, slots, part != MOEKIT_ROUTED_EXPERTS);
     struct mk_pass *pass = &stage.pass;
     pass->capacity = mk_layer_chunk(layer, tokens, bytes_per_token(stage));
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &stage, error));
@@ -95,16 +136,7 @@ moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *worksp
         pass->tokens = mk_min(pass->capacity, tokens - done);
         pass->x = x + done * layer->info.hidden;
         pass->y = y + done * layer->info.hidden;
-        pass->batch_count = 0;
-        if (slots) add_routed(&stage, ids, weights, done * slots);
-        if (pass->shared) MK_TRY(add_shared(pass, workspace, error));
-        if (layer->tenant)
-            mk_tenant_trace(layer->tenant,
-                            (struct mk_trace_call){.tokens = pass->tokens,
-                                                   .slots = slots,
-                                                   .ids = slots ? ids + done * slots : NULL,
-                                                   .shared = pass->shared});
-        MK_TRY(stage.method->run(pass, error));
+        MK_TRY(run_chunk(&stage, workspace, ids, weights, done * slots, error));
     }
     return MOEKIT_OK;
 }

@@ -19,8 +19,8 @@ enum { STEP_PANELS = MK_STEP / MK_PANEL };
 
 struct scratch {
     struct mk_rows x, h[MK_CLASSES];
-    float *starts;         /* [tokens] */
-    mk_panel_sums *totals; /* [panels, tokens] */
+    float *starts;         /* [sums] */
+    mk_panel_sums *totals; /* [panels, sums] */
     struct mk_claim claim;
     int64_t *first_batches;       /* of each demand, and the end of the last */
     int64_t *arrived;             /* batches */
@@ -45,8 +45,9 @@ static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
         s.h[c] = mk_rows_take(arena, class->needs, rows, class->width);
         s.h_bytes = mk_max(s.h_bytes, mk_reorder_bytes(class->needs, 1));
     }
-    s.starts = MK_TAKE(arena, float, pass->capacity);
-    s.totals = MK_TAKE(arena, mk_panel_sums, down_unit_count(pass) * pass->capacity);
+    int64_t sums = mk_sum_count(pass, pass->capacity);
+    s.starts = MK_TAKE(arena, float, sums);
+    s.totals = MK_TAKE(arena, mk_panel_sums, down_unit_count(pass) * sums);
     s.claim = mk_layer_claim(layer, pass->threads);
     mk_claim_take(&s.claim, layer->info.experts, arena);
     s.first_batches = MK_TAKE(arena, int64_t, layer->info.experts + 2);
@@ -86,6 +87,17 @@ static void prepare_tokens(const void *context, struct mk_range range) {
     for (int64_t t = range.begin; t < range.end; t++) {
         s->starts[t] = mk_starting_sum(pass->x + t * hidden, hidden);
         mk_rows_set(&pass->layer->engine, &s->x, t, pass->x + t * hidden);
+    }
+}
+
+static void prepare_partial_tokens(const void *context, struct mk_range range) {
+    const struct mk_pass *pass = context;
+    const struct scratch *s = pass->scratch;
+    const struct mk_partial *partial = pass->partial;
+    for (int64_t t = range.begin; t < range.end; t++) {
+        int64_t guest = t - partial->own_tokens;
+        if (guest >= 0) partial->unpack(pass->layer, partial->guests[guest], &s->x, t);
+        else mk_rows_set(&pass->layer->engine, &s->x, t, pass->x + t * s->x.columns);
     }
 }
 
@@ -201,18 +213,19 @@ static void add_batch(const struct wave *wave, const struct mk_batch *batch,
                       struct mk_range panels) {
     const struct mk_pass *pass = wave->pass;
     const struct scratch *s = pass->scratch;
-    const int32_t *tokens = pass->sorted_tokens + batch->first;
+    const int32_t *rows = pass->sorted_sums + batch->first;
+    int64_t row_count = mk_sum_count(pass, pass->tokens);
     const float *weights = pass->sorted_weights + batch->first;
     bool weighed = weighs_early(pass, batch);
     const struct mk_operand *operand = &s->downs[batch - pass->batches];
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
-        mk_panel_sums *totals = s->totals + panel * pass->tokens;
-        for (int64_t t = 0; t < batch->count; t++) __builtin_prefetch(totals[tokens[t]]);
+        mk_panel_sums *totals = s->totals + panel * row_count;
+        for (int64_t t = 0; t < batch->count; t++) __builtin_prefetch(totals[rows[t]]);
         if (panel + 1 == panels.end && batch + 1 < pass->batches + wave->end)
             mk_prefetch_panel(packed(pass, batch + 1, MOEKIT_DOWN), panels.begin);
         mk_multiply_panel(operand, panel, sums);
-        pass->layer->engine.kernels.accumulate(sums, weighed ? NULL : weights, tokens, batch->count,
+        pass->layer->engine.kernels.accumulate(sums, weighed ? NULL : weights, rows, batch->count,
                                                totals);
     }
 }
@@ -231,20 +244,41 @@ static void write_output(const struct mk_pass *pass, struct mk_range panels) {
     }
 }
 
+static void write_sums(const struct mk_pass *pass, struct mk_range panels) {
+    const struct scratch *s = pass->scratch;
+    const struct mk_partial *partial = pass->partial;
+    for (int64_t row = 0; row < partial->sum_count; row++)
+        for (int64_t panel = panels.begin; panel < panels.end; panel++) {
+            const float *totals = s->totals[panel * partial->sum_count + row];
+            int64_t first = panel * MK_PANEL;
+            int64_t count = mk_min(MK_PANEL, pass->layer->info.hidden - first);
+            uint8_t *values = partial->sums[row].values;
+            if (!partial->sums[row].narrow) {
+                memcpy(values + first * sizeof *totals, totals, count * sizeof *totals);
+                continue;
+            }
+            uint16_t halves[MK_PANEL];
+            for (int i = 0; i < MK_PANEL; i++) halves[i] = mk_to_bf16(totals[i]);
+            memcpy(values + first * sizeof *halves, halves, count * sizeof *halves);
+        }
+}
+
 static void down_units(const void *context, struct mk_range range) {
     const struct wave *wave = context;
     const struct mk_pass *pass = wave->pass;
     const struct scratch *s = pass->scratch;
-    int64_t most = mk_max(FEWEST_PANELS, TOTALS_BYTES / (pass->tokens * sizeof(mk_panel_sums)));
+    int64_t rows = mk_sum_count(pass, pass->tokens);
+    int64_t most = mk_max(FEWEST_PANELS, TOTALS_BYTES / (rows * sizeof(mk_panel_sums)));
     for (int64_t begin = range.begin; begin < range.end; begin += most) {
         struct mk_range panels = {begin, mk_min(begin + most, range.end), range.thread};
         for (int64_t panel = begin; wave->begin == 0 && panel < panels.end; panel++)
-            for (int64_t t = 0; t < pass->tokens; t++)
+            for (int64_t row = 0; row < rows; row++)
                 for (int i = 0; i < MK_PANEL; i++)
-                    s->totals[panel * pass->tokens + t][i] = s->starts[t];
+                    s->totals[panel * rows + row][i] = s->starts[row];
         for (int64_t i = wave->begin; i < wave->end; i++)
             add_batch(wave, &pass->batches[i], panels);
-        if (wave->end == pass->batch_count) write_output(pass, panels);
+        if (wave->end == pass->batch_count)
+            (pass->partial ? write_sums : write_output)(pass, panels);
     }
 }
 
@@ -273,7 +307,11 @@ static moekit_status run_wave(const struct mk_claim *claim, const void *context,
 static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
     struct scratch *s = pass->scratch;
     list_demands(pass);
-    mk_parallel(pass->threads, pass->tokens, prepare_tokens, pass);
+    const struct mk_partial *partial = pass->partial;
+    for (int64_t i = 0; partial && i < partial->sum_count; i++)
+        s->starts[i] = partial->sums[i].start;
+    mk_parallel(pass->threads, pass->tokens, partial ? prepare_partial_tokens : prepare_tokens,
+                pass);
     return mk_claim_run(&s->claim, pass->tokens, run_wave, pass, error);
 }
 

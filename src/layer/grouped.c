@@ -37,7 +37,8 @@ static moekit_status multiply_all(struct group *group, moekit_error *error) {
     const moekit_layer *layer = group->layer;
     int64_t experts = layer->info.experts;
     if (layer->engine.precision == MOEKIT_PRECISION_REFERENCE) {
-        for (int64_t e = 0; e < experts; e++) MK_TRY(multiply(group, e, error));
+        for (int64_t e = 0; e < experts; e++)
+            if (mk_layer_holds(layer, e)) MK_TRY(multiply(group, e, error));
         return MOEKIT_OK;
     }
     struct mk_claim *claim = &group->claim;
@@ -60,12 +61,14 @@ moekit_status moekit_grouped_product(const moekit_layer *layer, moekit_workspace
     MK_REQUIRE(workspace, error);
     MK_REQUIRE(offsets, error);
     MK_TRY(mk_check_range("projection", projection, 0, MOEKIT_DOWN, error));
-    if (!mk_source_exists(&mk_expert_weights(layer, 0, projection)->source))
+    if (projection == MOEKIT_GATE && layer->info.activation == MOEKIT_RELU_SQUARED)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer's experts have no gate");
     int64_t experts = layer->info.experts;
     MK_TRY(mk_check_tokens(offsets[experts], error));
     for (int64_t e = 0; e < experts; e++)
         MK_TRY(mk_check_range("an offset", offsets[e], 0, offsets[e + 1], error));
+    for (int64_t e = 0; e < experts; e++)
+        if (offsets[e] < offsets[e + 1]) MK_TRY(mk_check_held(layer, e, error));
     if (offsets[experts] == 0) return MOEKIT_OK;
     MK_REQUIRE(x, error);
     MK_REQUIRE(y, error);

@@ -7,6 +7,8 @@
 #include "store/reader.h"
 #include <stdlib.h>
 
+const char *const mk_precision_names[] = {"fast", "f32", "bf16", "reference", NULL};
+
 static moekit_status read_tables(moekit_layer *layer, const struct mk_description *description,
                                  moekit_error *error) {
     moekit_routing *routing = &layer->routing;
@@ -37,6 +39,19 @@ static struct mk_gating gating_of(moekit_activation activation, float limit) {
     return gating;
 }
 
+static void add_traits(moekit_layer *layer, const struct mk_source *source,
+                       moekit_projection projection, const struct mk_packed *plan) {
+    struct mk_routed_traits *traits = &layer->routed;
+    if (projection == MOEKIT_DOWN) {
+        traits->down_bias |= mk_has_part(mk_source_parts(source), MK_BIAS);
+        return;
+    }
+    struct mk_needs alone = {0};
+    mk_needs_add(&alone, plan, layer->engine.precision);
+    mk_needs_add(&traits->input_needs, plan, layer->engine.precision);
+    traits->reads_floats |= plan->reordered || !(alone.integers || alone.supers);
+}
+
 static void adopt_experts(moekit_layer *layer, const struct mk_description *description) {
     const moekit_layer_info *info = &layer->info;
     layer->classes[MK_ROUTED] = (struct mk_expert_class){
@@ -46,10 +61,12 @@ static void adopt_experts(moekit_layer *layer, const struct mk_description *desc
     for (int64_t expert = 0; expert <= info->experts; expert++)
         for (int projection = 0; projection < MK_PROJECTIONS; projection++) {
             struct mk_weights *weights = mk_expert_weights(layer, expert, projection);
-            weights->source = description->experts[expert].projections[projection];
+            const struct mk_source *source = &description->experts[expert].projections[projection];
+            if (mk_layer_holds(layer, expert)) weights->source = *source;
             weights->quantize = layer->engine.quantize;
             struct mk_packed plan;
-            if (!mk_source_plan(&weights->source, weights->quantize, &plan)) continue;
+            if (!mk_source_plan(source, weights->quantize, &plan)) continue;
+            if (expert < info->experts) add_traits(layer, source, projection, &plan);
             struct mk_expert_class *class = &layer->classes[expert == info->experts];
             mk_needs_add(projection == MOEKIT_DOWN ? &class->needs : &layer->input_needs, &plan,
                          layer->engine.precision);
@@ -63,6 +80,8 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     layer->info = moekit_default_layer_info();
     mk_description_summarize(description, layer->engine.quantize, &layer->info);
     layer->routing = description->routing;
+    layer->index = description->index;
+    layer->shard = description->shard;
     MK_TRY(read_tables(layer, description, error));
 
     int64_t matrices = (layer->info.experts + 1) * MK_PROJECTIONS + MK_CLASSES;
@@ -98,6 +117,12 @@ moekit_status mk_layer_create(struct mk_description *description, struct mk_owne
     }
     *layer = made;
     return status;
+}
+
+moekit_status mk_check_held(const moekit_layer *layer, int64_t expert, moekit_error *error) {
+    if (mk_layer_holds(layer, expert)) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                   "expert %" PRId64 " is on another rank: use the calls of moekit/mpi.h", expert);
 }
 
 /* Each chunk reads its experts anew, so a layer that streams spends more scratch on larger ones. */

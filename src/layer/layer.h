@@ -15,6 +15,13 @@ struct mk_expert_class {
 
 enum { MK_ROUTED, MK_SHARED, MK_CLASSES };
 
+/* What decides the forms in which tokens and sums may pass between shards and lose nothing. */
+struct mk_routed_traits {
+    struct mk_needs input_needs;
+    bool reads_floats; /* and not only to make int8 of them */
+    bool down_bias;
+};
+
 struct moekit_layer {
     struct mk_engine engine;
     moekit_layer_info info;
@@ -24,7 +31,21 @@ struct moekit_layer {
     struct mk_store store;    /* each expert's projections, the shared expert's, then the routers */
     struct mk_tenant *tenant; /* if a cache holds the experts */
     struct mk_owner owner;
+
+    int64_t index;
+    struct mk_shard shard;          /* the experts of other shards are absent from the store */
+    struct mk_routed_traits routed; /* of every shard's experts */
+    int32_t serial;                 /* the same in all of a layer's shards */
 };
+
+/* By moekit_precision, with NULL last. */
+extern const char *const mk_precision_names[];
+
+static inline bool mk_layer_holds(const moekit_layer *layer, int64_t expert) {
+    return mk_shard_holds(layer->shard, layer->info.experts, expert);
+}
+
+moekit_status mk_check_held(const moekit_layer *layer, int64_t expert, moekit_error *error);
 
 /* The shared expert is number `info.experts`. */
 static inline struct mk_weights *mk_expert_weights(const moekit_layer *layer, int64_t expert,

@@ -3,7 +3,7 @@
 #define MK_LAYER_PASS_H
 
 #include "base/workspace.h"
-#include "layer/layer.h"
+#include "layer/partial.h"
 
 /* Up to MK_MAX_TOKENS sorted requests for one expert. */
 struct mk_batch {
@@ -21,10 +21,12 @@ struct mk_pass {
     int64_t tokens;
     const float *x;
     float *y;
+    const struct mk_partial *partial; /* if not NULL, its sums stand in place of y */
 
     /* The shared expert's requests follow the routed ones, and so do its batches. */
     int64_t routed_requests, routed_batches, batch_count;
     int32_t *sorted_tokens;
+    int32_t *sorted_sums; /* the same array, but in a partial pass */
     float *sorted_weights;
     struct mk_batch *batches;
 
@@ -34,6 +36,16 @@ struct mk_pass {
 static inline int64_t mk_most_batches(const struct mk_pass *pass) {
     int64_t requests = pass->capacity * (pass->slots + 1);
     return pass->layer->info.experts + 1 + requests / MK_MAX_TOKENS;
+}
+
+/* Of the tokens, those in x. */
+static inline int64_t mk_own_tokens(const struct mk_pass *pass) {
+    return pass->partial ? pass->partial->own_tokens : pass->tokens;
+}
+
+/* How many rows add up for this many tokens. */
+static inline int64_t mk_sum_count(const struct mk_pass *pass, int64_t tokens) {
+    return pass->partial ? pass->partial->sum_count : tokens;
 }
 
 static inline int mk_batch_class(const struct mk_pass *pass, const struct mk_batch *batch) {
@@ -48,13 +60,5 @@ struct mk_method {
 };
 
 extern const struct mk_method mk_fused_method, mk_reference_method;
-
-/* What a token's sum starts from: 0, or NaN if its input is not finite, which a clamp could hide.
- */
-static inline float mk_starting_sum(const float *x, int64_t count) {
-    uint32_t carries = 0;
-    for (int64_t i = 0; i < count; i++) carries |= (mk_to_bits(x[i]) & 0x7F800000) + 0x800000;
-    return carries >> 31 ? NAN : 0;
-}
 
 #endif

@@ -71,7 +71,7 @@ void mk_activate_reference(const struct mk_gating *gating, const float *gate, co
 struct scratch {
     float *rows;      /* [batch, hidden]: a batch's inputs, then its outputs */
     float *gate, *up; /* [batch, width] */
-    double *totals;   /* [tokens, hidden] */
+    double *totals;   /* [sums, hidden] */
 };
 
 static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
@@ -82,7 +82,7 @@ static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
     s.rows = MK_TAKE(arena, float, info->hidden *MK_MAX_TOKENS);
     s.gate = MK_TAKE(arena, float, width *MK_MAX_TOKENS);
     s.up = MK_TAKE(arena, float, width *MK_MAX_TOKENS);
-    s.totals = MK_TAKE(arena, double, pass->capacity * info->hidden);
+    s.totals = MK_TAKE(arena, double, mk_sum_count(pass, pass->capacity) * info->hidden);
     if (placed) *placed = s;
     return placed;
 }
@@ -95,6 +95,11 @@ static moekit_status project(const struct mk_pass *pass, const struct mk_batch *
     return mk_multiply_reference(weights, pass->threads, x, batch->count, y, error);
 }
 
+static const void *input_of(const struct mk_pass *pass, int64_t token) {
+    int64_t guest = token - mk_own_tokens(pass);
+    return guest < 0 ? pass->x + token * pass->layer->info.hidden : pass->partial->guests[guest];
+}
+
 static moekit_status add_batch(const struct mk_pass *pass, const struct mk_batch *batch,
                                moekit_error *error) {
     const struct scratch *s = pass->scratch;
@@ -102,14 +107,14 @@ static moekit_status add_batch(const struct mk_pass *pass, const struct mk_batch
     const int32_t *tokens = pass->sorted_tokens + batch->first;
     int64_t hidden = pass->layer->info.hidden;
     for (int64_t t = 0; t < batch->count; t++)
-        memcpy(s->rows + t * hidden, pass->x + tokens[t] * hidden, hidden * sizeof(float));
+        memcpy(s->rows + t * hidden, input_of(pass, tokens[t]), hidden * sizeof(float));
     MK_TRY(project(pass, batch, MOEKIT_GATE, s->rows, s->gate, error));
     MK_TRY(project(pass, batch, MOEKIT_UP, s->rows, s->up, error));
     mk_activate_reference(&class->gating, s->gate, s->up, batch->count * class->width, s->up);
     MK_TRY(project(pass, batch, MOEKIT_DOWN, s->up, s->rows, error));
     for (int64_t t = 0; t < batch->count; t++)
         for (int64_t i = 0; i < hidden; i++)
-            s->totals[tokens[t] * hidden + i] +=
+            s->totals[pass->sorted_sums[batch->first + t] * hidden + i] +=
                 (double)pass->sorted_weights[batch->first + t] * s->rows[t * hidden + i];
     return MOEKIT_OK;
 }
@@ -117,13 +122,19 @@ static moekit_status add_batch(const struct mk_pass *pass, const struct mk_batch
 static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
     const struct scratch *s = pass->scratch;
     int64_t hidden = pass->layer->info.hidden;
-    for (int64_t t = 0; t < pass->tokens; t++) {
-        float start = mk_starting_sum(pass->x + t * hidden, hidden);
-        for (int64_t i = 0; i < hidden; i++) s->totals[t * hidden + i] = start;
+    const struct mk_partial *partial = pass->partial;
+    int64_t rows = mk_sum_count(pass, pass->tokens);
+    for (int64_t row = 0; row < rows; row++) {
+        float start =
+            partial ? partial->sums[row].start : mk_starting_sum(pass->x + row * hidden, hidden);
+        for (int64_t i = 0; i < hidden; i++) s->totals[row * hidden + i] = start;
     }
     for (int64_t i = 0; i < pass->batch_count; i++)
         MK_TRY(add_batch(pass, &pass->batches[i], error));
-    for (int64_t i = 0; i < pass->tokens * hidden; i++) pass->y[i] = (float)s->totals[i];
+    for (int64_t row = 0; partial && row < rows; row++)
+        memcpy(partial->sums[row].values, s->totals + row * hidden, hidden * sizeof(double));
+    for (int64_t i = 0; !partial && i < rows * hidden; i++)
+        pass->y[i] = mk_reference_result(s->totals[i]);
     return MOEKIT_OK;
 }
 

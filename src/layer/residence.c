@@ -24,7 +24,7 @@ moekit_status moekit_layer_resident(const moekit_layer *layer, bool *resident,
     MK_REQUIRE(layer, error);
     MK_REQUIRE(resident, error);
     for (int64_t e = 0; e < layer->info.experts; e++) {
-        resident[e] = true;
+        resident[e] = mk_layer_holds(layer, e);
         for (int p = 0; p < MK_PROJECTIONS; p++)
             resident[e] &= mk_weights_ready(mk_expert_weights(layer, e, p));
     }

@@ -31,13 +31,15 @@ static moekit_status copy_matrices(struct mk_description *description,
                        error);
 }
 
-moekit_status moekit_layer_create(const moekit_layer_spec *spec, const moekit_options *options,
-                                  moekit_layer **layer, moekit_error *error) {
+moekit_status mk_spec_shard(const moekit_layer_spec *spec, struct mk_shard shard,
+                            const moekit_options *options, moekit_layer **layer,
+                            moekit_error *error) {
     MK_REQUIRE(layer, error);
     *layer = NULL;
     moekit_layer_spec given;
     MK_TRY(mk_sized_read(&given, sizeof given, spec, "spec", error));
     struct mk_description description = {.index = given.index,
+                                         .shard = shard,
                                          .activation = given.activation,
                                          .limit = given.limit,
                                          .shared_limit = given.shared_limit};
@@ -62,4 +64,9 @@ moekit_status moekit_layer_create(const moekit_layer_spec *spec, const moekit_op
     mk_release(owner);
     free(description.experts);
     return status;
+}
+
+moekit_status moekit_layer_create(const moekit_layer_spec *spec, const moekit_options *options,
+                                  moekit_layer **layer, moekit_error *error) {
+    return mk_spec_shard(spec, (struct mk_shard){0}, options, layer, error);
 }
