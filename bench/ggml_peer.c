@@ -1,12 +1,14 @@
 #include "ggml_peer.h"
 
 #include "base/file.h"
+#include <fcntl.h>
 #include <ggml-alloc.h>
 #include <ggml-backend.h>
 #include <ggml-cpu.h>
 #include <gguf.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 enum { ROUTER, GATE, UP, DOWN, MATRICES };
 enum { GRAPH_NODES = 128, MOST_SLOTS = 16, TRIAL_TOKENS = 512 };
@@ -29,6 +31,7 @@ struct variant {
 
 struct peer {
     struct mk_file file;
+    uint8_t *mapping;
     struct gguf_context *gguf;
     struct ggml_context *shapes;
     ggml_backend_t backend;
@@ -66,10 +69,14 @@ static bool takes_experts(const struct peer *peer, ggml_backend_buffer_type_t ty
     return taken;
 }
 
+static size_t offset_of(const struct peer *peer, const tensor *weights) {
+    return gguf_get_data_offset(peer->gguf) +
+           gguf_get_tensor_offset(peer->gguf, gguf_find_tensor(peer->gguf, weights->name));
+}
+
 static moekit_status read_tensor(const struct peer *peer, tensor *weights, moekit_error *error) {
     size_t bytes = ggml_nbytes(weights);
-    size_t offset = gguf_get_data_offset(peer->gguf) +
-                    gguf_get_tensor_offset(peer->gguf, gguf_find_tensor(peer->gguf, weights->name));
+    size_t offset = offset_of(peer, weights);
     void *data = malloc(bytes);
     if (!data) return mk_fail_memory(error, weights->name);
     moekit_status status = mk_file_read(&peer->file, (int64_t)offset, (int64_t)bytes, data, error);
@@ -115,7 +122,8 @@ static void *cpu_function(const char *name) {
     return ggml_backend_reg_get_proc_address(ggml_backend_cpu_reg(), name);
 }
 
-moekit_status peer_open(const char *path, int threads, struct peer **opened, moekit_error *error) {
+static moekit_status open_header(const char *path, int threads, struct peer **opened,
+                                 moekit_error *error) {
     struct peer *peer = *opened = calloc(1, sizeof *peer);
     if (!peer) return mk_fail_memory(error, "the peer");
     ggml_log_set(print_errors_only, NULL);
@@ -133,7 +141,31 @@ moekit_status peer_open(const char *path, int threads, struct peer **opened, moe
     peer->backend = ggml_backend_cpu_init();
     ggml_backend_cpu_set_n_threads(peer->backend, threads);
     ggml_backend_cpu_set_threadpool(peer->backend, peer->pool);
+    return MOEKIT_OK;
+}
 
+moekit_status peer_open_mapped(const char *path, int threads, int advice, struct peer **opened,
+                               moekit_error *error) {
+    MK_TRY(open_header(path, threads, opened, error));
+    struct peer *peer = *opened;
+    posix_fadvise(peer->file.descriptor, 0, 0, advice);
+    void *mapping = mmap(NULL, peer->file.bytes, PROT_READ, MAP_SHARED, peer->file.descriptor, 0);
+    if (mapping == MAP_FAILED) return mk_fail_memory(error, "a mapping");
+    peer->mapping = mapping;
+    struct variant *variant = &peer->variants[peer->variant_count++];
+    variant->buffer = ggml_backend_cpu_buffer_from_ptr(mapping, peer->file.bytes);
+    for (int i = 0; i < peer->layers * MATRICES; i++) {
+        tensor *weights = shape_of(peer, i / MATRICES, i % MATRICES);
+        variant->layers[i / MATRICES].weights[i % MATRICES] = weights;
+        ggml_backend_tensor_alloc(variant->buffer, weights,
+                                  peer->mapping + offset_of(peer, weights));
+    }
+    return MOEKIT_OK;
+}
+
+moekit_status peer_open(const char *path, int threads, struct peer **opened, moekit_error *error) {
+    MK_TRY(open_header(path, threads, opened, error));
+    struct peer *peer = *opened;
     MK_TRY(add_variant(peer, ggml_backend_cpu_buffer_type(), error));
     ggml_backend_dev_get_extra_bufts_t list_types =
         cpu_function("ggml_backend_dev_get_extra_bufts");
@@ -233,6 +265,10 @@ void peer_close(struct peer *peer) {
     ggml_threadpool_free(peer->pool);
     ggml_free(peer->shapes);
     gguf_free(peer->gguf);
+    if (peer->mapping) {
+        munmap(peer->mapping, peer->file.bytes);
+        posix_fadvise(peer->file.descriptor, 0, 0, POSIX_FADV_DONTNEED);
+    }
     mk_file_close(&peer->file);
     free(peer);
 }

@@ -11,6 +11,12 @@ struct peer;
 
 /* Close the peer whether this succeeds or not. */
 moekit_status peer_open(const char *path, int threads, struct peer **opened, moekit_error *error);
+
+/* One variant, whose weights stay in a mapping of the file, as llama.cpp's do when it does not
+ * repack. `advice` is for posix_fadvise(). Closing drops the file from the page cache. */
+moekit_status peer_open_mapped(const char *path, int threads, int advice, struct peer **opened,
+                               moekit_error *error);
+
 void peer_close(struct peer *peer);
 
 int peer_variant_count(const struct peer *peer);

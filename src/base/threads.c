@@ -14,6 +14,7 @@ int mk_default_threads(void) { return (int)mk_min(omp_get_max_threads(), MOEKIT_
 
 /* A forked child has none of its parent's workers, and GCC's OpenMP would wait for them forever. */
 static bool forked;
+static pthread_once_t watching = PTHREAD_ONCE_INIT;
 
 static void note_fork(void) { forked = true; }
 static void watch_forks(void) { pthread_atfork(NULL, NULL, note_fork); }
@@ -34,8 +35,7 @@ void mk_parallel(int threads, int64_t units, mk_task *task, const void *context)
         task(context, (struct mk_range){0, units, 0});
         return;
     }
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
+    pthread_once(&watching, watch_forks);
     _Atomic int64_t next = 0;
     fenv_t callers; /* if the caller flushes denormals to zero, every worker must */
     fegetenv(&callers);
@@ -47,6 +47,23 @@ void mk_parallel(int threads, int64_t units, mk_task *task, const void *context)
         take_ranges(&next, threads, units, task, context);
         fesetenv(&own);
     }
+}
+
+void mk_rest(int threads, void (*wait)(void *context), void *context) {
+    if (threads == 1 || forked) {
+        wait(context);
+        return;
+    }
+    pthread_once(&watching, watch_forks);
+    pthread_rwlock_t gate = PTHREAD_RWLOCK_INITIALIZER;
+    pthread_rwlock_wrlock(&gate);
+#pragma omp parallel num_threads(threads)
+    {
+        if (omp_get_thread_num() == 0) wait(context);
+        else pthread_rwlock_rdlock(&gate);
+        pthread_rwlock_unlock(&gate);
+    }
+    pthread_rwlock_destroy(&gate);
 }
 
 struct first_failure {

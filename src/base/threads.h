@@ -18,6 +18,10 @@ typedef void mk_task(const void *context, struct mk_range range);
  * run, so no result may depend on it. */
 void mk_parallel(int threads, int64_t units, mk_task *task, const void *context);
 
+/* Runs `wait` on the calling thread while the workers sleep. Between two tasks they would spin, on
+ * the cores that whatever it waits for may need. */
+void mk_rest(int threads, void (*wait)(void *context), void *context);
+
 typedef moekit_status mk_fallible_task(const void *context, struct mk_range range,
                                        moekit_error *error);
 

@@ -1,6 +1,7 @@
 #include "cache/claim.h"
 
 #include "base/clock.h"
+#include "base/threads.h"
 #include "cache/slots.h"
 
 enum { MISSED = 1, ARRIVED = 2 };
@@ -67,6 +68,7 @@ static void hold_more(struct mk_claim *claim) {
 }
 
 static moekit_status collect_arrivals(struct mk_claim *claim, moekit_error *error) {
+    hold_more(claim);
     claim->arrival_count = 0;
     for (int64_t i = claim->released; i < claim->held; i++) {
         enum mk_residence residence = entry_at(claim, i)->residence;
@@ -81,18 +83,22 @@ static moekit_status collect_arrivals(struct mk_claim *claim, moekit_error *erro
     return MOEKIT_OK;
 }
 
-static moekit_status await_arrivals(struct mk_claim *claim, moekit_error *error) {
-    moekit_cache *cache = claim->tenant->cache;
-    release_before(claim, claim->ready);
-    pthread_cond_broadcast(&cache->changed);
-    for (;;) {
-        hold_more(claim);
-        MK_TRY(collect_arrivals(claim, error));
-        if (claim->arrival_count) return MOEKIT_OK;
-        double start = mk_seconds_now();
+struct wait {
+    struct mk_claim *claim;
+    moekit_error *error;
+    moekit_status status;
+};
+
+static void await_arrivals(void *context) {
+    struct wait *wait = context;
+    moekit_cache *cache = wait->claim->tenant->cache;
+    double start = mk_seconds_now();
+    pthread_mutex_lock(&cache->lock);
+    while ((wait->status = collect_arrivals(wait->claim, wait->error)) == MOEKIT_OK &&
+           !wait->claim->arrival_count)
         pthread_cond_wait(&cache->changed, &cache->lock);
-        cache->counters.seconds_waited += mk_seconds_now() - start;
-    }
+    cache->counters.seconds_waited += mk_seconds_now() - start;
+    pthread_mutex_unlock(&cache->lock);
 }
 
 /* After a failure it outwaits its other loads, so that the next call does not inherit theirs. */
@@ -128,15 +134,17 @@ moekit_status mk_claim_run(struct mk_claim *claim, int64_t tokens, mk_claim_step
     moekit_cache *cache = claim->tenant->cache;
     MK_TRY(mk_cache_lock(cache, error));
     begin(claim, tokens);
-    moekit_status status = MOEKIT_OK;
-    while (status == MOEKIT_OK && claim->ready < claim->count) {
-        status = await_arrivals(claim, error);
-        if (status != MOEKIT_OK) break;
-        pthread_mutex_unlock(&cache->lock);
-        status = step(claim, context, error);
+    struct wait wait = {claim, error, MOEKIT_OK};
+    while (wait.status == MOEKIT_OK && claim->ready < claim->count) {
+        release_before(claim, claim->ready);
+        wait.status = collect_arrivals(claim, error);
+        mk_cache_unlock(cache);
+        if (wait.status == MOEKIT_OK && !claim->arrival_count)
+            mk_rest(claim->threads, await_arrivals, &wait);
+        if (wait.status == MOEKIT_OK) wait.status = step(claim, context, error);
         pthread_mutex_lock(&cache->lock);
     }
     end(claim);
     mk_cache_unlock(cache);
-    return status;
+    return wait.status;
 }

@@ -1,0 +1,187 @@
+/* Decodes with a model four times the memory that is left, in moekit and in ggml on a mapping.
+ *
+ *     streaming SCRATCH.gguf MEMORY SKEW
+ *
+ * It holds all other free memory itself, so turn swap off, or start it in a cgroup of that size.
+ * The two take turns with that memory, and get the same tokens. Prints a Markdown table. */
+#include "base/clock.h"
+#include "base/numbers.h"
+#include "base/system.h"
+#include "base/threads.h"
+#include "caching.h"
+#include "disk_rate.h"
+#include "duel.h"
+#include "ggml_peer.h"
+#include "random_gguf.h"
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { ROUNDS = 5, WARMING_TOKENS = 25, TIMED_TOKENS = 25, MOST_HIDDEN = 8192 };
+enum { STARVED_BUDGET = 64 << 20 };
+
+struct match {
+    const char *path;
+    int64_t hidden;
+    int layer_count;
+    moekit_workspace *workspace;
+};
+
+struct side {
+    const struct match *match;
+    double skew;
+    uint64_t random;
+    struct peer *peer; /* or these: */
+    moekit_cache *cache;
+    moekit_layer *layers[PEER_MOST_LAYERS];
+};
+
+static moekit_status decode(struct side *side, int tokens, double *tokens_per_second,
+                            moekit_error *error) {
+    const struct match *match = side->match;
+    double seconds = 0;
+    for (int call = 0; call < tokens * match->layer_count; call++) {
+        int layer = call % match->layer_count;
+        float own[MOST_HIDDEN];
+        float *x = side->peer ? peer_input(side->peer, 0, layer) : own;
+        fill_tokens(&side->random, side->skew, x, 1, match->hidden);
+        double start = mk_seconds_now();
+        MK_TRY(side->peer
+                   ? peer_forward(side->peer, 0, layer, error)
+                   : moekit_forward(side->layers[layer], match->workspace, x, NULL, 1, x, error));
+        seconds += mk_seconds_now() - start;
+    }
+    *tokens_per_second = tokens / seconds;
+    return MOEKIT_OK;
+}
+
+struct streamed {
+    double tokens_per_second, bytes_per_second, hit_rate;
+};
+
+static moekit_status stream(struct side *side, moekit_model *model, int warming,
+                            struct streamed *result, moekit_error *error) {
+    moekit_options options = moekit_default_options();
+    options.cache = side->cache;
+    for (int i = 0; i < side->match->layer_count; i++)
+        MK_TRY(moekit_model_layer(model, i, &options, &side->layers[i], error));
+    MK_TRY(decode(side, warming, &result->tokens_per_second, error));
+    moekit_cache_counters before = counters_of(side->cache);
+    MK_TRY(decode(side, TIMED_TOKENS, &result->tokens_per_second, error));
+    moekit_cache_counters after = counters_of(side->cache);
+    result->bytes_per_second =
+        (double)(after.bytes_read - before.bytes_read) * result->tokens_per_second / TIMED_TOKENS;
+    double hits = (double)(after.hits - before.hits);
+    result->hit_rate = hits / (hits + (double)(after.misses - before.misses));
+    return MOEKIT_OK;
+}
+
+/* A `memory` of 0 is the budget that moekit chooses. */
+static moekit_status run_moekit(struct side side, int64_t memory, struct streamed *result,
+                                moekit_error *error) {
+    moekit_cache_options options = moekit_default_cache_options();
+    options.memory = memory;
+    moekit_model *model = NULL;
+    moekit_status status = moekit_model_open(side.match->path, &model, error);
+    if (status == MOEKIT_OK) status = moekit_cache_create(&options, &side.cache, error);
+    if (status == MOEKIT_OK)
+        status = stream(&side, model, memory ? 1 : WARMING_TOKENS, result, error);
+    for (int i = 0; i < side.match->layer_count; i++) moekit_layer_free(side.layers[i]);
+    moekit_cache_free(side.cache);
+    moekit_model_close(model);
+    return status;
+}
+
+static moekit_status run_ggml(struct side side, int advice, double *tokens_per_second,
+                              moekit_error *error) {
+    moekit_status status =
+        peer_open_mapped(side.match->path, mk_default_threads(), advice, &side.peer, error);
+    if (status == MOEKIT_OK) status = peer_set_tokens(side.peer, 1, error);
+    if (status == MOEKIT_OK) status = decode(&side, WARMING_TOKENS, tokens_per_second, error);
+    if (status == MOEKIT_OK) status = decode(&side, TIMED_TOKENS, tokens_per_second, error);
+    peer_close(side.peer);
+    return status;
+}
+
+enum { DISK, STARVED, SHARE, HIT_RATE, MOEKIT, GGML_SEQUENTIAL, GGML_NORMAL, RATIO, COLUMNS };
+
+static moekit_status play_round(const struct match *match, double skew, uint64_t seed, double *row,
+                                moekit_error *error) {
+    struct streamed result;
+    MK_TRY(measure_disk_rate(match->path, &row[DISK], error));
+    MK_TRY(run_moekit((struct side){match, 0, .random = seed}, STARVED_BUDGET, &result, error));
+    row[SHARE] = 100 * result.bytes_per_second / row[DISK];
+    row[STARVED] = result.bytes_per_second / 1e9;
+    row[DISK] /= 1e9;
+    struct side skewed = {match, skew, .random = seed};
+    MK_TRY(run_moekit(skewed, 0, &result, error));
+    row[HIT_RATE] = 100 * result.hit_rate;
+    row[MOEKIT] = result.tokens_per_second;
+    MK_TRY(run_ggml(skewed, POSIX_FADV_SEQUENTIAL, &row[GGML_SEQUENTIAL], error));
+    MK_TRY(run_ggml(skewed, POSIX_FADV_NORMAL, &row[GGML_NORMAL], error));
+    row[RATIO] = row[MOEKIT] / fmax(row[GGML_SEQUENTIAL], row[GGML_NORMAL]);
+    return MOEKIT_OK;
+}
+
+static void print_row(const char *name, const double *row) {
+    printf("| %s |", name);
+    for (int i = 0; i < COLUMNS; i++)
+        printf(i == SHARE || i == HIT_RATE ? " %.0f%% |" : " %.2f |", row[i]);
+    putchar('\n');
+    fflush(stdout);
+}
+
+static moekit_status play(const struct match *match, double skew, moekit_error *error) {
+    printf(
+        "| | disk, GB/s | moekit bound by misses | share | hit rate | moekit, tokens/s | ggml, "
+        "advised as by llama.cpp | not advised | ratio |\n|---|---|---|---|---|---|---|---|---|\n");
+    double columns[COLUMNS][ROUNDS];
+    double row[COLUMNS];
+    for (int round = 0; round < ROUNDS; round++) {
+        MK_TRY(play_round(match, skew, 1 + round, row, error));
+        print_row("round", row);
+        for (int i = 0; i < COLUMNS; i++) columns[i][round] = row[i];
+    }
+    for (int i = 0; i < COLUMNS; i++) row[i] = median(columns[i], ROUNDS);
+    print_row("median", row);
+    return MOEKIT_OK;
+}
+
+static moekit_status prepare(struct match *match, int64_t memory, struct mk_pages *ballast,
+                             moekit_error *error) {
+    const struct preset *preset = preset_at(0);
+    struct recipe recipe;
+    MK_TRY(find_recipe(preset->format, &recipe, error));
+    int64_t bytes =
+        3 * preset->experts * preset->width * moekit_row_bytes(recipe.weights, preset->hidden);
+    MK_TRY(mk_check_range("MEMORY", memory, 256 << 20, bytes * PEER_MOST_LAYERS / 4, error));
+    match->hidden = preset->hidden;
+    match->layer_count = (int)mk_ceil_div(4 * memory, bytes);
+    MK_TRY(write_random_gguf(match->path, preset, &recipe, match->layer_count, error));
+    MK_TRY(mk_pages_create(ballast, mk_free_memory("") - memory, "the memory to hold", error));
+    memset(ballast->data, 1, ballast->bytes);
+    peer_print_build();
+    printf("%d layers of %s's experts in %s, %.2f GB; %.2f GB of memory left; %d threads\n\n",
+           match->layer_count, preset->name, recipe.name,
+           (double)(bytes * match->layer_count) / 1e9, (double)mk_free_memory("") / 1e9,
+           mk_default_threads());
+    return moekit_workspace_create(&match->workspace, error);
+}
+
+int main(int argc, char **argv) {
+    moekit_error error;
+    if (argc != 4)
+        return finish(
+            mk_fail(&error, MOEKIT_ERR_ARGUMENT, "usage: streaming SCRATCH.gguf MEMORY SKEW"),
+            &error);
+    struct match match = {.path = argv[1]};
+    struct mk_pages ballast = {0};
+    int64_t memory = 0;
+    moekit_status status = moekit_parse_memory(argv[2], &memory, &error);
+    if (status == MOEKIT_OK) status = prepare(&match, memory, &ballast, &error);
+    if (status == MOEKIT_OK) status = play(&match, fmin(fmax(strtod(argv[3], NULL), 0), 1), &error);
+    remove(match.path);
+    mk_pages_free(&ballast);
+    moekit_workspace_free(match.workspace);
+    return finish(status, &error);
+}
