@@ -104,6 +104,13 @@ class Layer(Resource[LayerHandle]):
         """Reads every expert now instead of on first use."""
         checked(library.moekit_layer_load, self._handle)
 
+    def _load_routed(self) -> None:
+        """For a host that holds the shared expert. A layer that streams is left to do so."""
+        if not library.moekit_layer_cache(self._handle):
+            ids = np.arange(self._info.experts)[:, None]
+            x = np.zeros((len(ids), self._info.hidden), np.float32)
+            self.experts(x, ids, np.zeros(ids.shape), part="routed")
+
     def __call__(self, x: Array, token_ids: Any = None, *, out: Array | None = None) -> Array:
         """The whole layer, for x [..., hidden]. `token_ids` [...] are for layers that need them."""
         call = Call(x)

@@ -116,6 +116,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "model_layer_count": (_int, _model),
     "model_is_moe_layer": (c_bool, _model, _int),
     "layer_describe": (None, _layer, _info),
+    "layer_cache": (c_void_p, _layer),
     "layer_routing": (_routing, _layer),
     "residual_describe": (None, _residual, POINTER(_structs.ResidualInfo)),
     "model_close": (None, _model),

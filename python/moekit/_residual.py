@@ -146,7 +146,7 @@ class Residual(Resource[ResidualHandle]):
         call = Call(streams)
         before, ids = self._streams(call), call.token_ids(token_ids)
         after = self._to_update(call, before, out)
-        handles = self._handle, layer._handle, call.workspace(layer._options)
+        handles = self._handle, layer._handle, call.workspace(self._options | layer._options)
         checked(library.moekit_residual_forward, *handles, after, ids, call.tokens)
         return call.activations(after, out)
 

@@ -65,6 +65,7 @@ class Options(Sized):
         *_all(c_int, "precision quantize"),
         ("threads", c_int64),
         ("isa", c_char_p),
+        ("cache", c_void_p),
     )
 
 
@@ -105,6 +106,9 @@ class LayerSpec(Sized):
         *_all(c_float, "limit shared_limit"),
         ("activation", c_int),
         ("padding", c_int32),
+        ("index", c_int64),
+        ("mappings", c_void_p),
+        ("mapping_count", c_int64),
     )
 
 

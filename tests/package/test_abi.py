@@ -91,7 +91,7 @@ def ctype_of(declaration):
     if base in STRUCTS:
         return ctypes.POINTER(STRUCTS[base])
     if base.startswith("moekit_"):
-        return ctypes.c_int
+        return ctypes.c_void_p if stars else ctypes.c_int
     return _library.Data if stars and base != "char" else NUMBERS[f"{base} {stars}".strip()]
 
 

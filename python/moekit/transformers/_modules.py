@@ -19,12 +19,6 @@ class Experts(nn.Module):
         self.layer = layer
         self.num_experts = layer.info.experts
 
-    def load(self) -> None:
-        """Asks for each routed expert once, since `Layer.load` would read the shared one too."""
-        info = self.layer.info
-        x, ids = torch.zeros(info.experts, info.hidden), torch.arange(info.experts)[:, None]
-        self(x, ids, torch.zeros(ids.shape))
-
     @torch.compiler.disable
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor

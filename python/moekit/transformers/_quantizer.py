@@ -128,7 +128,7 @@ class Quantizer(HfQuantizer):
         del self._catalog, self._deferred
         for module in model.modules():
             if isinstance(module, _modules.Experts):
-                module.load()
+                module.layer._load_routed()
             if isinstance(module, PreTrainedModel):
                 module.hf_quantizer = self  # so that no part saves itself without its experts
         model.is_quantized = False  # which would forbid float() and half()
