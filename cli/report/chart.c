@@ -1,7 +1,7 @@
 /* Hit rate against budget, a line for each policy. Coordinates are percentages of the plot. */
-#include "base/numbers.h"
 #include "report/page.h"
 #include "report/words.h"
+#include <math.h>
 
 static double x_of(const struct analysis *analysis, int64_t budget) {
     return 100 * (double)budget / (double)analysis->points[analysis->curve_count - 1].budget;
@@ -27,17 +27,19 @@ static void write_axes(FILE *stream, const struct analysis *analysis) {
                 "<line class='grid' x2='100%%' y1='%d%%' y2='%d%%'/>"
                 "<text class='y' x='-8' y='%d%%'>%d%%</text>\n",
                 y, y, y, 100 - y);
+    struct memory_unit unit = memory_unit(analysis->points[analysis->curve_count - 1].budget);
     for (int64_t tick = 0; x_of(analysis, 2 * tick * analysis->curve_step) <= 100; tick++) {
         int64_t budget = 2 * tick * analysis->curve_step;
         double x = x_of(analysis, budget);
         fprintf(stream,
                 "<line class='grid' x1='%.2f%%' x2='%.2f%%' y2='100%%'/>"
-                "<text class='x%s' x='%.2f%%' y='100%%' dy='18'>%s</text>\n",
-                x, x, tick % 2 ? " minor" : "", x, tick ? memory_text(budget).text : "0");
+                "<text class='x%s' x='%.2f%%' y='100%%' dy='18'>%g</text>\n",
+                x, x, tick % 2 ? " minor" : "", x, (double)budget / unit.bytes);
     }
-    fputs("<text class='x title' x='50%' y='100%' dy='38'>Memory for experts</text>\n"
-          "<text class='title' x='-40' y='-14'>Hit rate</text>\n",
-          stream);
+    fprintf(stream,
+            "<text class='x title' x='50%%' y='100%%' dy='38'>Memory for experts, %s</text>\n"
+            "<text class='title' x='-40' y='-14'>Hit rate</text>\n",
+            unit.name);
 }
 
 /* moekit's comes last, to lie on top. */

@@ -7,6 +7,9 @@
 /* Past this, only the sorted view is drawn, whose size does not grow with a layer's experts. */
 enum { MOST_CELLS = 1 << 16 };
 
+/* Past this many experts a layer, cells in order of id look like noise. */
+enum { WIDEST_BY_ID = 128 };
+
 /* Shade 0 is for no picks. From the second on, each starts at twice the load of the one before. */
 enum { SHADE_COUNT = 8, EVEN_SHADE = 4 };
 static const char *const shade_starts[SHADE_COUNT] = {"unused", "&gt;0", "¼", "½",
@@ -98,11 +101,13 @@ static void write_scale(FILE *stream) {
 void write_heat_map(FILE *stream, const struct load *load) {
     bool detailed = load->expert_places - load->layer_count <= MOST_CELLS;
     if (detailed) {
-        fputs("<input type='radio' name='order' id='by-id' checked>"
-              "<label for='by-id'>By id</label>\n"
-              "<input type='radio' name='order' id='by-load'>"
-              "<label for='by-load'>Busiest first</label>\n",
-              stream);
+        bool wide = load->widest > WIDEST_BY_ID;
+        fprintf(stream,
+                "<input type='radio' name='order' id='by-id'%s>"
+                "<label for='by-id'>By id</label>\n"
+                "<input type='radio' name='order' id='by-load'%s>"
+                "<label for='by-load'>Busiest first</label>\n",
+                wide ? "" : " checked", wide ? " checked" : "");
         write_view(stream, load, false);
     }
     write_view(stream, load, true);

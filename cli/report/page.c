@@ -1,6 +1,5 @@
 #include "report/page.h"
 
-#include "base/numbers.h"
 #include "report/words.h"
 
 static void write_escaped(FILE *stream, const char *text) {
@@ -23,13 +22,9 @@ static void write_heading(FILE *stream, const struct load *load, const char *tra
             "<header>\n<p class='note'>moekit report</p>\n<h1>",
             page_style);
     write_escaped(stream, name.text);
-    fprintf(stream,
-            "</h1>\n<p>%s through %s, in %s. It uses %s of %s, which take %s of %s.</p>\n"
-            "</header>\n",
-            counted_text(load->tokens, "token").text, counted_text(load->layer_count, "layer").text,
-            counted_text(load->calls, "call").text, count_text(load->used).text,
-            counted_text(load->declared, "expert").text, memory_text(load->used_bytes).text,
-            memory_text(load->declared_bytes).text);
+    fputs("</h1>\n<p>", stream);
+    write_overview(stream, load);
+    fputs("</p>\n</header>\n", stream);
 }
 
 static void write_reading_cells(FILE *stream, const struct point *point) {

@@ -138,14 +138,19 @@ static void run_calls(struct cache *cache) {
     }
 }
 
+/* One expert's room goes to the read under way, in a sample as in the whole. The rest is scaled. */
+static int64_t sample_budget(const struct workload *workload, int64_t budget) {
+    const struct load *load = workload->load;
+    if (budget >= load->used_bytes) return budget;
+    int64_t one = workload->bytes / workload->expert_count;
+    double share = (double)(budget - one) / (double)(load->used_bytes - one);
+    return mk_max(load->largest_bytes, one + llround(share * (double)(workload->bytes - one)));
+}
+
 static moekit_status open_cache(struct cache *cache, moekit_error *error) {
     const struct workload *workload = cache->workload;
     const struct load *load = workload->load;
-    cache->room = mk_min(cache->budget, load->used_bytes);
-    if (workload->stride > 1) {
-        double share = (double)cache->room / (double)load->used_bytes;
-        cache->room = mk_max(load->largest_bytes, llround(share * (double)workload->bytes));
-    }
+    cache->room = workload->stride > 1 ? sample_budget(workload, cache->budget) : cache->budget;
     cache->slots = calloc(workload->expert_count, sizeof *cache->slots);
     cache->usages = calloc(load->layer_count, sizeof *cache->usages);
     if (!cache->slots || !cache->usages ||

@@ -37,13 +37,8 @@ static void print_policies(const struct analysis *analysis) {
 }
 
 void print_report(const struct analysis *analysis, const char *trace, const char *page) {
-    const struct load *load = &analysis->load;
-    printf("%s: %s through %s, in %s\n", printable(trace).text,
-           counted_text(load->tokens, "token").text, counted_text(load->layer_count, "layer").text,
-           counted_text(load->calls, "call").text);
-    printf("  it uses %s of %s, which take %s of %s\n", count_text(load->used).text,
-           counted_text(load->declared, "expert").text, memory_text(load->used_bytes).text,
-           memory_text(load->declared_bytes).text);
+    printf("%s: ", printable(trace).text);
+    write_overview(stdout, &analysis->load);
     if (analysis->point_count) {
         print_advice(analysis);
         print_policies(analysis);

@@ -26,14 +26,19 @@ MK_PRINTF(1) static struct short_text text_of(const char *format, ...) {
     return result;
 }
 
-struct short_text memory_text(int64_t bytes) {
-    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
-    if (bytes == MOEKIT_UNLIMITED) return text_of("no limit");
-    double value = (double)bytes;
+struct memory_unit memory_unit(int64_t bytes) {
+    static const char *const names[] = {"B", "KiB", "MiB", "GiB", "TiB"};
     int unit = 0;
-    for (; value >= 1024 && unit + 1 < MK_COUNT(units); unit++) value /= 1024;
+    while (unit + 1 < MK_COUNT(names) && bytes >> 10 * (unit + 1)) unit++;
+    return (struct memory_unit){names[unit], ldexp(1, 10 * unit)};
+}
+
+struct short_text memory_text(int64_t bytes) {
+    if (bytes == MOEKIT_UNLIMITED) return text_of("no limit");
+    struct memory_unit unit = memory_unit(bytes);
+    double value = (double)bytes / unit.bytes;
     double scale = value < 10 ? 100 : value < 100 ? 10 : 1;
-    return text_of("%.8g %s", ceil(value * scale) / scale, units[unit]);
+    return text_of("%.8g %s", ceil(value * scale) / scale, unit.name);
 }
 
 int64_t round_memory_up(int64_t bytes) {
@@ -80,6 +85,17 @@ struct short_text purpose_text(const struct point *point) {
                                  : text_of("--memory");
 }
 
+void write_overview(FILE *stream, const struct load *load) {
+    fprintf(stream, "%s through %s, in %s.\nThey use %s (%s)",
+            counted_text(load->tokens, "token").text, counted_text(load->layer_count, "layer").text,
+            counted_text(load->calls, "call").text, counted_text(load->used, "expert").text,
+            memory_text(load->used_bytes).text);
+    if (load->used == load->declared) fputs(", which is all that there are.\n", stream);
+    else
+        fprintf(stream, " of %s (%s).\n", count_text(load->declared).text,
+                memory_text(load->declared_bytes).text);
+}
+
 void write_caveats(FILE *stream, const struct analysis *analysis, const char *before,
                    const char *after) {
     const struct load *load = &analysis->load;
@@ -105,9 +121,7 @@ void write_caveats(FILE *stream, const struct analysis *analysis, const char *be
                 "decoding, record calls of one token.%s",
                 before, load->tokens_a_call, after);
     if (analysis->stride > 1)
-        fprintf(stream,
-                "%sThe rates are estimates from one expert in %" PRId64
-                ". --exact simulates all.%s",
+        fprintf(stream, "%sWithout --exact, these are estimates from one expert in %" PRId64 ".%s",
                 before, analysis->stride, after);
 }
 

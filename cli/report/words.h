@@ -17,6 +17,14 @@ extern const struct disk {
 /* If only reading took time. Infinite if nothing is read. */
 double tokens_a_second(const struct outcome *outcome, const struct disk *disk);
 
+struct memory_unit {
+    const char *name;
+    double bytes;
+};
+
+/* The largest that is no more than `bytes`. */
+struct memory_unit memory_unit(int64_t bytes);
+
 /* Such as "1.25 GiB", in the units of --memory. It rounds up, so that the figure is enough. */
 struct short_text memory_text(int64_t bytes);
 
@@ -31,6 +39,9 @@ struct short_text speed_text(const struct outcome *outcome, const struct disk *d
 
 /* Why a budget is listed: "90% hits" or "--memory". */
 struct short_text purpose_text(const struct point *point);
+
+/* Two lines on the size of the trace and of its experts. */
+void write_overview(FILE *stream, const struct load *load);
 
 /* Sentences on how far to trust the figures, with no markup of their own. */
 void write_caveats(FILE *stream, const struct analysis *analysis, const char *before,
