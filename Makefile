@@ -8,6 +8,9 @@ TYPES ?= Q4_K Q4_0 Q3_K Q6_K Q8_0 BF16
 PRESET ?= qwen3-30b-a3b
 SKEW ?= 0
 
+# For `make bench-streaming`: the memory that it leaves itself. It writes four times as much.
+MEMORY ?= 1G
+
 VENV := $(BUILD)/venv
 SOURCES = $(shell find bench cli examples include $(wildcard plugins) src tests -name '*.[ch]')
 MAKEFLAGS += --no-print-directory
@@ -16,7 +19,8 @@ MAKEFLAGS += --no-print-directory
 cmake = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null && \
         cmake --build $(1) --parallel $(JOBS) --target $(3)
 
-.PHONY: all demo test developer-build bench bench-formats bench-residual bench-real lint format clean
+.PHONY: all demo test test-threads developer-build lint format clean
+.PHONY: bench bench-streaming bench-formats bench-residual bench-real
 .NOTPARALLEL:
 
 all:
@@ -37,10 +41,23 @@ test: developer-build $(VENV)/has-test
 	ctest --test-dir $(BUILD)/sanitized --output-on-failure
 	MOEKIT=$(BUILD)/moekit MOEKIT_BUILD=$(BUILD) $(VENV)/bin/pytest
 
-bench: $(BUILD)/ggml/lib
+test-threads:
 	@scripts/need build test
-	@$(call cmake,$(BUILD),-DMOEKIT_TESTS=ON -DMOEKIT_GGML=$(abspath $(BUILD)/ggml),versus_ggml)
+	@$(call cmake,$(BUILD)/threads,-DMOEKIT_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+	    -DCMAKE_C_FLAGS='-O1 -g1 -fsanitize=thread -DMK_SANITIZED',test_cache_faults)
+	ctest --test-dir $(BUILD)/threads --output-on-failure -R cache_faults
+
+# $(call with_ggml,TARGET)
+with_ggml = scripts/need build test && \
+            $(call cmake,$(BUILD),-DMOEKIT_TESTS=ON -DMOEKIT_GGML=$(abspath $(BUILD)/ggml),$(1))
+
+bench: $(BUILD)/ggml/lib
+	@$(call with_ggml,versus_ggml)
 	OMP_PROC_BIND=true $(BUILD)/bench/versus_ggml $(BUILD)/random.gguf $(PRESET) $(SKEW) $(TYPES)
+
+bench-streaming: $(BUILD)/ggml/lib
+	@$(call with_ggml,streaming)
+	$(BUILD)/bench/streaming $(BUILD)/random.gguf $(MEMORY) 0.5
 
 bench-formats bench-residual: bench-%: developer-build
 	OMP_PROC_BIND=true $(BUILD)/bench/$*

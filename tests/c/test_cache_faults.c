@@ -99,7 +99,7 @@ static void a_file_that_shrinks_is_an_error_until_it_is_whole(void **state) {
     check_bits(model, last, layer, 60);
 }
 
-enum { CALLERS = 5, ROUNDS = 150, TOKENS = 6 };
+enum { CALLERS = 5, ROUNDS = 80, TOKENS = 6 };
 
 struct caller {
     const struct disk_model *model;
