@@ -54,7 +54,7 @@ text { fill: var(--soft); font-size: 12px; }
 
 .chart { height: 320px; }
 .legend, .scale { display: flex; margin: 0; padding: 0; list-style: none; font-size: 0.875rem; }
-.legend { flex-wrap: wrap; gap: 0 1rem; }
+.legend { flex-wrap: wrap; gap: 0 0.7rem; }
 .legend svg { margin-right: 0.35rem; }
 .moekit { color: var(--moekit); }
 .optimal { color: var(--optimal); }
@@ -80,7 +80,7 @@ input[id=by-id]:checked ~ .by-load, input[id=by-load]:checked ~ .by-id { display
 p[id=cell] { min-height: 1.5em; font-size: 0.875rem; }
 .cells { fill: none; shape-rendering: crispEdges; }
 .cursor { stroke: var(--lfu); stroke-width: 2; vector-effect: non-scaling-stroke; }
-.scale { max-width: 28rem; color: var(--soft); }
+.scale { max-width: 28rem; margin-top: 0.5rem; color: var(--soft); }
 .scale li { flex: 1; min-width: 0; }
 .scale li:first-child { flex: 1.4; margin-right: 0.6rem; }
 .scale svg { display: block; width: 100%; height: 12px; stroke-width: 12; }
@@ -102,7 +102,7 @@ p[id=cell] { min-height: 1.5em; font-size: 0.875rem; }
     p[id=cell] { min-height: 3em; }
 }
 @media print {
-    body { padding: 0; font-size: 0.875rem; }
+    body { padding: 0 0.5rem; font-size: 0.875rem; }
     section, tr { break-inside: avoid; }
     input, label, p[id=cell], details:not([open]), .cursor { display: none; }
 }

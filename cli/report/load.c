@@ -55,7 +55,7 @@ static int descending(const void *a, const void *b) {
 
 static moekit_status sum_layer(struct layer_load *layer, moekit_error *error) {
     int64_t experts = layer->shape.experts;
-    layer->sorted_picks = calloc(experts, sizeof *layer->sorted_picks);
+    layer->sorted_picks = calloc(experts + 1, sizeof *layer->sorted_picks);
     if (!layer->sorted_picks) return mk_fail_memory(error, "the experts' load");
     for (int64_t e = 0; e < experts; e++) {
         int64_t picks = layer->sorted_picks[e] = layer->experts[e].picks;
