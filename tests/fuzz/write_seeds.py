@@ -69,13 +69,30 @@ def write_npy(folder):
                 np.lib.format.write_array(file, array, (number % 3 + 1, 0))
 
 
+def write_records(folder):
+    sizes = {"bytes": 4096, "shared_bytes": 0, "file_bytes": 4000, "shared_file_bytes": 0}
+    shared = {"shared_bytes": 8192, "shared_file_bytes": 8000}
+    layers = [{"index": 0, "experts": 5, **sizes}, {"index": 3, "experts": 5, **sizes, **shared}]
+    picks = np.random.default_rng(1).integers(-1, 5, size=(10, 4)).tolist()
+    calls = [
+        {"layer": i % 2, "tokens": 2, "shared": i % 2 == 1, "ids": ids}
+        for i, ids in enumerate(picks)
+    ]
+    uses = [layer | {"tokens": 9, "uses": [9, 0, 4, 4, 1, 9]} for layer in layers]
+    for kind, records in {"trace": layers + calls, "profile": uses}.items():
+        lines = [json.dumps(r) for r in [{"format": f"moekit-{kind}", "version": 1}, *records]]
+        (folder / "records" / kind).write_bytes("".join(f"{line}\n" for line in lines).encode())
+        (folder / "records" / f"{kind}-windows").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+
+
 def main():
     folder = Path(sys.argv[1])
-    for name in ("gguf", "safetensors", "config", "shards", "npy"):
+    for name in ("gguf", "safetensors", "config", "shards", "npy", "records"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     write_gguf(folder)
     write_safetensors_and_config(folder)
     write_npy(folder)
+    write_records(folder)
 
 
 if __name__ == "__main__":
