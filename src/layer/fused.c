@@ -234,13 +234,12 @@ static void write_output(const struct mk_pass *pass, struct mk_range panels) {
     const struct scratch *s = pass->scratch;
     int64_t hidden = pass->layer->info.hidden;
     int64_t end = mk_min(hidden, panels.end * MK_PANEL);
-    bool round = pass->layer->engine.precision == MOEKIT_PRECISION_BF16;
     for (int64_t t = 0; t < pass->tokens; t++) {
         float *y = pass->y + t * hidden;
         for (int64_t panel = panels.begin; panel < panels.end; panel++)
             memcpy(y + panel * MK_PANEL, s->totals[panel * pass->tokens + t],
                    mk_min(MK_PANEL, end - panel * MK_PANEL) * sizeof(float));
-        for (int64_t i = panels.begin * MK_PANEL; round && i < end; i++) y[i] = mk_round_bf16(y[i]);
+        mk_finish_sums(pass->layer, y + panels.begin * MK_PANEL, end - panels.begin * MK_PANEL);
     }
 }
 
@@ -308,8 +307,7 @@ static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
     struct scratch *s = pass->scratch;
     list_demands(pass);
     const struct mk_partial *partial = pass->partial;
-    for (int64_t i = 0; partial && i < partial->sum_count; i++)
-        s->starts[i] = partial->sums[i].start;
+    if (partial) memset(s->starts, 0, partial->sum_count * sizeof *s->starts);
     mk_parallel(pass->threads, pass->tokens, partial ? prepare_partial_tokens : prepare_tokens,
                 pass);
     return mk_claim_run(&s->claim, pass->tokens, run_wave, pass, error);

@@ -5,11 +5,10 @@
 
 #include "layer/layer.h"
 
-/* `start` plus the weighed outputs of some of a token's requests. */
+/* The weighed outputs of some of a token's requests. */
 struct mk_sum {
     uint8_t *values; /* [hidden] floats, but doubles in reference precision; may be unaligned */
-    float start;
-    bool narrow; /* bf16 in place of floats */
+    bool narrow;     /* bf16 in place of floats */
 };
 
 struct mk_partial {
@@ -43,6 +42,14 @@ static inline float mk_starting_sum(const float *x, int64_t count) {
     uint32_t carries = 0;
     for (int64_t i = 0; i < count; i++) carries |= (mk_to_bits(x[i]) & 0x7F800000) + 0x800000;
     return carries >> 31 ? NAN : 0;
+}
+
+/* Turns whole sums into results. Which of two NaNs a sum keeps is up to the compiler, so all become
+ * the same one. */
+static inline void mk_finish_sums(const moekit_layer *layer, float *y, int64_t count) {
+    bool round = layer->engine.precision == MOEKIT_PRECISION_BF16;
+    for (int64_t i = 0; i < count; i++) y[i] = isnan(y[i]) ? NAN : y[i];
+    for (int64_t i = 0; round && i < count; i++) y[i] = mk_round_bf16(y[i]);
 }
 
 #endif

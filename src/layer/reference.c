@@ -125,16 +125,16 @@ static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
     const struct mk_partial *partial = pass->partial;
     int64_t rows = mk_sum_count(pass, pass->tokens);
     for (int64_t row = 0; row < rows; row++) {
-        float start =
-            partial ? partial->sums[row].start : mk_starting_sum(pass->x + row * hidden, hidden);
+        float start = partial ? 0 : mk_starting_sum(pass->x + row * hidden, hidden);
         for (int64_t i = 0; i < hidden; i++) s->totals[row * hidden + i] = start;
     }
     for (int64_t i = 0; i < pass->batch_count; i++)
         MK_TRY(add_batch(pass, &pass->batches[i], error));
     for (int64_t row = 0; partial && row < rows; row++)
         memcpy(partial->sums[row].values, s->totals + row * hidden, hidden * sizeof(double));
-    for (int64_t i = 0; !partial && i < rows * hidden; i++)
-        pass->y[i] = mk_reference_result(s->totals[i]);
+    if (partial) return MOEKIT_OK;
+    for (int64_t i = 0; i < rows * hidden; i++) pass->y[i] = (float)s->totals[i];
+    mk_finish_sums(pass->layer, pass->y, rows * hidden);
     return MOEKIT_OK;
 }
 

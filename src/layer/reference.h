@@ -11,7 +11,4 @@ moekit_status mk_multiply_reference(const struct mk_weights *weights, int thread
 void mk_activate_reference(const struct mk_gating *gating, const float *gate, const float *up,
                            int64_t count, float *h);
 
-/* Which of two NaNs a sum keeps is up to the compiler, so all become the same one. */
-static inline float mk_reference_result(double total) { return isnan(total) ? NAN : (float)total; }
-
 #endif
