@@ -1,0 +1,67 @@
+/* The ranks of a communicator: who they are, how one waits for the rest, and how they fail as one.
+ */
+#ifndef MK_MPI_GROUP_H
+#define MK_MPI_GROUP_H
+
+#include "base/memory.h"
+#include "layer/description.h"
+#include <moekit/mpi.h>
+
+/* What one rank tells another before each round. */
+struct mk_offer {
+    int32_t failed;
+    int32_t serial, slots; /* of the layer and of the call */
+    int32_t room;          /* the most tokens, of all ranks together, that it takes in a round */
+    int32_t tokens, more;  /* its own in this round, and whether others follow */
+    int32_t guests;        /* those of them that come to you */
+};
+
+/* Where each rank's bytes lie in a buffer, as MPI_Alltoallv() takes it. */
+struct mk_blocks {
+    int *bytes, *starts; /* [ranks] */
+};
+
+/* Tokens on their way out and in, then their sums likewise. */
+enum mk_flow { MK_TOKENS_OUT, MK_TOKENS_IN, MK_SUMS_OUT, MK_SUMS_IN, MK_FLOWS };
+
+struct moekit_mpi {
+    MPI_Comm communicator;
+    int rank, ranks, machines;
+    int memory_sharers, cpu_sharers; /* ranks, this one among them */
+    int32_t serials;
+    moekit_mpi_counters counters;
+
+    /* Made once, so that a rank that has no memory left can still say so. */
+    struct mk_pages lists;
+    struct mk_offer *made, *heard; /* [ranks] */
+    struct mk_blocks blocks[MK_FLOWS];
+
+    struct mk_pages routing, round;
+};
+
+/* Rank 0 holds the last experts. It is the likeliest to bring the tokens, and the rank with a
+ * token's first experts returns their sum as one row. */
+static inline int mk_rank_of_part(const moekit_mpi *mpi, int64_t part) {
+    return (int)((part + 1) % mpi->ranks);
+}
+
+static inline struct mk_shard mk_own_shard(const moekit_mpi *mpi) {
+    return (struct mk_shard){(mpi->rank + mpi->ranks - 1) % mpi->ranks, mpi->ranks,
+                             mpi->memory_sharers};
+}
+
+/* Turns what an MPI function returned into a status. */
+moekit_status mk_mpi_check(int code, moekit_error *error);
+
+/* These are collective. They may wait for long, and leave the CPU to others while they do. */
+moekit_status mk_mpi_broadcast(const moekit_mpi *mpi, void *data, int bytes, int root,
+                               moekit_error *error);
+moekit_status mk_mpi_reduce(const moekit_mpi *mpi, void *values, int count, MPI_Datatype type,
+                            MPI_Op operation, moekit_error *error);
+moekit_status mk_mpi_swap_offers(moekit_mpi *mpi, moekit_error *error);
+
+/* Collective, and for ranks that have just met: sends flow `out` and receives the next. */
+moekit_status mk_mpi_transfer(const moekit_mpi *mpi, enum mk_flow out, const uint8_t *from,
+                              uint8_t *to, moekit_error *error);
+
+#endif

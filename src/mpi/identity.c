@@ -1,0 +1,96 @@
+/* Each rank describes its layer in words, and compares them with rank 0's. */
+#include "mpi/identity.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MOST_FACTS = 12, FACT_BYTES = 160 };
+
+struct facts {
+    int count;
+    const char *names[MOST_FACTS];
+    char values[MOST_FACTS][FACT_BYTES];
+};
+
+MK_PRINTF(3) static void add(struct facts *facts, const char *name, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(facts->values[facts->count], FACT_BYTES, format, arguments);
+    va_end(arguments);
+    facts->names[facts->count++] = name;
+}
+
+/* FNV-1a. */
+static uint64_t add_to_hash(uint64_t hash, const void *data, int64_t bytes) {
+    for (int64_t i = 0; data && i < bytes; i++)
+        hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001B3U;
+    return hash;
+}
+
+/* The router is the only weights that every rank reads, so it is what tells two models of one shape
+ * apart. Its answer to one token stands for it. */
+static moekit_status hash_router(const moekit_layer *layer, uint64_t *hash, moekit_error *error) {
+    const moekit_layer_info *info = &layer->info;
+    *hash = add_to_hash(1, layer->routing.correction_bias, info->experts * (int64_t)sizeof(float));
+    if (!mk_source_exists(&mk_router_weights(layer, MK_ROUTED)->source)) return MOEKIT_OK;
+    float *x = malloc((info->hidden + info->experts) * sizeof *x);
+    if (!x) return mk_fail_memory(error, "a token");
+    float *logits = x + info->hidden;
+    for (int64_t i = 0; i < info->hidden; i++) x[i] = (float)(i % 251 + 1) / 256;
+    moekit_workspace *workspace = NULL;
+    moekit_status status = moekit_workspace_create(&workspace, error);
+    if (status == MOEKIT_OK) status = moekit_logits(layer, workspace, x, 1, logits, error);
+    if (status == MOEKIT_OK) *hash = add_to_hash(*hash, logits, info->experts * (int64_t)sizeof *x);
+    moekit_workspace_free(workspace);
+    free(x);
+    return status;
+}
+
+/* Causes come before their effects, since the first difference is the one that is named. */
+static moekit_status describe(const moekit_layer *layer, struct facts *facts, moekit_error *error) {
+    const moekit_layer_info *info = &layer->info;
+    const struct mk_routed_traits *routed = &layer->routed;
+    static const char *const widths[] = {"none", "int8", "int4"};
+    uint64_t hash = 0;
+    MK_TRY(hash_router(layer, &hash, error));
+    add(facts, "moekit", "%s", moekit_version());
+    add(facts, "layer", "number %" PRId64, layer->index);
+    add(facts, "precision", "%s", mk_precision_names[layer->engine.precision]);
+    add(facts, "instruction set", "%s", layer->engine.isa);
+    add(facts, "quantize option", "%s", widths[layer->engine.quantize]);
+    add(facts, "layer's shape",
+        "%" PRId64 " of %" PRId64 " experts of %" PRId64 " x %" PRId64 ", shared width %" PRId64,
+        info->slots, info->experts, info->hidden, info->width, info->shared_width);
+    add(facts, "activation", "number %d with limits %g and %g", info->activation, info->limit,
+        info->shared_limit);
+    add(facts, "routing rule",
+        "score %d, temperature %g, scale %g, renormalize %d, %" PRId64 " of %" PRId64
+        " groups by rank %d, vocabulary %" PRId64,
+        info->score, info->temperature, info->scale, info->renormalize, info->groups_used,
+        info->groups, info->group_rank, info->vocabulary);
+    add(facts, "experts' storage", "%" PRId64 " bytes of %s, %s and %s (traits %d%d%d%d)",
+        info->bytes, moekit_format_name(info->formats[0]), moekit_format_name(info->formats[1]),
+        moekit_format_name(info->formats[2]), routed->reads_floats, routed->input_needs.integers,
+        routed->input_needs.supers, routed->down_bias);
+    add(facts, "router's checksum", "%016" PRIx64, hash);
+    return MOEKIT_OK;
+}
+
+static moekit_status compare(const struct facts *own, const struct facts *first,
+                             moekit_error *error) {
+    for (int i = 0; i < own->count; i++)
+        if (strcmp(own->values[i], first->values[i]) != 0)
+            return mk_fail(error, MOEKIT_ERR_ARGUMENT, "its %s is %s, but rank 0's is %s",
+                           own->names[i], own->values[i], first->values[i]);
+    return MOEKIT_OK;
+}
+
+moekit_status mk_check_same_layer(moekit_mpi *mpi, const moekit_layer *layer, moekit_error *error) {
+    struct facts own = {0};
+    moekit_status status = describe(layer, &own, error);
+    struct facts first = own;
+    MK_TRY(mk_mpi_broadcast(mpi, first.values, sizeof first.values, 0, error));
+    return moekit_mpi_agree(mpi, status == MOEKIT_OK ? compare(&own, &first, error) : status,
+                            error);
+}

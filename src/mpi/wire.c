@@ -1,0 +1,102 @@
+#include "mpi/wire.h"
+
+static bool is_bf16(const moekit_layer *layer) {
+    return layer->engine.precision == MOEKIT_PRECISION_BF16;
+}
+
+static bool is_reference(const moekit_layer *layer) {
+    return layer->engine.precision == MOEKIT_PRECISION_REFERENCE;
+}
+
+/* Of a token's two int8 forms, as many as some expert reads. */
+struct blocks {
+    int64_t steps, supers;
+};
+
+static struct blocks blocks_of(const moekit_layer *layer) {
+    const struct mk_needs *needs = &layer->routed.input_needs;
+    return (struct blocks){needs->integers * mk_ceil_div(layer->info.hidden, MK_STEP),
+                           needs->supers * mk_ceil_div(layer->info.hidden, MK_SUPER)};
+}
+
+int64_t mk_wire_token_bytes(const moekit_layer *layer) {
+    if (layer->routed.reads_floats) return layer->info.hidden * (is_bf16(layer) ? 2 : 4);
+    struct blocks blocks = blocks_of(layer);
+    return blocks.steps * (int64_t)sizeof(struct mk_q8) +
+           blocks.supers * (int64_t)sizeof(struct mk_q8_super);
+}
+
+void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_rows *rows,
+                  int64_t row, uint8_t *token) {
+    if (is_bf16(layer)) {
+        for (int64_t i = 0; i < layer->info.hidden; i++) ((uint16_t *)token)[i] = mk_to_bf16(x[i]);
+    } else if (layer->routed.reads_floats) {
+        memcpy(token, x, layer->info.hidden * sizeof *x);
+    } else {
+        struct blocks blocks = blocks_of(layer);
+        int64_t first_bytes = blocks.steps * (int64_t)sizeof *rows->integers;
+        mk_rows_set(&layer->engine, rows, row, x);
+        if (blocks.steps) memcpy(token, rows->integers + row * blocks.steps, first_bytes);
+        if (blocks.supers)
+            memcpy(token + first_bytes, rows->supers + row * blocks.supers,
+                   blocks.supers * sizeof *rows->supers);
+    }
+}
+
+void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct mk_rows *rows,
+                    int64_t row) {
+    if (is_bf16(layer)) {
+        float *floats = mk_row_floats(rows, row);
+        for (int64_t i = 0; i < layer->info.hidden; i++)
+            floats[i] = mk_from_bf16(((const uint16_t *)token)[i]);
+        mk_rows_pad(rows, row);
+    } else if (layer->routed.reads_floats) {
+        mk_rows_set(&layer->engine, rows, row, token);
+    } else {
+        struct blocks blocks = blocks_of(layer);
+        int64_t first_bytes = blocks.steps * (int64_t)sizeof *rows->integers;
+        if (blocks.steps) memcpy(rows->integers + row * blocks.steps, token, first_bytes);
+        if (blocks.supers)
+            memcpy(rows->supers + row * blocks.supers, (const uint8_t *)token + first_bytes,
+                   blocks.supers * sizeof *rows->supers);
+    }
+}
+
+/* In bf16 precision an expert's output is rounded after it is weighed, unless it has a bias. */
+bool mk_wire_is_narrow(const moekit_layer *layer, int64_t requests) {
+    return is_bf16(layer) && !layer->routed.down_bias && requests == 1;
+}
+
+int64_t mk_wire_sum_bytes(const moekit_layer *layer, bool narrow) {
+    return layer->info.hidden * (narrow ? 2 : is_reference(layer) ? 8 : 4);
+}
+
+static void add_doubles(const struct mk_sum *sums, int64_t count, int64_t hidden, float *y) {
+    for (int64_t i = 0; i < hidden; i++) {
+        double total = y[i];
+        for (int64_t k = 0; k < count; k++) {
+            double term = 0;
+            memcpy(&term, sums[k].values + i * sizeof term, sizeof term);
+            total += term;
+        }
+        y[i] = (float)total;
+    }
+}
+
+static void add_floats(const struct mk_sum *sum, int64_t hidden, float *restrict y) {
+    const uint8_t *values = sum->values;
+    if (sum->narrow)
+        for (int64_t i = 0; i < hidden; i++) y[i] += mk_from_bf16(mk_load_u16(values + 2 * i));
+    else
+        for (int64_t i = 0; i < hidden; i++) y[i] += mk_load_f32(values + 4 * i);
+}
+
+void mk_wire_add(const moekit_layer *layer, float start, const struct mk_sum *sums, int64_t count,
+                 float *y) {
+    int64_t hidden = layer->info.hidden;
+    for (int64_t i = 0; i < hidden; i++) y[i] = start;
+    if (is_reference(layer)) add_doubles(sums, count, hidden, y);
+    else
+        for (int64_t k = 0; k < count; k++) add_floats(&sums[k], hidden, y);
+    mk_finish_sums(layer, y, hidden);
+}

@@ -1,0 +1,26 @@
+/* Tokens and sums as they pass between ranks: in the smallest form that the pass itself would make
+ * of them, so that no bit of a result changes. */
+#ifndef MK_MPI_WIRE_H
+#define MK_MPI_WIRE_H
+
+#include "layer/partial.h"
+
+/* A token's values as the routed experts read them: f32, bf16, or int8 in blocks. */
+int64_t mk_wire_token_bytes(const moekit_layer *layer);
+
+/* `row` of `rows`, which have the routed experts' input needs, is scratch. */
+void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_rows *rows,
+                  int64_t row, uint8_t *token);
+void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct mk_rows *rows,
+                    int64_t row);
+
+/* Whether a sum of this many routed experts always fits bf16. */
+bool mk_wire_is_narrow(const moekit_layer *layer, int64_t requests);
+
+int64_t mk_wire_sum_bytes(const moekit_layer *layer, bool narrow);
+
+/* y = start + sums[0] + sums[1] + ..., rounded as the whole layer does. */
+void mk_wire_add(const moekit_layer *layer, float start, const struct mk_sum *sums, int64_t count,
+                 float *y);
+
+#endif
