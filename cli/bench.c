@@ -1,6 +1,7 @@
 #include "bench/ceilings.h"
 #include "bench/streaming.h"
 #include "bench/timing.h"
+#include "bench/traffic.h"
 #include "json.h"
 #include "layer/layer.h"
 #include "progress.h"
@@ -45,14 +46,20 @@ static moekit_status sample_bytes(struct calls *calls, double *bytes, moekit_err
 struct result {
     double seconds, bytes_per_second, operations_per_second;
     double memory_share, arithmetic_share;
+    struct traffic traffic;
 };
+
+static bool is_spread(const struct calls *calls) { return calls->subject.team->ranks > 1; }
 
 static moekit_status measure(struct calls *calls, const struct ceilings *ceilings, int64_t tokens,
                              struct result *result, moekit_error *error) {
     MK_TRY(calls_set_tokens(calls, tokens, error));
+    struct totals before = calls_totals(calls);
     struct timed_call call = {calls, calls_advance, calls_forward};
     MK_TRY(time_calls(&call, calls->plan.seconds / 10, &result->seconds, error)); /* warms up */
     MK_TRY(time_calls(&call, calls->plan.seconds, &result->seconds, error));
+    struct totals after = calls_totals(calls);
+    result->traffic = traffic_between(&before, &after);
     double bytes = 0;
     MK_TRY(sample_bytes(calls, &bytes, error));
     const moekit_layer_info *info = &calls->subject.info;
@@ -71,25 +78,31 @@ static moekit_status measure(struct calls *calls, const struct ceilings *ceiling
 }
 
 static bool fits_in_cache(const struct calls *calls) {
-    return calls->subject.packed_bytes < uncached_bytes() / 2;
+    return subject_bytes_per_machine(&calls->subject) < uncached_bytes() / 2;
 }
 
 static void print_heading(const struct calls *calls, const struct ceilings *ceilings) {
-    printf("  ceilings %.1f GB/s from memory", ceilings->bytes / 1e9);
+    if (!isnan(ceilings->bytes)) printf("  ceilings %.1f GB/s from memory", ceilings->bytes / 1e9);
     if (!isnan(ceilings->float_operations))
         printf(", %.0f GOP/s in int8, %.0f in f32", ceilings->integer_operations / 1e9,
                ceilings->float_operations / 1e9);
+    if (!isnan(ceilings->bytes)) putchar('\n');
     if (fits_in_cache(calls))
-        printf("\n  note     so few weights may come from a cache, not from memory");
-    printf("\n\n tokens   ms a layer     GB/s    GOP/s   share of the ceiling\n");
+        printf("  note     so few weights may come from a cache, not from memory\n");
+    printf("\n tokens   ms a layer     GB/s    GOP/s%s\n",
+           is_spread(calls) ? traffic_heading : "   share of the ceiling");
 }
 
-static void print_row(int64_t tokens, const struct result *result) {
+static void print_row(const struct calls *calls, const struct result *result) {
     bool arithmetic = result->arithmetic_share > result->memory_share;
-    printf("%7" PRId64 " %12.3f %8.1f %8.1f   %3.0f%% of %s\n", tokens, result->seconds * 1e3,
-           result->bytes_per_second / 1e9, result->operations_per_second / 1e9,
-           100 * (arithmetic ? result->arithmetic_share : result->memory_share),
-           arithmetic ? "arithmetic" : "memory");
+    printf("%7" PRId64 " %12.3f %8.1f %8.1f", calls->tokens, result->seconds * 1e3,
+           result->bytes_per_second / 1e9, result->operations_per_second / 1e9);
+    if (is_spread(calls)) print_traffic(result->traffic, calls->tokens);
+    else
+        printf("   %3.0f%% of %s",
+               100 * (arithmetic ? result->arithmetic_share : result->memory_share),
+               arithmetic ? "arithmetic" : "memory");
+    putchar('\n');
 }
 
 static void print_json_row(const struct calls *calls, const struct result *result,
@@ -101,14 +114,15 @@ static void print_json_row(const struct calls *calls, const struct result *resul
     put_real(object, "memory_share", result->memory_share);
     put_real(object, "arithmetic_share", result->arithmetic_share);
     put_bool(object, "may_be_cached", fits_in_cache(calls));
+    if (is_spread(calls)) put_traffic(object, result->traffic, calls->tokens);
     print_json(object);
 }
 
 static moekit_status time_resident(struct calls *calls, const struct arguments *arguments,
                                    double verified_error, moekit_error *error) {
     const struct mk_engine *engine = &calls->subject.layers[0]->engine;
-    struct ceilings ceilings;
-    MK_TRY(measure_ceilings(engine->isa, engine->threads, &ceilings, error));
+    struct ceilings ceilings = {NAN, NAN, NAN}; /* one rank's would say nothing of a team's */
+    if (!is_spread(calls)) MK_TRY(measure_ceilings(engine->isa, engine->threads, &ceilings, error));
     progress_clear();
     if (!arguments->flags[FLAG_JSON]) {
         print_subject(&calls->subject, arguments, verified_error);
@@ -121,7 +135,7 @@ static moekit_status time_resident(struct calls *calls, const struct arguments *
         MK_TRY(measure(calls, &ceilings, calls->plan.counts[i], &result, error));
         progress_clear();
         if (arguments->flags[FLAG_JSON]) print_json_row(calls, &result, verified_error);
-        else print_row(calls->tokens, &result);
+        else print_row(calls, &result);
     }
     return MOEKIT_OK;
 }
@@ -168,7 +182,9 @@ const struct command bench_command = {
         "next of enough layers to outgrow the caches. The ceilings of memory and arithmetic\n"
         "are measured in the same run.\n\n"
         "With --memory, or a model that does not fit, all its layers take turns in one cache, and\n"
-        "each row gives the mean call, the hit rate and the reads.",
+        "each row gives the mean call, the hit rate and the reads.\n\n"
+        "Under mpirun the experts are spread over the ranks. Each row then gives the bytes sent\n"
+        "for a token, and the time that a call's bytes would take on a 10 or 100 Gbit/s link.",
     .print_more_help = print_choices,
     .optional = BIT(LAYER) | BIT(PRESET) | BIT(FORMAT) | BIT(TOKENS) | BIT(SECONDS) | BIT(SKEW) |
                 BIT(VERIFY) | BIT(JSON) | BIT(REPLAY) | CACHE_FLAGS | RULE_FLAGS | ENGINE_FLAGS,

@@ -31,23 +31,35 @@ static moekit_status parse_rule(const struct arguments *arguments, moekit_reside
 }
 
 moekit_status check_caching_flags(const struct arguments *arguments, moekit_error *error) {
+    const char *const *flags = arguments->flags;
+    if (arguments->team->ranks > 1 && (flags[FLAG_TRACE] || flags[FLAG_PROFILE]))
+        return fail_usage(
+            error, "--%s is about one cache, and each rank has its own: use it with one process",
+            flags[FLAG_TRACE] ? "trace" : "profile");
     MK_TRY(parse_memory(arguments, &(int64_t){0}, error));
     return parse_rule(arguments, &(moekit_resident_rule){0}, error);
 }
 
+moekit_status read_cache_options(const struct arguments *arguments, moekit_cache_options *options,
+                                 moekit_error *error) {
+    *options = moekit_default_cache_options();
+    options->profile = arguments->flags[FLAG_PROFILE];
+    options->trace = arguments->flags[FLAG_TRACE];
+    return parse_memory(arguments, &options->memory, error);
+}
+
 moekit_status caching_open(struct caching *caching, const struct arguments *arguments,
                            moekit_error *error) {
-    *caching = (struct caching){arguments->options, .departure = moekit_default_departure()};
+    *caching = (struct caching){arguments->options, arguments->team,
+                                .departure = moekit_default_departure()};
     MK_TRY(parse_rule(arguments, &caching->rule, error));
     const char *const *flags = arguments->flags;
     if (!flags[FLAG_MEMORY] && !flags[FLAG_PROFILE] && !flags[FLAG_TRACE] &&
         !flags[FLAG_COUNTERS] && !flags[FLAG_REPLAY])
         return MOEKIT_OK;
-    moekit_cache_options options = moekit_default_cache_options();
-    options.profile = flags[FLAG_PROFILE];
-    options.trace = flags[FLAG_TRACE];
-    MK_TRY(parse_memory(arguments, &options.memory, error));
-    return moekit_cache_create(&options, &caching->options.cache, error);
+    moekit_cache_options options;
+    MK_TRY(read_cache_options(arguments, &options, error));
+    return caching->team->cache_create(&options, &caching->options.cache, error);
 }
 
 static moekit_status mark_resident(const struct mk_npy *ids, int64_t experts, bool *resident,
@@ -94,12 +106,11 @@ moekit_status caching_route(struct caching *caching, const moekit_layer *layer,
         return moekit_route(layer, workspace, x, token_ids, tokens, ids, weights, error);
     moekit_resident_rule rule = caching->rule;
     rule.exact_tail = mk_max(0, rule.exact_tail - later);
+    static bool resident[MOEKIT_MAX_EXPERTS];
+    if (!rule.resident) {
+        MK_TRY(caching->team->layer_resident(layer, resident, error));
+        rule.resident = resident;
+    }
     return moekit_route_resident(layer, workspace, &rule, x, token_ids, tokens, ids, weights,
                                  &caching->departure, error);
-}
-
-moekit_cache_counters counters_of(moekit_cache *cache) {
-    moekit_cache_counters counters = moekit_default_cache_counters();
-    moekit_cache_count(cache, &counters);
-    return counters;
 }

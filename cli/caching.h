@@ -10,11 +10,15 @@
 
 struct caching {
     moekit_options options; /* the command's, with the cache if a flag asks for one */
+    const struct team *team;
     moekit_resident_rule rule;
     moekit_departure departure;
 };
 
 moekit_status check_caching_flags(const struct arguments *arguments, moekit_error *error);
+
+moekit_status read_cache_options(const struct arguments *arguments, moekit_cache_options *options,
+                                 moekit_error *error);
 
 /* Close it whether these succeed or not. */
 moekit_status caching_open(struct caching *caching, const struct arguments *arguments,
@@ -35,8 +39,5 @@ moekit_status caching_route(struct caching *caching, const moekit_layer *layer,
                             moekit_workspace *workspace, const float *x, const int32_t *token_ids,
                             int64_t tokens, int64_t later, int32_t *ids, float *weights,
                             moekit_error *error);
-
-/* All zero for NULL. */
-moekit_cache_counters counters_of(moekit_cache *cache);
 
 #endif

@@ -155,9 +155,10 @@ static moekit_status read_flags(const struct command *command, int argc, char **
     return MOEKIT_OK;
 }
 
-moekit_status parse_arguments(const struct command *command, int argc, char **argv,
-                              struct arguments *arguments, bool *help, moekit_error *error) {
-    *arguments = (struct arguments){.options = moekit_default_options()};
+moekit_status parse_arguments(const struct command *command, const struct team *team, int argc,
+                              char **argv, struct arguments *arguments, bool *help,
+                              moekit_error *error) {
+    *arguments = (struct arguments){.options = moekit_default_options(), .team = team};
     MK_TRY(read_flags(command, argc, argv, arguments, help, error));
     if (*help) return MOEKIT_OK;
     if (!arguments->model && !arguments->flags[FLAG_PRESET])

@@ -3,7 +3,7 @@
 #define MK_CLI_COMMAND_H
 
 #include "base/error.h"
-#include <moekit/moekit.h>
+#include "team.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -52,6 +52,7 @@ struct arguments {
     const char *flags[FLAG_COUNT]; /* each one's text; "" for a switch; NULL if not given */
     int64_t layer;
     moekit_options options;
+    const struct team *team;
 };
 
 struct flag_help {
@@ -77,8 +78,9 @@ extern const struct command run_command, inspect_command, bench_command, check_c
 #define fail_usage(error, ...) mk_fail(error, MOEKIT_ERR_ARGUMENT, __VA_ARGS__)
 
 /* `argv[0]` is the command's name. Sets `help` in place of parsing if help is asked for. */
-moekit_status parse_arguments(const struct command *command, int argc, char **argv,
-                              struct arguments *arguments, bool *help, moekit_error *error);
+moekit_status parse_arguments(const struct command *command, const struct team *team, int argc,
+                              char **argv, struct arguments *arguments, bool *help,
+                              moekit_error *error);
 
 void print_command_help(const struct command *command);
 

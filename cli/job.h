@@ -16,8 +16,9 @@ struct job {
 };
 
 /* Close the job whether these succeed or not. */
-moekit_status job_open_layer(struct job *job, const struct arguments *arguments,
-                             const moekit_options *options, moekit_error *error);
+moekit_status job_open_layer(struct job *job, const struct team *team,
+                             const struct arguments *arguments, const moekit_options *options,
+                             moekit_error *error);
 moekit_status job_read_input(struct job *job, const struct arguments *arguments, int64_t width,
                              moekit_error *error);
 void job_close(struct job *job);

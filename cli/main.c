@@ -1,5 +1,7 @@
 #include "base/numbers.h"
 #include "command.h"
+#include "launcher.h"
+#include "mpi/world.h"
 #include "progress.h"
 #include <errno.h>
 #include <stdio.h>
@@ -29,11 +31,11 @@ static void print_version(void) {
     putchar('\n');
 }
 
-static int run(const struct command *command, int argc, char **argv) {
+static int run(const struct command *command, const struct team *team, int argc, char **argv) {
     moekit_error error;
     struct arguments arguments;
     bool help = false;
-    if (parse_arguments(command, argc, argv, &arguments, &help, &error) != MOEKIT_OK) {
+    if (parse_arguments(command, team, argc, argv, &arguments, &help, &error) != MOEKIT_OK) {
         fprintf(stderr, "moekit: %s\nTry 'moekit %s --help'.\n", error.message, command->name);
         return EXIT_USAGE;
     }
@@ -45,13 +47,13 @@ static int run(const struct command *command, int argc, char **argv) {
     return EXIT_FAILURE;
 }
 
-static int dispatch(int argc, char **argv) {
+static int dispatch(const struct team *team, int argc, char **argv) {
     if (argc < 2) {
         print_help(stderr);
         return EXIT_USAGE;
     }
     for (int i = 0; i < MK_COUNT(commands); i++)
-        if (!strcmp(argv[1], commands[i]->name)) return run(commands[i], argc - 1, argv + 1);
+        if (!strcmp(argv[1], commands[i]->name)) return run(commands[i], team, argc - 1, argv + 1);
     if (!strcmp(argv[1], "--version")) {
         print_version();
     } else if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
@@ -65,9 +67,17 @@ static int dispatch(int argc, char **argv) {
     return EXIT_SUCCESS;
 }
 
-int main(int argc, char **argv) {
-    int status = dispatch(argc, argv);
+static int run_program(const struct team *team, int argc, char **argv) {
+    int status = dispatch(team, argc, argv);
     if (fflush(stdout) == 0 && !ferror(stdout)) return status;
     fprintf(stderr, "moekit: cannot write to standard output: %s\n", strerror(errno));
     return EXIT_FAILURE;
+}
+
+int main(int argc, char **argv) {
+#ifdef MK_WITH_MPI
+    return run_on_all_ranks(run_program, argc, argv);
+#else
+    return launched_ranks() > 1 ? hand_over_to_mpi(argv) : run_program(&alone, argc, argv);
+#endif
 }

@@ -36,16 +36,18 @@ static moekit_status run_chunk(struct run *run, int64_t first, int64_t tokens,
     MK_TRY(caching_route(&run->caching, job->layer, job->workspace, x,
                          token_ids ? token_ids + first : NULL, tokens, job->tokens - first - tokens,
                          ids, weights, error));
-    MK_TRY(moekit_experts(job->layer, job->workspace, MOEKIT_ALL_EXPERTS, x, tokens, ids, weights,
-                          slots, x, error));
+    MK_TRY(run->caching.team->experts(job->layer, job->workspace, MOEKIT_ALL_EXPERTS, x, tokens,
+                                      ids, weights, slots, x, error));
     if (!run->residual) return MOEKIT_OK;
     return moekit_residual_write(run->residual, x, run->gates.data, tokens, rows, error);
 }
 
 static moekit_status open_residual(struct run *run, const struct arguments *arguments,
                                    int64_t *width, moekit_error *error) {
-    MK_TRY(moekit_model_residual(run->job.model, arguments->layer, &arguments->options,
-                                 &run->residual, error));
+    moekit_options options = arguments->options;
+    options.threads = run->job.layer->engine.threads; /* a rank's share of the CPUs */
+    MK_TRY(
+        moekit_model_residual(run->job.model, arguments->layer, &options, &run->residual, error));
     moekit_residual_info info = moekit_default_residual_info();
     moekit_residual_describe(run->residual, &info);
     *width = info.streams * info.hidden;
@@ -78,8 +80,12 @@ static moekit_status run_chunks(struct run *run, moekit_error *error) {
 }
 
 static void tell_counters(const struct run *run) {
-    moekit_cache_counters counters = counters_of(run->caching.options.cache);
-    print_counters(stderr, &counters);
+    const struct team *team = run->caching.team;
+    struct totals totals = team->count(run->job.layer);
+    print_counters(stderr, &totals.cache);
+    if (team->ranks > 1)
+        fprintf(stderr, "ranks: %d, which sent %" PRId64 " bytes for %" PRId64 " tokens\n",
+                team->ranks, totals.bytes_sent, totals.tokens);
     if (caching_has_rule(&run->caching)) print_departure(stderr, &run->caching.departure);
 }
 
@@ -88,7 +94,7 @@ static moekit_status run_job(struct run *run, const struct arguments *arguments,
     struct job *job = &run->job;
     struct output *outputs = run->outputs;
     MK_TRY(caching_open(&run->caching, arguments, error));
-    MK_TRY(job_open_layer(job, arguments, &run->caching.options, error));
+    MK_TRY(job_open_layer(job, arguments->team, arguments, &run->caching.options, error));
     MK_TRY(caching_read_resident(&run->caching, arguments, job->info.experts, error));
     int64_t width = job->info.hidden;
     if (arguments->flags[FLAG_RESIDUAL]) MK_TRY(open_residual(run, arguments, &width, error));
@@ -131,7 +137,7 @@ const struct command run_command = {
     .details =
         "Pushes activations through one MoE layer: router, experts, shared expert and their\n"
         "weighted sum. Only the experts that the input needs are read. A run that fails\n"
-        "writes nothing.",
+        "writes nothing. Under mpirun the experts are spread over the ranks.",
     .required = BIT(LAYER) | BIT(INPUT) | BIT(OUTPUT),
     .optional = BIT(EXPERTS_OUT) | BIT(WEIGHTS_OUT) | BIT(TOKEN_IDS) | BIT(RESIDUAL) |
                 BIT(COUNTERS) | CACHE_FLAGS | RULE_FLAGS | ENGINE_FLAGS,

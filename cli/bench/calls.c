@@ -76,16 +76,16 @@ moekit_status calls_route(struct calls *calls, moekit_error *error) {
                          calls->token_ids, calls->tokens, 0, calls->ids, calls->weights, error);
 }
 
-static moekit_status run_experts(const struct calls *calls, const moekit_layer *layer, float *y,
-                                 moekit_error *error) {
-    return moekit_experts(layer, calls->workspace, MOEKIT_ALL_EXPERTS, calls->x, calls->tokens,
-                          calls->ids, calls->weights, calls->subject.info.slots, y, error);
+static moekit_status run_experts(const struct calls *calls, const struct team *team,
+                                 const moekit_layer *layer, float *y, moekit_error *error) {
+    return team->experts(layer, calls->workspace, MOEKIT_ALL_EXPERTS, calls->x, calls->tokens,
+                         calls->ids, calls->weights, calls->subject.info.slots, y, error);
 }
 
 moekit_status calls_forward(void *context, moekit_error *error) {
     struct calls *calls = context;
     MK_TRY(calls_route(calls, error));
-    return run_experts(calls, calls_layer(calls), calls->y, error);
+    return run_experts(calls, calls->subject.team, calls_layer(calls), calls->y, error);
 }
 
 moekit_status calls_verify(struct calls *calls, double *worst, moekit_error *error) {
@@ -103,7 +103,7 @@ moekit_status calls_verify(struct calls *calls, double *worst, moekit_error *err
     moekit_layer *reference = NULL;
     MK_TRY(subject_first_layer(&calls->subject, &options, &reference, error));
     moekit_status status = caching_has_rule(&calls->caching)
-                               ? run_experts(calls, reference, calls->x, error)
+                               ? run_experts(calls, &alone, reference, calls->x, error)
                                : moekit_forward(reference, calls->workspace, calls->x,
                                                 calls->token_ids, calls->tokens, calls->x, error);
     moekit_layer_free(reference);

@@ -40,6 +40,10 @@ static inline const moekit_layer *calls_layer(const struct calls *calls) {
     return calls->subject.layers[calls->turn % calls->subject.count];
 }
 
+static inline struct totals calls_totals(const struct calls *calls) {
+    return calls->subject.team->count(calls->subject.layers[0]);
+}
+
 void calls_fill_input(struct calls *calls);
 moekit_status calls_route(struct calls *calls, moekit_error *error);
 

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "bench/timing.h"
+#include "bench/traffic.h"
 #include "cache/trace.h"
 #include "json.h"
 #include "layer/layer.h"
@@ -12,14 +13,10 @@
 enum { LONGEST_WARMING = 10 };
 
 struct tally {
-    moekit_cache_counters before;
+    struct totals before;
     int64_t calls, tokens;
     double seconds;
 };
-
-static moekit_cache_counters count(const struct calls *calls) {
-    return counters_of(moekit_layer_cache(calls->subject.layers[0]));
-}
 
 static moekit_status time_one_call(struct calls *calls, struct tally *tally, moekit_error *error) {
     calls_advance(calls);
@@ -38,12 +35,12 @@ static moekit_status measure(struct calls *calls, int64_t tokens, struct tally *
     moekit_cache_counters now;
     do {
         MK_TRY(time_one_call(calls, &warming, error));
-        now = count(calls);
+        now = calls_totals(calls).cache;
         progress_show("filling the cache, MB", now.resident_bytes / 1000000,
                       mk_min(now.budget, now.expert_bytes) / 1000000);
     } while (!now.evictions && now.resident_bytes < now.expert_bytes &&
              warming.seconds < LONGEST_WARMING * calls->plan.seconds);
-    *tally = (struct tally){.before = now};
+    *tally = (struct tally){.before = calls_totals(calls)};
     calls->caching.departure = moekit_default_departure();
     do {
         MK_TRY(time_one_call(calls, tally, error));
@@ -56,7 +53,7 @@ static moekit_status find_layer(const struct subject *subject, const struct mk_l
                                 const moekit_layer **layer, moekit_error *error) {
     for (int64_t i = 0; i < subject->count; i++) {
         *layer = subject->layers[i];
-        if ((*layer)->tenant->index == shape->index)
+        if ((*layer)->index == shape->index)
             return mk_check_equal("a layer's expert count in the trace", shape->experts,
                                   "the model's", (*layer)->info.experts, error);
     }
@@ -72,7 +69,7 @@ static moekit_status replay(struct calls *calls, const struct mk_recording *reco
     if (!recording->call_count) return mk_fail(error, MOEKIT_ERR_FORMAT, "the trace has no calls");
     for (int64_t i = 0; i < recording->layer_count; i++)
         MK_TRY(find_layer(&calls->subject, &recording->layers[i], &layer, error));
-    *tally = (struct tally){.before = count(calls)};
+    *tally = (struct tally){.before = calls_totals(calls)};
     for (const struct mk_trace_call *call = recording->calls; tally->calls < recording->call_count;
          call++, tally->calls++) {
         progress_show("calls", tally->calls, recording->call_count);
@@ -83,7 +80,7 @@ static moekit_status replay(struct calls *calls, const struct mk_recording *reco
         calls_fill_input(calls);
         for (int64_t i = 0; i < call->tokens * call->slots; i++) calls->weights[i] = 1;
         double start = mk_seconds_now();
-        MK_TRY(moekit_experts(
+        MK_TRY(calls->subject.team->experts(
             layer, calls->workspace, call->shared ? MOEKIT_ALL_EXPERTS : MOEKIT_ROUTED_EXPERTS,
             calls->x, call->tokens, call->ids, calls->weights, call->slots, calls->y, error));
         tally->seconds += mk_seconds_now() - start;
@@ -94,19 +91,24 @@ static moekit_status replay(struct calls *calls, const struct mk_recording *reco
 
 static void print_row(const struct calls *calls, const struct tally *tally, bool json,
                       double verified_error) {
-    moekit_cache_counters now = count(calls);
-    int64_t tokens = (tally->tokens + tally->calls / 2) / tally->calls;
-    int64_t hits = now.hits - tally->before.hits;
-    int64_t misses = now.misses - tally->before.misses;
-    int64_t bytes = now.bytes_read - tally->before.bytes_read;
+    struct totals totals = calls_totals(calls);
+    struct traffic traffic = traffic_between(&tally->before, &totals);
+    moekit_cache_counters now = totals.cache;
+    bool spread = calls->subject.team->ranks > 1;
+    int64_t tokens = (tally->tokens + tally->calls / 2) / mk_max(1, tally->calls);
+    int64_t hits = now.hits - tally->before.cache.hits;
+    int64_t misses = now.misses - tally->before.cache.misses;
+    int64_t bytes = now.bytes_read - tally->before.cache.bytes_read;
     double milliseconds = tally->seconds * 1e3 / (double)tally->calls;
     double hit_rate = (double)hits / (double)mk_max(1, hits + misses);
     double read_rate = (double)bytes / tally->seconds / 1e9;
-    double waiting = (now.seconds_waited - tally->before.seconds_waited) / tally->seconds;
+    double waiting = (now.seconds_waited - tally->before.cache.seconds_waited) / tally->seconds;
     progress_clear();
     if (!json) {
-        printf("%7" PRId64 " %12.3f %9.1f%% %11.2f %8.0f%% %10s\n", tokens, milliseconds,
+        printf("%7" PRId64 " %12.3f %9.1f%% %11.2f %8.0f%% %10s", tokens, milliseconds,
                100 * hit_rate, read_rate, 100 * waiting, bytes_text(now.resident_bytes).text);
+        if (spread) print_traffic(traffic, tokens);
+        putchar('\n');
         if (caching_has_rule(&calls->caching)) print_departure(stdout, &calls->caching.departure);
         return;
     }
@@ -121,6 +123,7 @@ static void print_row(const struct calls *calls, const struct tally *tally, bool
     put_integer(object, "budget", now.budget);
     put_integer(object, "resident_bytes", now.resident_bytes);
     put_integer(object, "expert_bytes", now.expert_bytes);
+    if (spread) put_traffic(object, traffic, tokens);
     const moekit_departure *departure = &calls->caching.departure;
     if (departure->tokens)
         put_real(object, "lost_weight", departure->lost_weight / (double)departure->tokens);
@@ -131,11 +134,12 @@ moekit_status time_streaming(struct calls *calls, const struct arguments *argume
                              double verified_error, moekit_error *error) {
     bool json = arguments->flags[FLAG_JSON];
     if (!json) {
-        moekit_cache_counters counters = count(calls);
+        moekit_cache_counters counters = calls_totals(calls).cache;
         print_subject(&calls->subject, arguments, verified_error);
         printf("  cache    %s for %s of experts\n\n", bytes_text(counters.budget).text,
                bytes_text(counters.expert_bytes).text);
-        printf(" tokens   ms a layer   hit rate   GB/s read   waiting   resident\n");
+        printf(" tokens   ms a layer   hit rate   GB/s read   waiting   resident%s\n",
+               calls->subject.team->ranks > 1 ? traffic_heading : "");
     }
     struct tally tally;
     const char *trace = arguments->flags[FLAG_REPLAY];

@@ -150,7 +150,7 @@ moekit_status comparison_make(struct comparison *c, const struct arguments *argu
     if (!arguments->flags[FLAG_PRECISION]) c->options.precision = MOEKIT_PRECISION_F32;
     MK_TRY(parse_real(arguments, FLAG_TOLERANCE, 0, 1, &c->tolerance, error));
     struct job *job = &c->job;
-    MK_TRY(job_open_layer(job, arguments, &c->options, error));
+    MK_TRY(job_open_layer(job, &alone, arguments, &c->options, error));
     MK_TRY(job_read_input(job, arguments, job->info.hidden, error));
     if (job->tokens == 0)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s has no tokens to compare",
