@@ -9,7 +9,8 @@ from support import ROOT, output_of
 
 from moekit import _library, _structs
 
-HEADERS = "".join(header.read_text() for header in sorted(ROOT.glob("include/moekit/*.h")))
+HEADER_PATHS = [path for path in sorted(ROOT.glob("include/moekit/*.h")) if path.name != "mpi.h"]
+HEADERS = "".join(header.read_text() for header in HEADER_PATHS)
 CODE = re.sub(r"/\*.*?\*/", "", HEADERS, flags=re.DOTALL)
 ENUMS = {
     _structs.Status: ("moekit_status", "ERR_"),
@@ -52,7 +53,7 @@ HANDLES = {c_name(kind): kind for kind in _library.Handle.__subclasses__()}
 def compiler_agrees(facts, folder):
     lines = [f'_Static_assert({fact}, "{fact}");' for fact in facts]
     (folder / "facts.c").write_text("\n".join(lines))
-    includes = [f"-include{header}" for header in ROOT.glob("include/moekit/*.h")]
+    includes = [f"-include{header}" for header in HEADER_PATHS]
     output_of("cc", "-fsyntax-only", f"-I{ROOT}/include", *includes, folder / "facts.c")
 
 
