@@ -16,3 +16,8 @@ if(MOEKIT_GGML)
   target_link_libraries(versus_ggml PRIVATE ggml_peer)
   target_link_libraries(streaming PRIVATE ggml_peer)
 endif()
+
+if(TARGET moekit_mpi)
+  add_executable(bytes_sent mpi/bytes_sent.c)
+  target_link_libraries(bytes_sent PRIVATE moekit_mpi_objects moekit_cli)
+endif()

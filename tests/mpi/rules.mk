@@ -1,7 +1,7 @@
 # The MPI part's tests. $MPIEXEC names the launcher, if the build's MPI is not the default one.
 CONFORMANCE ?= ../shared/conformance
 
-.PHONY: mpi-build test-mpi conformance-mpi
+.PHONY: mpi-build test-mpi conformance-mpi bench-mpi
 
 mpi-build:
 	@scripts/need build test mpi
@@ -14,3 +14,8 @@ test-mpi: mpi-build $(VENV)/has-test
 
 conformance-mpi: mpi-build
 	tests/mpi/conformance $(CONFORMANCE) $(BUILD)/moekit
+
+bench-mpi: mpi-build
+	@$(call cmake,$(BUILD),,bytes_sent)
+	for ranks in 2 4 8; do tests/mpi/mpirun -n $$ranks $(BUILD)/bench/bytes_sent \
+	    qwen3-30b-a3b qwen3-next deepseek-v4-flash glm-5.2 || exit; done
