@@ -4,7 +4,7 @@ SITE := $(BUILD)/site
 PIP := $(VENV)/bin/pip --quiet --disable-pip-version-check
 WITH_PACKAGE := PYTHONPATH=$(abspath $(SITE)) $(VENV)/bin/python
 
-.PHONY: wheel python-package test-python bench-generate bench-perplexity
+.PHONY: wheel python-package test-python bench-generate bench-perplexity bench-resident-rules
 
 wheel: $(VENV)/has-wheel
 	@scripts/need build
@@ -26,6 +26,9 @@ bench-generate: python-package
 
 bench-perplexity: python-package
 	$(WITH_PACKAGE) bench/perplexity.py
+
+bench-resident-rules: python-package
+	$(WITH_PACKAGE) bench/resident_rules.py
 
 # mypy reads the types of torch.
 lint: $(VENV)/has-real-model

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from . import _library, ops
+from ._cache import Cache, Counters
 from ._errors import UnsupportedError
 from ._info import LayerInfo
 from ._layer import Layer
@@ -17,11 +18,15 @@ from ._matrix import Matrix
 from ._model import Model
 from ._model import open as open
 from ._options import Options
+from ._resident import Departure
 from ._residual import Residual, ResidualInfo
 from ._routing import Routing
 
 # Without `open`, so that a star import leaves the built-in alone.
 __all__ = [
+    "Cache",
+    "Counters",
+    "Departure",
     "Layer",
     "LayerInfo",
     "Linear",

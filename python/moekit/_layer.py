@@ -5,12 +5,15 @@ from ctypes import pointer
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import _info, _routing, _structs
+from ._cache import Cache, Counters, counters_of
 from ._call import Array, Call
 from ._library import LayerHandle, checked, library
 from ._matrix import as_matrix, as_row, struct_array
-from ._options import Options, to_struct
+from ._options import Options, cache_key, new_cache, to_struct
+from ._resident import Departure, Rule
 from ._resource import Resource
 from ._routing import Routing
 from ._structs import Activation, Part, Projection, value_of
@@ -24,7 +27,8 @@ class Layer(Resource[LayerHandle]):
 
     `gate`, `up` and `down` have one matrix an expert: an array [experts, outputs, inputs], or a
     sequence of arrays or of `Matrix`. The weights are packed now, and not referred to afterwards,
-    except in reference precision. Without a `router`, only the stages after routing work.
+    except with a cache or in reference precision. Without a `router`, only the stages after
+    routing work.
     """
 
     def __init__(
@@ -70,25 +74,33 @@ class Layer(Resource[LayerHandle]):
             shared_limit=shared_limit,
             **{name: struct_array(stack) for name, stack in matrices.items()},
         )
-        handle = LayerHandle()
-        checked(library.moekit_layer_create, spec, to_struct(options), handle)
-        checked(library.moekit_layer_load, handle)
+        handle, key = LayerHandle(), cache_key(options)
+        to_struct(options)
+        cache = options.get("cache") if key is None else new_cache(key)
+        checked(library.moekit_layer_create, spec, to_struct(options, cache), handle)
+        if cache is None:
+            checked(library.moekit_layer_load, handle)
+        else:
+            vars(handle)["sources"] = matrices
         self._hold(handle, options, matrices)
-        self._describe(origin=None)
+        self._describe(None, cache)
 
     @classmethod
     def _of_model(cls, model: "Model", index: int, options: Options) -> Self:
         handle, layer = LayerHandle(), object.__new__(cls)
-        checked(library.moekit_model_layer, model._handle, index, to_struct(options), handle)
+        to_struct(options)
+        cache = model._cache_for(options)
+        checked(library.moekit_model_layer, model._handle, index, to_struct(options, cache), handle)
         layer._hold(handle, options)
-        layer._describe(origin=(model, index))
+        layer._describe((model, index), cache)
         return layer
 
-    def _describe(self, origin: tuple["Model", int] | None) -> None:
+    def _describe(self, origin: tuple["Model", int] | None, cache: Cache | None) -> None:
         struct = _structs.LayerInfo()
         library.moekit_layer_describe(self._handle, struct)
         self._info = _info.from_struct(struct)
-        self._origin = origin
+        self._origin, self._cache = origin, cache
+        self._rule = Rule(self._options, struct.experts)
 
     @property
     def info(self) -> _info.LayerInfo:
@@ -101,18 +113,60 @@ class Layer(Resource[LayerHandle]):
         return _routing.from_struct(library.moekit_layer_routing(handle).contents)
 
     def load(self) -> None:
-        """Reads every expert now instead of on first use."""
+        """Reads every expert now instead of on first use; with a cache, as many as fit."""
         checked(library.moekit_layer_load, self._handle)
 
     def _load_routed(self) -> None:
-        """For a host that holds the shared expert. A layer that streams is left to do so."""
-        if not library.moekit_layer_cache(self._handle):
+        """For a host that holds the shared expert. A layer in a cache is left to stream."""
+        if self.counters is None:
             ids = np.arange(self._info.experts)[:, None]
             x = np.zeros((len(ids), self._info.hidden), np.float32)
             self.experts(x, ids, np.zeros(ids.shape), part="routed")
 
+    @property
+    def counters(self) -> Counters | None:
+        """Those of the cache that holds its experts, for all the layers in it."""
+        handle = self._handle
+        cache = library.moekit_layer_cache(handle)
+        return counters_of(cache) if cache else None
+
+    @property
+    def departure(self) -> Departure:
+        """What `resident_bonus` and `skip_below` have changed so far."""
+        return self._rule.departure
+
+    def resident(self) -> NDArray[np.int64]:
+        """The ids of the experts that are in memory."""
+        flags = np.empty(self._info.experts, np.bool_)
+        checked(library.moekit_layer_resident, self._handle, flags)
+        return np.flatnonzero(flags)
+
+    def prefetch(self, ids: Any) -> None:
+        """Starts reading these experts, as far as the cache has room, and returns at once."""
+        self._with_ids(library.moekit_layer_prefetch, ids)
+
+    def prefetch_for(self, x: Array, token_ids: Any = None) -> None:
+        """The same for the experts that the router picks for x, such as the last layer's input."""
+        call = Call(x)
+        inputs = call.rows("x", self._info.hidden), call.token_ids(token_ids), call.tokens
+        self._run(library.moekit_layer_prefetch_for, call, *inputs)
+
+    def pin(self, ids: Any) -> None:
+        """Loads these experts and keeps them until `unpin`."""
+        self._with_ids(library.moekit_layer_pin, ids)
+
+    def unpin(self, ids: Any) -> None:
+        self._with_ids(library.moekit_layer_unpin, ids)
+
+    def _with_ids(self, function: Any, ids: Any) -> None:
+        call: Call[Any] = Call(None)
+        listed = call.integers("ids", ids, np.int32)
+        checked(function, self._handle, listed, listed.size)
+
     def __call__(self, x: Array, token_ids: Any = None, *, out: Array | None = None) -> Array:
         """The whole layer, for x [..., hidden]. `token_ids` [...] are for layers that need them."""
+        if self._rule.is_on:
+            return self.experts(x, *self.route(x, token_ids), out=out)
         call = Call(x)
         rows = call.rows("x", self._info.hidden)
         inputs = rows, call.token_ids(token_ids), call.tokens
@@ -133,7 +187,12 @@ class Layer(Resource[LayerHandle]):
         call = Call(x)
         inputs = call.rows("x", self._info.hidden), call.token_ids(token_ids), call.tokens
         ids, weights = call.empty(self._info.slots, dtype=np.int32), call.empty(self._info.slots)
-        self._run(library.moekit_route, call, *inputs, ids, weights)
+        if self._rule.is_on:
+            change, rule = _structs.Departure(), self._rule.struct
+            self._run(library.moekit_route_resident, call, rule, *inputs, ids, weights, change)
+            self._rule.count(change)
+        else:
+            self._run(library.moekit_route, call, *inputs, ids, weights)
         return call.result(ids), call.result(weights)
 
     def experts(

@@ -1,6 +1,7 @@
 """libmoekit's functions. ctypes releases the GIL around each call."""
 
 import operator
+import os
 from collections.abc import Callable, Iterator
 from ctypes import CDLL, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
 from itertools import count, takewhile
@@ -40,6 +41,17 @@ class LinearHandle(Handle):
     free = library.moekit_linear_free
 
 
+class CacheHandle(Handle):
+    free = library.moekit_cache_free
+
+
+class BorrowedCache(CacheHandle):
+    """A layer's, valid while that lives."""
+
+    def __del__(self) -> None:
+        pass
+
+
 class WorkspaceHandle(Handle):
     free = library.moekit_workspace_free
 
@@ -60,6 +72,13 @@ def int64(value: int) -> int:
     return number
 
 
+def encoded_path(path: str | os.PathLike[str]) -> bytes:
+    name = os.fsencode(path)
+    if b"\0" in name:
+        raise ValueError("the path has a null byte")
+    return name
+
+
 _model, _layer, _residual, _linear = ModelHandle, LayerHandle, ResidualHandle, LinearHandle
 _workspace, _int = WorkspaceHandle, c_int64
 _options, _routing = POINTER(_structs.Options), POINTER(_structs.Routing)
@@ -75,6 +94,18 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "model_residual": (_model, _int, _options, POINTER(_residual)),
     "layer_create": (POINTER(_structs.LayerSpec), _options, POINTER(_layer)),
     "layer_load": (_layer,),
+    "parse_memory": (c_char_p, Data),
+    "cache_create": (POINTER(_structs.CacheOptions), POINTER(CacheHandle)),
+    "cache_save": (CacheHandle,),
+    "layer_resident": (_layer, Data),
+    "layer_prefetch": (_layer, Data, _int),
+    "layer_prefetch_for": (_layer, _workspace, Data, Data, _int),
+    "layer_pin": (_layer, Data, _int),
+    "layer_unpin": (_layer, Data, _int),
+    "route_resident": (
+        *(_layer, _workspace, POINTER(_structs.ResidentRule)),
+        *(Data, Data, _int, Data, Data, POINTER(_structs.Departure)),
+    ),
     "forward": (_layer, _workspace, Data, Data, _int, Data),
     "route": (_layer, _workspace, Data, Data, _int, Data, Data),
     "logits": (_layer, _workspace, Data, _int, Data),
@@ -116,7 +147,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "model_layer_count": (_int, _model),
     "model_is_moe_layer": (c_bool, _model, _int),
     "layer_describe": (None, _layer, _info),
-    "layer_cache": (c_void_p, _layer),
+    "layer_cache": (BorrowedCache, _layer),
+    "cache_count": (None, CacheHandle, POINTER(_structs.CacheCounters)),
+    "cache_free": (None, CacheHandle),
     "layer_routing": (_routing, _layer),
     "residual_describe": (None, _residual, POINTER(_structs.ResidualInfo)),
     "model_close": (None, _model),

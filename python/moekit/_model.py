@@ -1,15 +1,19 @@
 """Checkpoints."""
 
 import os
+import threading
 from pathlib import Path
 from typing import Any, Unpack
 
 from . import _hub, _info, _structs
+from ._cache import Cache
 from ._layer import Layer
-from ._library import ModelHandle, checked, int64, library
-from ._options import Options, to_struct
+from ._library import ModelHandle, checked, encoded_path, int64, library
+from ._options import CacheKey, Options, cache_key, new_cache, to_struct
 from ._residual import Residual
 from ._resource import Resource
+
+_making_caches = threading.Lock()
 
 
 class Model(Resource[ModelHandle]):
@@ -17,11 +21,11 @@ class Model(Resource[ModelHandle]):
 
     def __init__(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> None:
         to_struct(options)
-        name, handle = os.fsencode(path), ModelHandle()
-        if b"\0" in name:
-            raise ValueError("the path has a null byte")
+        name, handle = encoded_path(path), ModelHandle()
         checked(library.moekit_model_open, name, handle)
         self._hold(handle, options)
+        self._caches: dict[CacheKey, Cache] = {}
+        self._reserve = 0
         self.path = Path(os.fsdecode(name)).absolute()
         self.container: str = library.moekit_model_container(handle).decode()
         self.family: str = library.moekit_model_family(handle).decode()
@@ -31,6 +35,28 @@ class Model(Resource[ModelHandle]):
             for index in range(self.layer_count)
             if library.moekit_model_is_moe_layer(handle, index)
         )
+
+    @property
+    def cache(self) -> Cache | None:
+        """The one that the model's options ask for, if they do."""
+        return self._cache_for(self._options)
+
+    def _cache_for(self, options: Options) -> Cache | None:
+        """Layers that ask for the same cache share it."""
+        key = cache_key(options)
+        with _making_caches:
+            if key is not None and key not in self._caches:
+                self._caches[key] = new_cache(key, self._reserve)
+        return options.get("cache") if key is None else self._caches[key]
+
+    def _leave_room(self, reserve: int) -> None:
+        """For a host that will take that many bytes: streams if the experts do not fit beside."""
+        self._reserve = reserve
+        if self._options.get("cache") is None and cache_key(self._options) is None:
+            with Layer._of_model(self, self.moe_layers[0], self._options) as layer:
+                needed = layer.info.packed_bytes * len(self.moe_layers)
+            if needed > Cache(reserve=reserve, readers=1).counters.budget:
+                self._options = self._options | {"memory": "auto"}
 
     def describe(self, index: int) -> _info.LayerInfo:
         """From the headers alone, as the checkpoint stores the layer."""

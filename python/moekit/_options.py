@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, cast
 
 from . import _structs
+from ._cache import Cache, Path, to_bytes
 from ._errors import UnsupportedError
 from ._library import instruction_sets
 from ._structs import MAX_THREADS, Precision, Quantize, value_of
@@ -17,15 +18,62 @@ class Options(TypedDict, total=False):
     isa: str | None
     device: Literal["cpu"]
 
+    # The experts' cache: one of the caller's, or one that a model makes for all its layers.
+    cache: Cache | None
+    memory: int | str | None
+    profile: Path | None
+    trace: Path | None
 
+    # Lossy routing that favours the experts in memory, or the ids in `resident`.
+    resident_bonus: float
+    skip_below: float
+    protect: int
+    exact_tail: int
+    resident: Any
+
+
+CacheKey = tuple[int | str | None, Path | None, Path | None]
 NAMES = tuple(Options.__annotations__)
 
 
-def to_struct(options: Options) -> _structs.Options:
+def cache_key(options: Options) -> CacheKey | None:
+    """What the options ask of a new cache, if anything."""
+    key = options.get("memory"), options.get("profile"), options.get("trace")
+    if key == (None, None, None):
+        return None
+    if options.get("cache") is not None:
+        raise TypeError("memory, profile and trace are the cache's own: give them to Cache()")
+    to_bytes(key[0])
+    return key
+
+
+def new_cache(key: CacheKey, reserve: int = 0) -> Cache:
+    return Cache(key[0], profile=key[1], trace=key[2], reserve=reserve)
+
+
+def to_rule(options: Options) -> _structs.ResidentRule:
+    rule = _structs.ResidentRule(
+        bonus=options.get("resident_bonus", 0),
+        skip_below=options.get("skip_below", 0),
+        protect=options.get("protect", 3),
+        exact_tail=options.get("exact_tail", 0),
+    )
+    if not (rule.bonus >= 0 and 0 <= rule.skip_below <= 1):
+        raise ValueError("resident_bonus must be 0 or more, and skip_below from 0 to 1")
+    if min(rule.protect, rule.exact_tail) < 0:
+        raise ValueError("protect and exact_tail must be 0 or more")
+    return rule
+
+
+def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
     """Refuses a wrong name or value."""
     for name in options:
         if name not in NAMES:
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(NAMES)}")
+    if not isinstance(options.get("cache"), Cache | None):
+        raise TypeError("cache must be a moekit.Cache")
+    cache_key(options)
+    to_rule(options)
     threads, isa = options.get("threads"), options.get("isa")
     if threads is not None and not 1 <= operator.index(threads) <= MAX_THREADS:
         raise ValueError(f"threads must be None or from 1 to {MAX_THREADS}, not {threads}")
@@ -39,6 +87,7 @@ def to_struct(options: Options) -> _structs.Options:
         quantize=value_of(Quantize, options.get("quantize"), "quantize"),
         threads=threads or 0,
         isa=isa and isa.encode(),
+        cache=cache and cache._handle,
     )
 
 

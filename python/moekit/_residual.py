@@ -143,6 +143,9 @@ class Residual(Resource[ResidualHandle]):
         """Reads the streams, runs the layer and writes its output back."""
         if not isinstance(layer, Layer):
             raise TypeError(f"layer must be a moekit.Layer, not {type(layer).__name__}")
+        if layer._rule.is_on:
+            x, gates = self.read(streams)
+            return self.write(streams, layer(x, token_ids), gates, out=out)
         call = Call(streams)
         before, ids = self._streams(call), call.token_ids(token_ids)
         after = self._to_update(call, before, out)

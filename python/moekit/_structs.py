@@ -6,6 +6,7 @@ from ctypes import (
     c_bool,
     c_char,
     c_char_p,
+    c_double,
     c_float,
     c_int,
     c_int16,
@@ -54,6 +55,9 @@ class Sized(Structure):
             if isinstance(value, int) and not -(2**63) <= value < 2**63:
                 raise OverflowError(f"{name} is {value}, which does not fit 64 bits")
 
+    def values(self) -> dict[str, Any]:
+        return {field[0]: getattr(self, field[0]) for field in self._fields_[1:]}
+
 
 class Error(Structure):
     _fields_ = (("status", c_int), ("message", c_char * 1020))
@@ -66,6 +70,40 @@ class Options(Sized):
         ("threads", c_int64),
         ("isa", c_char_p),
         ("cache", c_void_p),
+    )
+
+
+class CacheOptions(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "memory reserve readers"),
+        *_all(c_char_p, "profile trace"),
+    )
+
+
+class CacheCounters(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "budget expert_bytes resident_bytes pinned_bytes"),
+        *_all(c_int64, "hits misses prefetches evictions bytes_read"),
+        ("seconds_waited", c_double),
+    )
+
+
+class ResidentRule(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_float, "bonus skip_below"),
+        *_all(c_int64, "protect exact_tail"),
+        ("resident", c_void_p),
+    )
+
+
+class Departure(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "tokens changed_tokens picks replaced skipped"),
+        ("lost_weight", c_double),
     )
 
 

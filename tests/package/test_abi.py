@@ -102,4 +102,5 @@ def test_prototypes():
             rf"MOEKIT_API ([\w *]+)moekit_{name}\(([^)]*)", CODE
         ).groups()
         declared = [result, *(each for each in parameters.split(",") if each != "void")]
-        assert signature == tuple(map(ctype_of, declared)), name
+        owning = [_library.CacheHandle if t is _library.BorrowedCache else t for t in signature]
+        assert owning == list(map(ctype_of, declared)), name

@@ -57,6 +57,7 @@ def from_pretrained(
     *,
     dtype: torch.dtype | str = torch.float32,
     dense: Dense = "moekit",
+    prefetch: bool = False,
     auto_class: Any = AutoModelForCausalLM,
     **keywords: Any,
 ) -> Any:
@@ -64,7 +65,8 @@ def from_pretrained(
 
     moekit reads the routed experts from the files, and torch never holds them. With
     `dense="moekit"` the other linear layers run in moekit too, in the format that they are stored
-    in, and `dtype` is only that of the activations and the small parameters.
+    in, and `dtype` is only that of the activations and the small parameters. With `prefetch`, a
+    model that streams starts reading each layer's likely experts as the layer before ends.
 
     Keywords are `moekit.Options`, or else go to `auto_class.from_pretrained`. The model's `moekit`
     attribute is its `moekit.Model`.
@@ -87,7 +89,7 @@ def from_pretrained(
     ]
     stored_as = own[0] or own[1]
     check_method(stored_as)
-    request = Request(options, dense == "moekit", stored_as)
+    request = Request(options, dense == "moekit", prefetch, stored_as)
     return auto_class.from_pretrained(
         path,
         config=config,

@@ -8,6 +8,7 @@ from torch import nn
 from .. import _linear
 from .._layer import Layer
 from .._options import Options
+from .._resident import Departure
 from ._stored import StoredMatrix
 
 
@@ -18,15 +19,28 @@ class Experts(nn.Module):
         super().__init__()
         self.layer = layer
         self.num_experts = layer.info.experts
+        self.prefetched: Layer | None = None  # the next layer, if its reads are to start early
 
     @torch.compiler.disable
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        return self.layer.experts(hidden_states, top_k_index, top_k_weights, part="routed")
+        # Only moekit's router knows what is resident. It is not given token ids here.
+        if self.layer._rule.is_on and not self.layer.info.vocabulary:
+            top_k_index, top_k_weights = self.layer.route(hidden_states)
+        y = self.layer.experts(hidden_states, top_k_index, top_k_weights, part="routed")
+        if self.prefetched is not None:
+            self.prefetched.prefetch_for(hidden_states)
+        return y
 
     def extra_repr(self) -> str:
         return repr(self.layer)
+
+
+def departure(model: nn.Module) -> Departure:
+    """What `resident_bonus` and `skip_below` have changed so far, over all layers."""
+    layers = [module.layer for module in model.modules() if isinstance(module, Experts)]
+    return sum((layer.departure for layer in layers), Departure())
 
 
 class _Product(_linear.Linear):

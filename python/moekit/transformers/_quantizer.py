@@ -1,6 +1,7 @@
 """Hooks into transformers' loader, to keep it from reading the weights that moekit reads."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -33,9 +34,12 @@ _FLOATS = ("F32", "F16", "BF16")
 
 @register_quantization_config("moekit")
 class Request(QuantizationConfigMixin):
-    def __init__(self, options: Options, packs_dense: bool, stored_as: dict[str, Any] | None):
+    def __init__(
+        self, options: Options, packs_dense: bool, prefetch: bool, stored_as: dict[str, Any] | None
+    ):
         self.quant_method = "moekit"
         self.options, self.packs_dense, self.stored_as = options, packs_dense, stored_as
+        self.prefetch = prefetch
 
     def to_dict(self) -> dict[str, Any]:
         """For the loader's log, which cannot print every option."""
@@ -87,12 +91,22 @@ class Quantizer(HfQuantizer):
         experts = {n: module for n, module in model.named_modules() if _families.is_experts(module)}
         if not experts:
             raise UnsupportedError(f"{type(model).__name__} has no experts that moekit knows")
+        model.moekit._leave_room(self._dense_bytes(model.moekit, checkpoint_files))
+        last: _modules.Experts | None = None
         for name, module in experts.items():
             layer = model.moekit.layer(int(_LAYER_NUMBER.findall(name)[-1]))
             _check_agreement(name, module, layer)
-            model.set_submodule(name, _modules.Experts(layer))
+            if last is not None and request.prefetch and not layer.info.vocabulary:
+                last.prefetched = layer
+            model.set_submodule(name, last := _modules.Experts(layer))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, *_READ_HERE}
+
+    def _dense_bytes(self, source: Model, files: list[str]) -> int:
+        """About what the other weights will take. torch may widen them."""
+        experts = source.describe(source.moe_layers[0]).bytes * len(source.moe_layers)
+        stored = max(0, sum(map(os.path.getsize, files)) - experts)
+        return stored if self.quantization_config.packs_dense else 2 * stored
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype) -> torch.dtype | None:
         """None leaves a tensor as an untouched view of its file, for `_take_over`."""

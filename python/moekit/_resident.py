@@ -1,0 +1,47 @@
+"""Routing that favours the experts that are in memory."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import _structs
+from ._call import Call
+from ._options import Options, to_rule
+
+
+@dataclass(frozen=True)
+class Departure:
+    """How far routing has left the plain rule. Those of several layers add up."""
+
+    tokens: int = 0
+    changed_tokens: int = 0
+    picks: int = 0  # of plain routing
+    replaced: int = 0
+    skipped: int = 0
+    lost_weight: float = 0.0  # the share of each token's plain weights that those two had, summed
+
+    def __add__(self, other: "Departure") -> "Departure":
+        return Departure(**{name: value + vars(other)[name] for name, value in vars(self).items()})
+
+
+class Rule:
+    """A layer's rule, and what it has done so far."""
+
+    def __init__(self, options: Options, experts: int) -> None:
+        self.struct = to_rule(options)
+        self.is_on: bool = self.struct.bonus > 0 or self.struct.skip_below > 0
+        self.departure = Departure()
+        self._lock = threading.Lock()
+        if options.get("resident") is not None:
+            call: Call[Any] = Call(None)
+            ids = call.integers("resident", options["resident"], np.int64).ravel()
+            if ((ids < -1) | (ids >= experts)).any():
+                raise ValueError(f"resident must hold ids below {experts}")
+            self._resident = np.isin(np.arange(experts), ids)
+            self.struct.resident = self._resident.ctypes.data
+
+    def count(self, struct: _structs.Departure) -> None:
+        with self._lock:
+            self.departure += Departure(**struct.values())

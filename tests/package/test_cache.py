@@ -1,0 +1,145 @@
+"""Memory budgets and resident routing."""
+
+import gc
+import json
+import pickle
+
+import numpy as np
+import pytest
+import residual_models
+import torch
+from hf_models import LAYER
+from support import TOKENS, normal, run_python
+from tiny_models import FAMILIES, logits_of, save
+
+import moekit
+from moekit.transformers import departure, from_pretrained
+
+
+@pytest.fixture
+def slot(path):
+    """The bytes of one expert in a cache."""
+    layer = moekit.open(path, memory="unlimited").layer(LAYER)
+    layer.pin([0])
+    return layer.counters.pinned_bytes
+
+
+def test_a_models_layers_share_its_budget(path, layer, x, slot):
+    model = moekit.open(path, memory=3 * slot)
+    first, second = model.layer(LAYER), pickle.loads(pickle.dumps(model.layer(LAYER)))
+    for streamed in (first, second, model.layer(LAYER)):
+        assert np.array_equal(streamed(x), layer(x))
+    counters = model.cache.counters
+    assert counters == first.counters != second.counters
+    assert counters.resident_bytes <= counters.budget == 3 * slot
+    assert counters.evictions > 0 < counters.bytes_read
+    assert layer.counters is None
+
+
+def test_layers_that_ask_for_the_same_budget_share_it(path, x):
+    model = moekit.open(path)
+    first, second = model.layer(LAYER, memory="1M"), model.layer(LAYER, memory="1M")
+    first(x)
+    assert second.counters.misses > 0
+    assert model.cache is None
+
+
+def test_own_weights_outlive_their_names():
+    def layer(**options):
+        stacks = {name: normal(4, 32, 32, seed=i) for i, name in enumerate(("gate", "up", "down"))}
+        return moekit.Layer(**stacks, **options)
+
+    streamed, arguments = layer(memory="32K"), (normal(4, 32), [[0], [1], [2], [3]], normal(4, 1))
+    gc.collect()
+    assert np.array_equal(streamed.experts(*arguments), layer().experts(*arguments))
+    assert streamed.counters.evictions > 0
+
+
+def test_pins_and_prefetching(path, x, slot):
+    layer = moekit.open(path, cache=moekit.Cache(6 * slot)).layer(LAYER)
+    layer.prefetch_for(x[:1])
+    layer.experts(x[:1], *layer.route(x[:1]), part="routed")
+    assert (layer.counters.misses, layer.counters.hit_rate) == (0, 1)
+    layer.pin([1, 6])
+    layer(x)
+    assert {1, 6} <= set(layer.resident())
+    with pytest.raises(ValueError, match="room to read"):
+        layer.pin(range(8))
+    layer.unpin(np.array([1, 6]))
+    assert layer.counters.pinned_bytes == 0
+    with pytest.raises(ValueError, match="expert id"):
+        layer.prefetch([layer.info.experts])
+
+
+def test_files_are_written_at_the_end_but_not_after_a_failure(path, x, tmp_path):
+    def use(cache, rows):
+        with cache:
+            moekit.open(path, cache=cache).layer(LAYER)(rows)
+
+    trace = tmp_path / "trace"
+    with pytest.raises(ValueError, match="shape"):
+        use(moekit.Cache(trace=trace), x[:, :3])
+    gc.collect()
+    assert not trace.exists()
+    use(kept := moekit.Cache(trace=trace), x)
+    assert json.loads(trace.read_text().splitlines()[-1])["tokens"] == TOKENS
+    del kept
+
+    code = """
+        import sys, moekit, numpy
+        layer = moekit.open(sys.argv[1], profile=sys.argv[2]).layer(1)
+        layer(numpy.ones(64))
+        print(layer.counters.misses)
+    """
+    misses = [int(run_python(code, path, tmp_path / "usage")) for _ in range(2)]
+    assert misses[0] > 0 == misses[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "phrase"),
+    [
+        ({"memory": "lots"}, ValueError, "no size of memory"),
+        ({"memory": 0}, ValueError, "no size of memory"),
+        ({"memory": 0.5}, TypeError, "integer"),
+        ({"memory": 100}, ValueError, "too small"),
+        ({"cache": "8G"}, TypeError, "moekit.Cache"),
+        ({"cache": moekit.Cache(readers=1), "memory": "1G"}, TypeError, "cache's own"),
+        ({"trace": "/no/such/folder/trace"}, OSError, "cannot write"),
+        ({"skip_below": 2}, ValueError, "skip_below"),
+        ({"protect": -1}, ValueError, "protect"),
+        ({"resident": [99]}, ValueError, "ids below"),
+    ],
+)
+def test_refusals(path, options, kind, phrase):
+    with pytest.raises(kind, match=phrase):
+        moekit.open(path, **options).layer(LAYER)
+
+
+def test_a_rule_reaches_every_way_to_call_a_layer(tmp_path):
+    written = residual_models.make_model("deepseek_v4")
+    residual_models.add_tensors(written, residual_models.sinkhorn_shapes(""))
+    model = moekit.open(written.save(tmp_path))
+    layer = model.layer(LAYER, resident=[2, 5], resident_bonus=40, protect=0)
+    x, streams = normal(TOKENS, 64), normal(TOKENS, model.residual(LAYER).info.streams * 64)
+    ids, weights = layer.route(x)
+    assert set(ids.ravel()) == {2, 5}
+    assert np.array_equal(layer(x), layer.experts(x, ids, weights))
+    model.residual(LAYER)(streams, layer)
+    assert layer.departure.tokens == 3 * TOKENS
+    assert 0 < (layer.departure + layer.departure).lost_weight <= 6 * TOKENS
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_streams_and_lets_moekit_route(tmp_path, family):
+    wanted = logits_of(from_pretrained(save(tmp_path, family)))
+    whole = from_pretrained(tmp_path, memory="unlimited")
+    total = whole.moekit.cache.counters.expert_bytes
+    streamed = from_pretrained(tmp_path, memory=total // 3, prefetch=True)
+    assert torch.equal(logits_of(streamed), wanted)
+    assert streamed.moekit.cache.counters.evictions > 0
+    # A bonus too small to change a pick shows that moekit's router stands in for the model's.
+    routed = from_pretrained(tmp_path, resident_bonus=1e-12, protect=0)
+    assert torch.allclose(logits_of(routed), wanted, atol=1e-4)
+    skipping = from_pretrained(tmp_path, resident=[], skip_below=1, protect=1)
+    assert not torch.allclose(logits_of(skipping), wanted, atol=1e-4)
+    assert departure(skipping).skipped > 0 == departure(routed).changed_tokens
