@@ -34,7 +34,7 @@ target_compile_options(ggml-moekit PRIVATE ${library_options})
 # moekit goes inside, unexported, and its private headers stay out of reach. ggml is not linked:
 # its symbols come from the program that loads the plug-in.
 target_link_libraries(ggml-moekit PRIVATE $<LINK_ONLY:moekit_core> OpenMP::OpenMP_C m)
-target_link_options(ggml-moekit PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+target_link_options(ggml-moekit PRIVATE LINKER:--exclude-libs,ALL)
 
 install(TARGETS ggml-moekit DESTINATION .)
 install(PROGRAMS with-moekit DESTINATION .)

@@ -139,7 +139,7 @@ static moekit_status make_linears(struct weights *weights, const moekit_options 
         moekit_error own;
         if (moekit_linear_create(&matrix, options, &weights->linears[i], &own) == MOEKIT_OK)
             continue;
-#pragma omp critical(moekit_plugin_failure)
+#pragma omp critical
         {
             *error = own;
             status = own.status;
