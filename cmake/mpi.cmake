@@ -7,7 +7,7 @@ if(MOEKIT_MPI STREQUAL "AUTO")
 elseif(MOEKIT_MPI)
   find_package(MPI 3.0 REQUIRED COMPONENTS C)
 endif()
-if(NOT MOEKIT_MPI OR NOT TARGET MPI::MPI_C)
+if(NOT MOEKIT_MPI OR NOT MPI_FOUND)
   file(REMOVE ${PROJECT_BINARY_DIR}/moekit-mpi) # or `moekit` would start an earlier build's
   return()
 endif()
