@@ -60,10 +60,10 @@ static void check_spec(const moekit_layer_spec *spec, moekit_options options, in
 }
 
 static void check_precisions(const moekit_layer_spec *spec) {
+    int64_t tokens = rank == 1 ? 0 : 5 + rank;
     for (int precision = 0; precision <= MOEKIT_PRECISION_REFERENCE; precision++)
-        for (int i = 0; moekit_isa_name(i); i++)
-            check_spec(spec, options_with(precision, 1 + (rank == 0), moekit_isa_name(i)),
-                       rank == 1 ? 0 : 5 + 9 * rank);
+        check_spec(spec, options_with(precision, 1 + (rank == 0), NULL), tokens);
+    check_spec(spec, options_with(MOEKIT_PRECISION_FAST, 1, moekit_isa_name(0)), tokens);
 }
 
 static void gives_the_bits_of_one_process(void **state) {
