@@ -67,7 +67,9 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         model = moekit.transformers.from_pretrained(arguments.model, arguments.quantize)
-        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+        tokenizer = AutoTokenizer.from_pretrained(
+            arguments.model, clean_up_tokenization_spaces=False
+        )
     except (OSError, ValueError) as error:
         sys.exit(str(error))
     if tokenizer.chat_template is None:
