@@ -1,23 +1,23 @@
 #include "buffer.h"
 
 #include "report.h"
-#include "weights.h"
+#include "streaming.h"
 #include <stdlib.h>
 #include <sys/mman.h>
 
 /* One for each model, however many files it has. */
 struct storage {
     struct model model;
-    struct gguf_file *files;
     void *memory;                /* takes room only where bytes have no file behind them */
     ggml_backend_buffer_t plain; /* the same memory, as a buffer of the CPU's */
 };
 
 static void free_buffer(ggml_backend_buffer_t buffer) {
     struct storage *storage = buffer->context;
+    save_cache();
     model_clear(&storage->model);
     pthread_mutex_destroy(&storage->model.lock);
-    gguf_files_close(storage->files);
+    gguf_files_close(storage->model.files);
     ggml_backend_buffer_free(storage->plain);
     munmap(storage->memory, buffer->size);
     free(storage);
@@ -56,8 +56,8 @@ static void set_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor,
     struct weights *weights = weights_behind(tensor);
     detach(weights);
     if (tensor == weights->tensor && size == ggml_nbytes(tensor)) {
-        if (!storage->files) storage->files = gguf_files_open();
-        weights->origin = origin_find(storage->files, tensor, data);
+        if (!storage->model.files) storage->model.files = gguf_files_open();
+        weights->origin = origin_find(storage->model.files, tensor, data);
         if (weights->origin.data) return;
     }
     SAY_ONCE("%s is in no open file, so it and its like are held twice: as given, and packed",

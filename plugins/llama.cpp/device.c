@@ -5,6 +5,7 @@
 #include "claims.h"
 #include "report.h"
 #include "settings.h"
+#include "streaming.h"
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -63,6 +64,7 @@ static void *get_proc_address(ggml_backend_reg_t self, const char *name) {
 static void load(void) {
     if (!abi_matches() || !settings_read()) return;
     if (settings.stats) atexit(say_call_counts);
+    atexit(finish_cache);
     listed = twin = (struct ggml_backend_device){.iface = {.get_name = get_name,
                                                            .get_description = get_description,
                                                            .get_memory = get_memory,

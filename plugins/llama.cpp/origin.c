@@ -76,6 +76,12 @@ struct gguf_file *gguf_files_open(void) {
     return files;
 }
 
+int64_t gguf_files_bytes(const struct gguf_file *files) {
+    int64_t bytes = 0;
+    for (; files; files = files->next) bytes += files->bytes;
+    return bytes;
+}
+
 void gguf_files_close(struct gguf_file *files) {
     for (struct gguf_file *next; files; files = next) {
         next = files->next;

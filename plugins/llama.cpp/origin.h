@@ -16,6 +16,7 @@ struct gguf_file;
 
 /* The GGUF files that the process has open now. */
 struct gguf_file *gguf_files_open(void);
+int64_t gguf_files_bytes(const struct gguf_file *files);
 void gguf_files_close(struct gguf_file *files);
 
 /* Where a file has a tensor of this name whose bytes equal `data`. */

@@ -2,6 +2,7 @@
 
 #include "report.h"
 #include "settings.h"
+#include "streaming.h"
 #include <math.h>
 #include <stdlib.h>
 
@@ -89,7 +90,7 @@ static float set_factors(struct block *block, int64_t experts) {
     return limit;
 }
 
-/* The one place where a layer is made. The host routes, so it has no router. */
+/* The host routes, so the layer has no router. */
 static moekit_status make_layer(struct block *block, const moekit_options *options,
                                 moekit_error *error) {
     bool gated = block->stacks[MOEKIT_GATE] != NULL;
@@ -116,11 +117,10 @@ static moekit_status make_layer(struct block *block, const moekit_options *optio
     spec.down = matrices + MOEKIT_DOWN * experts;
     spec.activation = block->recipe.activation;
     spec.limit = set_factors(block, experts);
-    moekit_status status = moekit_layer_create(&spec, options, &block->layer, error);
+    moekit_status status = make_streamed_or_whole(block, spec, *options, error);
     free(matrices);
     TRY(status);
 
-    TRY(moekit_layer_load(block->layer, error));
     for (int p = 0; p < PROJECTIONS; p++)
         if (block->stacks[p]) origin_release(&block->stacks[p]->origin);
     return MOEKIT_OK;

@@ -8,10 +8,16 @@ enum { MAX_ISAS = 16 };
 
 struct settings settings;
 
+/* NULL if it is unset or empty. */
+static const char *text_of(const char *variable) {
+    const char *value = getenv(variable);
+    return value && *value ? value : NULL;
+}
+
 /* The index of the variable's value among `names`, which end in NULL; -1 for any other value. */
 static int choose(const char *variable, const char *const *names, int unset) {
-    const char *value = getenv(variable);
-    if (!value || !*value) return unset;
+    const char *value = text_of(variable);
+    if (!value) return unset;
     char list[256] = "";
     for (int i = 0; names[i]; i++) {
         if (strcmp(value, names[i]) == 0) return i;
@@ -20,6 +26,26 @@ static int choose(const char *variable, const char *const *names, int unset) {
     }
     say("not loaded: %s is '%s', but must be one of: %s", variable, value, list);
     return -1;
+}
+
+/* A trial cache finds a bad file now, before a long load. */
+static bool read_cache(void) {
+    const char *memory = text_of("MOEKIT_MEMORY");
+    moekit_cache_options *cache = &settings.cache;
+    *cache = moekit_default_cache_options();
+    cache->profile = text_of("MOEKIT_PROFILE");
+    cache->trace = text_of("MOEKIT_TRACE");
+    settings.wants_cache = memory || cache->profile || cache->trace;
+    moekit_error error;
+    if (memory && moekit_parse_memory(memory, &cache->memory, &error) != MOEKIT_OK) {
+        say("not loaded: MOEKIT_MEMORY: %s", error.message);
+        return false;
+    }
+    moekit_cache *trial = NULL;
+    bool usable = !settings.wants_cache || moekit_cache_create(cache, &trial, &error) == MOEKIT_OK;
+    if (!usable) say("not loaded: %s", error.message);
+    moekit_cache_free(trial);
+    return usable;
 }
 
 bool settings_read(void) {
@@ -40,9 +66,9 @@ bool settings_read(void) {
     if (precision < 0 || quantize < 0 || isa < 0 || dense < 0 || stats < 0) return false;
 
     settings = (struct settings){moekit_default_options(), precisions[precision],
-                                 quantizes[quantize], dense, stats};
+                                 quantizes[quantize], dense, .stats = stats};
     settings.options.precision = precision;
     settings.options.quantize = quantize;
     settings.options.isa = isas[isa];
-    return true;
+    return read_cache();
 }

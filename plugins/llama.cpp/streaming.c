@@ -1,0 +1,105 @@
+#include "streaming.h"
+
+#include "report.h"
+#include "settings.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static moekit_cache *_Atomic cache;
+
+static moekit_cache_counters counters_of(moekit_cache *counted) {
+    moekit_cache_counters counters = moekit_default_cache_counters();
+    moekit_cache_count(counted, &counters);
+    return counters;
+}
+
+/* The weights that are no experts. The system counts their mapped pages as free. */
+static int64_t other_bytes(const struct model *model) {
+    int64_t bytes = gguf_files_bytes(model->files);
+    for (const struct weights *weights = model->weights; weights; weights = weights->next)
+        if (is_stack(weights->role)) bytes -= weights->origin.bytes;
+    return bytes > 0 ? bytes : 0;
+}
+
+static moekit_status new_cache(const struct model *model, moekit_cache **made,
+                               moekit_error *error) {
+    moekit_cache_options options = settings.cache;
+    options.reserve = other_bytes(model);
+    return moekit_cache_create(&options, made, error);
+}
+
+static moekit_status share_cache(const struct model *model, moekit_error *error) {
+    pthread_mutex_lock(&lock);
+    moekit_cache *made = NULL;
+    moekit_status status = cache ? MOEKIT_OK : new_cache(model, &made, error);
+    if (made) cache = made;
+    pthread_mutex_unlock(&lock);
+    if (made && counters_of(made).budget != MOEKIT_UNLIMITED)
+        say("experts have a budget of %.2f GiB, and are read from the file as they are needed",
+            (double)counters_of(made).budget / (1 << 30));
+    return status;
+}
+
+/* Takes all of the model's layers to be as large as this one. */
+static moekit_status decide(struct model *model, const moekit_layer_spec *spec,
+                            const moekit_options *options, moekit_error *error) {
+    model->streams = settings.wants_cache;
+    if (model->streams) return MOEKIT_OK;
+    moekit_layer *layer = NULL;
+    TRY(moekit_layer_create(spec, options, &layer, error));
+    moekit_layer_info info = moekit_default_layer_info();
+    moekit_layer_describe(layer, &info);
+    moekit_layer_free(layer);
+    int64_t needed = 0;
+    for (const struct block *block = model->blocks; block; block = block->next)
+        needed += info.packed_bytes;
+    moekit_cache *trial = NULL;
+    TRY(new_cache(model, &trial, error));
+    model->streams = needed > counters_of(trial).budget;
+    moekit_cache_free(trial);
+    return MOEKIT_OK;
+}
+
+moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec,
+                                     moekit_options options, moekit_error *error) {
+    struct model *model = block->stacks[MOEKIT_DOWN]->model;
+    spec.index = block->number;
+    if (!model->decided) TRY(decide(model, &spec, &options, error));
+    model->decided = true;
+    if (!model->streams) {
+        TRY(moekit_layer_create(&spec, &options, &block->layer, error));
+        return moekit_layer_load(block->layer, error);
+    }
+    moekit_mapping mappings[PROJECTIONS];
+    spec.mappings = mappings;
+    for (int p = 0; p < PROJECTIONS; p++) {
+        const struct origin *origin = block->stacks[p] ? &block->stacks[p]->origin : NULL;
+        if (!origin || !origin->data) continue;
+        moekit_mapping *mapping = &mappings[spec.mapping_count++];
+        *mapping = moekit_default_mapping();
+        mapping->path = origin->path;
+        mapping->address = origin->data;
+        mapping->offset = origin->offset;
+        mapping->bytes = origin->bytes;
+    }
+    TRY(share_cache(model, error));
+    options.cache = cache;
+    return moekit_layer_create(&spec, &options, &block->layer, error);
+}
+
+void save_cache(void) {
+    moekit_error error;
+    if (cache && moekit_cache_save(cache, &error) != MOEKIT_OK) say("%s", error.message);
+}
+
+static void say_counters(void) {
+    moekit_cache_counters c = counters_of(cache);
+    say("cache: hits=%lld misses=%lld prefetches=%lld evictions=%lld bytes_read=%lld waited=%.3f",
+        (long long)c.hits, (long long)c.misses, (long long)c.prefetches, (long long)c.evictions,
+        (long long)c.bytes_read, c.seconds_waited);
+}
+
+void finish_cache(void) {
+    save_cache();
+    if (cache && settings.stats) say_counters();
+    moekit_cache_free(atomic_exchange(&cache, NULL));
+}

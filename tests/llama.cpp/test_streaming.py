@@ -1,0 +1,58 @@
+"""MOEKIT_MEMORY, MOEKIT_PROFILE and MOEKIT_TRACE."""
+
+import json
+import re
+
+import host
+import numpy as np
+import pytest
+from host import LAYER_CALLS, assert_fused, logits
+from test_lifetime import EXPERT_KIB, LARGE
+from whole_models import GPT_OSS, QWEN3, Model
+
+
+def counters(result):
+    line = re.search(r"moekit: cache: (.*)", result.log)[1]
+    return {name: float(value) for name, value in re.findall(r"(\w+)=(\S+)", line)}
+
+
+@pytest.mark.parametrize("mode", [(), ("--no-mmap",), ("--watch=MUL_MAT_ID",)], ids=str)
+@pytest.mark.parametrize("recipe", [QWEN3.but(merged=True), GPT_OSS], ids=["merged", "gpt-oss"])
+def test_a_budget_changes_no_bit(tmp_path, recipe, mode):
+    model = Model(recipe).save(tmp_path, split_max_tensors=5)
+    streamed, whole = logits(model, *mode, MOEKIT_MEMORY="128K"), logits(model, *mode)
+    np.testing.assert_array_equal(streamed.logits, whole.logits)
+    assert counters(streamed)["evictions"] > 0 < counters(streamed)["bytes_read"]
+    assert "moekit: cache" not in whole.log
+
+
+def test_the_process_keeps_to_the_budget(tmp_path):
+    model = Model(LARGE).save(tmp_path)
+    streamed = logits(model, MOEKIT_MEMORY=f"{EXPERT_KIB // 10}K")
+    saved = logits(model).status("running.VmRSS") - streamed.status("running.VmRSS")
+    assert saved > 0.8 * EXPERT_KIB
+
+
+def test_a_trace_and_a_profile(tmp_path, qwen3):
+    files = {"MOEKIT_TRACE": str(tmp_path / "trace"), "MOEKIT_PROFILE": str(tmp_path / "usage")}
+    first, second = logits(qwen3, **files), logits(qwen3, **files)
+    assert_fused(second)
+    assert counters(first)["misses"] == counters(second)["prefetches"] > 0
+    assert counters(second)["misses"] == 0
+    records = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
+    assert [record["index"] for record in records if "index" in record] == [0, 1]
+    assert sum("ids" in record for record in records) == LAYER_CALLS
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "phrase"),
+    [
+        ("MOEKIT_MEMORY", "lots", "no size of memory"),
+        ("MOEKIT_MEMORY", "1K", "too small"),
+        ("MOEKIT_TRACE", "/no/such/folder/trace", "cannot write"),
+    ],
+)
+def test_bad_settings_are_told(tmp_path, qwen3, variable, value, phrase):
+    done = host.run(host.OWN / "logits", tmp_path / "logits.bin", qwen3, **{variable: value})
+    assert phrase in done.stderr
+    assert done.returncode > 0 or host.calls(done.stderr) is None
