@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from host import LAYER_CALLS, assert_fused, logits
 from test_lifetime import EXPERT_KIB, LARGE
-from whole_models import GPT_OSS, QWEN3, Model
+from whole_models import FAMILIES, GPT_OSS, Model
 
 
 def counters(result):
@@ -17,7 +17,7 @@ def counters(result):
 
 
 @pytest.mark.parametrize("mode", [(), ("--no-mmap",), ("--watch=MUL_MAT_ID",)], ids=str)
-@pytest.mark.parametrize("recipe", [QWEN3.but(merged=True), GPT_OSS], ids=["merged", "gpt-oss"])
+@pytest.mark.parametrize("recipe", [FAMILIES["merged"], GPT_OSS], ids=["merged", "gpt-oss"])
 def test_a_budget_changes_no_bit(tmp_path, recipe, mode):
     model = Model(recipe).save(tmp_path, split_max_tensors=5)
     streamed, whole = logits(model, *mode, MOEKIT_MEMORY="128K"), logits(model, *mode)
