@@ -45,8 +45,8 @@ def decode(model: Any, window: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     """Each position's loss, and its likeliest next token."""
     past, losses, guesses = None, [], []
     for token, wanted in pairwise(window):
-        output = model(token.reshape(1, 1), past_key_values=past, use_cache=True)
-        past, logits = output.past_key_values, output.logits[0, 0]
+        output = model(token.reshape(1, 1), cache=past, use_cache=True)
+        past, logits = output.cache, output.logits[0, 0]
         losses.append(torch.nn.functional.cross_entropy(logits, wanted))
         guesses.append(logits.argmax())
     return torch.stack(losses).double(), torch.stack(guesses)
