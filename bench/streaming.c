@@ -8,12 +8,12 @@
 #include "base/numbers.h"
 #include "base/system.h"
 #include "base/threads.h"
-#include "caching.h"
 #include "disk_rate.h"
 #include "duel.h"
 #include "ggml_peer.h"
 #include "random_gguf.h"
 #include <fcntl.h>
+#include <moekit/moekit.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -22,7 +22,7 @@ enum { STARVED_BUDGET = 64 << 20 };
 
 struct match {
     const char *path;
-    int64_t hidden;
+    int64_t memory, hidden;
     int layer_count;
     moekit_workspace *workspace;
 };
@@ -66,9 +66,11 @@ static moekit_status stream(struct side *side, moekit_model *model, int warming,
     for (int i = 0; i < side->match->layer_count; i++)
         MK_TRY(moekit_model_layer(model, i, &options, &side->layers[i], error));
     MK_TRY(decode(side, warming, &result->tokens_per_second, error));
-    moekit_cache_counters before = counters_of(side->cache);
+    moekit_cache_counters before = moekit_default_cache_counters();
+    moekit_cache_counters after = before;
+    moekit_cache_count(side->cache, &before);
     MK_TRY(decode(side, TIMED_TOKENS, &result->tokens_per_second, error));
-    moekit_cache_counters after = counters_of(side->cache);
+    moekit_cache_count(side->cache, &after);
     result->bytes_per_second =
         (double)(after.bytes_read - before.bytes_read) * result->tokens_per_second / TIMED_TOKENS;
     double hits = (double)(after.hits - before.hits);
@@ -85,7 +87,7 @@ static moekit_status run_moekit(struct side side, int64_t memory, struct streame
     moekit_status status = moekit_model_open(side.match->path, &model, error);
     if (status == MOEKIT_OK) status = moekit_cache_create(&options, &side.cache, error);
     if (status == MOEKIT_OK)
-        status = stream(&side, model, memory ? 1 : WARMING_TOKENS, result, error);
+        status = stream(&side, model, memory == STARVED_BUDGET ? 1 : WARMING_TOKENS, result, error);
     for (int i = 0; i < side.match->layer_count; i++) moekit_layer_free(side.layers[i]);
     moekit_cache_free(side.cache);
     moekit_model_close(model);
@@ -103,7 +105,20 @@ static moekit_status run_ggml(struct side side, int advice, double *tokens_per_s
     return status;
 }
 
-enum { DISK, STARVED, SHARE, HIT_RATE, MOEKIT, GGML_SEQUENTIAL, GGML_NORMAL, RATIO, COLUMNS };
+enum {
+    DISK,
+    STARVED,
+    SHARE,
+    GGML_ADVISED,
+    GGML_PLAIN,
+    SET,
+    SET_HITS,
+    SET_RATIO,
+    AUTO,
+    AUTO_HITS,
+    AUTO_RATIO,
+    COLUMNS
+};
 
 static moekit_status play_round(const struct match *match, double skew, uint64_t seed, double *row,
                                 moekit_error *error) {
@@ -114,27 +129,30 @@ static moekit_status play_round(const struct match *match, double skew, uint64_t
     row[STARVED] = result.bytes_per_second / 1e9;
     row[DISK] /= 1e9;
     struct side skewed = {match, skew, .random = seed};
-    MK_TRY(run_moekit(skewed, 0, &result, error));
-    row[HIT_RATE] = 100 * result.hit_rate;
-    row[MOEKIT] = result.tokens_per_second;
-    MK_TRY(run_ggml(skewed, POSIX_FADV_SEQUENTIAL, &row[GGML_SEQUENTIAL], error));
-    MK_TRY(run_ggml(skewed, POSIX_FADV_NORMAL, &row[GGML_NORMAL], error));
-    row[RATIO] = row[MOEKIT] / fmax(row[GGML_SEQUENTIAL], row[GGML_NORMAL]);
+    MK_TRY(run_ggml(skewed, POSIX_FADV_SEQUENTIAL, &row[GGML_ADVISED], error));
+    MK_TRY(run_ggml(skewed, POSIX_FADV_NORMAL, &row[GGML_PLAIN], error));
+    for (double *cells = &row[SET]; cells <= &row[AUTO]; cells += AUTO - SET) {
+        MK_TRY(run_moekit(skewed, cells == &row[SET] ? match->memory / 10 * 9 : 0, &result, error));
+        cells[0] = result.tokens_per_second;
+        cells[1] = 100 * result.hit_rate;
+        cells[2] = result.tokens_per_second / fmax(row[GGML_ADVISED], row[GGML_PLAIN]);
+    }
     return MOEKIT_OK;
 }
 
 static void print_row(const char *name, const double *row) {
     printf("| %s |", name);
     for (int i = 0; i < COLUMNS; i++)
-        printf(i == SHARE || i == HIT_RATE ? " %.0f%% |" : " %.2f |", row[i]);
+        printf(i == SHARE || i == SET_HITS || i == AUTO_HITS ? " %.0f%% |" : " %.2f |", row[i]);
     putchar('\n');
     fflush(stdout);
 }
 
 static moekit_status play(const struct match *match, double skew, moekit_error *error) {
     printf(
-        "| | disk, GB/s | moekit bound by misses | share | hit rate | moekit, tokens/s | ggml, "
-        "advised as by llama.cpp | not advised | ratio |\n|---|---|---|---|---|---|---|---|---|\n");
+        "| | disk, GB/s | moekit bound by misses | share | ggml advised as by llama.cpp, tokens/s "
+        "| not advised | moekit in 90%% of the memory | hits | ratio | in its automatic budget "
+        "| hits | ratio |\n|---|---|---|---|---|---|---|---|---|---|---|---|\n");
     double columns[COLUMNS][ROUNDS];
     double row[COLUMNS];
     for (int round = 0; round < ROUNDS; round++) {
@@ -155,6 +173,7 @@ static moekit_status prepare(struct match *match, int64_t memory, struct mk_page
     int64_t bytes =
         3 * preset->experts * preset->width * moekit_row_bytes(recipe.weights, preset->hidden);
     MK_TRY(mk_check_range("MEMORY", memory, 256 << 20, bytes * PEER_MOST_LAYERS / 4, error));
+    match->memory = memory;
     match->hidden = preset->hidden;
     match->layer_count = (int)mk_ceil_div(4 * memory, bytes);
     MK_TRY(write_random_gguf(match->path, preset, &recipe, match->layer_count, error));
