@@ -22,7 +22,7 @@ struct trial {
 static void *read_until_the_end(void *context) {
     struct trial *trial = context;
     uint64_t random = trial->seed++;
-    void *buffer = aligned_alloc(MK_BLOCK, trial->request);
+    void *buffer = mk_direct_buffer(mk_round_up(trial->request, MK_HUGE_PAGE));
     int64_t blocks = (trial->file->bytes - trial->request) / MK_BLOCK;
     while (buffer && mk_seconds_now() < trial->end) {
         int64_t offset = (int64_t)(random_bits(&random) % blocks) * MK_BLOCK;

@@ -4,15 +4,13 @@
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
-enum { HUGE_PAGE = 2 << 20 };
-
 /* A gap after each piece, where AddressSanitizer catches an overrun. */
 enum { GUARD_BYTES = MK_CACHE_LINE };
 
 moekit_status mk_pages_create(struct mk_pages *pages, int64_t bytes, const char *what,
                               moekit_error *error) {
-    bool huge = bytes >= HUGE_PAGE;
-    bytes = huge ? mk_round_up(bytes, HUGE_PAGE) : mk_max(bytes, 1);
+    bool huge = bytes >= MK_HUGE_PAGE;
+    bytes = huge ? mk_round_up(bytes, MK_HUGE_PAGE) : mk_max(bytes, 1);
     void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (data == MAP_FAILED)

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 
-enum { MK_CACHE_LINE = 64 };
+enum { MK_CACHE_LINE = 64, MK_HUGE_PAGE = 2 << 20 };
 
 /* Zeroed pages, huge ones where the system has them, that take up memory once they are touched. */
 struct mk_pages {

@@ -101,6 +101,12 @@ moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_erro
     return MOEKIT_OK;
 }
 
+void *mk_direct_buffer(int64_t bytes) {
+    void *buffer = aligned_alloc(MK_HUGE_PAGE, bytes);
+    if (buffer) madvise(buffer, bytes, MADV_HUGEPAGE);
+    return buffer;
+}
+
 /* The flag belongs to a descriptor, which buffered reads share. Opening another costs microseconds,
  * and keeps a checkpoint of many shards within the limit on open files. */
 int64_t mk_file_read_direct(const struct mk_file *file, int64_t offset, int64_t bytes, void *out) {

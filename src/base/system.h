@@ -15,6 +15,10 @@ moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_erro
 
 enum { MK_BLOCK = 4096 };
 
+/* For direct reads, and for free(); `bytes` is a multiple of MK_HUGE_PAGE. A huge page is one piece
+ * to the disk's driver, where small ones are hundreds: that tripled a virtual disk's rate. */
+void *mk_direct_buffer(int64_t bytes);
+
 /* Reads past the page cache; all three arguments are multiples of MK_BLOCK. Returns how many bytes
  * came, which is none where the file system has no such reads. */
 int64_t mk_file_read_direct(const struct mk_file *file, int64_t offset, int64_t bytes, void *out);

@@ -6,7 +6,7 @@
 
 /* Copies from the page cache should stay in the core's cache until they are used. A disk wants
  * large requests. */
-enum { BUFFERED_BYTES = 128 << 10, DIRECT_BYTES = 2 << 20 };
+enum { BUFFERED_BYTES = 128 << 10, DIRECT_BYTES = MK_HUGE_PAGE - MK_BLOCK };
 
 static int64_t read_ahead(const struct mk_window *window) {
     return window->direct ? DIRECT_BYTES : BUFFERED_BYTES;
@@ -17,11 +17,12 @@ static moekit_status fill(struct mk_window *window, const struct mk_file *file, 
     if (window->direct) begin -= begin % MK_BLOCK;
     int64_t blocks = mk_round_up(end - begin, MK_BLOCK);
     window->file = NULL;
-    if (blocks > window->capacity) {
+    int64_t room = window->direct ? mk_round_up(blocks, MK_HUGE_PAGE) : blocks;
+    if (room > window->capacity || (window->direct && (uintptr_t)window->data % MK_HUGE_PAGE)) {
         mk_window_free(window);
-        window->data = aligned_alloc(MK_BLOCK, blocks);
+        window->data = window->direct ? mk_direct_buffer(room) : malloc(room);
         if (!window->data) return mk_fail_memory(error, "reading a matrix");
-        window->capacity = blocks;
+        window->capacity = room;
     }
     /* An ordinary read gets what a direct one did not, or says why that cannot be had. */
     int64_t got = window->direct ? mk_file_read_direct(file, begin, blocks, window->data) : 0;

@@ -117,7 +117,8 @@ def test_peak_memory_keeps_to_the_budget(moekit, tmp_path):
     )
     row = json.loads(done.stdout)
     assert row["misses"] == layers * experts
-    scratch = 16 << 20  # the program, the readers' buffers and the workspace
+    readers = min(32, max(8, os.cpu_count()))
+    scratch = (10 + 2 * readers) << 20  # the program and the workspace; each reader's buffer
     assert 0.9 * budget < int(done.stderr) << 10 < budget + scratch
 
 
