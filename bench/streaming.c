@@ -17,8 +17,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { ROUNDS = 5, WARMING_TOKENS = 25, TIMED_TOKENS = 25, MOST_HIDDEN = 8192 };
-enum { STARVED_BUDGET = 64 << 20 };
+enum { ROUNDS = 5, WARMING_TOKENS = 25, TIMED_TOKENS = 30, MOST_HIDDEN = 8192 };
+enum { STARVED_BUDGET = 360 << 20 }; /* the least at which a token's misses all go out at once */
 
 struct match {
     const char *path;
@@ -59,13 +59,13 @@ struct streamed {
     double tokens_per_second, bytes_per_second, hit_rate;
 };
 
-static moekit_status stream(struct side *side, moekit_model *model, int warming,
-                            struct streamed *result, moekit_error *error) {
+static moekit_status stream(struct side *side, moekit_model *model, struct streamed *result,
+                            moekit_error *error) {
     moekit_options options = moekit_default_options();
     options.cache = side->cache;
     for (int i = 0; i < side->match->layer_count; i++)
         MK_TRY(moekit_model_layer(model, i, &options, &side->layers[i], error));
-    MK_TRY(decode(side, warming, &result->tokens_per_second, error));
+    MK_TRY(decode(side, WARMING_TOKENS, &result->tokens_per_second, error));
     moekit_cache_counters before = moekit_default_cache_counters();
     moekit_cache_counters after = before;
     moekit_cache_count(side->cache, &before);
@@ -86,8 +86,7 @@ static moekit_status run_moekit(struct side side, int64_t memory, struct streame
     moekit_model *model = NULL;
     moekit_status status = moekit_model_open(side.match->path, &model, error);
     if (status == MOEKIT_OK) status = moekit_cache_create(&options, &side.cache, error);
-    if (status == MOEKIT_OK)
-        status = stream(&side, model, memory == STARVED_BUDGET ? 1 : WARMING_TOKENS, result, error);
+    if (status == MOEKIT_OK) status = stream(&side, model, result, error);
     for (int i = 0; i < side.match->layer_count; i++) moekit_layer_free(side.layers[i]);
     moekit_cache_free(side.cache);
     moekit_model_close(model);
@@ -172,7 +171,7 @@ static moekit_status prepare(struct match *match, int64_t memory, struct mk_page
     MK_TRY(find_recipe(preset->format, &recipe, error));
     int64_t bytes =
         3 * preset->experts * preset->width * moekit_row_bytes(recipe.weights, preset->hidden);
-    MK_TRY(mk_check_range("MEMORY", memory, 256 << 20, bytes * PEER_MOST_LAYERS / 4, error));
+    MK_TRY(mk_check_range("MEMORY", memory, 512 << 20, bytes * PEER_MOST_LAYERS / 4, error));
     match->memory = memory;
     match->hidden = preset->hidden;
     match->layer_count = (int)mk_ceil_div(4 * memory, bytes);

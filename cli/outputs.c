@@ -1,6 +1,7 @@
 #include "outputs.h"
 
 #include "base/draft.h"
+#include <moekit/cache.h>
 #include <signal.h>
 
 static struct mk_draft drafts[MAX_OUTPUTS]; /* static, for the signal handler */
@@ -35,21 +36,24 @@ static bool write_array(FILE *stream, const void *context) {
            fwrite(array->data, sizeof(float), array->count, stream) == (size_t)array->count;
 }
 
-static moekit_status write_all(const struct output *outputs, moekit_error *error) {
+static moekit_status write_all(const struct output *outputs, moekit_cache *cache,
+                               moekit_error *error) {
     MK_TRY(check_outputs(outputs, error));
     for (int i = 0; i < MAX_OUTPUTS; i++)
         if (outputs[i].path)
             MK_TRY(mk_draft_write(&drafts[i], write_array, &outputs[i].array, error));
+    if (cache) MK_TRY(moekit_cache_save(cache, error));
     for (int i = 0; i < MAX_OUTPUTS; i++) MK_TRY(mk_draft_publish(&drafts[i], error));
     return MOEKIT_OK;
 }
 
-moekit_status write_outputs(const struct output outputs[MAX_OUTPUTS], moekit_error *error) {
+moekit_status write_outputs(const struct output outputs[MAX_OUTPUTS], moekit_cache *cache,
+                            moekit_error *error) {
     static const int endings[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
     for (size_t i = 0; i < sizeof endings / sizeof *endings; i++)
         if (signal(endings[i], end_by_signal) == SIG_IGN) signal(endings[i], SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); /* so that a limit on file size is an error like any other */
-    moekit_status status = write_all(outputs, error);
+    moekit_status status = write_all(outputs, cache, error);
     if (status != MOEKIT_OK) discard_drafts();
     return status;
 }

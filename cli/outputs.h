@@ -14,6 +14,8 @@ struct output {
 /* Finds most of what would make writing fail, before the work is done. */
 moekit_status check_outputs(const struct output outputs[MAX_OUTPUTS], moekit_error *error);
 
-moekit_status write_outputs(const struct output outputs[MAX_OUTPUTS], moekit_error *error);
+/* The cache, if it is not NULL, saves its files once the outputs are sure to appear. */
+moekit_status write_outputs(const struct output outputs[MAX_OUTPUTS], moekit_cache *cache,
+                            moekit_error *error);
 
 #endif

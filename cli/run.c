@@ -109,8 +109,7 @@ static moekit_status run_job(struct run *run, const struct arguments *arguments,
     }
     MK_TRY(run_chunks(run, error));
     if (arguments->flags[FLAG_COUNTERS]) tell_counters(run);
-    MK_TRY(caching_save(&run->caching, error));
-    return write_outputs(outputs, error);
+    return write_outputs(outputs, run->caching.options.cache, error);
 }
 
 static moekit_status execute(const struct arguments *arguments, moekit_error *error) {

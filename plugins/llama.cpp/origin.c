@@ -18,6 +18,7 @@ struct entry {
 struct gguf_file {
     struct gguf_file *next;
     char path[PATH_MAX];
+    struct stat identity;
     uint8_t *data;
     int64_t bytes, count;
     struct entry entries[];
@@ -52,6 +53,7 @@ static struct gguf_file *map_file(int descriptor) {
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
     struct gguf_file *file = read_entries(link);
     if (!file) return NULL;
+    file->identity = status;
     file->bytes = status.st_size;
     file->data = readlink(link, file->path, sizeof file->path - 1) < 0
                      ? MAP_FAILED
@@ -98,12 +100,22 @@ struct origin origin_find(const struct gguf_file *files, const struct ggml_tenso
             int64_t offset = file->entries[i].offset;
             if (strcmp(file->entries[i].name, tensor->name) != 0) continue;
             if (offset < 0 || bytes > file->bytes - offset) continue;
-            struct origin origin = {file->path, offset, bytes, file->data + offset};
+            struct origin origin = {file->path, offset, bytes, file->data + offset, file};
             bool same = mappings_alias(data, origin.data) || memcmp(data, origin.data, bytes) == 0;
             origin_release(&origin);
             if (same) return origin;
         }
     return (struct origin){0};
+}
+
+moekit_status origin_check(const struct origin *origin, moekit_error *error) {
+    const struct stat *then = &origin->file->identity;
+    struct stat now;
+    if (stat(origin->path, &now) == 0 && now.st_dev == then->st_dev && now.st_ino == then->st_ino)
+        return MOEKIT_OK;
+    snprintf(error->message, sizeof error->message,
+             "%.900s has been moved or replaced since it was loaded", origin->path);
+    return error->status = MOEKIT_ERR_IO;
 }
 
 void origin_release(const struct origin *origin) {

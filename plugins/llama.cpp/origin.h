@@ -4,11 +4,13 @@
 #define ORIGIN_H
 
 #include <ggml.h>
+#include <moekit/base.h>
 
 struct origin {
     const char *path;
     int64_t offset, bytes;
     const uint8_t *data; /* in the plug-in's own mapping of the file; NULL if there is no origin */
+    const struct gguf_file *file;
 };
 
 /* A list of mapped GGUF files, which must outlive the origins found in it. NULL is empty. */
@@ -22,6 +24,9 @@ void gguf_files_close(struct gguf_file *files);
 /* Where a file has a tensor of this name whose bytes equal `data`. */
 struct origin origin_find(const struct gguf_file *files, const struct ggml_tensor *tensor,
                           const void *data);
+
+/* Refuses an origin whose path no longer leads to its file. */
+moekit_status origin_check(const struct origin *origin, moekit_error *error);
 
 /* Takes the tensor's pages out of the process, the host's mapping included. They return if read. */
 void origin_release(const struct origin *origin);

@@ -39,22 +39,24 @@ static moekit_status share_cache(const struct model *model, moekit_error *error)
     return status;
 }
 
-/* Takes all of the model's layers to be as large as this one. */
+/* Asked again for each layer, since the types of those still to come may grow more in packing. */
 static moekit_status decide(struct model *model, const moekit_layer_spec *spec,
                             const moekit_options *options, moekit_error *error) {
-    model->streams = settings.wants_cache;
+    model->streams |= settings.wants_cache;
     if (model->streams) return MOEKIT_OK;
     moekit_layer *layer = NULL;
     TRY(moekit_layer_create(spec, options, &layer, error));
     moekit_layer_info info = moekit_default_layer_info();
     moekit_layer_describe(layer, &info);
     moekit_layer_free(layer);
-    int64_t needed = 0;
-    for (const struct block *block = model->blocks; block; block = block->next)
-        needed += info.packed_bytes;
+    double needed = 0;
+    for (const struct weights *weights = model->weights; weights; weights = weights->next)
+        if (is_stack(weights->role) && !weights->block->layer && !weights->linears)
+            needed += (double)ggml_nbytes(weights->tensor);
+    needed *= (double)info.packed_bytes / (double)info.bytes;
     moekit_cache *trial = NULL;
     TRY(new_cache(model, &trial, error));
-    model->streams = needed > counters_of(trial).budget;
+    model->streams = needed > (double)counters_of(trial).budget;
     moekit_cache_free(trial);
     return MOEKIT_OK;
 }
@@ -63,8 +65,7 @@ moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec
                                      moekit_options options, moekit_error *error) {
     struct model *model = block->stacks[MOEKIT_DOWN]->model;
     spec.index = block->number;
-    if (!model->decided) TRY(decide(model, &spec, &options, error));
-    model->decided = true;
+    TRY(decide(model, &spec, &options, error));
     if (!model->streams) {
         TRY(moekit_layer_create(&spec, &options, &block->layer, error));
         return moekit_layer_load(block->layer, error);
@@ -74,6 +75,7 @@ moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec
     for (int p = 0; p < PROJECTIONS; p++) {
         const struct origin *origin = block->stacks[p] ? &block->stacks[p]->origin : NULL;
         if (!origin || !origin->data) continue;
+        TRY(origin_check(origin, error));
         moekit_mapping *mapping = &mappings[spec.mapping_count++];
         *mapping = moekit_default_mapping();
         mapping->path = origin->path;

@@ -57,8 +57,8 @@ struct model {
     struct weights *weights;
     struct block *blocks;
     struct gguf_file *files;
-    bool decided, streams; /* whether its experts are in the cache, from its first layer on */
-    pthread_mutex_t lock;  /* for recipes and packing: contexts share a model */
+    bool streams;         /* its layers go into the cache from now on */
+    pthread_mutex_t lock; /* for recipes and packing: contexts share a model */
 };
 
 /* From the name, type and shape alone, so it can be asked before a tensor has data. */

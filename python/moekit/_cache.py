@@ -1,5 +1,6 @@
 """One budget of memory for the experts of many layers."""
 
+import itertools
 import os
 import weakref
 from dataclasses import dataclass
@@ -49,8 +50,10 @@ def to_bytes(memory: int | str | None) -> int:
     return int(parsed[0])
 
 
-def _save_unless_forked(handle: CacheHandle, process: int) -> None:
-    if os.getpid() == process:
+def _save_if_used(handle: CacheHandle) -> None:
+    """A model that failed to open must not replace an earlier trace. A forked child counts 0."""
+    counters = counters_of(handle)
+    if counters.hits or counters.misses:
         checked(library.moekit_cache_save, handle)
 
 
@@ -78,9 +81,10 @@ class Cache:
             profile=None if profile is None else encoded_path(profile),
             trace=None if trace is None else encoded_path(trace),
         )
+        self._layer_numbers = itertools.count()  # in profiles and traces, for own weights
         self._handle = CacheHandle()
         checked(library.moekit_cache_create, options, self._handle)
-        self._last_save = weakref.finalize(self, _save_unless_forked, self._handle, os.getpid())
+        self._last_save = weakref.finalize(self, _save_if_used, self._handle)
 
     @property
     def counters(self) -> Counters:

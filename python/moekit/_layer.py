@@ -77,6 +77,7 @@ class Layer(Resource[LayerHandle]):
         handle, key = LayerHandle(), cache_key(options)
         to_struct(options)
         cache = options.get("cache") if key is None else new_cache(key)
+        spec.index = 0 if cache is None else next(cache._layer_numbers)
         checked(library.moekit_layer_create, spec, to_struct(options, cache), handle)
         if cache is None:
             checked(library.moekit_layer_load, handle)

@@ -53,8 +53,10 @@ class Model(Resource[ModelHandle]):
         """For a host that will take that many bytes: streams if the experts do not fit beside."""
         self._reserve = reserve
         if self._options.get("cache") is None and cache_key(self._options) is None:
-            with Layer._of_model(self, self.moe_layers[0], self._options) as layer:
-                needed = layer.info.packed_bytes * len(self.moe_layers)
+            needed = 0
+            for index in self.moe_layers:
+                with Layer._of_model(self, index, self._options) as layer:
+                    needed += layer.info.packed_bytes
             if needed > Cache(reserve=reserve, readers=1).counters.budget:
                 self._options = self._options | {"memory": "auto"}
 

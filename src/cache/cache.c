@@ -18,6 +18,9 @@ static moekit_status build(moekit_cache *cache, const moekit_cache_options *give
     cache->counters.budget = budget;
     if (options.profile) MK_TRY(mk_profile_open(&cache->profile, options.profile, budget, error));
     if (options.trace) MK_TRY(mk_trace_open(&cache->trace, options.trace, error));
+    if (options.profile && options.trace && !strcmp(cache->profile.path, cache->trace.path))
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the profile and the trace would both go to %s",
+                       options.trace);
     return mk_readers_start(cache, (int)options.readers, error);
 }
 

@@ -3,6 +3,7 @@
 #include "base/system.h"
 #include "cache/slots.h"
 #include <stdlib.h>
+#include <unistd.h>
 
 static void count_expert_bytes(moekit_cache *cache, int64_t more) {
     cache->counters.expert_bytes += more;
@@ -105,7 +106,8 @@ void mk_tenant_leave(struct mk_tenant *tenant) {
 
 void mk_tenant_trace(const struct mk_tenant *tenant, struct mk_trace_call call) {
     call.layer = tenant->serial;
-    mk_trace_call(&tenant->cache->trace, &call);
+    moekit_cache *cache = tenant->cache;
+    if (cache->trace.spool && cache->process == getpid()) mk_trace_call(&cache->trace, &call);
 }
 
 /* Waits for an entry that the caller holds, and lets it go. Keeps the first failure. */

@@ -15,6 +15,7 @@ moekit_status mk_trace_open(struct mk_trace *trace, const char *path, moekit_err
     if (!trace->spool)
         return mk_fail(error, MOEKIT_ERR_IO, "no temporary file for %s: %s", path, strerror(errno));
     mk_records_begin(trace->spool, format, VERSION);
+    fflush(trace->spool); /* after every record, or a forked child would write it again at exit */
     return MOEKIT_OK;
 }
 
@@ -23,6 +24,7 @@ void mk_trace_layer(struct mk_trace *trace, const struct mk_layer_shape *shape) 
     flockfile(trace->spool);
     mk_record_begin_shape(trace->spool, shape);
     fputs("}\n", trace->spool);
+    fflush(trace->spool);
     funlockfile(trace->spool);
 }
 
@@ -34,6 +36,7 @@ void mk_trace_call(struct mk_trace *trace, const struct mk_trace_call *call) {
     for (int64_t i = 0; i < call->tokens * call->slots; i++)
         fprintf(trace->spool, "%s%d", i ? "," : "", call->ids[i]);
     fputs("]}\n", trace->spool);
+    fflush(trace->spool);
     funlockfile(trace->spool);
 }
 

@@ -17,6 +17,10 @@ struct moekit_model {
     pthread_mutex_t lock;
     int64_t budget;      /* as the first was made */
     moekit_cache *cache; /* if they outgrow it */
+    struct total {
+        struct mk_shard shard;
+        int64_t bytes; /* of all layers; 0 until it has been needed */
+    } totals[MOEKIT_QUANTIZE_INT4 + 1];
 };
 
 static void release(void *object) {
@@ -114,19 +118,41 @@ moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t ind
     return MOEKIT_OK;
 }
 
-/* Takes all of the model's MoE layers to be as large as this one. */
+/* A layer that cannot be described will take no memory. */
+static int64_t count_all_bytes(const moekit_model *model, struct mk_shard shard,
+                               moekit_quantize quantize) {
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < model->catalog.layer_count; i++) {
+        struct mk_description description;
+        if (!model->catalog.is_moe[i] || describe(model, i, &description, NULL) != MOEKIT_OK)
+            continue;
+        description.shard = shard;
+        bytes = mk_min(bytes + mk_description_held_bytes(&description, quantize), INT64_MAX / 2);
+        free(description.experts);
+    }
+    return bytes;
+}
+
+/* Layers differ in format, but never so much that a model far below the budget needs counting. */
+static bool fits(moekit_model *model, const struct mk_description *one, moekit_quantize quantize) {
+    enum { WIDEST_RATIO = 16 };
+    int64_t share = model->budget / WIDEST_RATIO / model->catalog.layer_count;
+    if (mk_description_held_bytes(one, quantize) <= share) return true;
+    struct total *total = &model->totals[quantize];
+    if (!total->bytes || memcmp(&total->shard, &one->shard, sizeof one->shard) != 0)
+        *total = (struct total){one->shard, count_all_bytes(model, one->shard, quantize)};
+    return total->bytes <= model->budget;
+}
+
 static moekit_status choose_cache(moekit_model *model, const struct mk_description *description,
                                   moekit_options *options, moekit_error *error) {
     if (options->cache || options->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
     MK_TRY(mk_check_range("quantize", options->quantize, 0, MOEKIT_QUANTIZE_INT4, error));
-    int64_t bytes = mk_description_held_bytes(description, options->quantize);
-    int64_t layers = 0;
-    for (int64_t i = 0; i < model->catalog.layer_count; i++) layers += model->catalog.is_moe[i];
     moekit_status status = MOEKIT_OK;
     pthread_mutex_lock(&model->lock);
     if (!model->budget)
         model->budget = mk_max(1, mk_automatic_budget(0) / mk_max(1, description->shard.sharers));
-    if ((double)bytes * (double)layers > (double)model->budget) {
+    if (!fits(model, description, options->quantize)) {
         moekit_cache_options sized = moekit_default_cache_options();
         sized.memory = model->budget;
         if (!model->cache) status = moekit_cache_create(&sized, &model->cache, error);

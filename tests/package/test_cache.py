@@ -143,3 +143,34 @@ def test_transformers_streams_and_lets_moekit_route(tmp_path, family):
     skipping = from_pretrained(tmp_path, resident=[], skip_below=1, protect=1)
     assert not torch.allclose(logits_of(skipping), wanted, atol=1e-4)
     assert departure(skipping).skipped > 0 == departure(routed).changed_tokens
+
+
+def test_a_rule_refuses_overrides_that_its_router_would_miss(tmp_path):
+    save(tmp_path, "qwen3_moe")
+    with pytest.raises(moekit.UnsupportedError, match="num_experts_per_tok"):
+        from_pretrained(tmp_path, resident_bonus=1, num_experts_per_tok=1)
+
+
+def test_a_trace_survives_a_fork_and_a_failed_open(path, tmp_path):
+    code = """
+        import os, sys, moekit, numpy
+        layer = moekit.open(sys.argv[1], trace=sys.argv[2]).layer(1)
+        layer(numpy.ones(64))
+        if not os.fork():
+            sys.exit()
+        os.wait()
+    """
+    run_python(code, path, trace := tmp_path / "trace")
+    with pytest.raises(ValueError, match="too small"):
+        moekit.open(path, memory=1, trace=trace).layer(LAYER)
+    gc.collect()
+    assert len(trace.read_text().splitlines()) == 3
+
+
+def test_own_layers_are_numbered_in_their_cache(tmp_path):
+    with moekit.Cache(profile=tmp_path / "usage") as cache:
+        for experts in (2, 3):
+            stack = normal(experts, 32, 32)
+            moekit.Layer(gate=stack, up=stack, down=stack, cache=cache)
+    lines = (tmp_path / "usage").read_text().splitlines()[1:]
+    assert [json.loads(line)["index"] for line in lines] == [0, 1]

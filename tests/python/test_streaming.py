@@ -13,6 +13,7 @@ import pytest
 from conftest import LAYER, TOKENS
 from containers import gguf_header, gguf_key, gguf_tensor
 
+F32, Q4_0 = 0, 2
 MODELS = {
     **{f"hf-{name}": (hf_models, r) for name, r in hf_models.FAMILIES.items()},
     **{f"hf-{name}": (hf_models, r) for name, r in hf_models.QUANTIZED.items()},
@@ -46,8 +47,8 @@ def bench_row(moekit, path, *options):
     return json.loads(done.stdout)
 
 
-def write_hollow_model(path, layers, experts, size):
-    """A sparse file of F32 zeros. Returns the bytes of its experts."""
+def write_hollow_model(path, layers, experts, size, first_type=F32):
+    """A sparse file of zeros, in F32 after the first layer. Returns its experts' bytes in F32."""
     keys = {"block_count": layers, "expert_count": experts, "expert_used_count": 2}
     keys["embedding_length"] = size
     header = [gguf_key("general.architecture", "qwen3moe")]
@@ -56,8 +57,9 @@ def write_hollow_model(path, layers, experts, size):
     shapes |= {f"{name}_exps": [size, size, experts] for name in ("gate", "up", "down")}
     tensors, offset = [], 0
     for layer in range(layers):
+        kind = F32 if layer else first_type
         for name, shape in shapes.items():
-            tensors.append(gguf_tensor(f"blk.{layer}.ffn_{name}.weight", shape, 0, offset))
+            tensors.append(gguf_tensor(f"blk.{layer}.ffn_{name}.weight", shape, kind, offset))
             offset += 4 * math.prod(shape)
     path.write_bytes(gguf_header(header, tensors))
     os.truncate(path, path.stat().st_size + offset)
@@ -125,8 +127,8 @@ def test_peak_memory_keeps_to_the_budget(moekit, tmp_path):
 def test_a_model_that_does_not_fit_gets_a_budget(moekit, tmp_path):
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     path = tmp_path / "hollow.gguf"
-    write_hollow_model(path, 200, max(8, memory // 100 // (12 << 20)), 1024)
-    row = bench_row(moekit, path, "--tokens", 1, "--seconds", 0)
+    write_hollow_model(path, 200, max(8, memory // 100 // (12 << 20)), 1024, first_type=Q4_0)
+    row = bench_row(moekit, path, "--tokens", 1, "--seconds", 0)  # its first layer would mislead
     assert 0 < row["budget"] < memory < row["expert_bytes"]
 
 
@@ -167,6 +169,12 @@ def test_a_failed_run_leaves_no_trace_or_profile(moekit, qwen3):
     options = ["--trace", folder / "trace", "--profile", folder / "usage"]
     moekit.refuses(qwen3, "hidden size", options=options)
     moekit.refuses(qwen3, "cannot write", options=["--trace", folder / "none" / "trace"])
+
+
+def test_an_output_that_fails_keeps_the_trace_back(moekit, qwen3):
+    trace = moekit.output.parent / "trace"
+    moekit.refuses(qwen3, "No space", options=["--trace", trace, "--weights-out", "/dev/full"])
+    moekit.refuses(qwen3, "both go to", options=["--trace", trace, "--profile", trace])
 
 
 def test_a_trace_holds_the_routing_and_replays(moekit, tmp_path, qwen3):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from typing import Any, Literal
 
 import torch
@@ -20,6 +21,7 @@ _HUB_KEYWORDS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token", "trust_remote_code"),
 )
+_ROUTING_KEY = re.compile("per_tok|top_?k|n_group|scoring|routed_scal|hash")
 # Each of these would load or run the experts in another way, with any value but those listed.
 _ONLY: dict[str, tuple[object, ...]] = {
     "device_map": (None, "cpu", torch.device("cpu"), {"": "cpu"}),
@@ -49,6 +51,14 @@ def _read_config(path: str, hub: dict[str, Any], keywords: dict[str, Any]) -> tu
     check_model_type((stated.get("text_config") or {}).get("model_type", stated.get("model_type")))
     config, left = AutoConfig.from_pretrained(given, return_unused_kwargs=True, **hub, **keywords)
     return config, {name: value for name, value in keywords.items() if name in left}
+
+
+def _check_routing(config: Any, path: str, hub: dict[str, Any]) -> None:
+    """With a resident rule moekit routes, and it reads config.json itself."""
+    stored = AutoConfig.from_pretrained(path, **hub).get_text_config().to_dict()
+    for name, value in config.get_text_config().to_dict().items():
+        if _ROUTING_KEY.search(name) and value != stored.get(name):
+            raise UnsupportedError(f"a resident rule cannot be combined with an override of {name}")
 
 
 def from_pretrained(
@@ -82,6 +92,8 @@ def from_pretrained(
     dtype = keywords.pop("torch_dtype", dtype)
     hub = {name: keywords.pop(name) for name in _HUB_KEYWORDS if name in keywords}
     config, keywords = _read_config(path, hub, keywords)
+    if options.get("resident_bonus") or options.get("skip_below"):
+        _check_routing(config, path, hub)
 
     # The loader would refuse moekit's request beside the checkpoint's own quantization_config.
     own = [
