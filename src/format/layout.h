@@ -8,36 +8,8 @@
 #define MK_FORMAT_LAYOUT_H
 
 #include "base/numbers.h"
+#include "format/constants.h"
 #include <stdbool.h>
-
-enum { MK_SUPER = 256 }; /* columns that share the half-precision factors of two-level scales */
-
-enum mk_values {
-    MK_UNSIGNED, /* 0 to `largest` */
-    MK_SIGNED,   /* any int8 */
-    MK_FLOAT32,
-    MK_FLOAT16,
-    MK_BFLOAT16,
-    MK_FLOAT8,
-};
-
-enum mk_scaling {
-    MK_SCALE_NONE,
-    MK_SCALE_F32,
-    MK_SCALE_F16,
-    MK_SCALE_BF16,
-    MK_SCALE_E8M0,
-    MK_SCALE_E4M3,
-    MK_SCALE_SUB_I8, /* scale = d * int8 */
-    MK_SCALE_SUB_U8, /* scale = d * uint8, minimum = -m * a second uint8 */
-    MK_SCALE_SUB_U4, /* the same from the low and high nibble of one byte */
-};
-
-enum mk_offset {
-    MK_OFFSET_NONE,
-    MK_OFFSET_MINIMUM,    /* stored like the scale */
-    MK_OFFSET_ZERO_POINT, /* uint8 */
-};
 
 struct mk_layout {
     enum mk_values values;

@@ -18,8 +18,6 @@
 #include "base/memory.h"
 #include "format/layout.h"
 
-enum { MK_PANEL = 16, MK_STEP = 32, MK_QUAD = 4, MK_QUADS = MK_STEP / MK_QUAD, MK_LINE = 64 };
-
 /* What integer kernels are specialised for, fastest first: X(name, bits, table, span, chain).
  * A span is the columns that one scale is applied to. A chain is how many quads can be summed in 16
  * bits, and 0 marks signed values. */
@@ -90,35 +88,8 @@ static inline int64_t mk_wide_quad_offset(int64_t plane_stride, int bits, int64_
     return quad / 2 * plane_stride + quad % 2 * MK_LINE * bits / 8;
 }
 
-/* `width` bits of a quad's codes, from bit `to` up, lie in a plane's bytes from bit `from` up. */
-struct mk_piece {
-    uint8_t plane, from, width, to;
-};
-
-enum { MK_PIECES = 3 };
-
-/* For codes of 2 to 6 bits; a width of 0 is no piece. Most quads lie whole, and cost a mask and at
- * most one shift. The rest fill the bits that those leave. */
 MK_INLINE struct mk_piece mk_code_piece(int bits, int quad, int index) {
-    /* clang-format off */
-    static const struct mk_piece pieces[5][MK_QUADS][MK_PIECES] = {
-        {{{0, 0, 2, 0}}, {{0, 2, 2, 0}}, {{0, 4, 2, 0}}, {{0, 6, 2, 0}},
-         {{1, 0, 2, 0}}, {{1, 2, 2, 0}}, {{1, 4, 2, 0}}, {{1, 6, 2, 0}}},
-
-        {{{0, 0, 3, 0}}, {{0, 3, 3, 0}}, {{2, 0, 3, 0}}, {{0, 6, 2, 0}, {2, 6, 1, 2}},
-         {{1, 0, 3, 0}}, {{1, 3, 3, 0}}, {{2, 3, 3, 0}}, {{1, 6, 2, 0}, {2, 7, 1, 2}}},
-
-        {{{0, 0, 4, 0}}, {{0, 4, 4, 0}}, {{1, 0, 4, 0}}, {{1, 4, 4, 0}},
-         {{2, 0, 4, 0}}, {{2, 4, 4, 0}}, {{3, 0, 4, 0}}, {{3, 4, 4, 0}}},
-
-        {{{0, 0, 5, 0}}, {{1, 0, 5, 0}}, {{0, 5, 3, 0}, {1, 5, 2, 3}},
-         {{2, 0, 5, 0}}, {{3, 0, 5, 0}}, {{2, 5, 3, 0}, {3, 5, 2, 3}},
-         {{4, 0, 5, 0}}, {{4, 5, 3, 0}, {1, 7, 1, 3}, {3, 7, 1, 4}}},
-
-        {{{0, 0, 6, 0}}, {{1, 0, 6, 0}}, {{2, 0, 6, 0}}, {{0, 6, 2, 0}, {1, 6, 2, 2}, {2, 6, 2, 4}},
-         {{3, 0, 6, 0}}, {{4, 0, 6, 0}}, {{5, 0, 6, 0}}, {{3, 6, 2, 0}, {4, 6, 2, 2}, {5, 6, 2, 4}}},
-    };
-    /* clang-format on */
+    static const struct mk_piece pieces[5][MK_QUADS][MK_PIECES] = MK_CODE_PIECES;
     return pieces[bits - 2][quad][index];
 }
 
