@@ -31,7 +31,8 @@ typedef enum moekit_status {
     MOEKIT_ERR_FORMAT = 3,      /* a file is damaged or contradicts itself */
     MOEKIT_ERR_UNSUPPORTED = 4, /* a model, format or option that moekit does not know */
     MOEKIT_ERR_LIMIT = 5,       /* input past a stated limit */
-    MOEKIT_ERR_MEMORY = 6,
+    MOEKIT_ERR_MEMORY = 6,      /* the host's or a device's */
+    MOEKIT_ERR_DEVICE = 7,      /* a device is missing, or its driver failed */
 } moekit_status;
 
 /* Written only when a call fails, and always optional. The message is one line of printable UTF-8.
@@ -59,7 +60,8 @@ typedef enum moekit_quantize {
     MOEKIT_QUANTIZE_INT4 = 2,
 } moekit_quantize;
 
-typedef struct moekit_cache moekit_cache; /* see cache.h */
+typedef struct moekit_cache moekit_cache;   /* see cache.h */
+typedef struct moekit_device moekit_device; /* see device.h */
 
 typedef struct moekit_options {
     size_t size;
@@ -71,6 +73,12 @@ typedef struct moekit_options {
     /* Holds a layer's experts. With NULL they all stay in memory, unless they are a model's that
      * does not fit there: that gets a cache of its own. */
     moekit_cache *cache;
+
+    /* Runs a layer or a residual, in fast or f32 precision; NULL for the CPU. `device_memory` is
+     * the bytes there for each layer's routed experts, and 0 takes them all. The CPU computes the
+     * rest, whose weights must then outlive the layer. */
+    moekit_device *device;
+    int64_t device_memory;
 } moekit_options;
 
 static inline moekit_options moekit_default_options(void) {

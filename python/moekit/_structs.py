@@ -19,7 +19,7 @@ from ctypes import (
 from typing import Any, Literal, get_args
 
 # A name's position is its value in C.
-Status = Literal["ok", "argument", "io", "format", "unsupported", "limit", "memory"]
+Status = Literal["ok", "argument", "io", "format", "unsupported", "limit", "memory", "device"]
 Precision = Literal["fast", "f32", "bf16", "reference"]
 Quantize = Literal[None, "int8", "int4"]
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "winners_softmax"]
@@ -27,6 +27,7 @@ GroupRank = Literal["best_two", "best"]
 Activation = Literal["swiglu", "gpt_oss_glu", "relu_squared"]
 Part = Literal["all", "routed", "shared"]
 Projection = Literal["gate", "up", "down"]
+DeviceKind = Literal["cuda", "opencl"]
 ResidualKind = Literal["gated", "sinkhorn"]
 
 MAX_THREADS = 1024
@@ -69,7 +70,8 @@ class Options(Sized):
         *_all(c_int, "precision quantize"),
         ("threads", c_int64),
         ("isa", c_char_p),
-        ("cache", c_void_p),
+        *_all(c_void_p, "cache device"),
+        ("device_memory", c_int64),
     )
 
 
@@ -203,4 +205,45 @@ class DsaQuery(Sized):
         *_all(c_int64, "heads width"),
         ("head_weights", c_void_p),
         ("head_weight_count", c_int64),
+    )
+
+
+class DeviceOptions(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("kind", c_int),
+        ("index", c_int32),
+        ("memory_limit", c_int64),
+        ("context", c_void_p),
+    )
+
+
+class DeviceInfo(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char * 128),
+        ("context", c_void_p),
+        *_all(c_int64, "memory held_bytes launches allocations uploads downloads"),
+        *_all(c_int64, "few_tokens tiled_tokens cpu_requests"),
+    )
+
+
+class DeviceArray(Structure):
+    _fields_ = (("memory", c_void_p), ("offset", c_int64))
+
+
+class DeviceCall(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("stream", c_void_p),
+        ("tokens", c_int64),
+        *_all(DeviceArray, "x y token_ids ids weights"),
+        ("slots", c_int64),
+        ("part", c_int),
+        *_all(c_bool, "routed on_host"),
+        ("padding", c_int16),
+        ("rule", POINTER(ResidentRule)),
+        ("departure", POINTER(Departure)),
+        ("residual", c_void_p),
+        *_all(DeviceArray, "carried next_weight next_normed"),
     )

@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 /* A gap after each piece, where AddressSanitizer catches an overrun. */
 enum { GUARD_BYTES = MK_CACHE_LINE };
@@ -26,6 +27,13 @@ void mk_pages_free(struct mk_pages *pages) {
     ASAN_UNPOISON_MEMORY_REGION(pages->data, pages->bytes);
     munmap(pages->data, pages->bytes);
     *pages = (struct mk_pages){0};
+}
+
+void mk_pages_discard(uint8_t *data, int64_t bytes) {
+    int64_t page = sysconf(_SC_PAGESIZE);
+    int64_t skipped = (int64_t)(-(uintptr_t)data % page);
+    if (bytes - skipped >= page)
+        madvise(data + skipped, (bytes - skipped) / page * page, MADV_DONTNEED); /* only a hint */
 }
 
 void *mk_arena_take(struct mk_arena *arena, int64_t bytes) {

@@ -15,6 +15,19 @@ moekit_status mk_pages_create(struct mk_pages *pages, int64_t bytes, const char 
                               moekit_error *error);
 void mk_pages_free(struct mk_pages *pages);
 
+/* Gives back the whole pages within a part of such memory. They stay usable. */
+void mk_pages_discard(uint8_t *data, int64_t bytes);
+
+/* An object of another part, and how to let go of it. */
+struct mk_owner {
+    void *object;
+    void (*release)(void *object);
+};
+
+static inline void mk_release(struct mk_owner owner) {
+    if (owner.release) owner.release(owner.object);
+}
+
 /* Cuts a buffer into aligned pieces. With no buffer it only adds up their sizes. */
 struct mk_arena {
     uint8_t *data;

@@ -32,5 +32,6 @@ int64_t moekit_workspace_bytes(const moekit_workspace *workspace) {
 
 void moekit_workspace_free(moekit_workspace *workspace) {
     for (int i = 0; workspace && i < MK_SCRATCH_COUNT; i++) mk_pages_free(&workspace->scratch[i]);
+    if (workspace) mk_release(workspace->on_device);
     free(workspace);
 }

@@ -8,6 +8,7 @@ enum mk_scratch {
     MK_SCRATCH_PRODUCT,
     MK_SCRATCH_EXPERTS,
     MK_SCRATCH_ROUTING,
+    MK_SCRATCH_CPU_SHARE,
     MK_SCRATCH_FORWARD,
     MK_SCRATCH_RESIDUAL,
     MK_SCRATCH_STREAMS,
@@ -16,7 +17,8 @@ enum mk_scratch {
 
 struct moekit_workspace {
     struct mk_pages scratch[MK_SCRATCH_COUNT];
-    int threads; /* 0 unless the caller set it */
+    struct mk_owner on_device; /* its scratch there */
+    int threads;               /* 0 unless the caller set it */
 };
 
 static inline int mk_workspace_threads(const moekit_workspace *workspace, int otherwise) {

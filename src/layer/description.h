@@ -55,18 +55,8 @@ void mk_description_summarize(const struct mk_description *description, moekit_q
 int64_t mk_description_held_bytes(const struct mk_description *description,
                                   moekit_quantize quantize);
 
-/* What keeps a description's files open. */
-struct mk_owner {
-    void *object;
-    void (*release)(void *object);
-};
-
-static inline void mk_release(struct mk_owner owner) {
-    if (owner.release) owner.release(owner.object);
-}
-
-/* Completes the description. Takes over its `experts` and one release of `owner`, on failure too.
- */
+/* Completes the description. Takes over its `experts` and one release of `owner`, which keeps its
+ * files open, on failure too. */
 moekit_status mk_layer_create(struct mk_description *description, struct mk_owner owner,
                               const moekit_options *options, moekit_layer **layer,
                               moekit_error *error);

@@ -4,13 +4,34 @@
 #include "base/threads.h"
 #include "layer/reference.h"
 
+static moekit_status check_device(const moekit_options *given, moekit_error *error) {
+    MK_TRY(mk_check_range("device_memory", given->device_memory, 0, INT64_MAX, error));
+    if (given->device_memory && !given->device)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "a budget of device memory needs a device");
+    if (given->device && given->precision > MOEKIT_PRECISION_F32)
+        return mk_fail(
+            error, MOEKIT_ERR_UNSUPPORTED,
+            "a device computes in fast or f32 precision; bf16 and reference are the CPU's");
+    return MOEKIT_OK;
+}
+
 moekit_status mk_engine_init(struct mk_engine *engine, const moekit_options *options,
                              moekit_error *error) {
+    MK_TRY(mk_engine_init_anywhere(engine, options, error));
+    if (!engine->device) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "only layers and residuals run on a device");
+}
+
+moekit_status mk_engine_init_anywhere(struct mk_engine *engine, const moekit_options *options,
+                                      moekit_error *error) {
     moekit_options given = moekit_default_options();
     if (options) MK_TRY(mk_sized_read(&given, sizeof given, options, "options", error));
     MK_TRY(mk_check_range("precision", given.precision, 0, MOEKIT_PRECISION_REFERENCE, error));
     MK_TRY(mk_check_range("quantize", given.quantize, 0, MOEKIT_QUANTIZE_INT4, error));
     MK_TRY(mk_check_range("the number of threads", given.threads, 0, MOEKIT_MAX_THREADS, error));
+    MK_TRY(check_device(&given, error));
+    engine->device = given.device;
+    engine->device_memory = given.device_memory;
     engine->precision = given.precision;
     engine->quantize = given.quantize;
     engine->cache = given.cache;

@@ -11,11 +11,17 @@ struct mk_engine {
     moekit_quantize quantize;
     int threads;
     moekit_cache *cache;
+    moekit_device *device;
+    int64_t device_memory;
 };
 
-/* `options` may be NULL. */
+/* `options` may be NULL. Refuses a device. */
 moekit_status mk_engine_init(struct mk_engine *engine, const moekit_options *options,
                              moekit_error *error);
+
+/* The same for layers and residuals, which may have one. */
+moekit_status mk_engine_init_anywhere(struct mk_engine *engine, const moekit_options *options,
+                                      moekit_error *error);
 
 /* The same engine for products that must not round their activations, such as a router's. */
 static inline struct mk_engine mk_exact_engine(const struct mk_engine *engine) {

@@ -127,7 +127,21 @@ moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *worksp
     MK_REQUIRE_IF(tokens, y, error);
     for (int64_t i = 0; layer->shard.parts && i < tokens * slots; i++)
         if (ids[i] >= 0) MK_TRY(mk_check_held(layer, ids[i], error));
+    if (!layer->offloaded)
+        return mk_experts_on_cpu(layer, workspace, part, x, tokens, ids, weights, slots, y, error);
+    moekit_device_call call = mk_host_call(x, NULL, tokens, y);
+    call.routed = true;
+    call.ids = mk_host_array(ids);
+    call.weights = mk_host_array(weights);
+    call.slots = slots;
+    call.part = part;
+    return mk_layer_offload(layer)->forward(layer, workspace, &call, error);
+}
 
+moekit_status mk_experts_on_cpu(const moekit_layer *layer, moekit_workspace *workspace,
+                                moekit_experts_part part, const float *x, int64_t tokens,
+                                const int32_t *ids, const float *weights, int64_t slots, float *y,
+                                moekit_error *error) {
     struct stage stage = stage_for(layer, workspace, slots, part != MOEKIT_ROUTED_EXPERTS);
     struct mk_pass *pass = &stage.pass;
     pass->capacity = mk_layer_chunk(layer, tokens, bytes_per_token(stage));

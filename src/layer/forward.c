@@ -45,7 +45,10 @@ moekit_status moekit_forward(const moekit_layer *layer, moekit_workspace *worksp
                              const int32_t *token_ids, int64_t tokens, float *y,
                              moekit_error *error) {
     MK_REQUIRE_IF(tokens, y, error);
-    return route_and_use(layer, workspace, x, token_ids, tokens, y, error);
+    if (!layer || !layer->offloaded)
+        return route_and_use(layer, workspace, x, token_ids, tokens, y, error);
+    moekit_device_call call = mk_host_call(x, token_ids, tokens, y);
+    return mk_layer_offload(layer)->forward(layer, workspace, &call, error);
 }
 
 moekit_status moekit_layer_prefetch_for(const moekit_layer *layer, moekit_workspace *workspace,

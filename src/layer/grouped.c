@@ -60,6 +60,9 @@ moekit_status moekit_grouped_product(const moekit_layer *layer, moekit_workspace
     MK_REQUIRE(layer, error);
     MK_REQUIRE(workspace, error);
     MK_REQUIRE(offsets, error);
+    if (layer->offloaded)
+        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
+                       "a layer on a device has no separate products");
     MK_TRY(mk_check_range("projection", projection, 0, MOEKIT_DOWN, error));
     if (projection == MOEKIT_GATE && layer->info.activation == MOEKIT_RELU_SQUARED)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer's experts have no gate");

@@ -75,7 +75,7 @@ static void adopt_experts(moekit_layer *layer, const struct mk_description *desc
 
 static moekit_status build(moekit_layer *layer, struct mk_description *description,
                            const moekit_options *options, moekit_error *error) {
-    MK_TRY(mk_engine_init(&layer->engine, options, error));
+    MK_TRY(mk_engine_init_anywhere(&layer->engine, options, error));
     MK_TRY(mk_description_complete(description, error));
     layer->info = moekit_default_layer_info();
     mk_description_summarize(description, layer->engine.quantize, &layer->info);
@@ -95,9 +95,10 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
         for (int class = 0; class < MK_CLASSES; class ++)
             MK_TRY(mk_weights_load(mk_router_weights(layer, class), error));
     }
-    if (!cache) return MOEKIT_OK;
-    return mk_tenant_join(cache, layer->store.weights, layer->info.experts, description->index,
-                          &layer->tenant, error);
+    if (cache)
+        MK_TRY(mk_tenant_join(cache, layer->store.weights, layer->info.experts, description->index,
+                              &layer->tenant, error));
+    return layer->engine.device ? mk_layer_offload(layer)->adopt_layer(layer, error) : MOEKIT_OK;
 }
 
 moekit_status mk_layer_create(struct mk_description *description, struct mk_owner owner,
@@ -143,6 +144,7 @@ const moekit_routing *moekit_layer_routing(const moekit_layer *layer) {
 
 void moekit_layer_free(moekit_layer *layer) {
     if (!layer) return;
+    if (layer->offloaded) mk_layer_offload(layer)->release_layer(layer);
     mk_tenant_leave(layer->tenant);
     mk_store_free(&layer->store);
     free((void *)layer->routing.correction_bias);

@@ -3,6 +3,7 @@
 
 #include "cache/claim.h"
 #include "layer/description.h"
+#include "layer/offload.h"
 #include "layer/rows.h"
 #include "store/store.h"
 
@@ -31,6 +32,7 @@ struct moekit_layer {
     struct mk_store store;    /* each expert's projections, the shared expert's, then the routers */
     struct mk_tenant *tenant; /* if a cache holds the experts */
     struct mk_owner owner;
+    struct mk_device_layer *offloaded; /* if it has a device */
 
     int64_t index;
     struct mk_shard shard;          /* the experts of other shards are absent from the store */
@@ -46,6 +48,19 @@ static inline bool mk_layer_holds(const moekit_layer *layer, int64_t expert) {
 }
 
 moekit_status mk_check_held(const moekit_layer *layer, int64_t expert, moekit_error *error);
+
+moekit_status mk_check_router(const moekit_layer *layer, int class, moekit_error *error);
+
+/* moekit_experts() for arguments that have been checked, even if the layer has a device. */
+moekit_status mk_experts_on_cpu(const moekit_layer *layer, moekit_workspace *workspace,
+                                moekit_experts_part part, const float *x, int64_t tokens,
+                                const int32_t *ids, const float *weights, int64_t slots, float *y,
+                                moekit_error *error);
+
+/* For a layer that has a device. */
+static inline const struct mk_offload *mk_layer_offload(const moekit_layer *layer) {
+    return mk_offload_of(layer->engine.device);
+}
 
 /* The shared expert is number `info.experts`. */
 static inline struct mk_weights *mk_expert_weights(const moekit_layer *layer, int64_t expert,

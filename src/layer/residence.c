@@ -15,6 +15,7 @@ static bool packs(const moekit_layer *layer) {
 moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error) {
     MK_REQUIRE(layer, error);
     if (!packs(layer)) return MOEKIT_OK;
+    if (layer->offloaded) return mk_layer_offload(layer)->load(layer, error);
     if (layer->tenant) return mk_tenant_fill(layer->tenant, error);
     return mk_store_load(&layer->store, NULL, layer->store.count, layer->engine.threads, error);
 }
@@ -27,6 +28,7 @@ moekit_status moekit_layer_resident(const moekit_layer *layer, bool *resident,
         resident[e] = mk_layer_holds(layer, e);
         for (int p = 0; p < MK_PROJECTIONS; p++)
             resident[e] &= mk_weights_ready(mk_expert_weights(layer, e, p));
+        if (layer->offloaded) resident[e] = mk_layer_offload(layer)->holds(layer, e);
     }
     return MOEKIT_OK;
 }
@@ -44,7 +46,7 @@ static moekit_status check_list(const moekit_layer *layer, const int32_t *ids, i
 moekit_status moekit_layer_prefetch(const moekit_layer *layer, const int32_t *ids, int64_t count,
                                     moekit_error *error) {
     MK_TRY(check_list(layer, ids, count, error));
-    if (!layer->tenant || !packs(layer)) return MOEKIT_OK;
+    if (!layer->tenant || !packs(layer) || layer->offloaded) return MOEKIT_OK;
     return mk_tenant_prefetch(layer->tenant, ids, count, error);
 }
 
@@ -52,6 +54,9 @@ moekit_status moekit_layer_pin(const moekit_layer *layer, const int32_t *ids, in
                                moekit_error *error) {
     MK_TRY(check_list(layer, ids, count, error));
     if (!packs(layer)) return MOEKIT_OK;
+    if (layer->offloaded)
+        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
+                       "a layer on a device takes no pins: see moekit_device_place()");
     if (layer->tenant) return mk_tenant_pin(layer->tenant, ids, count, error);
     for (int64_t i = 0; i < count; i++) /* without a cache, what is loaded stays */
         for (int p = 0; ids[i] >= 0 && p < MK_PROJECTIONS; p++)

@@ -3,9 +3,6 @@
 #include "base/numbers.h"
 #include "base/sized.h"
 
-static const float largest_bonus = 40;
-static const float least_sum = 0x1p-14F; /* that renormalising divides by, once picks may be poor */
-
 moekit_status mk_resident_rule_read(moekit_resident_rule *rule, const moekit_resident_rule *given,
                                     moekit_error *error) {
     MK_TRY(mk_sized_read(rule, sizeof *rule, given, "the rule", error));
@@ -29,7 +26,7 @@ static float favoured_rank(const moekit_routing *routing, float bonus, float sco
 
 static void prefer(const moekit_routing *routing, const moekit_resident_rule *rule,
                    struct mk_token_scores token, int32_t *ids, float *room) {
-    float bonus = fminf(rule->bonus, largest_bonus);
+    float bonus = fminf(rule->bonus, MK_LARGEST_BONUS);
     for (int64_t k = 0; k < rule->protect; k++) token.eligible[ids[k]] = false;
     for (int64_t e = 0; e < routing->experts; e++)
         if (rule->resident[e]) token.ranks[e] = favoured_rank(routing, bonus, token.scores[e], e);
@@ -72,6 +69,15 @@ static void compare(const int32_t *plain_ids, const float *plain_weights, const 
     change->lost_weight = isfinite(share) ? share : 0;
 }
 
+void mk_add_change(moekit_departure *departure, struct mk_change change) {
+    departure->tokens++;
+    departure->changed_tokens += change.replaced || change.skipped;
+    departure->picks += change.picks;
+    departure->replaced += change.replaced;
+    departure->skipped += change.skipped;
+    departure->lost_weight += change.lost_weight;
+}
+
 struct mk_change mk_revise_token(const moekit_routing *routing, const moekit_resident_rule *rule,
                                  float *scratch, int32_t *ids, float *weights) {
     int64_t slots = routing->slots;
@@ -81,14 +87,16 @@ struct mk_change mk_revise_token(const moekit_routing *routing, const moekit_res
     memcpy(plain_ids, ids, slots * sizeof *ids);
     memcpy(plain_weights, weights, slots * sizeof *weights);
     struct mk_change change = {0};
-    if (rule->protect < slots && (rule->bonus > 0 || rule->skip_below > 0)) {
+    if (mk_rule_acts(routing, rule)) {
         if (rule->bonus > 0 && !routing->token_experts) prefer(routing, rule, token, ids, weights);
         mk_slot_scores(routing, token.scores, ids, weights);
         float whole = sum_of(weights, slots);
         change.skipped = skip(routing, rule, ids, weights);
         /* A model that does not renormalise keeps the total that its picks had. */
         float rest = sum_of(weights, slots);
-        float divisor = routing->renormalize ? fmaxf(rest, least_sum) : rest > 0 ? rest / whole : 1;
+        float divisor = routing->renormalize ? fmaxf(rest, MK_LEAST_SUM)
+                        : rest > 0           ? rest / whole
+                                             : 1;
         for (int64_t k = 0; k < slots; k++)
             weights[k] = ids[k] < 0 ? 0 : weights[k] / divisor * routing->scale;
     }

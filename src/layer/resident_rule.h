@@ -5,6 +5,13 @@
 #include "layer/route.h"
 #include <moekit/resident.h>
 
+#define MK_LARGEST_BONUS 40.0F
+#define MK_LEAST_SUM 0x1p-14F /* that renormalising divides by, once picks may be poor */
+
+static inline bool mk_rule_acts(const moekit_routing *routing, const moekit_resident_rule *rule) {
+    return rule->protect < routing->slots && (rule->bonus > 0 || rule->skip_below > 0);
+}
+
 /* Copies a caller's rule, and refuses one that cannot be followed. */
 moekit_status mk_resident_rule_read(moekit_resident_rule *rule, const moekit_resident_rule *given,
                                     moekit_error *error);
@@ -14,6 +21,8 @@ struct mk_change {
     int32_t picks, replaced, skipped;
     float lost_weight;
 };
+
+void mk_add_change(moekit_departure *departure, struct mk_change change);
 
 /* Revises what mk_route_token() has just given, from the scratch that it left. */
 struct mk_change mk_revise_token(const moekit_routing *routing, const moekit_resident_rule *rule,

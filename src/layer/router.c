@@ -52,13 +52,14 @@ static void route_tokens(const void *context, struct mk_range range) {
     }
 }
 
-static void add_change(moekit_departure *departure, struct mk_change change) {
-    departure->tokens++;
-    departure->changed_tokens += change.replaced || change.skipped;
-    departure->picks += change.picks;
-    departure->replaced += change.replaced;
-    departure->skipped += change.skipped;
-    departure->lost_weight += change.lost_weight;
+static moekit_status route_on_device(const struct job *job, moekit_workspace *workspace,
+                                     moekit_departure *departure, moekit_error *error) {
+    moekit_device_call call = mk_host_call(job->input, job->token_ids, job->tokens, NULL);
+    call.ids = mk_host_array(job->ids);
+    call.weights = mk_host_array(job->weights);
+    call.rule = job->revises ? &job->rule : NULL;
+    call.departure = departure;
+    return mk_layer_offload(job->layer)->forward(job->layer, workspace, &call, error);
 }
 
 static moekit_status run(struct job *job, moekit_workspace *workspace, moekit_departure *departure,
@@ -72,6 +73,7 @@ static moekit_status run(struct job *job, moekit_workspace *workspace, moekit_de
     MK_REQUIRE_IF(job->tokens, ids, error);
     MK_REQUIRE_IF(job->tokens, weights, error);
     MK_TRY(mk_check_token_ids(job->routing, job->token_ids, job->tokens, error));
+    if (layer && layer->offloaded) return route_on_device(job, workspace, departure, error);
     moekit_departure total = moekit_default_departure();
     if (departure) MK_TRY(mk_sized_read(&total, sizeof total, departure, "the departure", error));
     job->threads = layer ? mk_workspace_threads(workspace, layer->engine.threads) : 1;
@@ -90,7 +92,7 @@ static moekit_status run(struct job *job, moekit_workspace *workspace, moekit_de
             MK_TRY(moekit_logits(layer, workspace, job->input + job->first * layer->info.hidden,
                                  count, job->own_logits, error));
         mk_parallel(job->threads, count, route_tokens, job);
-        for (int64_t i = 0; departure && i < count; i++) add_change(&total, job->changes[i]);
+        for (int64_t i = 0; departure && i < count; i++) mk_add_change(&total, job->changes[i]);
     }
     if (departure) mk_sized_write(departure, &total, sizeof total);
     return MOEKIT_OK;
@@ -107,12 +109,16 @@ static moekit_status check_input(const moekit_layer *layer, const moekit_workspa
     return MOEKIT_OK;
 }
 
+moekit_status mk_check_router(const moekit_layer *layer, int class, moekit_error *error) {
+    if (mk_source_exists(&mk_router_weights(layer, class)->source)) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer was made without a router");
+}
+
 static moekit_status multiply_router(const moekit_layer *layer, moekit_workspace *workspace,
                                      int class, const float *x, int64_t tokens, float *logits,
                                      moekit_error *error) {
+    MK_TRY(mk_check_router(layer, class, error));
     struct mk_weights *router = mk_router_weights(layer, class);
-    if (!mk_source_exists(&router->source))
-        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer was made without a router");
     struct mk_engine exact = mk_exact_engine(&layer->engine);
     return mk_multiply(&exact, workspace, router, x, tokens, logits, error);
 }

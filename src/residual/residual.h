@@ -1,6 +1,7 @@
 #ifndef MK_RESIDUAL_RESIDUAL_H
 #define MK_RESIDUAL_RESIDUAL_H
 
+#include "layer/offload.h"
 #include "layer/product.h"
 #include "residual/description.h"
 
@@ -12,6 +13,7 @@ struct moekit_residual {
     struct mk_store store;             /* by enum mk_residual_part */
     float *vectors[MK_RESIDUAL_PARTS]; /* likewise */
     struct mk_owner owner;
+    struct mk_device_residual *offloaded; /* if it has a device, which then holds the matrices */
 };
 
 /* The arguments of moekit_residual_read(), for a chunk of tokens. */
@@ -34,6 +36,9 @@ extern const struct mk_residual_rule mk_gated_rule, mk_sinkhorn_rule;
 /* Each step over whole arrays. It is the reference precision's rule, and in the others it gives the
  * bits of mk_gated_rule. */
 extern const struct mk_residual_rule mk_gated_stepwise_rule;
+
+moekit_status mk_check_carried(const moekit_residual *residual, const void *carried,
+                               moekit_error *error);
 
 void mk_norm_streams(const moekit_residual *residual, const float *streams, const float *weight,
                      float *normed);

@@ -20,6 +20,16 @@ static int64_t chunk_of(const moekit_residual *residual, int64_t tokens) {
     return mk_chunk_tokens(tokens, mk_streams_width(residual) * (int64_t)sizeof(float));
 }
 
+moekit_status mk_check_carried(const moekit_residual *residual, const void *carried,
+                               moekit_error *error) {
+    if (residual->info.needs_pre && !carried)
+        return mk_fail(
+            error, MOEKIT_ERR_ARGUMENT,
+            "this model mixes its streams by weights (pre) from the sublayer before, so the "
+            "streams alone do not give the result: pass them to moekit_residual_read()");
+    return MOEKIT_OK;
+}
+
 moekit_status moekit_residual_read(const moekit_residual *residual, moekit_workspace *workspace,
                                    const float *streams, const float *carried, int64_t tokens,
                                    float *x, float *gates, moekit_error *error) {
@@ -28,11 +38,10 @@ moekit_status moekit_residual_read(const moekit_residual *residual, moekit_works
     MK_REQUIRE_IF(tokens, x, error);
     MK_REQUIRE_IF(tokens, gates, error);
     const moekit_residual_info *info = &residual->info;
-    if (info->needs_pre && !carried)
-        return mk_fail(
-            error, MOEKIT_ERR_ARGUMENT,
-            "this model mixes its streams by weights (pre) from the sublayer before, so the "
-            "streams alone do not give the result: pass them to moekit_residual_read()");
+    MK_TRY(mk_check_carried(residual, carried, error));
+    if (residual->offloaded)
+        return mk_offload_of(residual->engine.device)
+            ->read(residual, workspace, streams, carried, tokens, x, gates, error);
     int64_t width = mk_streams_width(residual);
     int64_t carried_width = info->kind == MOEKIT_RESIDUAL_GATED ? width : info->streams;
     int64_t chunk = chunk_of(residual, tokens);
@@ -167,6 +176,11 @@ moekit_status moekit_residual_forward(const moekit_residual *residual, const moe
     MK_TRY(mk_check_equal("the layer's width", layer->info.hidden, "a stream's",
                           residual->info.hidden, error));
     MK_TRY(mk_check_token_ids(&layer->routing, token_ids, tokens, error));
+    if (layer->offloaded && layer->engine.device == residual->engine.device) {
+        moekit_device_call call = mk_host_call(streams, token_ids, tokens, NULL);
+        call.residual = residual;
+        return mk_layer_offload(layer)->forward(layer, workspace, &call, error);
+    }
     int64_t token_bytes = mk_streams_width(residual) * (int64_t)sizeof(float);
     struct around around = {&residual->info, .tokens = mk_layer_chunk(layer, tokens, token_bytes)};
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_STREAMS], carve_around, &around, error));

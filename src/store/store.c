@@ -91,6 +91,11 @@ moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error) {
     return status;
 }
 
+void mk_weights_unload(struct mk_weights *weights) {
+    if (atomic_exchange(&weights->loaded, false))
+        mk_pages_discard(weights->slot, mk_weights_place(weights, 1, NULL));
+}
+
 struct load {
     const struct mk_store *store;
     const int32_t *indices;

@@ -44,6 +44,10 @@ static inline bool mk_weights_ready(const struct mk_weights *weights) {
 /* Does nothing if they are ready. After a failure it can be tried again. */
 moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error);
 
+/* Gives back the memory of a matrix in the store's own slots. The caller keeps other threads away.
+ */
+void mk_weights_unload(struct mk_weights *weights);
+
 /* Loads the matrices at `indices`, or all of the first `count` if that is NULL. */
 moekit_status mk_store_load(const struct mk_store *store, const int32_t *indices, int64_t count,
                             int threads, moekit_error *error);

@@ -1,0 +1,81 @@
+#include "gpu/call.h"
+
+#include "base/sized.h"
+#include "layer/dispatch.h"
+#include "layer/resident_rule.h"
+#include "residual/residual.h"
+
+static moekit_status check_residual(const moekit_layer *layer, moekit_device_call *call,
+                                    moekit_error *error) {
+    const moekit_residual *residual = call->residual;
+    if (!residual) {
+        if (!call->carried.memory && !call->next_weight.memory) return MOEKIT_OK;
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "carried and next_weight need a residual");
+    }
+    if (residual->engine.device != layer->engine.device)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the residual is not on the layer's device");
+    MK_TRY(mk_check_equal("the layer's width", layer->info.hidden, "a stream's",
+                          residual->info.hidden, error));
+    MK_TRY(mk_check_carried(residual, call->carried.memory, error));
+    MK_REQUIRE_IF(call->next_weight.memory ? call->tokens : 0, call->next_normed.memory, error);
+    call->y = MK_NO_ARRAY;
+    return MOEKIT_OK;
+}
+
+static moekit_status check_own_routing(const moekit_layer *layer, moekit_device_call *call,
+                                       moekit_error *error) {
+    if (call->rule || call->departure)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "a call that is routed already takes no rule");
+    MK_TRY(mk_check_range("the number of slots", call->slots, 0, MOEKIT_MAX_SLOTS, error));
+    MK_REQUIRE_IF(call->tokens * call->slots, call->ids.memory, error);
+    MK_REQUIRE_IF(call->tokens * call->slots, call->weights.memory, error);
+    MK_REQUIRE_IF(call->residual ? 0 : call->tokens, call->y.memory, error);
+    call->token_ids = MK_NO_ARRAY;
+    if (!call->slots) call->ids = call->weights = MK_NO_ARRAY;
+    if (!call->on_host) return MOEKIT_OK;
+    return mk_check_ids(mk_host_address(call->ids), call->tokens, call->slots, layer->info.experts,
+                        error);
+}
+
+static moekit_status check_routing(const moekit_layer *layer, moekit_device_call *call,
+                                   moekit_error *error) {
+    call->slots = layer->info.slots;
+    if (call->tokens) MK_TRY(mk_check_router(layer, MK_ROUTED, error));
+    if (!layer->routing.token_experts) call->token_ids = MK_NO_ARRAY;
+    if (!call->on_host && call->token_ids.memory) return MOEKIT_OK;
+    return mk_check_token_ids(&layer->routing, mk_host_address(call->token_ids), call->tokens,
+                              error);
+}
+
+static moekit_status check_alignment(const moekit_device_call *call, moekit_error *error) {
+    const moekit_device_array arrays[] = {call->x,           call->y,          call->token_ids,
+                                          call->ids,         call->weights,    call->carried,
+                                          call->next_weight, call->next_normed};
+    for (int i = 0; i < MK_COUNT(arrays); i++)
+        if (arrays[i].offset < 0 || (arrays[i].offset | (uintptr_t)arrays[i].memory) % 4)
+            return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                           "an array has a negative offset, or is not aligned to 4 bytes");
+    return MOEKIT_OK;
+}
+
+moekit_status mk_call_read(const moekit_layer *layer, const moekit_device_call *given,
+                           moekit_device_call *call, moekit_resident_rule *rule,
+                           moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    if (!layer->offloaded)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer is not on a device");
+    MK_TRY(mk_sized_read(call, sizeof *call, given, "the call", error));
+    MK_TRY(mk_check_tokens(call->tokens, error));
+    MK_TRY(mk_check_range("part", call->part, 0, MOEKIT_SHARED_EXPERT, error));
+    MK_REQUIRE_IF(call->tokens, call->x.memory, error);
+    MK_TRY(check_alignment(call, error));
+    MK_TRY(check_residual(layer, call, error));
+    if (!call->next_weight.memory) call->next_normed = MK_NO_ARRAY;
+    if (call->part == MOEKIT_SHARED_EXPERT) {
+        call->routed = true;
+        call->slots = 0;
+    }
+    *rule = (moekit_resident_rule){0};
+    if (call->rule) MK_TRY(mk_resident_rule_read(rule, call->rule, error));
+    return (call->routed ? check_own_routing : check_routing)(layer, call, error);
+}

@@ -1,0 +1,65 @@
+/* The routed scale is in the shares, which both sides read, so it is applied once. */
+#include "base/workspace.h"
+#include "cache/cache.h"
+#include "gpu/pass.h"
+
+static void carve(void *object, struct mk_arena *arena) {
+    struct mk_cpu_share *share = object;
+    const struct mk_gpu_requests *requests = &share->pass->requests;
+    int64_t tokens = requests->tokens;
+    share->x = MK_TAKE(arena, float, tokens * share->pass->layer->info.hidden);
+    share->shares = MK_TAKE(arena, float, tokens * requests->slots);
+    share->ids = MK_TAKE(arena, int32_t, tokens * requests->slots);
+    share->demands = MK_TAKE(arena, struct mk_demand, tokens * requests->slots);
+}
+
+/* A cache sees only the CPU's requests, but its profile must know of all. */
+static moekit_status tell_profile(const struct mk_tenant *tenant, const struct mk_demand *demands,
+                                  int64_t count, moekit_error *error) {
+    if (!tenant || !tenant->profiled) return MOEKIT_OK;
+    MK_TRY(mk_cache_lock(tenant->cache, error));
+    mk_profile_observe(tenant->profiled, demands, count, 0);
+    mk_cache_unlock(tenant->cache);
+    return MOEKIT_OK;
+}
+
+moekit_status mk_fetch_cpu_share(const struct mk_device_pass *pass, struct mk_cpu_share *share,
+                                 moekit_error *error) {
+    const moekit_layer *layer = pass->layer;
+    struct mk_stream on = pass->on;
+    int64_t tokens = pass->requests.tokens;
+    int64_t count = tokens * pass->requests.slots;
+    *share = (struct mk_cpu_share){.pass = pass};
+    MK_TRY(mk_pages_carve(&pass->workspace->scratch[MK_SCRATCH_CPU_SHARE], carve, share, error));
+    MK_TRY(moekit_device_download(on.device, on.stream, share->ids, pass->ids, count * 4, error));
+    int64_t taken = 0;
+    for (int64_t i = 0; i < count; i++) {
+        int32_t id = share->ids[i];
+        bool valid = id >= 0 && id < layer->info.experts;
+        if (valid) layer->offloaded->uses[id]++;
+        if (valid && !mk_device_holds(layer, id)) {
+            share->requests++;
+            continue;
+        }
+        if (valid) share->demands[taken++] = (struct mk_demand){id, 1};
+        share->ids[i] = -1;
+    }
+    MK_TRY(tell_profile(layer->tenant, share->demands, taken, error));
+    if (!share->requests) return MOEKIT_OK;
+    MK_TRY(moekit_device_download(on.device, on.stream, share->shares, pass->shares, count * 4,
+                                  error));
+    return moekit_device_download(on.device, on.stream, share->x, pass->x,
+                                  tokens * layer->info.hidden * 4, error);
+}
+
+moekit_status mk_run_cpu_share(const struct mk_cpu_share *share, moekit_device_array addend,
+                               moekit_error *error) {
+    const struct mk_device_pass *pass = share->pass;
+    int64_t tokens = pass->requests.tokens;
+    MK_TRY(mk_submit(pass->on, error));
+    MK_TRY(mk_experts_on_cpu(pass->layer, pass->workspace, MOEKIT_ROUTED_EXPERTS, share->x, tokens,
+                             share->ids, share->shares, pass->requests.slots, share->x, error));
+    pass->on.device->cpu_requests += share->requests;
+    return moekit_device_upload(pass->on.device, pass->on.stream, addend, share->x,
+                                tokens * pass->layer->info.hidden * 4, error);
+}

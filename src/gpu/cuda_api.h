@@ -1,0 +1,44 @@
+/* The part of CUDA's driver API that moekit uses. A test holds it against cuda.h. */
+#ifndef MK_GPU_CUDA_API_H
+#define MK_GPU_CUDA_API_H
+
+#include <stddef.h>
+
+typedef struct CUctx_st *mk_cu_context;
+typedef struct CUmod_st *mk_cu_module;
+typedef struct CUfunc_st *mk_cu_function;
+typedef struct CUstream_st *mk_cu_stream;
+typedef unsigned long long mk_cu_address;
+
+#define MK_CUDA_CONSTANTS(X)                                                                       \
+    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                 \
+    X(CU_STREAM_CAPTURE_STATUS_NONE, 0)
+
+#define MK_CUDA_FUNCTIONS(X)                                                                       \
+    X(unsigned, cuInit, unsigned)                                                                  \
+    X(unsigned, cuGetErrorString, unsigned, const char **)                                         \
+    X(unsigned, cuDeviceGetCount, int *)                                                           \
+    X(unsigned, cuDeviceGet, int *, int)                                                           \
+    X(unsigned, cuDeviceGetName, char *, int, int)                                                 \
+    X(unsigned, cuDeviceTotalMem_v2, size_t *, int)                                                \
+    X(unsigned, cuDevicePrimaryCtxRetain, mk_cu_context *, int)                                    \
+    X(unsigned, cuDevicePrimaryCtxRelease_v2, int)                                                 \
+    X(unsigned, cuCtxPushCurrent_v2, mk_cu_context)                                                \
+    X(unsigned, cuCtxPopCurrent_v2, mk_cu_context *)                                               \
+    X(unsigned, cuCtxSynchronize, void)                                                            \
+    X(unsigned, cuModuleLoadData, mk_cu_module *, const void *)                                    \
+    X(unsigned, cuModuleUnload, mk_cu_module)                                                      \
+    X(unsigned, cuModuleGetFunction, mk_cu_function *, mk_cu_module, const char *)                 \
+    X(unsigned, cuMemAlloc_v2, mk_cu_address *, size_t)                                            \
+    X(unsigned, cuMemFree_v2, mk_cu_address)                                                       \
+    X(unsigned, cuMemcpyHtoDAsync_v2, mk_cu_address, const void *, size_t, mk_cu_stream)           \
+    X(unsigned, cuMemcpyDtoHAsync_v2, void *, mk_cu_address, size_t, mk_cu_stream)                 \
+    X(unsigned, cuStreamSynchronize, mk_cu_stream)                                                 \
+    X(unsigned, cuStreamIsCapturing, mk_cu_stream, unsigned *)                                     \
+    X(unsigned, cuLaunchKernel, mk_cu_function, unsigned, unsigned, unsigned, unsigned, unsigned,  \
+      unsigned, unsigned, mk_cu_stream, void **, void **)
+
+#define MK_CUDA_CONSTANT(name, value) MK_##name = (value),
+enum { MK_CUDA_CONSTANTS(MK_CUDA_CONSTANT) };
+
+#endif

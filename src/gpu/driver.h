@@ -1,0 +1,66 @@
+/* The little that differs between CUDA and OpenCL on the host. */
+#ifndef MK_GPU_DRIVER_H
+#define MK_GPU_DRIVER_H
+
+#include "base/error.h"
+#include "format/constants.h"
+#include "gpu/kernels/contract.h"
+#include <moekit/device.h>
+
+#define MK_KERNEL_ID(name) mk_kernel_##name,
+enum mk_kernel { MK_GPU_KERNELS(MK_KERNEL_ID) MK_KERNEL_COUNT };
+
+extern const char *const mk_kernel_names[MK_KERNEL_COUNT];
+
+enum { MK_MOST_ARRAYS = 12 };
+
+struct mk_launch {
+    enum mk_kernel kernel;
+    int64_t blocks;
+    const void *arguments;
+    size_t argument_bytes;
+    const moekit_device_array *arrays;
+    int array_count;
+};
+
+/* Any thread may call any of these. Copies have ended when they return. */
+struct mk_driver {
+    /* Fills in the name, context and memory. Close the state whether this succeeds or not. */
+    moekit_status (*open)(const moekit_device_options *options, void **state,
+                          moekit_device_info *info, moekit_error *error);
+    void (*close)(void *state);
+    moekit_status (*allocate)(void *state, int64_t bytes, void **memory, moekit_error *error);
+    void (*release)(void *state, void *memory); /* after the work that is queued on it */
+    moekit_status (*upload)(void *state, void *stream, moekit_device_array to, const void *from,
+                            int64_t bytes, moekit_error *error);
+    moekit_status (*download)(void *state, void *stream, void *to, moekit_device_array from,
+                              int64_t bytes, moekit_error *error);
+    moekit_status (*launch)(void *state, void *stream, const struct mk_launch *launch,
+                            moekit_error *error);
+    moekit_status (*wait)(void *state, void *stream, moekit_error *error);
+
+    /* These two may be NULL. The first starts what is queued. */
+    moekit_status (*submit)(void *state, void *stream, moekit_error *error);
+    moekit_status (*is_capturing)(void *state, void *stream, bool *capturing, moekit_error *error);
+};
+
+extern const struct mk_driver mk_cuda_driver, mk_opencl_driver;
+
+/* The kernels, as the build embedded them. A zero follows the bytes. */
+struct mk_program {
+    const unsigned char *bytes;
+    size_t size;
+};
+
+extern const struct mk_program mk_cuda_program, mk_opencl_program;
+
+/* An API is a list of X(result, function, parameters...). */
+#define MK_API_NAME(result, name, ...) #name,
+#define MK_API_POINTER(result, name, ...) result (*(name))(__VA_ARGS__);
+
+/* Fills `functions`, a struct of pointers in the order of `names`. The library is never unloaded,
+ * since drivers leave threads behind. */
+moekit_status mk_load_api(const char *api, const char *library, const char *const *names,
+                          int64_t count, void *functions, moekit_error *error);
+
+#endif

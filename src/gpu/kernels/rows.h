@@ -1,0 +1,81 @@
+/* Activations, into the forms that products read, and the epilogues that make more of them. */
+
+/* One span of a row. A value that is not finite gives a scale that is not. */
+INLINE void write_int8_span(GLOBAL struct mk_gpu_step *row, int span, const float *values) {
+    uint32_t largest_bits = 0; /* magnitudes order like their bits, with NaN on top */
+    UNROLL for (int i = 0; i < MK_GPU_SPAN; i++) {
+        largest_bits = max(largest_bits, as_uint(values[i]) & 0x7FFFFFFFU);
+    }
+    float largest = as_float(largest_bits);
+    bool usable = is_finite(largest) && largest >= 0x1p-119F; /* or its inverse is not finite */
+    float inverse = 127 / largest, scale = largest / 127;
+    uint32_t quads[MK_GPU_SPAN / MK_QUAD] = {0};
+    int sum = 0;
+    UNROLL for (int i = 0; i < MK_GPU_SPAN; i++) {
+        int code = usable ? (int)rint(values[i] * inverse) : 0;
+        quads[i / MK_QUAD] |= (uint32_t)(code & 0xFF) << 8 * (i % MK_QUAD);
+        sum += code;
+    }
+    GLOBAL struct mk_gpu_step *step = row + span / 2;
+    ((GLOBAL uint4 *)step->quads)[span % 2] = join_words(quads);
+    step->scales[span % 2] = scale;
+    step->sums[span % 2] = scale * (float)sum;
+}
+
+/* A block for each token. `starts` gets what its sum starts from: 0, or NaN if its input is not
+ * finite, which a clamp could hide. */
+KERNEL prepare_rows(struct mk_gpu_prepare a, ARRAY(x), ARRAY(floats), ARRAY(narrow),
+                    ARRAY(starts)) {
+    SHARED float room[MK_GPU_THREADS];
+    OPEN(const float, x);
+    OPEN(float, floats);
+    OPEN(uint32_t, narrow);
+    OPEN(float, starts);
+    int64_t token = block_index();
+    int columns = a.steps * MK_STEP;
+    floats += token * columns;
+    float start = 0;
+    FOR_BLOCK(i, columns) {
+        float value = i < a.columns ? x[token * a.columns + i] : 0;
+        floats[i] = value;
+        if (!is_finite(value)) start = NOT_A_NUMBER;
+    }
+    start = block_sum(room, start);
+    if (starts && thread_index() == 0) starts[token] = start;
+    FOR_BLOCK(i, a.narrow == MK_GPU_BF16 ? columns / 2 : 0) {
+        narrow[token * (columns / 2) + i] = to_bf16_pair(floats[2 * i], floats[2 * i + 1]);
+    }
+    FOR_BLOCK(span, a.narrow == MK_GPU_INT8 ? columns / MK_GPU_SPAN : 0) {
+        float values[MK_GPU_SPAN];
+        UNROLL for (int i = 0; i < MK_GPU_SPAN; i++) values[i] = floats[span * MK_GPU_SPAN + i];
+        write_int8_span((GLOBAL struct mk_gpu_step *)narrow + token * a.steps, span, values);
+    }
+}
+
+/* NaN passes through. */
+INLINE float activate(const struct mk_gpu_product *a, int expert, float gate, float up) {
+    float limit = expert == a->requests.experts ? a->shared_limit : a->limit;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    if (a->squares) return up < 0 ? 0 : up * up;
+    gate = gate > limit ? limit : gate;
+    return gate / (1 + exp(-a->slope * gate)) * (up + a->shift);
+}
+
+/* Writes one element of a plain product with a matrix of `rows` rows. */
+INLINE void write_plain(struct mk_gpu_target target, int rows, GLOBAL const float *factors,
+                        int64_t token, int row, float value, GLOBAL float *out) {
+    if (row >= target.columns) return;
+    value /= target.divisor;
+    if (row >= rows) value = 0;
+    else if (target.epilogue != MK_GPU_AS_IT_IS)
+        value = sigmoid(value) * (target.epilogue == MK_GPU_SILU ? value
+                                  : target.epilogue == MK_GPU_TWICE_SIGMOID
+                                      ? 2
+                                      : factors[token * target.factor_columns + row]);
+    out[token * target.columns + row] = value;
+}
+
+/* The arrays of all product kernels. Results go to `out`; `more_out` takes a plain product's
+ * second matrix, or the narrow form of activated rows. */
+#define PRODUCT_ARRAYS                                                                             \
+    ARRAY(weights), ARRAY(floats), ARRAY(narrow), ARRAY(out), ARRAY(more_out), ARRAY(factors)

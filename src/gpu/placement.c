@@ -1,0 +1,138 @@
+#include "gpu/placement.h"
+
+#include "base/threads.h"
+#include "cache/cache.h"
+#include <stdlib.h>
+
+_Static_assert((int)MK_GPU_PROJECTIONS == MK_PROJECTIONS && (int)MK_GPU_GATE == MOEKIT_GATE &&
+                   (int)MK_GPU_UP == MOEKIT_UP && (int)MK_GPU_DOWN == MOEKIT_DOWN,
+               "kernels index a layer's matrices as its store does");
+
+struct candidate {
+    int64_t uses, expert;
+};
+
+static int most_used_first(const void *a, const void *b) {
+    const struct candidate *first = a;
+    const struct candidate *second = b;
+    if (first->uses != second->uses) return first->uses > second->uses ? -1 : 1;
+    return first->expert < second->expert ? -1 : 1;
+}
+
+/* Fills the budget with the most used experts. `uses` stands in for the layer's own counts. */
+static moekit_status choose(const moekit_layer *layer, const int64_t *uses, moekit_error *error) {
+    struct mk_device_layer *placed = layer->offloaded;
+    int64_t experts = layer->info.experts;
+    struct candidate *order = malloc(experts * sizeof *order);
+    if (!order) return mk_fail_memory(error, "the list of experts");
+    for (int64_t e = 0; e < experts; e++)
+        order[e] = (struct candidate){uses ? uses[e] : placed->uses[e], e};
+    qsort(order, experts, sizeof *order, most_used_first);
+    int64_t room = layer->engine.device_memory ? layer->engine.device_memory : INT64_MAX;
+    memset(placed->chosen, true, layer->store.count);
+    placed->split = false;
+    for (int64_t i = 0; i < experts; i++) {
+        int64_t expert = order[i].expert;
+        int64_t bytes = mk_weights_place(mk_expert_weights(layer, expert, 0), MK_PROJECTIONS, NULL);
+        bool fits = bytes <= room;
+        room -= fits ? bytes : 0;
+        placed->split |= !fits;
+        memset(placed->chosen + expert * MK_PROJECTIONS, fits, MK_PROJECTIONS);
+    }
+    free(order);
+    return MOEKIT_OK;
+}
+
+static moekit_status count_profiled_uses(const moekit_layer *layer, moekit_error *error) {
+    const struct mk_tenant *tenant = layer->tenant;
+    if (!tenant || !tenant->profiled) return MOEKIT_OK;
+    MK_TRY(mk_cache_lock(tenant->cache, error));
+    for (int64_t e = 0; e < layer->info.experts; e++)
+        layer->offloaded->uses[e] = tenant->profiled->uses[e];
+    mk_cache_unlock(tenant->cache);
+    return MOEKIT_OK;
+}
+
+static bool has_four_bits(const moekit_layer *layer) {
+    for (int64_t i = 0; i < layer->store.count - MK_CLASSES; i++) {
+        const struct mk_weights *weights = &layer->store.weights[i];
+        struct mk_packed plan;
+        if (mk_source_plan(&weights->source, weights->quantize, &plan) &&
+            (plan.layout.bits != 4 || plan.layout.group % MK_STEP || plan.reordered))
+            return false;
+    }
+    return true;
+}
+
+moekit_status mk_adopt_layer(moekit_layer *layer, moekit_error *error) {
+    if (layer->shard.parts)
+        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "a layer over MPI ranks cannot use a device");
+    struct mk_device_layer *placed = layer->offloaded = malloc(sizeof *placed);
+    if (!placed) return mk_fail_memory(error, "a layer");
+    *placed =
+        (struct mk_device_layer){mk_device_retain(layer->engine.device), PTHREAD_MUTEX_INITIALIZER,
+                                 .chosen = malloc(layer->store.count),
+                                 .uses = calloc(layer->info.experts, sizeof *placed->uses)};
+    if (!placed->chosen || !placed->uses) return mk_fail_memory(error, "the list of experts");
+    placed->four_bits = has_four_bits(layer);
+    MK_TRY(count_profiled_uses(layer, error));
+    return choose(layer, NULL, error);
+}
+
+void mk_release_layer(moekit_layer *layer) {
+    struct mk_device_layer *placed = layer->offloaded;
+    mk_buffer_free(placed->device, &placed->weights.buffer);
+    moekit_device_close(placed->device);
+    pthread_mutex_destroy(&placed->loading);
+    free(placed->chosen);
+    free(placed->uses);
+    free(placed);
+}
+
+moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
+    struct mk_device_layer *placed = layer->offloaded;
+    if (placed->loaded) return MOEKIT_OK;
+    const moekit_routing *routing = &layer->routing;
+    struct mk_upload upload = {
+        &layer->store,
+        placed->chosen,
+        .first_loaded = layer->store.count - MK_CLASSES,
+        .tables = {[MK_CORRECTION_BIAS] = {routing->correction_bias, routing->experts * 4},
+                   [MK_TOKEN_EXPERTS] = {routing->token_experts,
+                                         routing->vocabulary * routing->slots * 4}},
+        .threads = layer->engine.threads,
+        .what = "a layer",
+    };
+    pthread_mutex_lock(&placed->loading);
+    moekit_status status =
+        placed->loaded ? MOEKIT_OK : mk_upload(placed->device, &upload, &placed->weights, error);
+    placed->loaded = status == MOEKIT_OK;
+    pthread_mutex_unlock(&placed->loading);
+    return status;
+}
+
+static moekit_status load_on_host(const void *context, struct mk_range range, moekit_error *error) {
+    const moekit_layer *layer = context;
+    for (int64_t i = range.begin; i < range.end; i++)
+        if (!layer->offloaded->chosen[i]) MK_TRY(mk_weights_load(&layer->store.weights[i], error));
+    return MOEKIT_OK;
+}
+
+moekit_status mk_load_layer(const moekit_layer *layer, moekit_error *error) {
+    MK_TRY(mk_upload_layer(layer, error));
+    if (layer->tenant) return MOEKIT_OK;
+    return mk_parallel_try(layer->engine.threads, layer->store.count, load_on_host, layer, error);
+}
+
+moekit_status moekit_device_place(moekit_layer *layer, const int64_t *uses, moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    struct mk_device_layer *placed = layer->offloaded;
+    if (!placed) return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer is not on a device");
+    if (!placed->split) return MOEKIT_OK;
+    MK_TRY(choose(layer, uses, error));
+    placed->loaded = false;
+    mk_buffer_free(placed->device, &placed->weights.buffer);
+    for (int64_t i = 0; !layer->tenant && i < layer->info.experts * MK_PROJECTIONS; i++)
+        if (placed->chosen[i]) mk_weights_unload(&layer->store.weights[i]);
+    return mk_upload_layer(layer, error);
+}

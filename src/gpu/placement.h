@@ -1,0 +1,34 @@
+/* Which of a layer's experts live on its device, and getting them there. */
+#ifndef MK_GPU_PLACEMENT_H
+#define MK_GPU_PLACEMENT_H
+
+#include "gpu/upload.h"
+#include "layer/layer.h"
+
+enum { MK_CORRECTION_BIAS, MK_TOKEN_EXPERTS }; /* a layer's tables */
+
+struct mk_device_layer {
+    moekit_device *device;
+    pthread_mutex_t loading;
+    atomic_bool loaded;
+    struct mk_uploaded weights;
+    bool *chosen;   /* by the store's matrices */
+    bool split;     /* the CPU computes some experts */
+    bool four_bits; /* in all experts' matrices, in groups of whole steps and their own order */
+    _Atomic int64_t *uses; /* [experts], counted while it is split */
+};
+
+moekit_status mk_adopt_layer(moekit_layer *layer, moekit_error *error);
+void mk_release_layer(moekit_layer *layer);
+
+/* Does nothing the second time. After a failure it can be tried again. */
+moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error);
+
+/* The same, and loads the CPU's experts unless a cache has them. */
+moekit_status mk_load_layer(const moekit_layer *layer, moekit_error *error);
+
+static inline bool mk_device_holds(const moekit_layer *layer, int64_t expert) {
+    return layer->offloaded->chosen[expert * MK_PROJECTIONS];
+}
+
+#endif

@@ -1,0 +1,56 @@
+#include "gpu/products.h"
+
+struct mk_device_rows mk_cut_rows(struct mk_cutter *cutter, int64_t rows, int64_t columns,
+                                  enum mk_gpu_narrow form, bool floats) {
+    static const int64_t step_bytes[] = {
+        [MK_GPU_INT8] = sizeof(struct mk_gpu_step), [MK_GPU_BF16] = MK_STEP * sizeof(uint16_t)};
+    struct mk_device_rows cut = {(int32_t)columns, (int32_t)mk_ceil_div(columns, MK_STEP),
+                                 .form = form};
+    cut.floats = mk_cut(cutter, floats * rows * cut.steps * MK_STEP * (int64_t)sizeof(float));
+    cut.narrow = mk_cut(cutter, rows * cut.steps * step_bytes[form]);
+    return cut;
+}
+
+moekit_status mk_prepare_rows(struct mk_stream on, moekit_device_array x, int64_t tokens,
+                              const struct mk_device_rows *rows, moekit_device_array starts,
+                              moekit_error *error) {
+    struct mk_gpu_prepare a = {rows->columns, rows->steps, rows->form};
+    return MK_LAUNCH(on, mk_kernel_prepare_rows, tokens, a, error, x, rows->floats, rows->narrow,
+                     starts);
+}
+
+static struct mk_gpu_target target_for(struct mk_target target, int64_t block_rows,
+                                       const struct mk_device_rows *factors) {
+    return (struct mk_gpu_target){
+        .matrix = (int32_t)target.matrix,
+        .row_blocks = target.out.memory ? (int32_t)mk_ceil_div(target.columns, block_rows) : 0,
+        .columns = (int32_t)target.columns,
+        .factor_columns = factors ? factors->steps * MK_STEP : 0,
+        .epilogue = target.epilogue,
+        .divisor = target.divisor,
+    };
+}
+
+moekit_status mk_multiply_plain(struct mk_stream on, moekit_device_array weights,
+                                const struct mk_device_rows *input, int64_t tokens,
+                                struct mk_target first, struct mk_target second,
+                                const struct mk_device_rows *factors, moekit_error *error) {
+    bool few = tokens <= MK_FEW_TOKENS;
+    int64_t block_rows = few ? MK_PANEL : MK_GPU_TILE_ROWS;
+    struct mk_gpu_product a = {.requests.tokens = (int32_t)tokens,
+                               .mode = MK_GPU_PLAIN,
+                               .parts = MK_GPU_WARPS,
+                               .input_steps = input->steps,
+                               .first = target_for(first, block_rows, factors),
+                               .second = target_for(second, block_rows, factors)};
+    a.row_blocks = a.first.row_blocks + a.second.row_blocks;
+    if (!a.row_blocks) return MOEKIT_OK;
+    moekit_device_array none = MK_NO_ARRAY;
+    moekit_device_array times = factors ? factors->floats : none;
+    if (few)
+        return MK_LAUNCH(on, mk_kernel_multiply_few, tokens * a.row_blocks, a, error, weights,
+                         input->floats, none, first.out, second.out, times, none, none, none);
+    return MK_LAUNCH(on, mk_kernel_multiply_tile_f32,
+                     mk_ceil_div(tokens, MK_GPU_TILE_TOKENS) * a.row_blocks, a, error, weights,
+                     input->floats, none, first.out, second.out, times, none, none);
+}

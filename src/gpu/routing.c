@@ -1,0 +1,83 @@
+#include "base/workspace.h"
+#include "gpu/pass.h"
+#include "layer/resident_rule.h"
+
+_Static_assert((int)MK_GPU_SOFTMAX == MOEKIT_SCORE_SOFTMAX &&
+                   (int)MK_GPU_SIGMOID == MOEKIT_SCORE_SIGMOID &&
+                   (int)MK_GPU_SQRT_SOFTPLUS == MOEKIT_SCORE_SQRT_SOFTPLUS &&
+                   (int)MK_GPU_WINNERS_SOFTMAX == MOEKIT_SCORE_WINNERS_SOFTMAX &&
+                   MK_GPU_MOST_SLOTS == MOEKIT_MAX_SLOTS,
+               "kernels read a routing rule as it is");
+
+static int32_t room_for(int64_t keys) { return (int32_t)mk_round_up(keys, MK_GPU_KEY_RUN); }
+
+void mk_cut_routing(const struct mk_device_pass *pass, struct mk_device_routing *routing,
+                    int64_t tokens, struct mk_cutter *cutter) {
+    const moekit_routing *rule = &pass->layer->routing;
+    routing->logits = mk_cut(cutter, tokens * rule->experts * 4);
+    routing->keys = mk_cut(cutter, tokens * (room_for(rule->experts) + room_for(rule->groups)) * 4);
+    routing->resident = mk_cut(cutter, routing->rule.resident ? rule->experts : 0);
+    routing->changes =
+        mk_cut(cutter, routing->departure ? tokens * (int64_t)sizeof(struct mk_gpu_change) : 0);
+}
+
+struct changes {
+    int64_t tokens;
+    struct mk_gpu_change *list;
+};
+
+static void carve(void *object, struct mk_arena *arena) {
+    struct changes *changes = object;
+    changes->list = MK_TAKE(arena, struct mk_gpu_change, changes->tokens);
+}
+
+static moekit_status add_changes(const struct mk_device_pass *pass,
+                                 const struct mk_device_routing *routing, moekit_error *error) {
+    struct changes changes = {.tokens = pass->requests.tokens};
+    MK_TRY(mk_pages_carve(&pass->workspace->scratch[MK_SCRATCH_ROUTING], carve, &changes, error));
+    MK_TRY(moekit_device_download(pass->on.device, pass->on.stream, changes.list, routing->changes,
+                                  changes.tokens * (int64_t)sizeof *changes.list, error));
+    for (int64_t t = 0; t < changes.tokens; t++) {
+        struct mk_gpu_change c = changes.list[t];
+        mk_add_change(routing->departure,
+                      (struct mk_change){c.picks, c.replaced, c.skipped, c.lost_weight});
+    }
+    return MOEKIT_OK;
+}
+
+moekit_status mk_route_chunk(const struct mk_device_pass *pass,
+                             const struct mk_device_routing *routing, moekit_device_array token_ids,
+                             int64_t later, moekit_error *error) {
+    const moekit_routing *plain = &pass->layer->routing;
+    const moekit_resident_rule *rule = &routing->rule;
+    int64_t tokens = pass->requests.tokens;
+    int64_t revised = mk_rule_acts(plain, rule) ? tokens + later - rule->exact_tail : 0;
+    struct mk_gpu_route a = {
+        .experts = (int32_t)plain->experts,
+        .slots = (int32_t)plain->slots,
+        .score = plain->score,
+        .renormalize = plain->renormalize,
+        .vocabulary = (int32_t)plain->vocabulary,
+        .groups = (int32_t)plain->groups,
+        .groups_used = (int32_t)plain->groups_used,
+        .best_two = plain->group_rank == MOEKIT_GROUP_BEST_TWO,
+        .expert_room = room_for(plain->experts),
+        .group_room = room_for(plain->groups),
+        .temperature = plain->temperature,
+        .scale = plain->scale,
+        .revised_tokens = (int32_t)mk_max(0, mk_min(tokens, revised)),
+        .protect = (int32_t)mk_min(rule->protect, plain->slots),
+        .bonus = fminf(rule->bonus, MK_LARGEST_BONUS),
+        .skip_below = rule->skip_below,
+        .least_sum = MK_LEAST_SUM,
+    };
+    if (rule->resident)
+        MK_TRY(moekit_device_upload(pass->on.device, pass->on.stream, routing->resident,
+                                    rule->resident, plain->experts, error));
+    const moekit_device_array *tables = pass->layer->offloaded->weights.tables;
+    MK_TRY(MK_LAUNCH(pass->on, mk_kernel_route_tokens, tokens, a, error, mk_pass_weights(pass),
+                     tables[MK_CORRECTION_BIAS], tables[MK_TOKEN_EXPERTS], token_ids,
+                     routing->resident, routing->logits, routing->keys, pass->ids, pass->shares,
+                     routing->changes));
+    return routing->departure ? add_changes(pass, routing, error) : MOEKIT_OK;
+}

@@ -1,0 +1,18 @@
+/* usage: test_device opencl|cuda [PATTERN] */
+#include "device_support.h"
+#include <stdio.h>
+
+int main(int argc, char **argv) {
+    device_options = moekit_default_device_options();
+    if (moekit_parse_device(argc > 1 ? argv[1] : "opencl", &device_options, &failure) ||
+        moekit_device_open(&device_options, &device, &failure)) {
+        fprintf(stderr, "%s\n", failure.message);
+        return 1;
+    }
+    if (argc > 2) cmocka_set_test_filter(argv[2]);
+    int failed = run_product_tests() + run_routing_tests() + run_stream_tests() + run_host_tests();
+    int64_t held = counters().held_bytes;
+    if (held) fprintf(stderr, "%" PRId64 " bytes of device memory were never freed\n", held);
+    moekit_device_close(device);
+    return failed || held;
+}
