@@ -51,6 +51,11 @@ struct result {
 
 static bool is_spread(const struct calls *calls) { return calls->subject.team->ranks > 1; }
 
+/* One rank's would say nothing of a team's, nor the CPU's of a device's. */
+static bool has_ceilings(const struct calls *calls) {
+    return !is_spread(calls) && !calls->caching.options.device;
+}
+
 static moekit_status measure(struct calls *calls, const struct ceilings *ceilings, int64_t tokens,
                              struct result *result, moekit_error *error) {
     MK_TRY(calls_set_tokens(calls, tokens, error));
@@ -89,8 +94,10 @@ static void print_heading(const struct calls *calls, const struct ceilings *ceil
     if (!isnan(ceilings->bytes)) putchar('\n');
     if (fits_in_cache(calls))
         printf("  note     so few weights may come from a cache, not from memory\n");
-    printf("\n tokens   ms a layer     GB/s    GOP/s%s\n",
-           is_spread(calls) ? traffic_heading : "   share of the ceiling");
+    printf("\n tokens   ms a layer     GB/s    GOP/s%s\n", is_spread(calls) ? traffic_heading
+                                                           : has_ceilings(calls)
+                                                               ? "   share of the ceiling"
+                                                               : "");
 }
 
 static void print_row(const struct calls *calls, const struct result *result) {
@@ -98,7 +105,7 @@ static void print_row(const struct calls *calls, const struct result *result) {
     printf("%7" PRId64 " %12.3f %8.1f %8.1f", calls->tokens, result->seconds * 1e3,
            result->bytes_per_second / 1e9, result->operations_per_second / 1e9);
     if (is_spread(calls)) print_traffic(result->traffic, calls->tokens);
-    else
+    else if (has_ceilings(calls))
         printf("   %3.0f%% of %s",
                100 * (arithmetic ? result->arithmetic_share : result->memory_share),
                arithmetic ? "arithmetic" : "memory");
@@ -121,8 +128,9 @@ static void print_json_row(const struct calls *calls, const struct result *resul
 static moekit_status time_resident(struct calls *calls, const struct arguments *arguments,
                                    double verified_error, moekit_error *error) {
     const struct mk_engine *engine = &calls->subject.layers[0]->engine;
-    struct ceilings ceilings = {NAN, NAN, NAN}; /* one rank's would say nothing of a team's */
-    if (!is_spread(calls)) MK_TRY(measure_ceilings(engine->isa, engine->threads, &ceilings, error));
+    struct ceilings ceilings = {NAN, NAN, NAN};
+    if (has_ceilings(calls))
+        MK_TRY(measure_ceilings(engine->isa, engine->threads, &ceilings, error));
     progress_clear();
     if (!arguments->flags[FLAG_JSON]) {
         print_subject(&calls->subject, arguments, verified_error);

@@ -114,3 +114,15 @@ moekit_status caching_route(struct caching *caching, const moekit_layer *layer,
     return moekit_route_resident(layer, workspace, &rule, x, token_ids, tokens, ids, weights,
                                  &caching->departure, error);
 }
+
+moekit_status caching_forward(struct caching *caching, const moekit_layer *layer,
+                              moekit_workspace *workspace, moekit_device_call call, int64_t later,
+                              moekit_error *error) {
+    moekit_resident_rule rule = caching->rule;
+    rule.exact_tail = mk_max(0, rule.exact_tail - later);
+    if (caching_has_rule(caching)) {
+        call.rule = &rule;
+        call.departure = &caching->departure;
+    }
+    return moekit_device_forward(layer, workspace, &call, error);
+}

@@ -3,6 +3,7 @@
 #define MK_CLI_CACHING_H
 
 #include "command.h"
+#include <moekit/device.h>
 
 #define CACHE_FLAGS (BIT(MEMORY) | BIT(PROFILE) | BIT(TRACE))
 #define RULE_FLAGS                                                                                 \
@@ -39,5 +40,10 @@ moekit_status caching_route(struct caching *caching, const moekit_layer *layer,
                             moekit_workspace *workspace, const float *x, const int32_t *token_ids,
                             int64_t tokens, int64_t later, int32_t *ids, float *weights,
                             moekit_error *error);
+
+/* The same for a whole call on a device. */
+moekit_status caching_forward(struct caching *caching, const moekit_layer *layer,
+                              moekit_workspace *workspace, moekit_device_call call, int64_t later,
+                              moekit_error *error);
 
 #endif

@@ -1,6 +1,7 @@
 #include "command.h"
 
 #include "base/numbers.h"
+#include "device.h"
 #include "layer/layer.h"
 #include <errno.h>
 #include <getopt.h>
@@ -42,11 +43,12 @@ static const struct {
     [FLAG_QUANTIZE] = {"quantize", "Q", "int8 or int4: narrow the experts as they load"},
     [FLAG_THREADS] = {"threads", "N", "default: one for each CPU"},
     [FLAG_ISA] = {"isa", "NAME", "instruction set (default: the fastest); see --version"},
-    [FLAG_DEVICE] = {"device", "cpu", "where to compute"},
+    [FLAG_DEVICE] = {"device", "NAME", "cpu (default), cuda or opencl; cuda:1 is the second"},
+    [FLAG_DEVICE_MEMORY] = {"device-memory", "2G",
+                            "a layer's experts there; the CPU computes the rest"},
 };
 
 static const char *const quantizations[] = {"none", "int8", "int4", NULL};
-static const char *const devices[] = {"cpu", NULL};
 
 const char *precision_name(moekit_precision precision) { return mk_precision_names[precision]; }
 
@@ -111,7 +113,6 @@ static moekit_status parse_shared_values(struct arguments *arguments, moekit_err
     options->precision = (moekit_precision)choice;
     MK_TRY(parse_choice(arguments, FLAG_QUANTIZE, quantizations, &choice, error));
     options->quantize = (moekit_quantize)choice;
-    MK_TRY(parse_choice(arguments, FLAG_DEVICE, devices, &choice, error));
     const char *isas[16] = {0};
     for (int i = 0; i + 1 < MK_COUNT(isas); i++) isas[i] = moekit_isa_name(i);
     options->isa = given[FLAG_ISA];
@@ -167,5 +168,6 @@ moekit_status parse_arguments(const struct command *command, const struct team *
         if (command->required >> flag & 1 && !arguments->flags[flag])
             return fail_usage(error, "--%s is missing", flags[flag].name);
     MK_TRY(parse_shared_values(arguments, error));
+    MK_TRY(parse_device_flags(arguments, error));
     return command->check ? command->check(arguments, error) : MOEKIT_OK;
 }

@@ -41,11 +41,13 @@ enum flag {
     FLAG_THREADS,
     FLAG_ISA,
     FLAG_DEVICE,
+    FLAG_DEVICE_MEMORY,
     FLAG_COUNT
 };
 
 #define BIT(flag) ((uint64_t)1 << FLAG_##flag)
-#define ENGINE_FLAGS (BIT(PRECISION) | BIT(QUANTIZE) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE))
+#define ENGINE_FLAGS                                                                               \
+    (BIT(PRECISION) | BIT(QUANTIZE) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE) | BIT(DEVICE_MEMORY))
 
 struct arguments {
     const char *model;             /* the operand; NULL if there is none */

@@ -1,5 +1,6 @@
 #include "base/numbers.h"
 #include "command.h"
+#include "device.h"
 #include "launcher.h"
 #include "mpi/world.h"
 #include "progress.h"
@@ -40,7 +41,7 @@ static int run(const struct command *command, const struct team *team, int argc,
         return EXIT_USAGE;
     }
     if (help) print_command_help(command);
-    if (help || command->run(&arguments, &error) == MOEKIT_OK) return EXIT_SUCCESS;
+    if (help || run_with_device(command, &arguments, &error) == MOEKIT_OK) return EXIT_SUCCESS;
     progress_clear();
     fflush(stdout);
     fprintf(stderr, "moekit: %s\n", error.message);

@@ -1,6 +1,7 @@
 #include "base/clock.h"
 #include "base/numbers.h"
 #include "caching.h"
+#include "device.h"
 #include "job.h"
 #include "layer/layer.h"
 #include "outputs.h"
@@ -30,6 +31,15 @@ static moekit_status run_chunk(struct run *run, int64_t first, int64_t tokens,
     const int32_t *token_ids = job->token_ids.data;
     int32_t *ids = (int32_t *)run->outputs[OUTPUT_IDS].array.data + first * slots;
     float *weights = (float *)run->outputs[OUTPUT_WEIGHTS].array.data + first * slots;
+    if (job->layer->offloaded) {
+        moekit_device_call call =
+            mk_host_call(rows, token_ids ? token_ids + first : NULL, tokens, rows);
+        call.ids = mk_host_array(ids);
+        call.weights = mk_host_array(weights);
+        call.residual = run->residual;
+        return caching_forward(&run->caching, job->layer, job->workspace, call,
+                               job->tokens - first - tokens, error);
+    }
     if (run->residual)
         MK_TRY(moekit_residual_read(run->residual, job->workspace, rows, NULL, tokens, x,
                                     run->gates.data, error));
@@ -67,6 +77,7 @@ static moekit_status run_chunks(struct run *run, moekit_error *error) {
     /* On a terminal, chunks grow only while they are quick. Their size changes no bit, but it would
      * change what is read, and so what is resident. */
     bool plain = !moekit_layer_cache(job->layer) && !caching_has_rule(&run->caching);
+    plain &= !job->layer->offloaded; /* there it would change the kernels */
     int64_t chunk = plain && isatty(STDERR_FILENO) ? 1 : most;
     for (int64_t done = 0; done < job->tokens;) {
         progress_show("tokens", done, job->tokens);
@@ -86,6 +97,7 @@ static void tell_counters(const struct run *run) {
     if (team->ranks > 1)
         fprintf(stderr, "ranks: %d, which sent %" PRId64 " bytes for %" PRId64 " tokens\n",
                 team->ranks, totals.bytes_sent, totals.tokens);
+    print_device_counters(stderr, run->caching.options.device);
     if (caching_has_rule(&run->caching)) print_departure(stderr, &run->caching.departure);
 }
 

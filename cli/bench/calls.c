@@ -34,7 +34,13 @@ moekit_status calls_open(struct calls *calls, const struct arguments *arguments,
     return moekit_workspace_create(&calls->workspace, error);
 }
 
+static void free_on_device(struct calls *calls) {
+    moekit_device_free(calls->caching.options.device, calls->on_device, calls->device_bytes);
+    calls->on_device.memory = NULL;
+}
+
 void calls_close(struct calls *calls) {
+    free_on_device(calls);
     mk_pages_free(&calls->pages);
     moekit_workspace_free(calls->workspace);
     subject_close(&calls->subject);
@@ -53,9 +59,43 @@ static void carve(void *object, struct mk_arena *arena) {
     calls->requests = MK_TAKE(arena, int64_t, calls->tokens * info->slots);
 }
 
+static int64_t input_bytes(const struct calls *calls) {
+    return calls->tokens * calls->subject.info.hidden * 4;
+}
+
 moekit_status calls_set_tokens(struct calls *calls, int64_t tokens, moekit_error *error) {
     calls->tokens = tokens;
-    return mk_pages_carve(&calls->pages, carve, calls, error);
+    MK_TRY(mk_pages_carve(&calls->pages, carve, calls, error));
+    if (!calls->caching.options.device) return MOEKIT_OK;
+    free_on_device(calls);
+    calls->device_bytes = 2 * input_bytes(calls) + tokens * 4;
+    return moekit_device_allocate(calls->caching.options.device, calls->device_bytes,
+                                  &calls->on_device, error);
+}
+
+static moekit_device_call device_call(const struct calls *calls) {
+    moekit_device_call call = moekit_default_device_call();
+    call.tokens = calls->tokens;
+    call.x = call.y = call.token_ids = calls->on_device;
+    call.y.offset = input_bytes(calls);
+    call.token_ids.offset = 2 * input_bytes(calls);
+    return call;
+}
+
+static moekit_status upload_input(const struct calls *calls, moekit_error *error) {
+    moekit_device *device = calls->caching.options.device;
+    moekit_device_call call = device_call(calls);
+    MK_TRY(moekit_device_upload(device, NULL, call.x, calls->x, input_bytes(calls), error));
+    return moekit_device_upload(device, NULL, call.token_ids, calls->token_ids, calls->tokens * 4,
+                                error);
+}
+
+static moekit_status forward_on_device(struct calls *calls, moekit_error *error) {
+    if (calls->upload.status != MOEKIT_OK)
+        return mk_fail(error, calls->upload.status, "%s", calls->upload.message);
+    MK_TRY(caching_forward(&calls->caching, calls_layer(calls), calls->workspace,
+                           device_call(calls), 0, error));
+    return moekit_device_wait(calls->caching.options.device, NULL, error);
 }
 
 void calls_fill_input(struct calls *calls) {
@@ -64,6 +104,7 @@ void calls_fill_input(struct calls *calls) {
                 calls->subject.info.hidden);
     for (int64_t t = 0; t < calls->tokens; t++)
         calls->token_ids[t] = (int32_t)(random_bits(&calls->random) % vocabulary);
+    if (calls->on_device.memory) upload_input(calls, &calls->upload);
 }
 
 void calls_advance(void *context) {
@@ -84,6 +125,7 @@ static moekit_status run_experts(const struct calls *calls, const struct team *t
 
 moekit_status calls_forward(void *context, moekit_error *error) {
     struct calls *calls = context;
+    if (calls->on_device.memory) return forward_on_device(calls, error);
     MK_TRY(calls_route(calls, error));
     return run_experts(calls, calls->subject.team, calls_layer(calls), calls->y, error);
 }
@@ -98,6 +140,13 @@ moekit_status calls_verify(struct calls *calls, double *worst, moekit_error *err
     MK_TRY(calls_set_tokens(calls, VERIFIED_TOKENS, error));
     calls_fill_input(calls);
     MK_TRY(calls_forward(calls, error));
+    if (options.device) {
+        MK_TRY(moekit_device_download(options.device, NULL, calls->y, device_call(calls).y,
+                                      input_bytes(calls), error));
+        MK_TRY(calls_route(calls, error));
+    }
+    options.device = NULL;
+    options.device_memory = 0;
     options.precision = MOEKIT_PRECISION_REFERENCE;
     options.cache = NULL;
     moekit_layer *reference = NULL;

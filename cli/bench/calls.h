@@ -27,6 +27,11 @@ struct calls {
     float *x, *y, *weights;
     int32_t *token_ids, *ids;
     int64_t *offsets, *requests;
+
+    /* With a device: a copy of x, then room for y, then a copy of the token ids. */
+    moekit_device_array on_device;
+    int64_t device_bytes;
+    moekit_error upload; /* how the last copy went */
 };
 
 /* Close them whether this succeeds or not. */

@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "bench/ceilings.h"
+#include "device.h"
 #include "json.h"
 #include "layer/layer.h"
 #include "progress.h"
@@ -112,6 +113,7 @@ void print_subject(const struct subject *subject, const struct arguments *argume
     if (team->ranks > 1)
         printf("  ranks    %d on %d machine%s; rank 0 brings all tokens\n", team->ranks,
                team->machines, team->machines == 1 ? "" : "s");
+    if (engine->device) printf("  device   %s\n", device_info(engine->device).name);
     print_layer_summary(&subject->info);
     if (!isnan(verified_error))
         printf("  verified the worst token differs from the scalar reference by %.2g%%\n",
@@ -127,6 +129,7 @@ json_object *subject_json_row(const struct subject *subject, int64_t tokens, dou
     put_real(object, "error", verified_error);
     put_text(object, "precision", precision_name(engine->precision));
     put_text(object, "isa", engine->isa);
+    put_text(object, "device", engine->device ? device_info(engine->device).name : "cpu");
     put_integer(object, "threads", engine->threads);
     put_integer(object, "layers", subject->count);
     put_integer(object, "ranks", subject->team->ranks);
