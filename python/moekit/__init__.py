@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from . import _library, ops
 from ._cache import Cache, Counters
-from ._errors import UnsupportedError
+from ._device import DeviceInfo, device_info
+from ._errors import DeviceError, UnsupportedError
 from ._info import LayerInfo
 from ._layer import Layer
 from ._library import instruction_sets
@@ -27,6 +28,8 @@ __all__ = [
     "Cache",
     "Counters",
     "Departure",
+    "DeviceError",
+    "DeviceInfo",
     "Layer",
     "LayerInfo",
     "Linear",
@@ -37,6 +40,7 @@ __all__ = [
     "ResidualInfo",
     "Routing",
     "UnsupportedError",
+    "device_info",
     "instruction_sets",
     "ops",
 ]

@@ -12,6 +12,12 @@ class UnsupportedError(ValueError):
     __module__ = "moekit"
 
 
+class DeviceError(RuntimeError):
+    """A device is missing, or its driver failed."""
+
+    __module__ = "moekit"
+
+
 def exception_for(error: _structs.Error) -> Exception:
     message = error.message.decode(errors="replace")
     status = _structs.name_of(_structs.Status, error.status)
@@ -21,4 +27,5 @@ def exception_for(error: _structs.Error) -> Exception:
             if message.endswith(": " + os.strerror(number)):
                 return OSError(number, message)
         return OSError(message)
-    return {"unsupported": UnsupportedError, "memory": MemoryError}.get(status, ValueError)(message)
+    kinds = {"unsupported": UnsupportedError, "memory": MemoryError, "device": DeviceError}
+    return kinds.get(status, ValueError)(message)

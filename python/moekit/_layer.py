@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from ctypes import pointer
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _info, _routing, _structs
 from ._cache import Cache, Counters, counters_of
-from ._call import Array, Call
+from ._call import Array, Call, cuda_side, is_on_cuda
 from ._library import LayerHandle, checked, library
 from ._matrix import as_matrix, as_row, struct_array
 from ._options import Options, cache_key, new_cache, to_struct
@@ -27,8 +27,8 @@ class Layer(Resource[LayerHandle]):
 
     `gate`, `up` and `down` have one matrix an expert: an array [experts, outputs, inputs], or a
     sequence of arrays or of `Matrix`. The weights are packed now, and not referred to afterwards,
-    except with a cache or in reference precision. Without a `router`, only the stages after
-    routing work.
+    except with a cache, with `device_memory` or in reference precision. Without a `router`, only
+    the stages after routing work.
     """
 
     def __init__(
@@ -137,7 +137,7 @@ class Layer(Resource[LayerHandle]):
         return self._rule.departure
 
     def resident(self) -> NDArray[np.int64]:
-        """The ids of the experts that are in memory."""
+        """The ids of the experts that are in memory, or on its device if it has one."""
         flags = np.empty(self._info.experts, np.bool_)
         checked(library.moekit_layer_resident, self._handle, flags)
         return np.flatnonzero(flags)
@@ -159,6 +159,17 @@ class Layer(Resource[LayerHandle]):
     def unpin(self, ids: Any) -> None:
         self._with_ids(library.moekit_layer_unpin, ids)
 
+    def place(self, uses: Any = None) -> None:
+        """Under `device_memory`: puts the most used experts on the device.
+
+        `uses` is [experts], or None for what the layer has counted. No other call may use the layer
+        meanwhile.
+        """
+        call: Call[Any] = Call(None)
+        if uses is not None:
+            uses = call.integers("uses", uses, np.int64, (self._info.experts,))
+        checked(library.moekit_device_place, self._handle, uses)
+
     def _with_ids(self, function: Any, ids: Any) -> None:
         call: Call[Any] = Call(None)
         listed = call.integers("ids", ids, np.int32)
@@ -166,6 +177,8 @@ class Layer(Resource[LayerHandle]):
 
     def __call__(self, x: Array, token_ids: Any = None, *, out: Array | None = None) -> Array:
         """The whole layer, for x [..., hidden]. `token_ids` [...] are for layers that need them."""
+        if is_on_cuda(x):
+            return cast(Array, cuda_side().forward(self, x, token_ids, out))
         if self._rule.is_on:
             return self.experts(x, *self.route(x, token_ids), out=out)
         call = Call(x)
@@ -185,6 +198,8 @@ class Layer(Resource[LayerHandle]):
 
     def route(self, x: Array, token_ids: Any = None) -> tuple[Array, Array]:
         """Each token's experts (int32), best first, and their weights (float32): [..., slots]."""
+        if is_on_cuda(x):
+            return cast(tuple[Array, Array], cuda_side().route(self, x, token_ids))
         call = Call(x)
         inputs = call.rows("x", self._info.hidden), call.token_ids(token_ids), call.tokens
         ids, weights = call.empty(self._info.slots, dtype=np.int32), call.empty(self._info.slots)
@@ -210,12 +225,16 @@ class Layer(Resource[LayerHandle]):
         The shared expert alone takes neither.
         """
         which = value_of(Part, part, "part")
+        if part == "shared":
+            ids = None
+        elif ids is None or weights is None:
+            raise TypeError("the routed experts need ids and weights")
+        if is_on_cuda(x):
+            return cast(Array, cuda_side().experts(self, x, ids, weights, which, out))
         call = Call(x)
         rows = call.rows("x", self._info.hidden)
         if part == "shared":
             routes: tuple[Any, Any, int] = None, None, 0
-        elif ids is None or weights is None:
-            raise TypeError("the routed experts need ids and weights")
         else:
             ids = call.integers("ids", ids, np.int32, call.shape(None))
             routes = ids, call.floats("weights", weights, ids.shape), ids.shape[-1]

@@ -52,6 +52,10 @@ class BorrowedCache(CacheHandle):
         pass
 
 
+class DeviceHandle(Handle):
+    free = library.moekit_device_close
+
+
 class WorkspaceHandle(Handle):
     free = library.moekit_workspace_free
 
@@ -97,6 +101,10 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "parse_memory": (c_char_p, Data),
     "cache_create": (POINTER(_structs.CacheOptions), POINTER(CacheHandle)),
     "cache_save": (CacheHandle,),
+    "parse_device": (c_char_p, POINTER(_structs.DeviceOptions)),
+    "device_open": (POINTER(_structs.DeviceOptions), POINTER(DeviceHandle)),
+    "device_forward": (_layer, _workspace, POINTER(_structs.DeviceCall)),
+    "device_place": (_layer, Data),
     "layer_resident": (_layer, Data),
     "layer_prefetch": (_layer, Data, _int),
     "layer_prefetch_for": (_layer, _workspace, Data, Data, _int),
@@ -150,6 +158,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "layer_cache": (BorrowedCache, _layer),
     "cache_count": (None, CacheHandle, POINTER(_structs.CacheCounters)),
     "cache_free": (None, CacheHandle),
+    "device_describe": (None, DeviceHandle, POINTER(_structs.DeviceInfo)),
+    "device_close": (None, DeviceHandle),
     "layer_routing": (_routing, _layer),
     "residual_describe": (None, _residual, POINTER(_structs.ResidualInfo)),
     "model_close": (None, _model),

@@ -2,9 +2,9 @@
 
 import operator
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, TypedDict, cast
 
-from . import _structs
+from . import _device, _structs
 from ._cache import Cache, Path, to_bytes
 from ._errors import UnsupportedError
 from ._library import instruction_sets
@@ -16,7 +16,8 @@ class Options(TypedDict, total=False):
     quantize: Quantize
     threads: int | None
     isa: str | None
-    device: Literal["cpu"]
+    device: Any  # "cpu", "cuda", "opencl", "cuda:1" or a torch.device
+    device_memory: int | str | None  # for each layer's experts there; the CPU computes the rest
 
     # The experts' cache: one of the caller's, or one that a model makes for all its layers.
     cache: Cache | None
@@ -80,14 +81,17 @@ def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
     if isa is not None and isa not in instruction_sets():
         known = ", ".join(map(repr, instruction_sets()))
         raise UnsupportedError(f"isa must be one of {known} on this machine, not {isa!r}")
-    if str(device := options.get("device", "cpu")) != "cpu":
-        raise UnsupportedError(f"device must be 'cpu', not {device!r}: moekit has no GPU code")
+    device_memory = to_bytes(options.get("device_memory"))
+    if options.get("device_memory") is not None and not device_memory:
+        raise ValueError("device_memory has no automatic size")
     return _structs.Options(
         precision=value_of(Precision, options.get("precision", "fast"), "precision"),
         quantize=value_of(Quantize, options.get("quantize"), "quantize"),
         threads=threads or 0,
         isa=isa and isa.encode(),
         cache=cache and cache._handle,
+        device=_device.handle_of(options.get("device", "cpu")),
+        device_memory=device_memory,
     )
 
 

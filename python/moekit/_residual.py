@@ -1,13 +1,13 @@
 """Residual streams around a layer."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _structs
-from ._call import Array, Call
+from ._call import Array, Call, cuda_side, is_on_cuda
 from ._layer import Layer
 from ._library import ResidualHandle, checked, library
 from ._matrix import Matrix, as_matrix, as_row, struct_array
@@ -143,6 +143,8 @@ class Residual(Resource[ResidualHandle]):
         """Reads the streams, runs the layer and writes its output back."""
         if not isinstance(layer, Layer):
             raise TypeError(f"layer must be a moekit.Layer, not {type(layer).__name__}")
+        if is_on_cuda(streams):
+            return cast(Array, cuda_side().around(self, layer, streams, token_ids, out))
         if layer._rule.is_on:
             x, gates = self.read(streams)
             return self.write(streams, layer(x, token_ids), gates, out=out)

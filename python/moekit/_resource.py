@@ -16,7 +16,8 @@ class Resource(Generic[HandleType]):
 
     def _hold(self, handle: HandleType, options: Options, sources: object = None) -> None:
         # Reference precision reads the caller's arrays on every call, so they live with the handle.
-        if options.get("precision") == "reference":
+        # So do those of experts that may move between a device and the CPU.
+        if options.get("precision") == "reference" or options.get("device_memory"):
             vars(handle)["sources"] = sources
         self._held = handle
         self._options = options

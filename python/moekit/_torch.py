@@ -15,7 +15,9 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def _on_cpu(name: str, tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cpu:
-        raise UnsupportedError(f"{name} is on {tensor.device}, and moekit runs on the CPU only")
+        raise UnsupportedError(
+            f"{name} is on {tensor.device}, and this call takes CPU tensors only"
+        )
     return tensor.detach()
 
 
@@ -45,19 +47,22 @@ class _NoBackward(torch.autograd.Function):
     """Lets inference run outside no_grad, and keeps training from going wrong in silence."""
 
     @staticmethod
-    def forward(context: Any, array: NDArray[Any], *inputs: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(array)
+    def forward(context: Any, results: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        return results[0]  # in a list, or autograd would take it for an input
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> None:
         raise NotImplementedError("moekit has no backward pass: it is for inference only")
 
 
-def result(array: NDArray[Any], inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-    if array.dtype.kind != "f" or not needs_gradient(inputs):
-        return torch.from_numpy(array)
-    tensor: torch.Tensor = _NoBackward.apply(array, *inputs)
+def without_backward(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    if tensor.is_floating_point() and needs_gradient(inputs):
+        tensor = _NoBackward.apply([tensor], *inputs)
     return tensor
+
+
+def result(array: NDArray[Any], inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    return without_backward(torch.from_numpy(array), inputs)
 
 
 def check_out(out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:

@@ -19,6 +19,7 @@ ENUMS = {
     _structs.Score: ("moekit_score", "SCORE_"),
     _structs.GroupRank: ("moekit_group_rank", "GROUP_"),
     _structs.Activation: ("moekit_activation", ""),
+    _structs.DeviceKind: ("moekit_device_kind", "DEVICE_"),
     _structs.Part: ("moekit_experts_part", ""),
     _structs.Projection: ("moekit_projection", ""),
     _structs.ResidualKind: ("moekit_residual_kind", "RESIDUAL_"),

@@ -61,7 +61,7 @@ def test_a_layer_overrides_the_models_options(path, layer, x):
         ({"threads": 0}, ValueError, "threads must be"),
         ({"threads": 1.5}, TypeError, "integer"),
         ({"isa": "avx9"}, moekit.UnsupportedError, "'portable'"),
-        ({"device": "cuda"}, moekit.UnsupportedError, "'cuda'"),
+        ({"device": "tpu"}, moekit.UnsupportedError, "'tpu'"),
     ],
 )
 def test_wrong_options(path, options, exception, phrase):

@@ -133,7 +133,7 @@ def test_a_variant(tmp_path):
         ({"quantize": "int-4"}, ValueError, "quantize must be one of None, 'int8', 'int4'"),
         ({"quantise": "int4"}, TypeError, "quantise"),
         ({"dense": "fast"}, ValueError, "dense must be one of"),
-        ({"device": "cuda"}, moekit.UnsupportedError, "cuda"),
+        ({"device": "tpu"}, moekit.UnsupportedError, "tpu"),
         ({"device_map": "auto"}, moekit.UnsupportedError, "device_map"),
         ({"quantization_config": {}}, moekit.UnsupportedError, "quantization_config"),
         ({"hidden_act": "gelu"}, moekit.UnsupportedError, "GELU"),

@@ -1,0 +1,139 @@
+"""Calls on CUDA tensors: queued on torch's current stream, with no copy to the host.
+
+It is imported only once such a tensor has been seen. It takes CPU tensors too, as host arrays,
+which is how it is tested without a GPU.
+"""
+
+import threading
+from ctypes import pointer
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import _device, _structs, _torch
+from ._call import check_shape
+from ._errors import UnsupportedError
+from ._library import WorkspaceHandle, checked, library
+
+if TYPE_CHECKING:
+    from ._layer import Layer
+    from ._residual import Residual
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.workspaces: dict[tuple[torch.device, int], WorkspaceHandle] = {}
+
+
+_local = _Local()
+
+
+def _workspace(device: torch.device, stream: int) -> WorkspaceHandle:
+    """A workspace is busy until its stream has done the work, so each stream has one."""
+    if (device, stream) not in _local.workspaces:
+        handle = WorkspaceHandle()
+        checked(library.moekit_workspace_create, handle)
+        _local.workspaces[device, stream] = handle
+    return _local.workspaces[device, stream]
+
+
+class _Call:
+    def __init__(self, layer: "Layer", x: torch.Tensor, *trailing: int) -> None:
+        where = layer._options.get("device", "cpu")
+        if x.is_cuda and _device.parse(where) != ("cuda", x.device.index):
+            raise UnsupportedError(f"the input is on {x.device}, but the layer is on {where}")
+        self.layer, self.device = layer, x.device
+        self.leading = tuple(x.shape[: -len(trailing)])
+        self.inputs: list[torch.Tensor] = []
+        self.arrays: dict[str, torch.Tensor] = {}
+        self.take("x", x, torch.float32, *trailing)
+
+    def take(self, name: str, value: Any, dtype: torch.dtype, *trailing: int | None) -> None:
+        """Does nothing for None."""
+        if value is None:
+            return
+        tensor = torch.as_tensor(value, device=self.device)
+        if tensor.is_floating_point() != dtype.is_floating_point:
+            kind = "floats" if dtype.is_floating_point else "integers"
+            raise TypeError(f"{name} must hold {kind}, not {tensor.dtype}")
+        check_shape(name, tuple(tensor.shape), (*self.leading, *trailing))
+        self.inputs.append(tensor)
+        if tensor.dtype == torch.int64:  # an id that is out of range must stay so
+            tensor = tensor.clamp(-2, 2**31 - 1)
+        self.arrays[name] = tensor.detach().resolve_neg().to(dtype).contiguous()
+
+    def make(self, name: str, dtype: torch.dtype, *trailing: int) -> None:
+        self.arrays[name] = torch.empty((*self.leading, *trailing), dtype=dtype, device=self.device)
+
+    def run(self, **fields: Any) -> None:
+        on_cuda, rule = self.device.type == "cuda", self.layer._rule
+        stream = torch.cuda.current_stream(self.device).cuda_stream if on_cuda else 0
+        change = _structs.Departure()
+        if rule.is_on and not fields.get("routed"):
+            fields["rule"] = pointer(rule.struct)
+            if not (on_cuda and torch.cuda.is_current_stream_capturing()):
+                fields["departure"] = pointer(change)
+        call = _structs.DeviceCall(
+            stream=stream,
+            tokens=torch.Size(self.leading).numel(),
+            on_host=not on_cuda,
+            **{name: _structs.DeviceArray(each.data_ptr()) for name, each in self.arrays.items()},
+            **fields,
+        )
+        workspace = _workspace(self.device, stream)
+        checked(library.moekit_device_forward, self.layer._handle, workspace, call)
+        if "departure" in fields:
+            rule.count(change)
+
+    def activations(self, name: str, out: Any) -> torch.Tensor:
+        result = self.arrays[name]
+        if out is None:
+            return _torch.without_backward(result, self.inputs).to(self.inputs[0].dtype)
+        if not isinstance(out, torch.Tensor) or not out.is_floating_point():
+            raise TypeError("out must be a tensor of floats")
+        _torch.check_out(out, self.inputs)
+        check_shape("out", tuple(out.shape), tuple(result.shape))
+        return out.copy_(result)
+
+
+def forward(layer: "Layer", x: torch.Tensor, token_ids: Any, out: Any) -> torch.Tensor:
+    call = _Call(layer, x, layer.info.hidden)
+    call.take("token_ids", token_ids, torch.int32)
+    call.make("y", torch.float32, layer.info.hidden)
+    call.run()
+    return call.activations("y", out)
+
+
+def route(layer: "Layer", x: torch.Tensor, token_ids: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    call = _Call(layer, x, layer.info.hidden)
+    call.take("token_ids", token_ids, torch.int32)
+    call.make("ids", torch.int32, layer.info.slots)
+    call.make("weights", torch.float32, layer.info.slots)
+    call.run()
+    return call.arrays["ids"], _torch.without_backward(call.arrays["weights"], call.inputs)
+
+
+def experts(
+    layer: "Layer", x: torch.Tensor, ids: Any, weights: Any, part: int, out: Any
+) -> torch.Tensor:
+    """`ids` is None for the shared expert alone."""
+    call, slots = _Call(layer, x, layer.info.hidden), 0
+    if ids is not None:
+        call.take("ids", ids, torch.int32, None)
+        slots = call.arrays["ids"].shape[-1]
+        call.take("weights", weights, torch.float32, slots)
+    call.make("y", torch.float32, layer.info.hidden)
+    call.run(routed=True, slots=slots, part=part)
+    return call.activations("y", out)
+
+
+def around(
+    residual: "Residual", layer: "Layer", streams: torch.Tensor, token_ids: Any, out: Any
+) -> torch.Tensor:
+    split = residual.info.streams, residual.info.hidden
+    call = _Call(layer, streams, *(split if streams.shape[-2:] == split else [split[0] * split[1]]))
+    if call.arrays["x"].data_ptr() == streams.data_ptr():  # C updates them in place
+        call.arrays["x"] = call.arrays["x"].clone()
+    call.take("token_ids", token_ids, torch.int32)
+    call.run(residual=residual._handle)
+    return call.activations("x", out)

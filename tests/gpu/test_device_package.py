@@ -1,0 +1,129 @@
+"""The Python package's `device`. Without CUDA, the code for CUDA tensors gets CPU tensors."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import moekit
+from moekit import _layer, _residual
+
+DEVICE = os.environ.get("MOEKIT_DEVICE", "opencl")
+ON_CUDA = DEVICE.startswith("cuda")
+HIDDEN, WIDTH, EXPERTS, SLOTS, STREAMS = 48, 40, 6, 2, 2
+
+
+def make_layer(**options):
+    random = np.random.default_rng(0)
+    gate, up, down = random.normal(size=(3, EXPERTS, WIDTH, HIDDEN)) / 7
+    matrices = {"gate": gate, "up": up, "down": down.transpose(0, 2, 1)}
+    return moekit.Layer(
+        **matrices,
+        **{f"shared_{name}": stack[0] for name, stack in matrices.items()},
+        router=random.normal(size=(EXPERTS, HIDDEN)),
+        routing=moekit.Routing(EXPERTS, SLOTS, scale=2),
+        **{"precision": "f32"} | options,
+    )
+
+
+def make_residual(**options):
+    random, width = np.random.default_rng(1), STREAMS * HIDDEN
+    shapes = {"norm": width, "down": (8, width), "up": (width, 8), "inject": (STREAMS, width)}
+    matrices = {name: random.normal(size=shape) / 3 for name, shape in shapes.items()}
+    return moekit.Residual.gated(STREAMS, **matrices, epsilon=1e-6, **options)
+
+
+def random_tensor(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(2))
+
+
+def assert_close(got, wanted, tolerance=2e-5):
+    got, wanted = torch.as_tensor(got).detach().cpu().float(), torch.as_tensor(wanted).float()
+    assert got.shape == wanted.shape
+    assert ((got - wanted).norm(dim=-1) <= tolerance * wanted.norm(dim=-1)).all()
+
+
+@pytest.fixture
+def there(monkeypatch):
+    """Turns a tensor into one that takes the way of CUDA tensors."""
+    if ON_CUDA:
+        return lambda tensor: tensor.to(DEVICE)
+
+    class Marked(torch.Tensor):
+        pass
+
+    for module in _layer, _residual:
+        monkeypatch.setattr(module, "is_on_cuda", lambda value: isinstance(value, Marked))
+    return lambda tensor: tensor.as_subclass(Marked)
+
+
+def test_arrays_go_to_the_device_and_back():
+    x, before = random_tensor(2, 7, HIDDEN).numpy(), moekit.device_info(DEVICE)
+    assert_close(make_layer(device=DEVICE)(x), make_layer(precision="reference")(x))
+    assert moekit.device_info(DEVICE).tiled_tokens == before.tiled_tokens + 14
+
+
+def test_a_budget_splits_the_experts():
+    layer, x = make_layer(device=DEVICE, device_memory="80K"), random_tensor(9, HIDDEN)
+    assert list(layer.resident()) == [0, 1]
+    layer.place([0, 0, 0, 5, 0, 9])
+    assert list(layer.resident()) == [3, 5]
+    before = moekit.device_info(DEVICE).cpu_requests
+    assert_close(layer(x), make_layer(precision="reference")(x))
+    left = np.isin(layer.route(x)[0], [3, 5], invert=True).sum()
+    assert moekit.device_info(DEVICE).cpu_requests == before + left
+
+
+@pytest.mark.parametrize("rule", [{}, {"resident_bonus": 9, "protect": 0, "resident": [4]}])
+def test_tensors_on_the_device(there, rule):
+    layer, reference = make_layer(device=DEVICE, **rule), make_layer(precision="reference", **rule)
+    x = random_tensor(3, HIDDEN, 2).transpose(1, 2)
+    wanted = reference(x)
+    assert_close(layer(there(x)), wanted)
+    assert layer.departure.replaced == reference.departure.replaced
+    ids, weights = layer.route(there(x))
+    assert torch.equal(ids.cpu(), reference.route(x)[0])
+    routed = layer.experts(there(x), ids.long(), weights, part="routed")
+    assert_close(routed + layer.experts(there(x), part="shared"), wanted)
+    out = there(torch.empty(x.shape))
+    assert layer(there(x), out=out) is out
+    assert_close(out, wanted)
+    assert layer(there(x.bfloat16())).dtype == torch.bfloat16
+    assert layer(there(x[:0])).shape == (0, 2, HIDDEN)
+
+
+def test_streams_on_the_device(there):
+    streams = random_tensor(5, STREAMS * HIDDEN)
+    wanted = make_residual(precision="reference")(streams, make_layer(precision="reference"))
+    given = there(streams.clone())
+    assert_close(make_residual(device=DEVICE)(given, make_layer(device=DEVICE)), wanted)
+    assert torch.equal(given.cpu(), streams)
+
+
+def test_refusals(there):
+    layer, x = make_layer(device=DEVICE), there(random_tensor(2, HIDDEN))
+    with pytest.raises(ValueError, match="shape"):
+        layer(x[:, 1:])
+    with pytest.raises(TypeError, match="integers"):
+        layer.experts(x, x[:, :2], x[:, :2])
+    with pytest.raises(NotImplementedError, match="backward"):
+        layer(x.requires_grad_()).sum().backward()
+    with pytest.raises(moekit.DeviceError, match="device 99"):
+        make_layer(device=DEVICE.split(":")[0] + ":99")
+    with pytest.raises(moekit.UnsupportedError, match="fast or f32"):
+        make_layer(device=DEVICE, precision="bf16")
+
+
+@pytest.mark.skipif(not ON_CUDA, reason="graphs are CUDA's")
+def test_a_graph_replays_a_decode_step():
+    layer, inputs = make_layer(device=DEVICE), random_tensor(2, 1, HIDDEN)
+    x, stream, graph = inputs[0].to(DEVICE), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        layer(x)
+    with torch.cuda.graph(graph, stream=stream):
+        y = layer(x)
+    x.copy_(inputs[1])
+    graph.replay()
+    assert_close(y, make_layer(precision="reference")(inputs[1]))
