@@ -79,11 +79,11 @@ moekit_status mk_buffer_create(moekit_device *device, struct mk_buffer *buffer, 
                                const char *what, moekit_error *error) {
     void *memory = NULL;
     moekit_status status =
-        (device->held_bytes += bytes) > device->memory_limit
+        atomic_fetch_add(&device->held_bytes, bytes) > device->memory_limit - bytes
             ? mk_fail(error, MOEKIT_ERR_MEMORY, "its limit is %" PRId64, device->memory_limit)
             : device->driver->allocate(device->state, bytes, &memory, error);
     if (status != MOEKIT_OK) {
-        int64_t held = device->held_bytes -= bytes;
+        int64_t held = atomic_fetch_sub(&device->held_bytes, bytes) - bytes;
         if (status == MOEKIT_ERR_MEMORY)
             mk_add_context(error,
                            "out of device memory: %s needs %" PRId64 " bytes beside the %" PRId64
