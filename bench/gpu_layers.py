@@ -19,6 +19,10 @@ import moekit
 INPUTS = 16  # in turn, so that a call's experts are not in the device's cache from the last one
 
 
+def torch_device(device: str) -> str:
+    return device if device.startswith("cuda") else "cpu"
+
+
 def wait() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
@@ -54,15 +58,15 @@ def time_inputs(layer: Callable[[Any], object], xs: Sequence[torch.Tensor], grap
     return seconds_per_call(captured.replay) / len(xs)
 
 
-def bandwidth(shrink: int) -> float:
+def bandwidth(device: str, shrink: int) -> float:
     """Of a copy, counting the bytes read and those written."""
-    source = torch.ones(2**32 // shrink**2, dtype=torch.uint8)
+    source = torch.ones(2**32 // shrink**2, dtype=torch.uint8, device=torch_device(device))
     target = torch.empty_like(source)
     return 2 * source.numel() / seconds_per_call(lambda: target.copy_(source))
 
 
 def random_mxfp4(rows: int, columns: int) -> moekit.Matrix:
-    blocks = torch.randint(256, (rows, columns // 32, 17), dtype=torch.uint8, device="cpu")
+    blocks = torch.randint(256, (rows, columns // 32, 17), dtype=torch.uint8)
     blocks[..., 0] = 120  # the scale's exponent
     return moekit.Matrix(blocks.reshape(rows, -1), format="MXFP4")
 
@@ -77,12 +81,12 @@ def deepseek(device: str, shrink: int, ceiling: float) -> None:
         shared_gate=up,
         shared_up=up,
         shared_down=down,
-        router=(torch.randn(experts, hidden) / hidden**0.5).bfloat16().cpu(),
+        router=(torch.randn(experts, hidden) / hidden**0.5).bfloat16(),
         routing=moekit.Routing(experts, 6, score="sqrt_softplus", renormalize=True),
         limit=10,
         device=device,
     )
-    xs = list(torch.randn(INPUTS, 1, hidden))
+    xs = list(torch.randn(INPUTS, 1, hidden, device=torch_device(device)))
     print("DeepSeek-V4-Flash's shape in MXFP4, 1 token (the aim is 70% of the bandwidth)")
     for graph in (False, True) if xs[0].is_cuda else (False,):
         seconds = time_inputs(layer, xs, graph)
@@ -101,7 +105,8 @@ def qwen3(device: str, shrink: int) -> None:
         num_experts_per_tok=8,
         norm_topk_prob=True,
     )
-    block = Qwen3MoeSparseMoeBlock(config).bfloat16()
+    with torch.device(torch_device(device)):
+        block = Qwen3MoeSparseMoeBlock(config).bfloat16()
     for weight in block.parameters():
         weight.normal_(std=weight.shape[-1] ** -0.5)
     fused = block.experts.gate_up_proj.cpu()
@@ -117,7 +122,9 @@ def qwen3(device: str, shrink: int) -> None:
     layers = {"moekit bf16": ours(), "moekit int4": ours(quantize="int4")}
     print("Qwen3-30B-A3B's shape, us (the aim is 3x transformers' best at 1 token, 1x at 4096)")
     for tokens in (1, 32, 512 // shrink, 4096 // shrink):
-        xs = list(torch.randn(INPUTS if tokens < 512 else 2, 1, tokens, hidden).bfloat16())
+        xs = list(
+            torch.randn(INPUTS if tokens < 512 else 2, 1, tokens, hidden).to(block.gate.weight)
+        )
         theirs = {}
         for name in ("eager", "grouped_mm"):
             config._experts_implementation = name
@@ -141,11 +148,10 @@ def main() -> None:
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
-    with torch.device(arguments.device if arguments.device.startswith("cuda") else "cpu"):
-        ceiling = bandwidth(arguments.shrink)
-        print(f"{moekit.device_info(arguments.device).name}: a copy moves {ceiling / 1e9:.0f} GB/s")
-        deepseek(arguments.device, arguments.shrink, ceiling)
-        qwen3(arguments.device, arguments.shrink)
+    ceiling = bandwidth(arguments.device, arguments.shrink)
+    print(f"{moekit.device_info(arguments.device).name}: a copy moves {ceiling / 1e9:.0f} GB/s")
+    deepseek(arguments.device, arguments.shrink, ceiling)
+    qwen3(arguments.device, arguments.shrink)
 
 
 if __name__ == "__main__":

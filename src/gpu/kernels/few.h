@@ -130,8 +130,9 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_product a, GLOBAL const
         int expert = plain ? 0
                            : slot_expert(a.requests, ids, token,
                                          weighing ? which : item % a.requests.per_token);
-        UNROLL for (int r = 0; r < PATCH; r++) totals[r * MK_GPU_THREADS] +=
-            expert == WRONG_ID ? NOT_A_NUMBER : 0;
+        UNROLL for (int r = 0; r < PATCH; r++) {
+            totals[r * MK_GPU_THREADS] += expert == WRONG_ID ? NOT_A_NUMBER : 0;
+        }
         if (expert < 0) continue;
         int index = plain ? (second ? a.second.matrix : a.first.matrix)
                           : expert * MK_GPU_PROJECTIONS + (weighing ? MK_GPU_DOWN : which);
@@ -153,8 +154,9 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_product a, GLOBAL const
                 fma(share, fma(sums[r], m->factor, bias), totals[r * MK_GPU_THREADS]);
         }
     }
-    UNROLL for (int r = 0; r < PATCH; r++)
+    UNROLL for (int r = 0; r < PATCH; r++) {
         post_lanes(false, room + r * MK_GPU_THREADS, PATCHES, totals[r * MK_GPU_THREADS]);
+    }
     block_barrier();
 
     int expert = plain || weighing
