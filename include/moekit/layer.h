@@ -127,9 +127,9 @@ MOEKIT_API const moekit_routing *moekit_layer_routing(const moekit_layer *layer)
 MOEKIT_API void moekit_layer_free(moekit_layer *layer);
 
 /* y = layer(x), both [tokens, hidden]; they may be the same array. `token_ids` is [tokens], and may
- * be NULL unless token ids pick the experts. On the CPU, a token's result has the same bits whatever
- * the number of threads and whichever tokens share the call; for a device, see device.h. After a
- * failure y is unspecified. */
+ * be NULL unless token ids pick the experts. On the CPU, a token's result has the same bits
+ * whatever the number of threads and whichever tokens share the call; for a device, see device.h.
+ * After a failure y is unspecified. */
 MOEKIT_API moekit_status moekit_forward(const moekit_layer *layer, moekit_workspace *workspace,
                                         const float *x, const int32_t *token_ids, int64_t tokens,
                                         float *y, moekit_error *error);
