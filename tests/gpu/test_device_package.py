@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import moekit
 from moekit import _layer, _residual
@@ -99,6 +100,20 @@ def test_streams_on_the_device(there):
     given = there(streams.clone())
     assert_close(make_residual(device=DEVICE)(given, make_layer(device=DEVICE)), wanted)
     assert torch.equal(given.cpu(), streams)
+
+
+def test_a_transformers_model_keeps_its_experts_on_the_device(tmp_path):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 8, "vocab_size": 50}
+    config = transformers.Qwen3MoeConfig(
+        **sizes, num_hidden_layers=2, num_experts_per_tok=2, initializer_range=0.2
+    )
+    torch.manual_seed(0)
+    plain, prompt = transformers.Qwen3MoeForCausalLM(config).eval(), torch.tensor([[1, 7, 3]])
+    plain.save_pretrained(tmp_path)
+    model = moekit.transformers.from_pretrained(tmp_path, device=DEVICE, precision="f32")
+    before = moekit.device_info(DEVICE).few_tokens
+    assert_close(model(prompt).logits, plain(prompt).logits.detach())
+    assert moekit.device_info(DEVICE).few_tokens == before + 2 * 3
 
 
 def test_refusals(there):
