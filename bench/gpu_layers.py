@@ -134,12 +134,11 @@ def qwen3(device: str, shrink: int) -> None:
         for name, layer in layers.items():
             # The median, since a near tie in a bf16 router sends a token elsewhere.
             error = ((layer(xs[0]) - want).norm(dim=-1) / want.norm(dim=-1)).median()
-            for graph in (False, True) if xs[0].is_cuda and tokens == 1 else (False,):
-                seconds = time_inputs(layer, xs, graph)
-                print(
-                    f"    {name + ' in a graph' * graph:24}{seconds * 1e6:9.0f}"
-                    f"{min(theirs.values()) / seconds:7.2f}x   differs by {error:.1%}"
-                )
+            seconds = time_inputs(layer, xs, graph=False)
+            ratio = min(theirs.values()) / seconds
+            print(f"    {name:24}{seconds * 1e6:9.0f}{ratio:7.2f}x   differs by {error:.1%}")
+            if xs[0].is_cuda and tokens == 1:  # no ratio, since theirs is not in a graph
+                print(f"    {name + ' in a graph':24}{time_inputs(layer, xs, True) * 1e6:9.0f}")
 
 
 def main() -> None:

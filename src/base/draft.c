@@ -65,10 +65,6 @@ moekit_status mk_draft_publish(struct mk_draft *draft, moekit_error *error) {
     return MOEKIT_OK;
 }
 
-void mk_draft_discard(const struct mk_draft *draft) {
-    if (draft->unfinished[0]) unlink(draft->unfinished);
-}
-
 moekit_status mk_output_path(const char *name, char **path, moekit_error *error) {
     struct mk_draft draft;
     MK_TRY(mk_draft_locate(&draft, name, error));

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include <limits.h>
 #include <stdio.h>
-#include <sys/types.h>
+#include <unistd.h>
 
 struct mk_draft {
     const char *name; /* as it was given */
@@ -27,7 +27,9 @@ moekit_status mk_draft_write(struct mk_draft *draft, mk_writer *write, const voi
 moekit_status mk_draft_publish(struct mk_draft *draft, moekit_error *error);
 
 /* Safe in a signal handler. */
-void mk_draft_discard(const struct mk_draft *draft);
+static inline void mk_draft_discard(const struct mk_draft *draft) {
+    if (draft->unfinished[0]) unlink(draft->unfinished);
+}
 
 /* For an output that is written later, when the working folder may be another: checks the name and
  * gives it in full, for the caller to free. */

@@ -15,8 +15,6 @@ enum { MOST_TOKENS = 1 << 20 };
 
 moekit_status mk_profile_find(struct mk_profile *profile, const struct mk_layer_shape *shape,
                               struct mk_profile_layer **layer, moekit_error *error) {
-    *layer = NULL;
-    if (!profile->path) return MOEKIT_OK;
     struct mk_profile_layer **place = &profile->layers;
     while (*place && (*place)->shape.index < shape->index) place = &(*place)->next;
     if (!*place || (*place)->shape.index > shape->index) {

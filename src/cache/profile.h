@@ -25,7 +25,7 @@ moekit_status mk_profile_open(struct mk_profile *profile, const char *path, int6
 moekit_status mk_profile_save(const struct mk_profile *profile, moekit_error *error);
 void mk_profile_close(struct mk_profile *profile);
 
-/* Adds the layer if it is new. Gives NULL if the profile keeps nothing. */
+/* For a profile that is open. Adds the layer if it is new. */
 moekit_status mk_profile_find(struct mk_profile *profile, const struct mk_layer_shape *shape,
                               struct mk_profile_layer **layer, moekit_error *error);
 

@@ -48,7 +48,8 @@ static moekit_status admit(struct mk_tenant *tenant, const struct mk_layer_shape
                        "a memory budget of %" PRId64 " bytes is too small: the least that holds an "
                        "expert is %" PRId64 "K",
                        cache->counters.budget, least >> 10);
-    MK_TRY(mk_profile_find(&cache->profile, shape, &tenant->profiled, error));
+    if (cache->profile.path)
+        MK_TRY(mk_profile_find(&cache->profile, shape, &tenant->profiled, error));
     MK_TRY(mk_policy_add(&cache->policy, &tenant->usage, shape->experts + 1, error));
     cache->references++;
     tenant->serial = cache->serials++;

@@ -99,7 +99,9 @@ static moekit_status describe(const moekit_model *model, int64_t index,
                       error));
     description->index = index;
     moekit_status status = mk_description_complete(description, error);
-    if (status != MOEKIT_OK) free(description->experts);
+    if (status == MOEKIT_OK) return status;
+    free(description->experts);
+    description->experts = NULL;
     return in_context(model, index, status, error);
 }
 

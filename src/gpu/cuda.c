@@ -92,19 +92,29 @@ static mk_cu_address address_of(moekit_device_array array) {
     return (uintptr_t)array.memory + array.offset;
 }
 
+/* Allocating or freeing would spoil a graph that another stream is capturing, unless this thread's
+ * capture mode is relaxed meanwhile. Freeing waits for the device by itself. */
 static void release(void *state, void *memory) {
     const struct cuda *cuda = state;
     if (enter(cuda, NULL) != MOEKIT_OK) return;
-    cuda->api.cuCtxSynchronize();
+    unsigned mode = MK_CU_STREAM_CAPTURE_MODE_RELAXED;
+    bool relaxed = !cuda->api.cuThreadExchangeStreamCaptureMode(&mode);
     cuda->api.cuMemFree_v2((uintptr_t)memory);
+    if (relaxed) cuda->api.cuThreadExchangeStreamCaptureMode(&mode);
     leave(cuda, MOEKIT_OK, NULL);
 }
 
 static moekit_status allocate(void *state, int64_t bytes, void **memory, moekit_error *error) {
     const struct cuda *cuda = state;
     mk_cu_address address = 0;
+    unsigned mode = MK_CU_STREAM_CAPTURE_MODE_RELAXED;
     MK_TRY(enter(cuda, error));
-    MK_TRY(leave(cuda, CALL(cuMemAlloc_v2, &address, bytes), error));
+    moekit_status status = CALL(cuThreadExchangeStreamCaptureMode, &mode);
+    if (status == MOEKIT_OK) {
+        status = CALL(cuMemAlloc_v2, &address, bytes);
+        cuda->api.cuThreadExchangeStreamCaptureMode(&mode);
+    }
+    MK_TRY(leave(cuda, status, error));
     memcpy(memory, &address, sizeof address);
     return MOEKIT_OK;
 }

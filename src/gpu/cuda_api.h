@@ -12,6 +12,7 @@ typedef unsigned long long mk_cu_address;
 
 #define MK_CUDA_CONSTANTS(X)                                                                       \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                 \
+    X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                           \
     X(CU_STREAM_CAPTURE_STATUS_NONE, 0)
 
 #define MK_CUDA_FUNCTIONS(X)                                                                       \
@@ -35,6 +36,7 @@ typedef unsigned long long mk_cu_address;
     X(unsigned, cuMemcpyDtoHAsync_v2, void *, mk_cu_address, size_t, mk_cu_stream)                 \
     X(unsigned, cuStreamSynchronize, mk_cu_stream)                                                 \
     X(unsigned, cuStreamIsCapturing, mk_cu_stream, unsigned *)                                     \
+    X(unsigned, cuThreadExchangeStreamCaptureMode, unsigned *)                                     \
     X(unsigned, cuLaunchKernel, mk_cu_function, unsigned, unsigned, unsigned, unsigned, unsigned,  \
       unsigned, unsigned, mk_cu_stream, void **, void **)
 

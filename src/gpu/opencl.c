@@ -155,7 +155,14 @@ static void close_device(void *state) {
 static moekit_status allocate(void *state, int64_t bytes, void **memory, moekit_error *error) {
     const struct opencl *cl = state;
     CREATE(*memory, clCreateBuffer, cl->context, MK_CL_MEM_READ_WRITE, bytes, NULL);
-    return MOEKIT_OK;
+    /* Drivers back a buffer at its first use, so only that can tell whether there is room. */
+    int code = cl->api.clEnqueueWriteBuffer(cl->queue, *memory, true, 0, 1, "", 0, NULL, NULL);
+    if (!code) code = cl->api.clFinish(cl->queue);
+    if (!code) return MOEKIT_OK;
+    cl->api.clReleaseMemObject(*memory);
+    *memory = NULL;
+    return check(code == MK_CL_OUT_OF_RESOURCES ? MK_CL_MEM_OBJECT_ALLOCATION_FAILURE : code,
+                 "a new buffer's first write", error);
 }
 
 static void release(void *state, void *memory) {

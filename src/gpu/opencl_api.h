@@ -19,6 +19,7 @@ typedef struct _cl_event *mk_cl_event;
 #define MK_OPENCL_CONSTANTS(X)                                                                     \
     X(CL_DEVICE_NOT_FOUND, -1)                                                                     \
     X(CL_MEM_OBJECT_ALLOCATION_FAILURE, -4)                                                        \
+    X(CL_OUT_OF_RESOURCES, -5)                                                                     \
     X(CL_OUT_OF_HOST_MEMORY, -6)                                                                   \
     X(CL_INVALID_BUFFER_SIZE, -61)                                                                 \
     X(CL_PLATFORM_NOT_FOUND_KHR, -1001)                                                            \

@@ -35,7 +35,9 @@ moekit_status mk_multiply_plain(struct mk_stream on, moekit_device_array weights
                                 const struct mk_device_rows *input, int64_t tokens,
                                 struct mk_target first, struct mk_target second,
                                 const struct mk_device_rows *factors, moekit_error *error) {
-    bool few = tokens <= MK_FEW_TOKENS;
+    /* These matrices stay in the device's cache, and so few tokens would make only a few tiles. */
+    enum { FEW_TOKENS = 2 * MK_GPU_TILE_TOKENS };
+    bool few = tokens <= FEW_TOKENS;
     int64_t block_rows = few ? MK_PANEL : MK_GPU_TILE_ROWS;
     struct mk_gpu_product a = {.requests.tokens = (int32_t)tokens,
                                .mode = MK_GPU_PLAIN,

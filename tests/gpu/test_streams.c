@@ -69,7 +69,7 @@ static void check_residual(const moekit_residual_spec *spec, int64_t carried_wid
 }
 
 static void check_every_way(const moekit_residual_spec *spec, int64_t carried_width) {
-    for (int64_t tokens = 2; tokens < 100; tokens += 65) {
+    for (int64_t tokens = 2; tokens < 200; tokens += 129) {
         check_residual(spec, 0, tokens, 0);
         check_residual(spec, carried_width, tokens, 60000);
     }

@@ -24,6 +24,12 @@ static CUresult outside_capture(void) {
     return expect(mock.depth > 0 && !mock.capturing);
 }
 
+static CUresult outside_capture_or_relaxed(void) {
+    mock.uncapturable++;
+    return expect(mock.depth > 0 &&
+                  (!mock.capturing || mock.mode == CU_STREAM_CAPTURE_MODE_RELAXED));
+}
+
 static void *memory_at(CUdeviceptr address) {
     void *memory = NULL;
     memcpy(&memory, &address, sizeof memory);
@@ -104,13 +110,13 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     MAY_FAIL();
     mock.buffers++;
     *address = (uintptr_t)calloc(1, bytes);
-    return outside_capture();
+    return outside_capture_or_relaxed();
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
     mock.buffers--;
     free(memory_at(address));
-    return outside_capture();
+    return outside_capture_or_relaxed();
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
@@ -134,6 +140,13 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
     MAY_FAIL();
     *status = mock.capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return in_context();
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode before = (CUstreamCaptureMode)mock.mode;
+    mock.mode = (int)*mode;
+    *mode = before;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,

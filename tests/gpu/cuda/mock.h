@@ -9,6 +9,7 @@ struct mock {
     int failing_call; /* counted from 1 */
     unsigned failure;
     bool capturing;
+    int mode; /* of capture, for this thread */
 
     int launches, uncapturable;            /* the second: allocations, frees, copies and waits */
     int buffers, modules, contexts, depth; /* that are held, and how many pushes are open */

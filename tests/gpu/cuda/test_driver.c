@@ -36,7 +36,8 @@ static void close_session(struct session *s) {
     moekit_device_close(s->options.device);
     moekit_layer_free(s->layer);
     moekit_workspace_free(s->workspace);
-    assert_int_equal(mock.buffers | mock.modules | mock.contexts | mock.depth | mock.mistakes, 0);
+    assert_int_equal(
+        mock.buffers | mock.modules | mock.contexts | mock.depth | mock.mode | mock.mistakes, 0);
 }
 
 static moekit_status step(const struct session *s) {
@@ -63,6 +64,18 @@ static void a_warm_step_can_be_captured(void **state) {
     int buffers = mock.buffers;
     OK(step(&s));
     assert_int_equal(mock.buffers, buffers + 1); /* the graph's scratch is still there */
+    close_session(&s);
+}
+
+static void a_layer_can_be_freed_during_a_capture(void **state) {
+    struct session s;
+    OK(open_session(&s, &weights_of(&small, "Q4_0")->spec, 0));
+    OK(step(&s));
+    mock.capturing = true;
+    int buffers = mock.buffers;
+    moekit_layer_free(s.layer);
+    s.layer = NULL;
+    assert_true(mock.buffers < buffers);
     close_session(&s);
 }
 
@@ -116,7 +129,8 @@ static void devices_are_counted_and_named(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(a_warm_step_can_be_captured), TEST(a_split_layer_refuses_capture),
-        TEST(every_failure_is_reported_and_survived), TEST(devices_are_counted_and_named)};
+        TEST(a_warm_step_can_be_captured), TEST(a_layer_can_be_freed_during_a_capture),
+        TEST(a_split_layer_refuses_capture), TEST(every_failure_is_reported_and_survived),
+        TEST(devices_are_counted_and_named)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
