@@ -1,8 +1,7 @@
 #include "outputs.h"
 
-#include "base/draft.h"
+#include "signals.h"
 #include <moekit/cache.h>
-#include <signal.h>
 
 static struct mk_draft drafts[MAX_OUTPUTS]; /* static, for the signal handler */
 
@@ -16,16 +15,6 @@ moekit_status check_outputs(const struct output outputs[MAX_OUTPUTS], moekit_err
                                outputs[i].path);
     }
     return MOEKIT_OK;
-}
-
-static void discard_drafts(void) {
-    for (int i = 0; i < MAX_OUTPUTS; i++) mk_draft_discard(&drafts[i]);
-}
-
-static void end_by_signal(int number) {
-    discard_drafts();
-    signal(number, SIG_DFL);
-    raise(number);
 }
 
 static bool write_array(FILE *stream, const void *context) {
@@ -49,11 +38,8 @@ static moekit_status write_all(const struct output *outputs, moekit_cache *cache
 
 moekit_status write_outputs(const struct output outputs[MAX_OUTPUTS], moekit_cache *cache,
                             moekit_error *error) {
-    static const int endings[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
-    for (size_t i = 0; i < sizeof endings / sizeof *endings; i++)
-        if (signal(endings[i], end_by_signal) == SIG_IGN) signal(endings[i], SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN); /* so that a limit on file size is an error like any other */
+    discard_on_signals(drafts, MAX_OUTPUTS);
     moekit_status status = write_all(outputs, cache, error);
-    if (status != MOEKIT_OK) discard_drafts();
+    for (int i = 0; i < MAX_OUTPUTS; i++) mk_draft_discard(&drafts[i]);
     return status;
 }

@@ -7,7 +7,7 @@
 #include "progress.h"
 #include "report/page.h"
 #include "report/terminal.h"
-#include <signal.h>
+#include "signals.h"
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -67,17 +67,8 @@ static bool write_report(FILE *stream, const void *context) {
     return true;
 }
 
-static void end_by_signal(int number) {
-    mk_draft_discard(&draft);
-    raise(number);
-}
-
 static moekit_status save_page(const struct report *report, moekit_error *error) {
-    static const int endings[] = {SIGINT, SIGTERM, SIGHUP};
-    struct sigaction once = {.sa_handler = end_by_signal, .sa_flags = SA_RESETHAND};
-    for (int i = 0; i < MK_COUNT(endings); i++)
-        if (signal(endings[i], SIG_IGN) != SIG_IGN) sigaction(endings[i], &once, NULL);
-    signal(SIGXFSZ, SIG_IGN); /* so that a limit on file size is an error like any other */
+    discard_on_signals(&draft, 1);
     moekit_status status = mk_draft_write(&draft, write_report, report, error);
     if (status == MOEKIT_OK) status = mk_draft_publish(&draft, error);
     mk_draft_discard(&draft);

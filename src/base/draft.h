@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include <limits.h>
 #include <stdio.h>
+#include <sys/types.h>
 #include <unistd.h>
 
 struct mk_draft {
