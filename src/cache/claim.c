@@ -72,11 +72,9 @@ static moekit_status collect_arrivals(struct mk_claim *claim, moekit_error *erro
     hold_more(claim);
     claim->arrival_count = 0;
     for (int64_t i = claim->released; i < claim->held; i++) {
-        enum mk_residence residence = entry_at(claim, i)->residence;
-        if (residence == MK_FAILED)
-            return mk_fail(error, claim->tenant->failure.status, "%s",
-                           claim->tenant->failure.message);
-        if (residence != MK_RESIDENT || claim->marks[i] & ARRIVED) continue;
+        const struct mk_entry *entry = entry_at(claim, i);
+        MK_TRY(mk_entry_status(entry, error));
+        if (entry->residence != MK_RESIDENT || claim->marks[i] & ARRIVED) continue;
         claim->marks[i] |= ARRIVED;
         claim->arrivals[claim->arrival_count++] = (int32_t)i;
     }
@@ -92,10 +90,7 @@ struct wait {
 };
 
 static void await_loads(const struct mk_claim *claim) {
-    moekit_cache *cache = claim->tenant->cache;
-    for (int64_t i = claim->released; i < claim->held; i++)
-        while (entry_at(claim, i)->residence == MK_LOADING)
-            pthread_cond_wait(&cache->changed, &cache->lock);
+    for (int64_t i = claim->released; i < claim->held; i++) mk_entry_await(entry_at(claim, i));
 }
 
 static void await_arrivals(void *context) {

@@ -73,3 +73,14 @@ void mk_entry_dequeue(struct mk_entry *entry) {
     mk_entry_settle(entry);
     pthread_cond_broadcast(&entry->tenant->cache->changed);
 }
+
+void mk_entry_await(const struct mk_entry *entry) {
+    moekit_cache *cache = entry->tenant->cache;
+    while (entry->residence == MK_LOADING) pthread_cond_wait(&cache->changed, &cache->lock);
+}
+
+moekit_status mk_entry_status(const struct mk_entry *entry, moekit_error *error) {
+    const moekit_error *failure = &entry->tenant->failure;
+    if (entry->residence != MK_FAILED) return MOEKIT_OK;
+    return mk_fail(error, failure->status, "%s", failure->message);
+}

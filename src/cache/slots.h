@@ -14,6 +14,12 @@ void mk_entry_fetch(struct mk_entry *entry, struct mk_queue *queue, enum mk_stan
 /* Takes a loading entry off its queue, and ends its load if no reader is at work on it. */
 void mk_entry_dequeue(struct mk_entry *entry);
 
+/* Returns once it is not loading, and lets go of the lock meanwhile. */
+void mk_entry_await(const struct mk_entry *entry);
+
+/* MOEKIT_OK unless it is MK_FAILED. */
+moekit_status mk_entry_status(const struct mk_entry *entry, moekit_error *error);
+
 /* For an entry that is not loading. */
 void mk_entry_drop(struct mk_entry *entry);
 

@@ -77,11 +77,6 @@ moekit_status mk_tenant_join(moekit_cache *cache, struct mk_weights *weights, in
     return status;
 }
 
-static void await_load(const struct mk_entry *entry) {
-    moekit_cache *cache = entry->tenant->cache;
-    while (entry->residence == MK_LOADING) pthread_cond_wait(&cache->changed, &cache->lock);
-}
-
 static void set_pinned(struct mk_entry *entry, bool pinned) {
     entry->tenant->cache->counters.pinned_bytes += (pinned - entry->pinned) * entry->bytes;
     entry->pinned = pinned;
@@ -95,7 +90,7 @@ void mk_tenant_leave(struct mk_tenant *tenant) {
     for (struct mk_entry *entry = tenant->entries; entry < end; entry++)
         if (entry->queue) mk_entry_dequeue(entry);
     for (struct mk_entry *entry = tenant->entries; entry < end; entry++) {
-        await_load(entry);
+        mk_entry_await(entry);
         set_pinned(entry, false);
         mk_entry_drop(entry);
         count_expert_bytes(cache, -entry->bytes);
@@ -113,10 +108,8 @@ void mk_tenant_trace(const struct mk_tenant *tenant, struct mk_trace_call call) 
 
 /* Waits for an entry that the caller holds, and lets it go. Keeps the first failure. */
 static moekit_status let_go(struct mk_entry *entry, moekit_status status, moekit_error *error) {
-    await_load(entry);
-    const moekit_error *failure = &entry->tenant->failure;
-    if (entry->residence == MK_FAILED && status == MOEKIT_OK)
-        status = mk_fail(error, failure->status, "%s", failure->message);
+    mk_entry_await(entry);
+    if (status == MOEKIT_OK) status = mk_entry_status(entry, error);
     entry->holds--;
     mk_entry_settle(entry);
     return status;
