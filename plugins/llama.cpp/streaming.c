@@ -40,18 +40,13 @@ static moekit_status share_cache(const struct model *model, moekit_error *error)
 }
 
 /* Asked again for each layer, since the types of those still to come may grow more in packing. */
-static moekit_status decide(struct model *model, const moekit_layer_spec *spec,
-                            const moekit_options *options, moekit_error *error) {
-    model->streams |= settings.wants_cache;
-    if (model->streams) return MOEKIT_OK;
-    moekit_layer *layer = NULL;
-    TRY(moekit_layer_create(spec, options, &layer, error));
+static moekit_status decide(struct model *model, const struct block *block, moekit_error *error) {
     moekit_layer_info info = moekit_default_layer_info();
-    moekit_layer_describe(layer, &info);
-    moekit_layer_free(layer);
+    moekit_layer_describe(block->layer, &info);
     double needed = 0;
     for (const struct weights *weights = model->weights; weights; weights = weights->next)
-        if (is_stack(weights->role) && !weights->block->layer && !weights->linears)
+        if (is_stack(weights->role) && !weights->linears &&
+            (weights->block == block || !weights->block->layer))
             needed += (double)ggml_nbytes(weights->tensor);
     needed *= (double)info.packed_bytes / (double)info.bytes;
     moekit_cache *trial = NULL;
@@ -65,10 +60,12 @@ moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec
                                      moekit_options options, moekit_error *error) {
     struct model *model = block->stacks[MOEKIT_DOWN]->model;
     spec.index = block->number;
-    TRY(decide(model, &spec, &options, error));
-    if (!model->streams) {
+    if (!model->streams && !settings.wants_cache) {
         TRY(moekit_layer_create(&spec, &options, &block->layer, error));
-        return moekit_layer_load(block->layer, error);
+        TRY(decide(model, block, error));
+        if (!model->streams) return moekit_layer_load(block->layer, error);
+        moekit_layer_free(block->layer);
+        block->layer = NULL;
     }
     moekit_mapping mappings[PROJECTIONS];
     spec.mappings = mappings;

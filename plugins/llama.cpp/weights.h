@@ -57,7 +57,7 @@ struct model {
     struct weights *weights;
     struct block *blocks;
     struct gguf_file *files;
-    bool streams;         /* its layers go into the cache from now on */
+    bool streams;         /* its remaining layers have turned out not to fit */
     pthread_mutex_t lock; /* for recipes and packing: contexts share a model */
 };
 

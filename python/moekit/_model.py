@@ -49,16 +49,16 @@ class Model(Resource[ModelHandle]):
                 self._caches[key] = new_cache(key, self._reserve)
         return options.get("cache") if key is None else self._caches[key]
 
-    def _leave_room(self, reserve: int) -> None:
-        """For a host that will take that many bytes: streams if the experts do not fit beside."""
+    def _layers_beside(self, indices: list[int], reserve: int) -> list[Layer]:
+        """For a host that will take that many bytes: they stream if they do not fit beside it."""
         self._reserve = reserve
-        if self._options.get("cache") is None and cache_key(self._options) is None:
-            needed = 0
-            for index in self.moe_layers:
-                with Layer._of_model(self, index, self._options) as layer:
-                    needed += layer.info.packed_bytes
-            if needed > Cache(reserve=reserve, readers=1).counters.budget:
-                self._options = self._options | {"memory": "auto"}
+        layers = [self.layer(index) for index in indices]
+        needed = sum(layer.info.packed_bytes for layer in layers)
+        if self.cache is not None or needed <= Cache(reserve=reserve, readers=1).counters.budget:
+            return layers
+        layers.clear()
+        self._options = self._options | {"memory": "auto"}
+        return [self.layer(index) for index in indices]
 
     def describe(self, index: int) -> _info.LayerInfo:
         """From the headers alone, as the checkpoint stores the layer."""

@@ -91,10 +91,11 @@ class Quantizer(HfQuantizer):
         experts = {n: module for n, module in model.named_modules() if _families.is_experts(module)}
         if not experts:
             raise UnsupportedError(f"{type(model).__name__} has no experts that moekit knows")
-        model.moekit._leave_room(self._dense_bytes(model.moekit, checkpoint_files))
+        indices = [int(_LAYER_NUMBER.findall(name)[-1]) for name in experts]
+        reserve = self._dense_bytes(model.moekit, checkpoint_files)
+        layers = model.moekit._layers_beside(indices, reserve)
         last: _modules.Experts | None = None
-        for name, module in experts.items():
-            layer = model.moekit.layer(int(_LAYER_NUMBER.findall(name)[-1]))
+        for (name, module), layer in zip(experts.items(), layers, strict=True):
             _check_agreement(name, module, layer)
             if last is not None and request.prefetch and not layer.info.vocabulary:
                 last.prefetched = layer
