@@ -19,6 +19,10 @@ MAKEFLAGS += --no-print-directory
 cmake = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null && \
         cmake --build $(1) --parallel $(JOBS) --target $(3)
 
+# $(call sanitized,TARGETS)
+sanitized = $(call cmake,$(BUILD)/sanitized,-DMOEKIT_TESTS=ON -DMOEKIT_SANITIZE=ON \
+            -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -g1',$(1))
+
 .PHONY: all demo test test-threads developer-build lint format clean
 .PHONY: bench bench-streaming bench-formats bench-residual bench-real
 .NOTPARALLEL:
@@ -36,8 +40,7 @@ developer-build:
 
 test: developer-build $(VENV)/has-test
 	ctest --test-dir $(BUILD) --output-on-failure
-	@$(call cmake,$(BUILD)/sanitized,-DMOEKIT_TESTS=ON -DMOEKIT_SANITIZE=ON \
-	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -g1',c_tests)
+	@$(call sanitized,c_tests)
 	ctest --test-dir $(BUILD)/sanitized --output-on-failure
 	MOEKIT=$(BUILD)/moekit MOEKIT_BUILD=$(BUILD) $(VENV)/bin/pytest
 

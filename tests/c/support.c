@@ -80,6 +80,22 @@ struct preset_weights *weights_of(const struct preset *preset, const char *recip
     return weights;
 }
 
+struct preset_weights *mixed_weights(void) {
+    static const char *const names[] = {"Q4_0", "BF16", "gptq-act-order", "fp8-block", "Q8_0"};
+    static const float factor = 0.75F;
+    struct preset preset = {
+        .hidden = 160, .width = 192, .experts = 4, .slots = 2, .shared_width = 64};
+    struct preset_weights *weights = weights_of(&preset, "F16");
+    for (int64_t i = 0; i < 3 * preset.experts; i++) {
+        moekit_matrix *matrix = &weights->experts[i];
+        *matrix = *matrix_of(names[i % MK_COUNT(names)], matrix->rows, matrix->columns);
+        matrix->bias.data = random_floats(matrix->rows, 0.5F);
+        matrix->factor.data = &factor;
+    }
+    weights->spec.router = matrix_of("mlx-8bit", preset.experts, preset.hidden);
+    return weights;
+}
+
 moekit_layer *layer_of(const moekit_layer_spec *spec, moekit_options options) {
     moekit_layer *layer = NULL;
     OK(moekit_layer_create(spec, &options, &layer, &failure));

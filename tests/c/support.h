@@ -57,6 +57,7 @@ moekit_options options_with(moekit_precision precision, int64_t threads, const c
 /* These last until the test ends, too. */
 moekit_matrix *matrix_of(const char *recipe, int64_t rows, int64_t columns);
 struct preset_weights *weights_of(const struct preset *preset, const char *recipe);
+struct preset_weights *mixed_weights(void); /* formats differ by matrix, with biases and factors */
 moekit_layer *layer_of(const moekit_layer_spec *spec, moekit_options options);
 
 #endif

@@ -50,20 +50,9 @@ static void every_format_matches_the_reference(void **state) {
 }
 
 static void formats_mix_freely(void **state) {
-    static const char *const names[] = {"Q4_0", "BF16", "gptq-act-order", "fp8-block", "Q8_0"};
-    struct preset preset = {
-        .hidden = 160, .width = 192, .experts = 4, .slots = 2, .shared_width = 64};
-    struct preset_weights *weights = weights_of(&preset, "F16");
-    for (int64_t i = 0; i < 3 * preset.experts; i++) {
-        moekit_matrix *matrix = &weights->experts[i];
-        *matrix = *matrix_of(names[i % MK_COUNT(names)], matrix->rows, matrix->columns);
-        matrix->bias.data = random_floats(matrix->rows, 0.5F);
-        static const float factor = 0.75F;
-        matrix->factor.data = &factor;
-    }
-    weights->spec.router = matrix_of("mlx-8bit", preset.experts, preset.hidden);
+    const moekit_layer_spec *spec = &mixed_weights()->spec;
     for (moekit_quantize quantize = 0; quantize <= MOEKIT_QUANTIZE_INT4; quantize++)
-        check_against_reference("mixed", &weights->spec, quantize);
+        check_against_reference("mixed", spec, quantize);
 }
 
 static void every_activation_matches_the_reference(void **state) {

@@ -19,8 +19,7 @@ test-gpu: gpu-build $(VENV)/has-test
 # PoCL's compiler leaks, so leaks are looked for only with the mock of CUDA.
 test-gpu-sanitized:
 	@scripts/need build test gpu
-	@$(call cmake,$(BUILD)/sanitized,-DMOEKIT_TESTS=ON -DMOEKIT_SANITIZE=ON \
-	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -g1',gpu_tests)
+	@$(call sanitized,gpu_tests)
 	tests/gpu/check_cuda $(BUILD)/sanitized
 	ASAN_OPTIONS=detect_leaks=0:use_sigaltstack=0 $(BUILD)/sanitized/tests/gpu/test_device $(DEVICE)
 
