@@ -1,5 +1,5 @@
-/* moekit: the Mixture-of-Experts layer. This header brings in checkpoints, layers, stages and the
- * cache. */
+/* moekit: the Mixture-of-Experts layer. This header brings in checkpoints, layers, stages, the
+ * cache and training. */
 #ifndef MOEKIT_MOEKIT_H
 #define MOEKIT_MOEKIT_H
 
@@ -7,5 +7,6 @@
 #include <moekit/model.h>
 #include <moekit/resident.h>
 #include <moekit/stages.h>
+#include <moekit/train.h>
 
 #endif

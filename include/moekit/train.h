@@ -1,0 +1,119 @@
+/* Training: a forward pass that fills a tape, the backward pass, and the router's losses.
+ * On one instruction set and precision, gradients have the same bits for any thread count. */
+#ifndef MOEKIT_TRAIN_H
+#define MOEKIT_TRAIN_H
+
+#include <moekit/stages.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* moekit_layer_create() for weights that change between calls. Matrices of F32, F16 or BF16 with no
+ * factor or divisor are never copied: every call reads them, their biases and the correction bias
+ * where they lie, at any strides, so they must outlive the layer. The other matrices are frozen and
+ * packed as usual, and so are experts that `quantize` converts or a cache holds. The layer works
+ * with every call that takes one. It takes no device, no mappings and no bf16 precision. */
+MOEKIT_API moekit_status moekit_layer_create_trainable(const moekit_layer_spec *spec,
+                                                       const moekit_options *options,
+                                                       moekit_layer **layer, moekit_error *error);
+
+/* What backward needs of one forward pass: copies of the input and the routing, and the gate and up
+ * projections' outputs. Each forward pass replaces the last, and allocates only to grow. */
+typedef struct moekit_tape moekit_tape;
+
+/* With `recompute` the tape leaves out the projections' outputs, and backward computes them again,
+ * to the same bits. */
+MOEKIT_API moekit_status moekit_tape_create(bool recompute, moekit_tape **tape,
+                                            moekit_error *error);
+
+MOEKIT_API int64_t moekit_tape_bytes(const moekit_tape *tape);
+MOEKIT_API void moekit_tape_free(moekit_tape *tape);
+
+/* moekit_forward(), to the same bits, on any layer that is whole and on the CPU. After a failure
+ * the tape is empty. */
+MOEKIT_API moekit_status moekit_tape_forward(const moekit_layer *layer, moekit_workspace *workspace,
+                                             moekit_tape *tape, const float *x,
+                                             const int32_t *token_ids, int64_t tokens, float *y,
+                                             moekit_error *error);
+
+/* The same for moekit_experts(): the routing is your own. */
+MOEKIT_API moekit_status moekit_tape_experts(const moekit_layer *layer, moekit_workspace *workspace,
+                                             moekit_tape *tape, moekit_experts_part part,
+                                             const float *x, int64_t tokens, const int32_t *ids,
+                                             const float *weights, int64_t slots, float *y,
+                                             moekit_error *error);
+
+/* Copies out how moekit_tape_forward() routed: `logits` [tokens, experts], before the temperature,
+ * and `ids` and `weights` [tokens, slots]. Each may be NULL. */
+MOEKIT_API moekit_status moekit_tape_routing(const moekit_tape *tape, int64_t tokens, float *logits,
+                                             int32_t *ids, float *weights, moekit_error *error);
+
+/* Where the gradients of a matrix, or of one projection of all routed experts, go. In bytes,
+ *   weight (e, i, j) lies at  weights + e * expert_stride + i * row_stride + j * column_stride
+ *   bias (e, i) at            bias + e * bias_expert_stride + i * bias_stride
+ * A stride of 0 means densely packed, [experts, rows, columns] and [experts, rows]. */
+typedef struct moekit_matrix_gradient {
+    float *weights;
+    int64_t expert_stride, row_stride, column_stride;
+    float *bias;
+    int64_t bias_expert_stride, bias_stride;
+} moekit_matrix_gradient;
+
+/* Every pointer may be NULL, which skips the work that only it needs. One for a part that the taped
+ * pass did not use is an error. No two may overlap. */
+typedef struct moekit_gradients {
+    size_t size;
+    float *x;               /* [tokens, hidden]; may be the same array as `dy` */
+    float *routing_weights; /* [tokens, slots]; 0 for an empty slot */
+    moekit_matrix_gradient router, gate, up, down;
+    moekit_matrix_gradient shared_router, shared_gate, shared_up, shared_down;
+
+    /* Add to the matrices' gradients. Otherwise they are overwritten, as the first two always are,
+     * and an expert with no token gets zeros. */
+    bool accumulate;
+    bool padding[7];
+} moekit_gradients;
+
+static inline moekit_gradients moekit_default_gradients(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_gradients);
+}
+
+/* From dy [tokens, hidden], the loss's gradient by y, to its gradients. `dlogits` is NULL, or
+ * [tokens, experts]: what other terms of the loss add to the gradient by the logits. The tape must
+ * be of this layer, whose weights must not have changed since. It is only read, so it can be used
+ * again. After a failure the gradients are unspecified. */
+MOEKIT_API moekit_status moekit_backward(const moekit_layer *layer, moekit_workspace *workspace,
+                                         const moekit_tape *tape, const float *dy,
+                                         const float *dlogits, int64_t tokens,
+                                         const moekit_gradients *gradients, moekit_error *error);
+
+/* The next three run on the calling thread, and ADD to `dlogits`, which is [tokens, experts]. */
+
+/* The backward of moekit_route_logits(), from `dweights` [tokens, slots]. The choice of experts has
+ * no gradient. */
+MOEKIT_API moekit_status moekit_route_backward(const moekit_routing *routing, const float *logits,
+                                               const int32_t *ids, const float *dweights,
+                                               int64_t tokens, float *dlogits, moekit_error *error);
+
+/* In both losses `mask` is NULL or [tokens]: each token's weight in the means, 0 for padding. With
+ * no weight at all the loss is 0. `loss` gets the plain loss, and `dlogits` the gradient of
+ * coefficient * loss. Either may be NULL. */
+
+/* Switch Transformer's load-balancing loss as transformers defines it: `experts` times the sum over
+ * experts of (its slots a token) * (its mean softmax probability). `ids` is [tokens, slots], or
+ * NULL for each token's highest logits. For several layers, put their tokens one after another. */
+MOEKIT_API moekit_status moekit_balance_loss(const float *logits, const int32_t *ids,
+                                             const float *mask, int64_t tokens, int64_t experts,
+                                             int64_t slots, float coefficient, float *loss,
+                                             float *dlogits, moekit_error *error);
+
+/* ST-MoE's router z-loss: the mean of logsumexp(a token's logits) squared. */
+MOEKIT_API moekit_status moekit_z_loss(const float *logits, const float *mask, int64_t tokens,
+                                       int64_t experts, float coefficient, float *loss,
+                                       float *dlogits, moekit_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
