@@ -2,8 +2,8 @@
 
 #define ONE_LEVEL(name, ...) {__VA_ARGS__, false},
 #define TWO_LEVEL(name, ...) {__VA_ARGS__, true},
-static const struct mk_coding codings[] = {MK_ONE_LEVEL_CODINGS(ONE_LEVEL)
-                                               MK_TWO_LEVEL_CODINGS(TWO_LEVEL)};
+const struct mk_coding mk_codings[] = {MK_ONE_LEVEL_CODINGS(ONE_LEVEL)
+                                           MK_TWO_LEVEL_CODINGS(TWO_LEVEL)};
 
 /* Keeps planes that would be a multiple of 4 KiB apart out of each other's cache sets. */
 enum { PLANE_SKEW = 9 * MK_LINE, PAGE = 4096 };
@@ -34,7 +34,7 @@ void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *req
         .reordered = reordered,
     };
     while (mk_is_integer(&layout) && packed->coding + 1 < MK_CODING_COUNT &&
-           !coding_suits(&codings[packed->coding], &layout))
+           !coding_suits(&mk_codings[packed->coding], &layout))
         packed->coding++;
 
     int64_t last_group = (packed->steps * MK_STEP - 1) / layout.group;

@@ -61,6 +61,8 @@ enum mk_coding_id {
     MK_ONE_LEVEL_CODINGS(MK_CODING_ID) MK_TWO_LEVEL_CODINGS(MK_CODING_ID) MK_CODING_COUNT
 };
 
+extern const struct mk_coding mk_codings[MK_CODING_COUNT];
+
 struct mk_packed {
     struct mk_layout layout;  /* its group counts packed columns, and is a multiple of 16 */
     enum mk_coding_id coding; /* for integers */

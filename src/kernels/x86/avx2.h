@@ -6,17 +6,8 @@
 #error "compile with -mavx2 -mfma -mf16c"
 #endif
 
-#include "kernels/kernels.h"
+#include "kernels/loops.h"
 #include <immintrin.h>
-
-/* Instrumenting the unrolled loops would take minutes. */
-#ifdef MK_SANITIZED
-#define MK_UNROLL
-#elif defined(__clang__) /* given a count, it would unroll before the bounds are constants */
-#define MK_UNROLL _Pragma("clang loop unroll(full)")
-#else
-#define MK_UNROLL _Pragma("GCC unroll 32")
-#endif
 
 /* Makes a value opaque, so that it is loaded or computed once and then kept in a register. */
 #define MK_PIN(vector) __asm__("" : "+x"(vector))
@@ -28,15 +19,6 @@
 enum { MK_HALF = 32 };
 
 MK_INLINE __m256i mk_load_vector(const void *from) { return _mm256_loadu_si256(from); }
-
-MK_INLINE void mk_prefetch_step(const uint8_t *step, int64_t plane_stride, int bits) {
-    MK_UNROLL
-    for (int plane = 0; plane < mk_plane_count(bits); plane++) {
-        MK_UNROLL
-        for (int64_t line = 0; line < mk_step_bytes(bits); line += MK_LINE)
-            __builtin_prefetch(step + plane * plane_stride + line + MK_PREFETCH_BYTES);
-    }
-}
 
 /* The codes of half a quad; `half` points into a step at that half's rows. */
 MK_INLINE __m256i mk_quad_codes(const uint8_t *half, int64_t plane_stride, int quad, int bits) {
@@ -67,16 +49,6 @@ MK_INLINE __m256i mk_e4m3_as_halves(__m256i words) {
 struct mk_terms {
     __m256 scales[2], minimums[2];
 };
-
-/* Walks along a panel's scales. */
-struct mk_scale_cursor {
-    const uint8_t *record;
-    int64_t columns_left; /* in its group */
-};
-
-MK_INLINE struct mk_scale_cursor mk_panel_scales(const struct mk_packed *w, int64_t panel) {
-    return (struct mk_scale_cursor){w->scales + panel * w->panel_scale_bytes, w->layout.group};
-}
 
 /* The terms of the next `count` spans. With two levels, a call takes one run of MK_SUPER columns.
  */

@@ -13,11 +13,6 @@ struct block {
     __m256 weights[BLOCK_STEPS][MK_STEP][2];
 };
 
-MK_INLINE int float_bits(enum mk_values kind) {
-    if (kind == MK_FLOAT32) return 32;
-    return kind == MK_FLOAT8 ? 8 : 16;
-}
-
 /* A step's bytes, ready to be widened. */
 struct step {
     const uint8_t *codes;
@@ -28,7 +23,7 @@ struct step {
 
 MK_INLINE const uint8_t *column_bytes(enum mk_values kind, const struct step *step,
                                       int64_t column) {
-    int bits = float_bits(kind);
+    int bits = mk_float_bits(kind);
     int64_t lane = mk_lane_columns(kind);
     return step->codes + mk_wide_quad_offset(step->plane_stride, bits, column / MK_QUAD) +
            column % MK_QUAD / lane * lane * MK_PANEL * bits / 8;
@@ -36,10 +31,10 @@ MK_INLINE const uint8_t *column_bytes(enum mk_values kind, const struct step *st
 
 MK_INLINE void fetch_step(enum mk_values kind, const struct block *block, int64_t index,
                           struct step *step) {
-    step->codes = block->codes + index * mk_step_bytes(float_bits(kind));
+    step->codes = block->codes + index * mk_step_bytes(mk_float_bits(kind));
     step->plane_stride = block->plane_stride;
     step->terms = block->terms + 2 * index;
-    mk_prefetch_step(step->codes, step->plane_stride, float_bits(kind));
+    mk_prefetch_step(step->codes, step->plane_stride, mk_float_bits(kind));
     if (kind != MK_FLOAT8) return;
     MK_UNROLL
     for (int column = 0; column < MK_STEP; column++) {

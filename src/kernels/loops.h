@@ -1,0 +1,40 @@
+/* What the loops of every vector instruction set share. */
+#ifndef MK_KERNELS_LOOPS_H
+#define MK_KERNELS_LOOPS_H
+
+#include "kernels/kernels.h"
+
+/* Instrumenting the unrolled loops would take minutes. */
+#ifdef MK_SANITIZED
+#define MK_UNROLL
+#elif defined(__clang__) /* given a count, it would unroll before the bounds are constants */
+#define MK_UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define MK_UNROLL _Pragma("GCC unroll 32")
+#endif
+
+MK_INLINE int mk_float_bits(enum mk_values kind) {
+    if (kind == MK_FLOAT32) return 32;
+    return kind == MK_FLOAT8 ? 8 : 16;
+}
+
+MK_INLINE void mk_prefetch_step(const uint8_t *step, int64_t plane_stride, int bits) {
+    MK_UNROLL
+    for (int plane = 0; plane < mk_plane_count(bits); plane++) {
+        MK_UNROLL
+        for (int64_t line = 0; line < mk_step_bytes(bits); line += MK_LINE)
+            __builtin_prefetch(step + plane * plane_stride + line + MK_PREFETCH_BYTES);
+    }
+}
+
+/* Walks along a panel's scales. */
+struct mk_scale_cursor {
+    const uint8_t *record;
+    int64_t columns_left; /* in its group */
+};
+
+MK_INLINE struct mk_scale_cursor mk_panel_scales(const struct mk_packed *w, int64_t panel) {
+    return (struct mk_scale_cursor){w->scales + panel * w->panel_scale_bytes, w->layout.group};
+}
+
+#endif
