@@ -3,7 +3,7 @@
 #ifndef MK_KERNELS_KERNELS_H
 #define MK_KERNELS_KERNELS_H
 
-#include "format/packed.h"
+#include "kernels/training.h"
 #include <float.h>
 
 enum { MK_MAX_TOKENS = 48 }; /* in one call of a panel kernel */
@@ -70,6 +70,8 @@ struct mk_kernels {
     /* NaN passes through. `h` may be `gate` or `up`. */
     void (*activate)(const struct mk_gating *gating, const float *gate, const float *up,
                      int64_t count, float *h);
+
+    struct mk_training_kernels training;
 };
 
 /* Fills every slot: each instruction set up to `isa` overrides what it does better. NULL is the

@@ -7,7 +7,8 @@ target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
 target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
-foreach(name cache cache_faults kernels layer ops resident residual resources spec stages)
+foreach(name cache cache_faults kernels layer ops resident residual resources spec stages
+        train_products)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_dependencies(c_tests test_${name})

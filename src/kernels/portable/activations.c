@@ -65,4 +65,5 @@ void mk_kernels_init_portable(struct mk_kernels *kernels) {
                                    .accumulate = accumulate,
                                    .activate = activate};
     for (int i = 0; i < MK_CODING_COUNT; i++) kernels->integer[i] = mk_panel_integer_portable;
+    mk_training_kernels_portable(&kernels->training);
 }

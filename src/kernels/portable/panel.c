@@ -136,6 +136,16 @@ static void add_float_span(float weights[SPAN][MK_PANEL], const float *x, float 
     for (int row = 0; row < MK_PANEL; row++) sums[row] += partial[row];
 }
 
+static void widen_span(const struct mk_packed *w, int64_t panel, int64_t first,
+                       const struct terms *terms, float weights[restrict SPAN][MK_PANEL]) {
+    for (int column = 0; column < SPAN; column += MK_QUAD)
+        unpack_floats(w, mk_step_codes(w, panel, first / MK_STEP),
+                      (int)(first % MK_STEP + column) / MK_QUAD, weights + column);
+    for (int column = 0; w->layout.scaling != MK_SCALE_NONE && column < SPAN; column++)
+        for (int row = 0; row < MK_PANEL; row++)
+            weights[column][row] = weights[column][row] * terms->scales[row] + terms->minimums[row];
+}
+
 void mk_panel_floating_portable(const struct mk_packed *w, int64_t panel, const void *const *x,
                                 int64_t tokens, mk_panel_sums *sums) {
     struct terms terms;
@@ -143,14 +153,19 @@ void mk_panel_floating_portable(const struct mk_packed *w, int64_t panel, const 
     for (int64_t first = 0; first < w->steps * MK_STEP; first += SPAN) {
         if (first % w->layout.group == 0) load_terms(w, panel, first / w->layout.group, &terms);
         float weights[SPAN][MK_PANEL];
-        for (int column = 0; column < SPAN; column += MK_QUAD)
-            unpack_floats(w, mk_step_codes(w, panel, first / MK_STEP),
-                          (int)(first % MK_STEP + column) / MK_QUAD, weights + column);
-        for (int column = 0; w->layout.scaling != MK_SCALE_NONE && column < SPAN; column++)
-            for (int row = 0; row < MK_PANEL; row++)
-                weights[column][row] =
-                    weights[column][row] * terms.scales[row] + terms.minimums[row];
+        widen_span(w, panel, first, &terms, weights);
         for (int64_t t = 0; t < tokens; t++)
             add_float_span(weights, (const float *)x[t] + first, sums[t]);
+    }
+}
+
+void mk_widen_portable(const struct mk_packed *w, int64_t panel, int64_t first, float *out) {
+    struct terms terms;
+    int64_t columns = mk_min(MK_SUPER_STEPS, w->steps - first) * MK_STEP;
+    for (int64_t i = 0; i < columns; i += SPAN) {
+        int64_t column = first * MK_STEP + i;
+        if (i == 0 || column % w->layout.group == 0)
+            load_terms(w, panel, column / w->layout.group, &terms);
+        widen_span(w, panel, column, &terms, (mk_panel_sums *)out + i);
     }
 }

@@ -4,5 +4,6 @@
 #include "kernels/kernels.h"
 
 mk_panel_kernel mk_panel_integer_portable, mk_panel_floating_portable;
+void mk_widen_portable(const struct mk_packed *w, int64_t panel, int64_t first, float *out);
 
 #endif

@@ -111,6 +111,11 @@ MK_INLINE __m256 activate_eight(struct mk_gating gating, __m256 g, __m256 u) {
                          _mm256_add_ps(u, _mm256_set1_ps(gating.shift)));
 }
 
+MK_INLINE __m256i first_lanes(int64_t count) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32((int)count),
+                              _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
 static void activate(const struct mk_gating *gating, const float *gate, const float *up,
                      int64_t count, float *h) {
     struct mk_gating copy = *gating; /* which the stores cannot alias */
@@ -119,11 +124,49 @@ static void activate(const struct mk_gating *gating, const float *gate, const fl
         _mm256_storeu_ps(h + i,
                          activate_eight(copy, _mm256_loadu_ps(gate + i), _mm256_loadu_ps(up + i)));
     if (i == count) return;
-    __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32((int)(count - i)),
-                                      _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    __m256i mask = first_lanes(count - i);
     _mm256_maskstore_ps(
         h + i, mask,
         activate_eight(copy, _mm256_maskload_ps(gate + i, mask), _mm256_maskload_ps(up + i, mask)));
+}
+
+MK_INLINE void differentiate_eight(struct mk_gating gating, __m256 d, __m256 *gate, __m256 *up) {
+    __m256 limit = _mm256_set1_ps(gating.limit);
+    __m256 u = _mm256_max_ps(-limit, _mm256_min_ps(limit, *up));
+    bool squared = gating.curve == MK_CURVE_RELU_SQUARED;
+    __m256 u_clamped =
+        _mm256_or_ps(_mm256_cmp_ps(u, limit, _CMP_GE_OQ),
+                     _mm256_cmp_ps(u, squared ? _mm256_setzero_ps() : -limit, _CMP_LE_OQ));
+    if (squared) {
+        *gate = *up = _mm256_andnot_ps(u_clamped, 2 * u * d);
+        return;
+    }
+    __m256 g = _mm256_min_ps(limit, *gate);
+    __m256 sigmoid = 1 / (1 + exponential(g * -gating.slope));
+    __m256 silu = g * sigmoid;
+    __m256 slope = sigmoid + gating.slope * silu * (1 - sigmoid);
+    *gate = _mm256_andnot_ps(_mm256_cmp_ps(g, limit, _CMP_GE_OQ), d * (u + gating.shift) * slope);
+    *up = _mm256_andnot_ps(u_clamped, d * silu);
+}
+
+void mk_differentiate_avx2(const struct mk_gating *gating, const float *dh, float scale,
+                           int64_t count, float *gate, float *up) {
+    struct mk_gating copy = *gating;
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+        __m256 g = _mm256_loadu_ps(gate + i);
+        __m256 u = _mm256_loadu_ps(up + i);
+        differentiate_eight(copy, scale * _mm256_loadu_ps(dh + i), &g, &u);
+        _mm256_storeu_ps(gate + i, g);
+        _mm256_storeu_ps(up + i, u);
+    }
+    if (i == count) return;
+    __m256i mask = first_lanes(count - i);
+    __m256 g = _mm256_maskload_ps(gate + i, mask);
+    __m256 u = _mm256_maskload_ps(up + i, mask);
+    differentiate_eight(copy, scale * _mm256_maskload_ps(dh + i, mask), &g, &u);
+    _mm256_maskstore_ps(gate + i, mask, g);
+    _mm256_maskstore_ps(up + i, mask, u);
 }
 
 static void accumulate(mk_panel_sums *sums, const float *weights, const int32_t *rows,
@@ -145,4 +188,5 @@ void mk_kernels_init_avx2(struct mk_kernels *kernels) {
     kernels->quantize = quantize;
     kernels->accumulate = accumulate;
     kernels->activate = activate;
+    mk_training_kernels_avx2(&kernels->training);
 }

@@ -58,5 +58,8 @@ void mk_next_terms_avx2(const struct mk_layout *layout, struct mk_scale_cursor *
 void mk_one_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]);
 void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]);
 mk_panel_kernel mk_panel_floating_avx2;
+void mk_widen_avx2(const struct mk_packed *w, int64_t panel, int64_t first, float *out);
+void mk_differentiate_avx2(const struct mk_gating *gating, const float *dh, float scale,
+                           int64_t count, float *gate, float *up);
 
 #endif

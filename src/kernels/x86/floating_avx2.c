@@ -10,7 +10,7 @@ struct block {
     int64_t plane_stride;
     const struct mk_terms *terms;
     int64_t first_step, steps;
-    __m256 weights[BLOCK_STEPS][MK_STEP][2];
+    __m256 (*weights)[MK_STEP][2]; /* by step */
 };
 
 /* A step's bytes, ready to be widened. */
@@ -140,7 +140,7 @@ MK_INLINE void multiply_floats(enum mk_values kind, struct block *block, const v
     if (tokens == 2) multiply_tile((struct tile){kind, false, 2}, block, x, sums);
     if (tokens == 3) multiply_tile((struct tile){kind, false, 3}, block, x, sums);
     if (tokens == 4) multiply_tile((struct tile){kind, false, 4}, block, x, sums);
-    if (tokens <= DIRECT_TOKENS) return;
+    if (tokens && tokens <= DIRECT_TOKENS) return;
     for (int64_t step = 0; step < block->steps; step++) {
         struct step fetched;
         fetch_step(kind, block, step, &fetched);
@@ -173,6 +173,7 @@ MK_INLINE void widen_integers(int bits, const int8_t *table, struct block *block
     }
 }
 
+/* With no tokens it only widens. */
 static void multiply_block(const struct mk_layout *layout, struct block *block,
                            const void *const *x, int64_t tokens, mk_panel_sums *sums) {
     switch (layout->values) {
@@ -193,24 +194,41 @@ static void multiply_block(const struct mk_layout *layout, struct block *block,
     multiply_widened(block, x, tokens, sums);
 }
 
+/* For the MK_SUPER columns from `step` on. */
+MK_INLINE void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor, int64_t step,
+                          struct mk_terms *terms) {
+    if (w->layout.scaling == MK_SCALE_NONE) return;
+    int64_t spans = 2 * mk_min(MK_SUPER_STEPS, w->steps - step);
+    mk_next_terms_avx2(&w->layout, cursor, SPAN, spans, terms);
+    for (int64_t i = 0; w->layout.values == MK_FLOAT8 && i < 2 * spans; i++)
+        terms[i / 2].scales[i % 2] *= 256;
+}
+
 void mk_panel_floating_avx2(const struct mk_packed *w, int64_t panel, const void *const *x,
                             int64_t tokens, mk_panel_sums *sums) {
     struct mk_terms terms[MK_SUPER / SPAN];
-    struct block block;
-    block.plane_stride = w->plane_stride;
+    __m256 weights[BLOCK_STEPS][MK_STEP][2];
+    struct block block = {.plane_stride = w->plane_stride, .weights = weights};
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
     memset(sums, 0, tokens * sizeof *sums);
     for (int64_t step = 0; step < w->steps; step += BLOCK_STEPS) {
-        if (step % MK_SUPER_STEPS == 0 && w->layout.scaling != MK_SCALE_NONE) {
-            int64_t spans = 2 * mk_min(MK_SUPER_STEPS, w->steps - step);
-            mk_next_terms_avx2(&w->layout, &cursor, SPAN, spans, terms);
-            for (int64_t i = 0; w->layout.values == MK_FLOAT8 && i < 2 * spans; i++)
-                terms[i / 2].scales[i % 2] *= 256;
-        }
+        if (step % MK_SUPER_STEPS == 0) load_terms(w, &cursor, step, terms);
         block.codes = mk_step_codes(w, panel, step);
         block.terms = terms + step % MK_SUPER_STEPS * 2;
         block.first_step = step;
         block.steps = mk_min(BLOCK_STEPS, w->steps - step);
         multiply_block(&w->layout, &block, x, tokens, sums);
     }
+}
+
+void mk_widen_avx2(const struct mk_packed *w, int64_t panel, int64_t first, float *out) {
+    struct mk_terms terms[MK_SUPER / SPAN];
+    struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
+    struct mk_scale_place place = mk_group_place(&w->layout, first * MK_STEP / w->layout.group);
+    cursor.record += mk_is_two_level(&w->layout) ? place.supers : place.scales;
+    cursor.columns_left -= first * MK_STEP % w->layout.group;
+    load_terms(w, &cursor, first, terms);
+    struct block block = {mk_step_codes(w, panel, first),           w->plane_stride, terms, first,
+                          mk_min(MK_SUPER_STEPS, w->steps - first), (void *)out};
+    multiply_block(&w->layout, &block, NULL, 0, NULL);
 }

@@ -1,0 +1,140 @@
+#include "format/matrix.h"
+#include "kernels/x86/avx2.h"
+
+enum { TILE_ROWS = 6, STEPS_A_FETCH = 4 };
+
+/* Six rows from two pointers and one stride, which x86 can address without further registers. */
+struct rows {
+    const float *first, *fourth;
+    int64_t stride, step;
+};
+
+MK_INLINE void add_step(int count, struct rows *a, const float *b, __m256 sums[TILE_ROWS][2]) {
+    __m256 low = _mm256_load_ps(b);
+    __m256 high = _mm256_load_ps(b + 8);
+    MK_PIN(low);
+    MK_PIN(high);
+    MK_UNROLL
+    for (int i = 0; i < count; i++) {
+        __m256 value = _mm256_set1_ps((i < 3 ? a->first : a->fourth)[i % 3 * a->stride]);
+        sums[i][0] = _mm256_fmadd_ps(low, value, sums[i][0]);
+        sums[i][1] = _mm256_fmadd_ps(high, value, sums[i][1]);
+        MK_PIN(sums[i][0]);
+        MK_PIN(sums[i][1]);
+    }
+    a->first += a->step;
+    a->fourth += a->step;
+    __asm__("" : "+r"(a->first), "+r"(a->fourth));
+}
+
+MK_INLINE void multiply_rows(const struct mk_tiles *t, int64_t row, int count) {
+    struct mk_lookahead ahead = *t->ahead;
+    const float *first = t->a + row * t->a_stride;
+    const float *b = t->b;
+    int64_t c_stride = t->c_stride;
+    for (int64_t panel = 0; panel < t->panels; panel++) {
+        struct rows a = {first, first + (count > 3 ? 3 * t->a_stride : 0), t->a_stride, t->a_step};
+        float *c = t->c + row * c_stride + panel * MK_PANEL;
+        __m256 sums[TILE_ROWS][2];
+        MK_UNROLL
+        for (int i = 0; i < count; i++) {
+            sums[i][0] = sums[i][1] = _mm256_setzero_ps();
+            __builtin_prefetch(c + i * c_stride + 2 * (int64_t)MK_PANEL);
+        }
+        for (int64_t left = t->depth / STEPS_A_FETCH; left > 0; left--) {
+            mk_fetch_ahead(&ahead);
+            MK_UNROLL
+            for (int k = 0; k < STEPS_A_FETCH; k++, b += MK_PANEL) add_step(count, &a, b, sums);
+        }
+        for (int64_t left = t->depth % STEPS_A_FETCH; left > 0; left--, b += MK_PANEL)
+            add_step(count, &a, b, sums);
+        bool add = t->add;
+        MK_UNROLL
+        for (int64_t i = 0; i < (int64_t)2 * count; i++) {
+            float *place = c + i / 2 * c_stride + i % 2 * 8;
+            __m256 sum = sums[i / 2][i % 2];
+            if (add) sum += _mm256_loadu_ps(place);
+            _mm256_storeu_ps(place, sum);
+        }
+    }
+    *t->ahead = ahead;
+}
+
+static void multiply(const struct mk_tiles *t) {
+    for (int64_t row = 0, count = 0; row < t->rows; row += count) {
+        int64_t left = t->rows - row;
+        count = mk_ceil_div(left, mk_ceil_div(left, TILE_ROWS)); /* even tiles */
+        if (count == 1) multiply_rows(t, row, 1);
+        if (count == 2) multiply_rows(t, row, 2);
+        if (count == 3) multiply_rows(t, row, 3);
+        if (count == 4) multiply_rows(t, row, 4);
+        if (count == 5) multiply_rows(t, row, 5);
+        if (count == 6) multiply_rows(t, row, 6);
+    }
+}
+
+MK_INLINE __m256 widen_halves(moekit_format format, __m128i halves) {
+    if (format == MOEKIT_F16) return _mm256_cvtph_ps(halves);
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+}
+
+MK_INLINE __m256 load_eight(moekit_format format, const uint8_t *from) {
+    if (format == MOEKIT_F32) return _mm256_castsi256_ps(mk_load_vector(from));
+    return widen_halves(format, _mm_loadu_si128((const void *)from));
+}
+
+MK_INLINE __m256 load_fours(moekit_format format, const uint8_t *low, const uint8_t *high) {
+    if (format == MOEKIT_F32)
+        return _mm256_castsi256_ps(_mm256_loadu2_m128i((const void *)high, (const void *)low));
+    return widen_halves(format,
+                        _mm_set_epi64x((int64_t)mk_load_u64(high), (int64_t)mk_load_u64(low)));
+}
+
+/* Four numbers from each of eight columns become half of four rows of a panel. */
+MK_INLINE void transpose(moekit_format format, const uint8_t *from, int64_t stride, float *to) {
+    __m256 in[4];
+    MK_UNROLL
+    for (int i = 0; i < 4; i++)
+        in[i] = load_fours(format, from + i * stride, from + (i + 4) * stride);
+    __m256 low[2] = {_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3])};
+    __m256 high[2] = {_mm256_unpackhi_ps(in[0], in[1]), _mm256_unpackhi_ps(in[2], in[3])};
+    _mm256_store_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));
+    _mm256_store_ps(to + MK_PANEL, _mm256_shuffle_ps(low[0], low[1], 0xEE));
+    _mm256_store_ps(to + (int64_t)2 * MK_PANEL, _mm256_shuffle_ps(high[0], high[1], 0x44));
+    _mm256_store_ps(to + (int64_t)3 * MK_PANEL, _mm256_shuffle_ps(high[0], high[1], 0xEE));
+}
+
+/* Returns how much of the depth it has filled. */
+MK_INLINE int64_t fill_from(moekit_format format, moekit_grid from, int64_t depth, float *panel) {
+    int64_t bytes = mk_number_bytes(format);
+    if (from.column_stride == bytes) {
+        for (int64_t k = 0; k < depth; k++)
+            for (int64_t i = 0; i < MK_PANEL; i += 8)
+                _mm256_store_ps(panel + k * MK_PANEL + i,
+                                load_eight(format, mk_grid_at(&from, k, 0) + i * bytes));
+        return depth;
+    }
+    if (from.row_stride != bytes) return 0;
+    for (int64_t i = 0; i < MK_PANEL; i += 8)
+        for (int64_t k = 0; k + 4 <= depth; k += 4)
+            transpose(format, mk_grid_at(&from, 0, i) + k * bytes, from.column_stride,
+                      panel + k * MK_PANEL + i);
+    return depth / 4 * 4;
+}
+
+static void fill_panel(const moekit_grid *from, int64_t depth, int64_t columns, float *panel) {
+    int64_t done;
+    if (columns < MK_PANEL) done = 0;
+    else if (from->format == MOEKIT_F32) done = fill_from(MOEKIT_F32, *from, depth, panel);
+    else if (from->format == MOEKIT_F16) done = fill_from(MOEKIT_F16, *from, depth, panel);
+    else done = fill_from(MOEKIT_BF16, *from, depth, panel);
+    if (done == depth) return;
+    moekit_grid rest = *from;
+    rest.data = mk_grid_at(from, done, 0);
+    mk_fill_panel_portable(&rest, depth - done, columns, panel + done * MK_PANEL);
+}
+
+void mk_training_kernels_avx2(struct mk_training_kernels *kernels) {
+    *kernels =
+        (struct mk_training_kernels){multiply, fill_panel, mk_widen_avx2, mk_differentiate_avx2};
+}
