@@ -2,7 +2,6 @@
 #include "base/file.h"
 #include "base/numbers.h"
 #include "base/threads.h"
-#include "cache/budget.h"
 #include "command.h"
 #include "progress.h"
 #include "report/page.h"
@@ -17,7 +16,7 @@ static moekit_status parse_budget(const struct arguments *arguments, int64_t *bu
     if (!text) return MOEKIT_OK;
     moekit_status status = moekit_parse_memory(text, budget, error);
     if (status != MOEKIT_OK) mk_add_context(error, "--memory");
-    else if (!*budget) *budget = mk_automatic_budget(0);
+    else if (!*budget) *budget = moekit_automatic_budget(0);
     return status;
 }
 

@@ -16,6 +16,9 @@ extern "C" {
  * are powers of 1024, with or without "iB" or "B". "auto" gives 0. */
 MOEKIT_API moekit_status moekit_parse_memory(const char *text, int64_t *bytes, moekit_error *error);
 
+/* The budget that a cache with a `memory` of 0 and this `reserve` would get now, in bytes. */
+MOEKIT_API int64_t moekit_automatic_budget(int64_t reserve);
+
 typedef struct moekit_cache_options {
     size_t size;
     int64_t memory;  /* bytes of packed experts; 0: most of what is free now, within any cgroup */

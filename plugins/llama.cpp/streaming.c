@@ -20,17 +20,12 @@ static int64_t other_bytes(const struct model *model) {
     return bytes > 0 ? bytes : 0;
 }
 
-static moekit_status new_cache(const struct model *model, moekit_cache **made,
-                               moekit_error *error) {
+static moekit_status share_cache(const struct model *model, moekit_error *error) {
     moekit_cache_options options = settings.cache;
     options.reserve = other_bytes(model);
-    return moekit_cache_create(&options, made, error);
-}
-
-static moekit_status share_cache(const struct model *model, moekit_error *error) {
     pthread_mutex_lock(&lock);
     moekit_cache *made = NULL;
-    moekit_status status = cache ? MOEKIT_OK : new_cache(model, &made, error);
+    moekit_status status = cache ? MOEKIT_OK : moekit_cache_create(&options, &made, error);
     if (made) cache = made;
     pthread_mutex_unlock(&lock);
     if (made && counters_of(made).budget != MOEKIT_UNLIMITED)
@@ -40,7 +35,7 @@ static moekit_status share_cache(const struct model *model, moekit_error *error)
 }
 
 /* Asked again for each layer, since the types of those still to come may grow more in packing. */
-static moekit_status decide(struct model *model, const struct block *block, moekit_error *error) {
+static bool must_stream(const struct model *model, const struct block *block) {
     moekit_layer_info info = moekit_default_layer_info();
     moekit_layer_describe(block->layer, &info);
     double needed = 0;
@@ -49,11 +44,7 @@ static moekit_status decide(struct model *model, const struct block *block, moek
             (weights->block == block || !weights->block->layer))
             needed += (double)ggml_nbytes(weights->tensor);
     needed *= (double)info.packed_bytes / (double)info.bytes;
-    moekit_cache *trial = NULL;
-    TRY(new_cache(model, &trial, error));
-    model->streams = needed > (double)counters_of(trial).budget;
-    moekit_cache_free(trial);
-    return MOEKIT_OK;
+    return needed > (double)moekit_automatic_budget(other_bytes(model));
 }
 
 moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec,
@@ -62,7 +53,7 @@ moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec
     spec.index = block->number;
     if (!model->streams && !settings.wants_cache) {
         TRY(moekit_layer_create(&spec, &options, &block->layer, error));
-        TRY(decide(model, block, error));
+        model->streams = must_stream(model, block);
         if (!model->streams) return moekit_layer_load(block->layer, error);
         moekit_layer_free(block->layer);
         block->layer = NULL;

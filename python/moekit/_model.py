@@ -54,7 +54,7 @@ class Model(Resource[ModelHandle]):
         self._reserve = reserve
         layers = [self.layer(index) for index in indices]
         needed = sum(layer.info.packed_bytes for layer in layers)
-        if self.cache is not None or needed <= Cache(reserve=reserve, readers=1).counters.budget:
+        if self.cache is not None or needed <= library.moekit_automatic_budget(reserve):
             return layers
         layers.clear()
         self._options = self._options | {"memory": "auto"}

@@ -1,15 +1,14 @@
 /* How large a cache is: as a user says, or as the machine allows. */
-#include "cache/budget.h"
-
 #include "base/numbers.h"
 #include "base/system.h"
 #include <ctype.h>
 #include <moekit/cache.h>
 #include <strings.h>
 
-int64_t mk_automatic_budget(int64_t reserve) {
+int64_t moekit_automatic_budget(int64_t reserve) {
     int64_t left = mk_free_memory("");
-    left = mk_max(left - reserve, left / 8); /* a host that does not fit either must page */
+    left =
+        mk_max(left - mk_max(reserve, 0), left / 8); /* a host that does not fit either must page */
     int64_t margin = mk_max(left / 8, mk_min(left / 3, (int64_t)1 << 30));
     return mk_max(1, left - margin);
 }

@@ -2,7 +2,6 @@
 #include "cache/cache.h"
 
 #include "base/sized.h"
-#include "cache/budget.h"
 #include "cache/readers.h"
 #include <stdlib.h>
 #include <unistd.h>
@@ -14,7 +13,7 @@ static moekit_status build(moekit_cache *cache, const moekit_cache_options *give
     MK_TRY(mk_check_range("memory", options.memory, 0, MOEKIT_UNLIMITED, error));
     MK_TRY(mk_check_range("reserve", options.reserve, 0, INT64_MAX, error));
     MK_TRY(mk_check_range("readers", options.readers, 0, MOEKIT_MAX_READERS, error));
-    int64_t budget = options.memory ? options.memory : mk_automatic_budget(options.reserve);
+    int64_t budget = options.memory ? options.memory : moekit_automatic_budget(options.reserve);
     cache->counters.budget = budget;
     if (options.profile) MK_TRY(mk_profile_open(&cache->profile, options.profile, budget, error));
     if (options.trace) MK_TRY(mk_trace_open(&cache->trace, options.trace, error));

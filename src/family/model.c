@@ -1,7 +1,6 @@
 #include "family/model.h"
 
 #include "base/sized.h"
-#include "cache/budget.h"
 #include "family/residual.h"
 #include <moekit/cache.h>
 #include <pthread.h>
@@ -154,7 +153,8 @@ static moekit_status choose_cache(moekit_model *model, const struct mk_descripti
     moekit_status status = MOEKIT_OK;
     pthread_mutex_lock(&model->lock);
     if (!model->budget)
-        model->budget = mk_max(1, mk_automatic_budget(0) / mk_max(1, description->shard.sharers));
+        model->budget =
+            mk_max(1, moekit_automatic_budget(0) / mk_max(1, description->shard.sharers));
     if (!fits(model, description, options->quantize)) {
         moekit_cache_options sized = moekit_default_cache_options();
         sized.memory = model->budget;

@@ -3,7 +3,6 @@
 
 #include "base/sized.h"
 #include "base/threads.h"
-#include "cache/budget.h"
 #include "family/model.h"
 #include "mpi/identity.h"
 #include <stdlib.h>
@@ -23,7 +22,7 @@ static moekit_status read_cache_options(const moekit_mpi *mpi, const moekit_cach
     MK_TRY(mk_check_range("reserve", options->reserve, 0, INT64_MAX, error));
     int64_t sharers = mpi->memory_sharers;
     int64_t reserve = mk_min(options->reserve, INT64_MAX / sharers) * sharers;
-    options->memory = mk_max(1, mk_automatic_budget(reserve) / sharers);
+    options->memory = mk_max(1, moekit_automatic_budget(reserve) / sharers);
     return MOEKIT_OK;
 }
 
