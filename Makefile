@@ -47,8 +47,8 @@ test: developer-build $(VENV)/has-test
 test-threads:
 	@scripts/need build test
 	@$(call cmake,$(BUILD)/threads,-DMOEKIT_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-	    -DCMAKE_C_FLAGS='-O1 -g1 -fsanitize=thread -DMK_SANITIZED',test_cache_faults)
-	ctest --test-dir $(BUILD)/threads --output-on-failure -R cache_faults
+	    -DCMAKE_C_FLAGS='-O1 -g1 -fsanitize=thread -DMK_SANITIZED',test_cache_faults test_threads)
+	ctest --test-dir $(BUILD)/threads --output-on-failure -R 'cache_faults|threads'
 
 # $(call with_ggml,TARGET)
 with_ggml = scripts/need build test && \

@@ -67,7 +67,7 @@ typedef struct moekit_options {
     size_t size;
     moekit_precision precision;
     moekit_quantize quantize; /* for experts' floats and wider integers, as they load */
-    int64_t threads;          /* 0: OpenMP's default, normally one for each CPU */
+    int64_t threads;          /* at most; 0: one for each CPU that the process may use */
     const char *isa;          /* a name from moekit_isa_name(), or NULL for the fastest */
 
     /* Holds a layer's experts. With NULL they all stay in memory, unless they are a model's that
@@ -97,8 +97,8 @@ typedef struct moekit_workspace moekit_workspace;
 
 MOEKIT_API moekit_status moekit_workspace_create(moekit_workspace **workspace, moekit_error *error);
 
-/* For hosts whose thread count changes from call to call: a layer or a linear that is given this
- * workspace runs on `threads` instead of its options' count. 0 undoes that. */
+/* For hosts whose thread count changes from call to call: a call that is given this workspace runs
+ * on `threads` instead of its options' count. 0 undoes that. */
 MOEKIT_API moekit_status moekit_workspace_set_threads(moekit_workspace *workspace, int64_t threads,
                                                       moekit_error *error);
 

@@ -5,6 +5,7 @@
 #include "packing.h"
 #include "report.h"
 #include "settings.h"
+#include <omp.h>
 #include <stdlib.h>
 
 struct state {
@@ -76,6 +77,7 @@ void backend_set_threads(ggml_backend_t backend, int threads) {
     if (threads > MOEKIT_MAX_THREADS) threads = MOEKIT_MAX_THREADS;
     state->worker.threads = threads;
     moekit_workspace_set_threads(state->worker.workspace, threads, NULL);
+    omp_set_num_threads(threads); /* so that moekit ends none of ggml's, even with too few CPUs */
     state->set_cpu_threads(state->cpu, threads);
 }
 

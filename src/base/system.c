@@ -1,12 +1,19 @@
 #include "base/system.h"
 
 #include "base/numbers.h"
+#include <ctype.h>
+#include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/mempolicy.h>
+#include <omp.h>
+#include <pthread.h>
 #include <sanitizer/asan_interface.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static FILE *open_in(const char *folder, const char *name) {
@@ -31,40 +38,64 @@ static int64_t read_number(const char *folder, const char *name, const char *key
     return value;
 }
 
-struct cgroup_version {
-    const char *marker; /* before the group's path in /proc/self/cgroup */
-    const char *mount, *limits[2], *usage, *file_caches[2];
-};
-
-/* clang-format off */
-static const struct cgroup_version versions[] = {
-    {"::", "/sys/fs/cgroup", {"memory.max", "memory.high"}, "memory.current",
-     {"active_file ", "inactive_file "}},
-    {":memory:", "/sys/fs/cgroup/memory", {"memory.limit_in_bytes"}, "memory.usage_in_bytes",
-     {"total_active_file ", "total_inactive_file "}},
-};
-/* clang-format on */
-
-static int64_t left_in_group(const struct cgroup_version *version, const char *folder) {
-    int64_t used = read_number(folder, version->usage, "");
-    for (int i = 0; i < 2; i++)
-        used -= mk_max(0, read_number(folder, "memory.stat", version->file_caches[i]));
-    int64_t left = INT64_MAX;
-    for (int i = 0; i < 2 && version->limits[i]; i++) {
-        int64_t limit = read_number(folder, version->limits[i], "");
-        if (limit >= 0) left = mk_min(left, mk_max(0, limit - mk_max(0, used)));
-    }
-    return left;
-}
+/* What one cgroup allows, or INT64_MAX. Of its files, only those of one version exist. */
+typedef int64_t group_limit(const char *folder);
 
 /* Any group above may be the tightest, and a container sees its own group as the top one. */
-static int64_t left_in_groups(const char *root, const struct cgroup_version *version, char *group) {
-    int64_t left = INT64_MAX;
+static int64_t least_upward(const char *root, const char *mount, char *group, group_limit *limit) {
+    int64_t least = INT64_MAX;
     for (char *end = group + strcspn(group, "\n"); end; end = strrchr(group, '/')) {
         *end = '\0';
         char folder[PATH_MAX];
-        snprintf(folder, sizeof folder, "%s%s%s", root, version->mount, group);
-        left = mk_min(left, left_in_group(version, folder));
+        snprintf(folder, sizeof folder, "%s/sys/fs/cgroup/%s%s", root, mount, group);
+        least = mk_min(least, limit(folder));
+    }
+    return least;
+}
+
+static bool is_listed(char *list, const char *name) {
+    for (const char *item; (item = strsep(&list, ","));)
+        if (!strcmp(item, name)) return true;
+    return false;
+}
+
+/* A line is "number:controllers:group", with no controllers in version 2. */
+static int64_t least_in_groups(const char *root, const char *controller, group_limit *limit) {
+    int64_t least = INT64_MAX;
+    FILE *groups = open_in(root, "proc/self/cgroup");
+    if (!groups) return least;
+    char line[1024];
+    while (fgets(line, sizeof line, groups)) {
+        char *group = line;
+        strsep(&group, ":");
+        char *controllers = strsep(&group, ":");
+        if (!group) continue;
+        const char *mount = *controllers ? controller : "";
+        if (is_listed(controllers, mount))
+            least = mk_min(least, least_upward(root, mount, group, limit));
+    }
+    fclose(groups);
+    return least;
+}
+
+static int64_t memory_left(const char *folder) {
+    static const struct {
+        const char *limit, *usage, *file_caches[2];
+    } kinds[] = {
+        {"memory.max", "memory.current", {"active_file ", "inactive_file "}},
+        {"memory.high", "memory.current", {"active_file ", "inactive_file "}},
+        {"memory.limit_in_bytes",
+         "memory.usage_in_bytes",
+         {"total_active_file ", "total_inactive_file "}},
+    };
+    int64_t left = INT64_MAX;
+    for (int k = 0; k < MK_COUNT(kinds); k++) {
+        int64_t limit = read_number(folder, kinds[k].limit, "");
+        if (limit < 0) continue;
+        int64_t used = read_number(folder, kinds[k].usage, "");
+        for (int i = 0; i < 2; i++)
+            used -= mk_max(0, read_number(folder, "memory.stat", kinds[k].file_caches[i]));
+        left = mk_min(left, mk_max(0, limit - mk_max(0, used)));
     }
     return left;
 }
@@ -72,18 +103,110 @@ static int64_t left_in_groups(const char *root, const struct cgroup_version *ver
 int64_t mk_free_memory(const char *root) {
     int64_t kib = read_number(root, "proc/meminfo", "MemAvailable:");
     int64_t left = kib >= 0 ? kib << 10 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    FILE *groups = open_in(root, "proc/self/cgroup");
-    if (!groups) return left;
-    char line[1024];
-    while (fgets(line, sizeof line, groups))
-        for (int i = 0; i < MK_COUNT(versions); i++) {
-            char *marker = strchr(line, ':');
-            size_t length = strlen(versions[i].marker);
-            if (marker && !strncmp(marker, versions[i].marker, length))
-                left = mk_min(left, left_in_groups(root, &versions[i], marker + length));
-        }
-    fclose(groups);
-    return left;
+    return mk_min(left, least_in_groups(root, "memory", memory_left));
+}
+
+/* Empty if there is no such file. */
+static char *read_line(const char *folder, const char *name, char *line, int room) {
+    FILE *file = open_in(folder, name);
+    if (!file || !fgets(line, room, file)) *line = '\0';
+    if (file) fclose(file);
+    return line;
+}
+
+static int64_t cpus_in_quota(const char *folder) {
+    char line[64];
+    char *rest = read_line(folder, "cpu.max", line, sizeof line);
+    int64_t quota = *line ? strtoll(line, &rest, 10) : read_number(folder, "cpu.cfs_quota_us", "");
+    if (quota <= 0) return INT64_MAX;
+    int64_t period = *line ? strtoll(rest, NULL, 10) : read_number(folder, "cpu.cfs_period_us", "");
+    return period > 0 ? (quota - 1) / period + 1 : INT64_MAX;
+}
+
+int64_t mk_cpu_quota(const char *root) { return least_in_groups(root, "cpu", cpus_in_quota); }
+
+enum { MOST_CPUS = 8192 };
+
+struct cpus {
+    cpu_set_t sets[MOST_CPUS / CPU_SETSIZE];
+};
+
+/* The calling thread's own set is not enough: OpenMP or a host may have pinned it to one CPU. */
+static struct cpus allowed_cpus(void) {
+    struct cpus all = {0};
+    for (int place = 0; place < omp_get_num_places(); place++) {
+        int ids[mk_max(1, omp_get_place_num_procs(place))];
+        omp_get_place_proc_ids(place, ids);
+        for (int i = 0; i < omp_get_place_num_procs(place); i++)
+            CPU_SET_S(ids[i], sizeof all, all.sets);
+    }
+    DIR *threads = opendir("/proc/self/task");
+    const struct dirent *entry = NULL;
+    do {
+        struct cpus own;
+        pid_t thread = entry ? (pid_t)strtol(entry->d_name, NULL, 10) : 0; /* 0 is the caller */
+        if (sched_getaffinity(thread, sizeof own, own.sets) == 0)
+            CPU_OR_S(sizeof all, all.sets, all.sets, own.sets);
+    } while (threads && (entry = readdir(threads)));
+    if (threads) closedir(threads);
+    return all;
+}
+
+int mk_allowed_cpus(void) {
+    struct cpus cpus = allowed_cpus();
+    return (int)mk_max(CPU_COUNT_S(sizeof cpus, cpus.sets), omp_get_num_procs());
+}
+
+/* Whether a list such as "0-3,8" has one of these. */
+static bool lists_any(char *list, const struct cpus *cpus) {
+    while (isdigit((unsigned char)*list)) {
+        int64_t first = strtoll(list, &list, 10);
+        int64_t last = *list == '-' ? strtoll(list + 1, &list, 10) : first;
+        for (int64_t cpu = first; cpu <= last && cpu < MOST_CPUS; cpu++)
+            if (CPU_ISSET_S(cpu, sizeof *cpus, cpus->sets)) return true;
+        list += *list == ',';
+    }
+    return false;
+}
+
+struct mk_nodes mk_nodes_with_cpus(const char *root, struct mk_nodes among) {
+    struct cpus cpus = allowed_cpus();
+    for (int node = 0; node < MK_MOST_NODES; node++) {
+        uint64_t bit = (uint64_t)1 << node % 64;
+        if (!(among.words[node / 64] & bit)) continue;
+        char name[64];
+        char list[4096];
+        snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", node);
+        if (!lists_any(read_line(root, name, list, sizeof list), &cpus))
+            among.words[node / 64] &= ~bit;
+    }
+    return among;
+}
+
+/* The system reads one bit fewer than it is told. */
+static const unsigned long node_bits = MK_MOST_NODES + 1;
+
+static struct mk_nodes near_nodes;
+static int near_node_count;
+
+static void find_near_nodes(void) {
+    if (syscall(SYS_get_mempolicy, NULL, near_nodes.words, node_bits, NULL, MPOL_F_MEMS_ALLOWED))
+        return;
+    near_nodes = mk_nodes_with_cpus("", near_nodes);
+    for (int i = 0; i < MK_COUNT(near_nodes.words); i++)
+        near_node_count += __builtin_popcountll(near_nodes.words[i]);
+}
+
+void mk_pages_interleave(struct mk_pages pages, const struct mk_nodes *nodes) {
+    int policy = MPOL_DEFAULT;
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0UL, NULL, 0UL) == 0 && policy == MPOL_DEFAULT)
+        syscall(SYS_mbind, pages.data, pages.bytes, MPOL_INTERLEAVE, nodes->words, node_bits, 0U);
+}
+
+void mk_pages_spread(struct mk_pages pages) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_near_nodes);
+    if (near_node_count > 1) mk_pages_interleave(pages, &near_nodes);
 }
 
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error) {
@@ -98,6 +221,7 @@ moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_erro
     }
     madvise(data, bytes, MADV_HUGEPAGE); /* neighbouring mappings merge, and share huge pages */
     *pages = (struct mk_pages){data, bytes};
+    mk_pages_spread(*pages);
     return MOEKIT_OK;
 }
 

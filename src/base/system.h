@@ -9,8 +9,28 @@
  * cgroups leave, with their file caches counted as free. `root` is "", but in tests. */
 int64_t mk_free_memory(const char *root);
 
-/* Maps exactly `bytes`, or moves what is mapped to that size, so that its pages need no second
- * fault. Only new pages are zero. After a failure nothing is mapped. */
+/* The CPUs' worth of time that this process's cgroups allow it, rounded up; INT64_MAX if any. */
+int64_t mk_cpu_quota(const char *root);
+
+/* How many CPUs one or another of this process's threads may run on. */
+int mk_allowed_cpus(void);
+
+/* For weights, which all threads read: deals the pages that are not yet touched over the NUMA nodes
+ * of those CPUs. It is only a hint, and yields to a policy that the user has set. */
+void mk_pages_spread(struct mk_pages pages);
+
+enum { MK_MOST_NODES = 1024 };
+
+struct mk_nodes {
+    uint64_t words[MK_MOST_NODES / 64];
+};
+
+/* Its two halves, which can be tested on one node. */
+struct mk_nodes mk_nodes_with_cpus(const char *root, struct mk_nodes among);
+void mk_pages_interleave(struct mk_pages pages, const struct mk_nodes *nodes);
+
+/* Maps exactly `bytes`, spread, or moves what is mapped to that size, so that its pages need no
+ * second fault. Only new pages are zero. After a failure nothing is mapped. */
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error);
 
 enum { MK_BLOCK = 4096 };

@@ -1,69 +1,126 @@
 #include "base/threads.h"
 
+#include "base/clock.h"
 #include "base/numbers.h"
-#include <fenv.h>
+#include "base/pace.h"
+#include "base/system.h"
+#include "base/team.h"
 #include <omp.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
+#include <strings.h>
 
-/* A range is this many times smaller than a thread's even share of what is left. Long ranges keep
- * memory streams running, and the short last ones let the threads finish together. */
-enum { RANGES_PER_SHARE = 2 };
+static _Atomic int usable_cpus; /* by all of the process's threads together */
 
-int mk_default_threads(void) { return (int)mk_min(omp_get_max_threads(), MOEKIT_MAX_THREADS); }
+/* Reading the system's files takes longer than a small call does. */
+static int survey_cpus(void) {
+    static _Atomic int64_t surveyed_second;
+    int64_t second = (int64_t)mk_seconds_now();
+    if (atomic_exchange(&surveyed_second, second) != second || !usable_cpus)
+        usable_cpus = (int)mk_min(mk_allowed_cpus(), mk_cpu_quota(""));
+    return usable_cpus;
+}
 
-/* A forked child has none of its parent's workers, and GCC's OpenMP would wait for them forever. */
-static bool forked;
-static pthread_once_t watching = PTHREAD_ONCE_INIT;
+int mk_default_threads(void) {
+    int64_t by_openmp = mk_min(omp_get_max_threads(), omp_get_num_procs());
+    return (int)mk_min(mk_min(by_openmp, survey_cpus()), MOEKIT_MAX_THREADS);
+}
 
-static void note_fork(void) { forked = true; }
-static void watch_forks(void) { pthread_atfork(NULL, NULL, note_fork); }
+static struct {
+    bool exact, passive;
+    bool forked; /* a child has no workers, and GCC's OpenMP would wait for them forever */
+} process;
 
-static void take_ranges(_Atomic int64_t *next, int threads, int64_t units, mk_task *task,
-                        const void *context) {
-    for (int64_t begin = 0; begin < units;) {
-        int64_t end = begin + mk_max(1, (units - begin) / RANGES_PER_SHARE / threads);
-        if (!atomic_compare_exchange_weak(next, &begin, end)) continue;
-        task(context, (struct mk_range){begin, end, omp_get_thread_num()});
-        begin = end;
+static void note_fork(void) { process.forked = true; }
+
+static bool is_set_to(const char *name, const char *value) {
+    const char *text = getenv(name);
+    return text && !strcasecmp(text, value);
+}
+
+static void set_up(void) {
+    process.exact = is_set_to("OMP_DYNAMIC", "false");
+    process.passive = is_set_to("OMP_WAIT_POLICY", "passive");
+    pthread_atfork(NULL, NULL, note_fork);
+    survey_cpus();
+}
+
+/* OpenMP keeps workers for each calling thread, so each has a pace of its own too. */
+static _Thread_local struct {
+    struct mk_pace pace;
+    bool together;
+    struct mk_team *team; /* NULL if it works alone, as it does within a task */
+} caller;
+
+static struct mk_team_plan plan_team(int asked, struct mk_outing *outing) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, set_up);
+    int cpus = usable_cpus;
+    outing->most = (int)mk_min(asked, cpus);
+    outing->pinned = omp_get_proc_bind() != omp_proc_bind_false;
+    outing->began = mk_seconds_now();
+    int threads =
+        process.exact ? asked : mk_pace_threads(&caller.pace, outing->most, outing->began);
+    outing->threads = threads;
+    /* GCC's OpenMP ends the workers that a region leaves out. A host that wants more than there are
+     * CPUs would start them again after every call, which costs more than waking them. */
+    int hosts = (int)mk_min(asked, omp_get_max_threads());
+    return (struct mk_team_plan){threads == outing->most ? (int)mk_max(threads, hosts) : threads,
+                                 threads, !process.passive && threads <= cpus};
+}
+
+struct gathering {
+    mk_body *body;
+    void *context;
+    moekit_error *error;
+    moekit_status status;
+};
+
+static void lead(struct mk_team *team, void *context) {
+    struct gathering *gathering = context;
+    caller.together = true;
+    caller.team = team;
+    gathering->status = gathering->body(gathering->context, gathering->error);
+    caller.together = false;
+    caller.team = NULL;
+}
+
+moekit_status mk_together(int threads, mk_body *body, void *context, moekit_error *error) {
+    if (threads == 1 || caller.together) return body(context, error);
+    struct gathering gathering = {body, context, error, MOEKIT_OK};
+    struct mk_outing outing;
+    struct mk_team_plan plan = plan_team(threads, &outing);
+    if (plan.threads == 1 || process.forked) {
+        lead(NULL, &gathering);
+        return gathering.status;
     }
+    outing.stalled = mk_team_run(plan, lead, &gathering);
+    outing.ended = mk_seconds_now();
+    if (!process.exact) mk_pace_learn(&caller.pace, outing);
+    return gathering.status;
+}
+
+static moekit_status share_step(void *context, moekit_error *error) {
+    (void)error;
+    const struct mk_step *step = context;
+    struct mk_team *team = caller.team;
+    caller.team = NULL;
+    if (team) mk_team_step(team, *step);
+    else step->task(step->context, (struct mk_range){0, step->units, 0});
+    caller.team = team;
+    return MOEKIT_OK;
+}
+
+static void run_step(struct mk_step step) {
+    if (step.units <= 0) return;
+    if (step.threads == 1 || step.units == 1)
+        step.task(step.context, (struct mk_range){0, step.units, 0});
+    else mk_together(step.threads, share_step, &step, NULL);
 }
 
 void mk_parallel(int threads, int64_t units, mk_task *task, const void *context) {
-    if (units <= 0) return;
-    if (threads == 1 || units == 1 || forked) {
-        task(context, (struct mk_range){0, units, 0});
-        return;
-    }
-    pthread_once(&watching, watch_forks);
-    _Atomic int64_t next = 0;
-    fenv_t callers; /* if the caller flushes denormals to zero, every worker must */
-    fegetenv(&callers);
-#pragma omp parallel num_threads(threads)
-    {
-        fenv_t own;
-        fegetenv(&own);
-        fesetenv(&callers);
-        take_ranges(&next, threads, units, task, context);
-        fesetenv(&own);
-    }
-}
-
-void mk_rest(int threads, void (*wait)(void *context), void *context) {
-    if (threads == 1 || forked) {
-        wait(context);
-        return;
-    }
-    pthread_once(&watching, watch_forks);
-    pthread_rwlock_t gate = PTHREAD_RWLOCK_INITIALIZER;
-    pthread_rwlock_wrlock(&gate);
-#pragma omp parallel num_threads(threads)
-    {
-        if (omp_get_thread_num() == 0) wait(context);
-        else pthread_rwlock_rdlock(&gate);
-        pthread_rwlock_unlock(&gate);
-    }
-    pthread_rwlock_destroy(&gate);
+    run_step((struct mk_step){threads, units, task, context, .may_block = false});
 }
 
 struct first_failure {
@@ -93,7 +150,8 @@ static void run_attempt(const void *context, struct mk_range range) {
 moekit_status mk_parallel_try(int threads, int64_t units, mk_fallible_task *task,
                               const void *context, moekit_error *error) {
     struct first_failure failure = {PTHREAD_MUTEX_INITIALIZER, .begin = units};
-    mk_parallel(threads, units, run_attempt, &(struct attempt){task, context, &failure});
+    struct attempt attempt = {task, context, &failure};
+    run_step((struct mk_step){threads, units, run_attempt, &attempt, .may_block = true});
     if (failure.error.status != MOEKIT_OK && error) *error = failure.error;
     return failure.error.status;
 }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 
+/* What OpenMP would use, within the CPUs and the share of their time that this process may have. */
 int mk_default_threads(void);
 
 /* A run of units of work, and the worker (below the thread count) that it was given to. */
@@ -15,12 +16,21 @@ struct mk_range {
 typedef void mk_task(const void *context, struct mk_range range);
 
 /* Covers units 0 to `units` with calls of `task`. Which thread gets which range varies from run to
- * run, so no result may depend on it. */
+ * run, and fewer than `threads` may take part, so no result may depend on either. */
 void mk_parallel(int threads, int64_t units, mk_task *task, const void *context);
 
-/* Runs `wait` on the calling thread while the workers sleep. Between two tasks they would spin, on
- * the cores that whatever it waits for may need. */
-void mk_rest(int threads, void (*wait)(void *context), void *context);
+enum { MK_FEW_TOKENS = 4 };
+
+/* For a step that does little for each token: a few are done sooner than they are shared out. */
+static inline int mk_threads_for_tokens(int threads, int64_t tokens) {
+    return tokens <= MK_FEW_TOKENS ? 1 : threads;
+}
+
+typedef moekit_status mk_body(void *context, moekit_error *error);
+
+/* Runs `body` on the calling thread while the workers stand by, so that all its parallel steps
+ * share one OpenMP region. If it waits for something they sleep, and leave their CPUs to others. */
+moekit_status mk_together(int threads, mk_body *body, void *context, moekit_error *error);
 
 typedef moekit_status mk_fallible_task(const void *context, struct mk_range range,
                                        moekit_error *error);

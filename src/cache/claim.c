@@ -5,7 +5,6 @@
 #include "cache/slots.h"
 
 enum { MISSED = 1, ARRIVED = 2 };
-enum { FEW_TOKENS = 4 };
 
 void mk_claim_take(struct mk_claim *claim, int64_t experts, struct mk_arena *arena) {
     claim->demands = MK_TAKE(arena, struct mk_demand, experts + 1);
@@ -85,15 +84,13 @@ static moekit_status collect_arrivals(struct mk_claim *claim, moekit_error *erro
 struct wait {
     struct mk_claim *claim;
     bool patient;
-    moekit_error *error;
-    moekit_status status;
 };
 
 static void await_loads(const struct mk_claim *claim) {
     for (int64_t i = claim->released; i < claim->held; i++) mk_entry_await(entry_at(claim, i));
 }
 
-static void await_arrivals(void *context) {
+static moekit_status await_arrivals(void *context, moekit_error *error) {
     struct wait *wait = context;
     moekit_cache *cache = wait->claim->tenant->cache;
     double start = mk_seconds_now();
@@ -101,11 +98,13 @@ static void await_arrivals(void *context) {
     /* A few tokens take little computing. A step for each arrival would cost more, as its workers
      * spin at barriers on cores that the readers need. */
     if (wait->patient && wait->claim->held == wait->claim->count) await_loads(wait->claim);
-    while ((wait->status = collect_arrivals(wait->claim, wait->error)) == MOEKIT_OK &&
+    moekit_status status;
+    while ((status = collect_arrivals(wait->claim, error)) == MOEKIT_OK &&
            !wait->claim->arrival_count)
         pthread_cond_wait(&cache->changed, &cache->lock);
     cache->counters.seconds_waited += mk_seconds_now() - start;
     pthread_mutex_unlock(&cache->lock);
+    return status;
 }
 
 static moekit_status load_all_at_once(struct mk_claim *claim, moekit_error *error) {
@@ -132,18 +131,19 @@ moekit_status mk_claim_run(struct mk_claim *claim, int64_t tokens, mk_claim_step
     moekit_cache *cache = claim->tenant->cache;
     MK_TRY(mk_cache_lock(cache, error));
     begin(claim, tokens);
-    struct wait wait = {claim, tokens > 0 && tokens <= FEW_TOKENS, error, MOEKIT_OK};
-    while (wait.status == MOEKIT_OK && claim->ready < claim->count) {
+    struct wait wait = {claim, tokens > 0 && tokens <= MK_FEW_TOKENS};
+    moekit_status status = MOEKIT_OK;
+    while (status == MOEKIT_OK && claim->ready < claim->count) {
         release_before(claim, claim->ready);
-        wait.status = collect_arrivals(claim, error);
+        status = collect_arrivals(claim, error);
         mk_cache_unlock(cache);
-        if (wait.status == MOEKIT_OK && !claim->arrival_count)
-            mk_rest(claim->threads, await_arrivals, &wait);
-        if (wait.status == MOEKIT_OK) wait.status = step(claim, context, error);
+        if (status == MOEKIT_OK && !claim->arrival_count)
+            status = mk_together(claim->threads, await_arrivals, &wait, error); /* workers sleep */
+        if (status == MOEKIT_OK) status = step(claim, context, error);
         pthread_mutex_lock(&cache->lock);
     }
     await_loads(claim); /* after a failure, so that the next call does not inherit theirs */
     release_before(claim, claim->count);
     mk_cache_unlock(cache);
-    return wait.status;
+    return status;
 }

@@ -35,7 +35,8 @@ moekit_status mk_engine_init_anywhere(struct mk_engine *engine, const moekit_opt
     engine->precision = given.precision;
     engine->quantize = given.quantize;
     engine->cache = given.cache;
-    engine->threads = given.threads ? (int)given.threads : mk_default_threads();
+    engine->threads = mk_default_threads(); /* which also notices if the CPUs have changed */
+    if (given.threads) engine->threads = (int)given.threads;
     MK_TRY(mk_kernels_init(&engine->kernels, given.isa, &engine->isa, error));
     if (given.precision == MOEKIT_PRECISION_REFERENCE)
         engine->kernels.activate = mk_activate_reference;

@@ -1,4 +1,5 @@
 /* The experts stage: cuts the tokens into chunks, and each chunk into batches by expert. */
+#include "base/threads.h"
 #include "cache/tenant.h"
 #include "layer/dispatch.h"
 #include "layer/pass.h"
@@ -6,7 +7,11 @@
 struct stage {
     struct mk_pass pass;
     const struct mk_method *method;
+    moekit_workspace *workspace;
     int64_t *offsets, *requests;
+
+    const int32_t *ids; /* the chunk's */
+    const float *weights;
 };
 
 static void carve(void *object, struct mk_arena *arena) {
@@ -44,21 +49,42 @@ static void add_batches(struct mk_pass *pass, int64_t expert, int64_t first, int
     }
 }
 
-static void add_routed(struct stage *stage, const int32_t *ids, const float *weights,
-                       int64_t first_request) {
+/* As mk_sort(), and returns how many there are. One token's requests are put in order sooner than
+ * every expert's are counted. */
+static int64_t sort_requests(const struct stage *stage) {
+    enum { FEW_REQUESTS = 16 };
+    int64_t experts = stage->pass.layer->info.experts;
+    int64_t count = stage->pass.tokens * stage->pass.slots;
+    if (count > FEW_REQUESTS) {
+        mk_sort(stage->ids, count, experts, stage->offsets, stage->requests);
+        return stage->offsets[experts];
+    }
+    int64_t sorted = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (stage->ids[i] < 0) continue;
+        int64_t place = 0;
+        for (int64_t j = 0; j < count; j++)
+            place += (uint32_t)stage->ids[j] < (uint32_t)stage->ids[i] + (j < i); /* -1 is last */
+        stage->requests[place] = i;
+        sorted++;
+    }
+    return sorted;
+}
+
+static void add_routed(struct stage *stage) {
     struct mk_pass *pass = &stage->pass;
-    int64_t experts = pass->layer->info.experts;
-    mk_sort(ids + first_request, pass->tokens * pass->slots, experts, stage->offsets,
-            stage->requests);
-    pass->routed_requests = stage->offsets[experts];
+    pass->routed_requests = sort_requests(stage);
     for (int64_t i = 0; i < pass->routed_requests; i++) {
         pass->sorted_tokens[i] = (int32_t)(stage->requests[i] / pass->slots);
-        pass->sorted_weights[i] = weights[first_request + stage->requests[i]];
+        pass->sorted_weights[i] = stage->weights[stage->requests[i]];
     }
     for (int64_t i = 0; pass->partial && i < pass->routed_requests; i++)
         pass->sorted_sums[i] = pass->partial->request_sums[stage->requests[i]];
-    for (int64_t e = 0; e < experts; e++)
-        add_batches(pass, e, stage->offsets[e], stage->offsets[e + 1] - stage->offsets[e]);
+    for (int64_t first = 0, end = 0; first < pass->routed_requests; first = end) {
+        int32_t expert = stage->ids[stage->requests[first]];
+        while (end < pass->routed_requests && stage->ids[stage->requests[end]] == expert) end++;
+        add_batches(pass, expert, first, end - first);
+    }
     pass->routed_batches = pass->batch_count;
 }
 
@@ -73,8 +99,8 @@ static moekit_status add_shared(struct mk_pass *pass, moekit_workspace *workspac
                                  pass->sorted_weights + pass->routed_requests, error);
 }
 
-static struct stage stage_for(const moekit_layer *layer, const moekit_workspace *workspace,
-                              int64_t slots, bool shared) {
+static struct stage stage_for(const moekit_layer *layer, moekit_workspace *workspace, int64_t slots,
+                              bool shared) {
     bool reference = layer->engine.precision == MOEKIT_PRECISION_REFERENCE;
     return (struct stage){
         .pass = {.layer = layer,
@@ -82,21 +108,21 @@ static struct stage stage_for(const moekit_layer *layer, const moekit_workspace 
                  .slots = slots,
                  .shared = shared && layer->info.shared_width},
         .method = reference ? &mk_reference_method : &mk_fused_method,
+        .workspace = workspace,
     };
 }
 
-static moekit_status run_chunk(struct stage *stage, moekit_workspace *workspace, const int32_t *ids,
-                               const float *weights, int64_t first_request, moekit_error *error) {
+static moekit_status run_chunk(void *context, moekit_error *error) {
+    struct stage *stage = context;
     struct mk_pass *pass = &stage->pass;
     pass->batch_count = 0;
-    if (pass->slots) add_routed(stage, ids, weights, first_request);
-    if (pass->shared) MK_TRY(add_shared(pass, workspace, error));
+    if (pass->slots) add_routed(stage);
+    if (pass->shared) MK_TRY(add_shared(pass, stage->workspace, error));
     if (pass->layer->tenant)
-        mk_tenant_trace(pass->layer->tenant,
-                        (struct mk_trace_call){.tokens = pass->tokens,
-                                               .slots = pass->slots,
-                                               .ids = pass->slots ? ids + first_request : NULL,
-                                               .shared = pass->shared});
+        mk_tenant_trace(pass->layer->tenant, (struct mk_trace_call){.tokens = pass->tokens,
+                                                                    .slots = pass->slots,
+                                                                    .ids = stage->ids,
+                                                                    .shared = pass->shared});
     return stage->method->run(pass, error);
 }
 
@@ -110,7 +136,9 @@ moekit_status mk_experts_partial(const moekit_layer *layer, moekit_workspace *wo
     pass->x = partial->x;
     pass->capacity = pass->tokens = partial->own_tokens + partial->guest_count;
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &stage, error));
-    return run_chunk(&stage, workspace, partial->ids, partial->weights, 0, error);
+    stage.ids = partial->slots ? partial->ids : NULL;
+    stage.weights = partial->weights;
+    return mk_together(pass->threads, run_chunk, &stage, error);
 }
 
 moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *workspace,
@@ -144,13 +172,15 @@ moekit_status mk_experts_on_cpu(const moekit_layer *layer, moekit_workspace *wor
                                 moekit_error *error) {
     struct stage stage = stage_for(layer, workspace, slots, part != MOEKIT_ROUTED_EXPERTS);
     struct mk_pass *pass = &stage.pass;
-    pass->capacity = mk_layer_chunk(layer, tokens, bytes_per_token(stage));
+    pass->capacity = tokens == 1 ? 1 : mk_layer_chunk(layer, tokens, bytes_per_token(stage));
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &stage, error));
     for (int64_t done = 0; done < tokens; done += pass->tokens) {
         pass->tokens = mk_min(pass->capacity, tokens - done);
         pass->x = x + done * layer->info.hidden;
         pass->y = y + done * layer->info.hidden;
-        MK_TRY(run_chunk(&stage, workspace, ids, weights, done * slots, error));
+        stage.ids = slots ? ids + done * slots : NULL;
+        stage.weights = slots ? weights + done * slots : NULL;
+        MK_TRY(mk_together(pass->threads, run_chunk, &stage, error));
     }
     return MOEKIT_OK;
 }

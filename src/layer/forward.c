@@ -1,18 +1,43 @@
 /* Calls that route for themselves. */
+#include "base/threads.h"
 #include "base/workspace.h"
 #include "layer/layer.h"
 #include "layer/route.h"
 
-struct choices {
-    int64_t tokens, slots;
+struct call {
+    const moekit_layer *layer;
+    moekit_workspace *workspace;
+    const float *x;
+    const int32_t *token_ids;
+    int64_t tokens;
+    float *y;
+
+    int64_t chunk; /* tokens */
     int32_t *ids;
     float *weights;
 };
 
 static void carve(void *object, struct mk_arena *arena) {
-    struct choices *choices = object;
-    choices->ids = MK_TAKE(arena, int32_t, choices->tokens * choices->slots);
-    choices->weights = MK_TAKE(arena, float, choices->tokens * choices->slots);
+    struct call *call = object;
+    call->ids = MK_TAKE(arena, int32_t, call->chunk * call->layer->info.slots);
+    call->weights = MK_TAKE(arena, float, call->chunk * call->layer->info.slots);
+}
+
+static moekit_status run_chunks(void *context, moekit_error *error) {
+    const struct call *call = context;
+    const moekit_layer *layer = call->layer;
+    int64_t slots = layer->info.slots;
+    for (int64_t done = 0; done < call->tokens; done += call->chunk) {
+        int64_t count = mk_min(call->chunk, call->tokens - done);
+        int64_t at = done * layer->info.hidden;
+        MK_TRY(moekit_route(layer, call->workspace, call->x + at,
+                            call->token_ids ? call->token_ids + done : NULL, count, call->ids,
+                            call->weights, error));
+        MK_TRY(call->y ? moekit_experts(layer, call->workspace, MOEKIT_ALL_EXPERTS, call->x + at,
+                                        count, call->ids, call->weights, slots, call->y + at, error)
+                       : moekit_layer_prefetch(layer, call->ids, count * slots, error));
+    }
+    return MOEKIT_OK;
 }
 
 /* Runs the chosen experts into y, or with no y starts reading them. */
@@ -24,21 +49,17 @@ static moekit_status route_and_use(const moekit_layer *layer, moekit_workspace *
     MK_TRY(mk_check_tokens(tokens, error));
     MK_REQUIRE_IF(tokens, x, error);
     MK_TRY(mk_check_token_ids(&layer->routing, token_ids, tokens, error));
-    int64_t slots = layer->info.slots;
-    int64_t chunk =
-        mk_layer_chunk(layer, tokens, slots * (int64_t)(sizeof(int32_t) + sizeof(float)));
-    struct choices choices = {.tokens = chunk, .slots = slots};
-    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve, &choices, error));
-    for (int64_t done = 0; done < tokens; done += chunk) {
-        int64_t count = mk_min(chunk, tokens - done);
-        int64_t at = done * layer->info.hidden;
-        MK_TRY(moekit_route(layer, workspace, x + at, token_ids ? token_ids + done : NULL, count,
-                            choices.ids, choices.weights, error));
-        MK_TRY(y ? moekit_experts(layer, workspace, MOEKIT_ALL_EXPERTS, x + at, count, choices.ids,
-                                  choices.weights, slots, y + at, error)
-                 : moekit_layer_prefetch(layer, choices.ids, count * slots, error));
-    }
-    return MOEKIT_OK;
+    int64_t token_bytes = layer->info.slots * (int64_t)(sizeof(int32_t) + sizeof(float));
+    struct call call = {layer,
+                        workspace,
+                        x,
+                        token_ids,
+                        tokens,
+                        y,
+                        .chunk = mk_layer_chunk(layer, tokens, token_bytes)};
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve, &call, error));
+    int threads = layer->offloaded ? 1 : mk_workspace_threads(workspace, layer->engine.threads);
+    return mk_together(threads, run_chunks, &call, error);
 }
 
 moekit_status moekit_forward(const moekit_layer *layer, moekit_workspace *workspace, const float *x,

@@ -2,7 +2,8 @@
  *
  * Gate and up: a unit is 32 rows of both for one batch. That is one step of the down projection's
  * input, so the unit also activates and quantises its results while they are in the cache. What
- * needs a whole row (scales over 256 columns, a column order) is done between the steps.
+ * needs a whole row (scales over 256 columns, a column order) falls to whichever thread ends a
+ * batch's last unit, so it takes no step of its own.
  *
  * Down and combine: a unit is 16 output columns for all tokens. It goes through the experts in
  * order and adds up in place, so no expert's output is stored and no sum depends on the threads.
@@ -17,6 +18,12 @@ enum { TOTALS_BYTES = 192 << 10, FEWEST_PANELS = 4 };
 
 enum { STEP_PANELS = MK_STEP / MK_PANEL };
 
+/* A batch's way from the first step to the second. */
+struct handover {
+    _Alignas(MK_CACHE_LINE) _Atomic int64_t steps_left;
+    struct mk_operand down;
+};
+
 struct scratch {
     struct mk_rows x, h[MK_CLASSES];
     float *starts;         /* [sums] */
@@ -24,7 +31,7 @@ struct scratch {
     struct mk_claim claim;
     int64_t *first_batches;       /* of each demand, and the end of the last */
     int64_t *arrived;             /* batches */
-    struct mk_operand *downs;     /* by batch */
+    struct handover *handovers;   /* by batch */
     uint8_t *input_room;          /* to reorder columns: two operands' for each thread */
     uint8_t *h_room;              /* the same for each request */
     int64_t input_bytes, h_bytes; /* of one such row */
@@ -52,7 +59,7 @@ static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
     mk_claim_take(&s.claim, layer->info.experts, arena);
     s.first_batches = MK_TAKE(arena, int64_t, layer->info.experts + 2);
     s.arrived = MK_TAKE(arena, int64_t, mk_most_batches(pass));
-    s.downs = MK_TAKE(arena, struct mk_operand, mk_most_batches(pass));
+    s.handovers = MK_TAKE(arena, struct handover, mk_most_batches(pass));
     s.input_room = mk_arena_take(arena, s.input_bytes * MK_MAX_TOKENS * 2 * pass->threads);
     s.h_room = mk_arena_take(arena, s.h_bytes * pass->capacity * (pass->slots + 1));
     if (placed) *placed = s;
@@ -172,6 +179,17 @@ static void gate_up_steps(const struct mk_pass *pass, const struct mk_batch *bat
     }
 }
 
+static void bind_down(const struct mk_pass *pass, const struct mk_batch *batch,
+                      struct mk_operand *down) {
+    const struct scratch *s = pass->scratch;
+    const struct mk_engine *engine = &pass->layer->engine;
+    const struct mk_rows *h = &s->h[mk_batch_class(pass, batch)];
+    int64_t first = first_h_row(pass, batch);
+    for (int64_t t = 0; t < batch->count; t++) mk_rows_finish(engine, h, first + t);
+    mk_bind(down, engine, packed(pass, batch, MOEKIT_DOWN), h, NULL, first, batch->count,
+            s->h_room + batch->first * s->h_bytes);
+}
+
 static int64_t gate_up_unit_count(const struct wave *wave) {
     return wave->routed_arrived * steps_of(wave->pass, MK_ROUTED) +
            (wave->arrived - wave->routed_arrived) * steps_of(wave->pass, MK_SHARED);
@@ -190,22 +208,10 @@ static void gate_up_units(const void *context, struct mk_range range) {
         int64_t end = mk_min(steps, begin + range.end - unit);
         int64_t batch = s->arrived[(shared ? wave->routed_arrived : 0) + index / steps];
         gate_up_steps(pass, &pass->batches[batch], begin, end, range.thread);
+        struct handover *handover = &s->handovers[batch];
+        if ((handover->steps_left -= end - begin) == 0)
+            bind_down(pass, &pass->batches[batch], &handover->down);
         unit += end - begin;
-    }
-}
-
-static void bind_downs(const void *context, struct mk_range range) {
-    const struct mk_pass *pass = context;
-    const struct scratch *s = pass->scratch;
-    const struct mk_engine *engine = &pass->layer->engine;
-    for (int64_t at = range.begin; at < range.end; at++) {
-        int64_t i = s->arrived[at];
-        const struct mk_batch *batch = &pass->batches[i];
-        const struct mk_rows *h = &s->h[mk_batch_class(pass, batch)];
-        int64_t first = first_h_row(pass, batch);
-        for (int64_t t = 0; t < batch->count; t++) mk_rows_finish(engine, h, first + t);
-        mk_bind(&s->downs[i], engine, packed(pass, batch, MOEKIT_DOWN), h, NULL, first,
-                batch->count, s->h_room + batch->first * s->h_bytes);
     }
 }
 
@@ -217,7 +223,7 @@ static void add_batch(const struct wave *wave, const struct mk_batch *batch,
     int64_t row_count = mk_sum_count(pass, pass->tokens);
     const float *weights = pass->sorted_weights + batch->first;
     bool weighed = weighs_early(pass, batch);
-    const struct mk_operand *operand = &s->downs[batch - pass->batches];
+    const struct mk_operand *operand = &s->handovers[batch - pass->batches].down;
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
         mk_panel_sums *totals = s->totals + panel * row_count;
@@ -293,11 +299,11 @@ static moekit_status run_wave(const struct mk_claim *claim, const void *context,
         for (int64_t batch = first[0]; batch < first[1]; batch++) {
             s->arrived[wave.arrived++] = batch;
             wave.routed_arrived += batch < pass->routed_batches;
+            atomic_init(&s->handovers[batch].steps_left,
+                        steps_of(pass, mk_batch_class(pass, &pass->batches[batch])));
         }
     }
     mk_parallel(pass->threads, gate_up_unit_count(&wave), gate_up_units, &wave);
-    bool worth_sharing = s->h[MK_ROUTED].supers || s->h[MK_SHARED].supers || s->h_bytes;
-    mk_parallel(worth_sharing ? pass->threads : 1, wave.arrived, bind_downs, pass);
     if (wave.begin < wave.end || pass->batch_count == 0)
         mk_parallel(pass->threads, down_unit_count(pass), down_units, &wave);
     return MOEKIT_OK;
@@ -308,8 +314,8 @@ static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
     list_demands(pass);
     const struct mk_partial *partial = pass->partial;
     if (partial) memset(s->starts, 0, partial->sum_count * sizeof *s->starts);
-    mk_parallel(pass->threads, pass->tokens, partial ? prepare_partial_tokens : prepare_tokens,
-                pass);
+    mk_parallel(mk_threads_for_tokens(pass->threads, pass->tokens), pass->tokens,
+                partial ? prepare_partial_tokens : prepare_tokens, pass);
     return mk_claim_run(&s->claim, pass->tokens, run_wave, pass, error);
 }
 

@@ -1,31 +1,84 @@
 #include "layer/product.h"
 
 #include "base/threads.h"
+#include "base/vectors.h"
 #include "layer/reference.h"
 #include "layer/rows.h"
+
+/* A router has too few rows to give many threads a panel each, so its columns are cut into slices
+ * too, to make this many units. The cuts depend on its shape alone, and so do the bits. */
+enum { SLICED_UNITS = 64 };
 
 struct product {
     const struct mk_engine *engine;
     int threads;
     const struct mk_packed *w;
+    int64_t slices;
     struct mk_needs needs;
-    int64_t tokens;
+    int64_t tokens, all_tokens; /* of this chunk, and of the call */
     const float *x;
     float *y;
     struct mk_rows rows;
     uint8_t *reorder_room;
+    mk_panel_sums *slice_sums; /* [panels, slices, tokens] */
 };
+
+/* Scales and column orders run through a whole panel. */
+static int64_t slices_of(const struct mk_packed *w) {
+    if (w->layout.scaling != MK_SCALE_NONE || w->reordered) return 1;
+    return mk_min(w->steps, mk_ceil_div(SLICED_UNITS, w->panels));
+}
 
 static void carve(void *object, struct mk_arena *arena) {
     struct product *p = object;
     p->rows = mk_rows_take(arena, p->needs, p->tokens, p->w->columns);
     p->reorder_room = mk_arena_take(arena, p->threads * mk_reorder_bytes(p->needs, MK_MAX_TOKENS));
+    p->slice_sums =
+        MK_TAKE(arena, mk_panel_sums, p->slices > 1 ? p->w->panels * p->slices * MK_FEW_TOKENS : 0);
 }
 
 static void write_tokens(const void *context, struct mk_range range) {
     const struct product *p = context;
     for (int64_t t = range.begin; t < range.end; t++)
         mk_rows_set(p->engine, &p->rows, t, p->x + t * p->w->columns);
+}
+
+/* A slice of a panel is a matrix of its own. The first has the bias. */
+static void multiply_slice(const struct product *p, const struct mk_operand *whole, int64_t panel,
+                           int64_t slice, mk_panel_sums *sums) {
+    const struct mk_packed *w = p->w;
+    int64_t first = w->steps * slice / p->slices;
+    struct mk_packed part = *w;
+    part.codes += mk_step_codes(w, panel, first) - w->codes;
+    part.steps = w->steps * (slice + 1) / p->slices - first;
+    part.bias = w->bias && slice == 0 ? w->bias + panel * MK_PANEL : NULL;
+    struct mk_operand operand = *whole;
+    operand.w = &part;
+    for (int64_t t = 0; t < operand.tokens; t++)
+        operand.x[t] = (const float *)whole->x[t] + first * MK_STEP;
+    mk_multiply_panel(&operand, 0, sums);
+}
+
+static void add_sums(mk_panel_sums *totals, mk_panel_sums *sums, int64_t tokens) {
+    mk_add_scaled((float *)totals, 1, (float *)sums, tokens * MK_PANEL);
+}
+
+static void multiply_panel(const struct product *p, const struct mk_operand *operand, int64_t panel,
+                           mk_panel_sums *totals) {
+    if (p->slices == 1) mk_multiply_panel(operand, panel, totals);
+    else multiply_slice(p, operand, panel, 0, totals);
+    for (int64_t slice = 1; slice < p->slices; slice++) {
+        _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
+        multiply_slice(p, operand, panel, slice, sums);
+        add_sums(totals, sums, operand->tokens);
+    }
+}
+
+static void write_panel(const struct product *p, int64_t panel, int64_t first, int64_t count,
+                        mk_panel_sums *sums) {
+    int64_t rows = mk_min(MK_PANEL, p->w->rows - panel * MK_PANEL);
+    for (int64_t t = 0; t < count; t++)
+        memcpy(p->y + (first + t) * p->w->rows + panel * MK_PANEL, sums[t], rows * sizeof(float));
 }
 
 /* A unit is one panel for one batch of tokens. */
@@ -42,34 +95,73 @@ static void multiply_units(const void *context, struct mk_range range) {
         if (unit == range.begin || panel == 0)
             mk_bind(&operand, p->engine, w, &p->rows, NULL, first, count,
                     p->reorder_room + range.thread * mk_reorder_bytes(p->needs, MK_MAX_TOKENS));
-        mk_multiply_panel(&operand, panel, sums);
-        int64_t rows = mk_min(MK_PANEL, w->rows - panel * MK_PANEL);
-        for (int64_t t = 0; t < count; t++)
-            memcpy(p->y + (first + t) * w->rows + panel * MK_PANEL, sums[t], rows * sizeof(float));
+        multiply_panel(p, &operand, panel, sums);
+        write_panel(p, panel, first, count, sums);
     }
 }
 
-moekit_status mk_multiply(const struct mk_engine *engine, moekit_workspace *workspace,
-                          struct mk_weights *weights, const float *x, int64_t tokens, float *y,
-                          moekit_error *error) {
+/* A unit is one slice of a panel, for a few tokens. */
+static void slice_units(const void *context, struct mk_range range) {
+    const struct product *p = context;
+    struct mk_operand operand;
+    mk_bind(&operand, p->engine, p->w, &p->rows, NULL, 0, p->tokens, NULL);
+    for (int64_t unit = range.begin; unit < range.end; unit++)
+        multiply_slice(p, &operand, unit / p->slices, unit % p->slices,
+                       p->slice_sums + unit * p->tokens);
+}
+
+static void multiply_by_slices(const struct product *p) {
+    mk_parallel(p->threads, p->w->panels * p->slices, slice_units, p);
+    for (int64_t panel = 0; panel < p->w->panels; panel++) {
+        mk_panel_sums *sums = p->slice_sums + panel * p->slices * p->tokens;
+        for (int64_t slice = 1; slice < p->slices; slice++)
+            add_sums(sums, sums + slice * p->tokens, p->tokens);
+        write_panel(p, panel, 0, p->tokens, sums);
+    }
+}
+
+static moekit_status multiply_chunks(void *context, moekit_error *error) {
+    (void)error;
+    struct product *p = context;
+    for (int64_t done = 0; done < p->all_tokens; done += p->tokens) {
+        p->tokens = mk_min(p->tokens, p->all_tokens - done);
+        mk_parallel(mk_threads_for_tokens(p->threads, p->tokens), p->tokens, write_tokens, p);
+        if (p->slices > 1 && p->tokens <= MK_FEW_TOKENS) multiply_by_slices(p);
+        else mk_parallel(p->threads, mk_batch_count(p->tokens) * p->w->panels, multiply_units, p);
+        p->x += p->tokens * p->w->columns;
+        p->y += p->tokens * p->w->rows;
+    }
+    return MOEKIT_OK;
+}
+
+static moekit_status multiply(const struct mk_engine *engine, moekit_workspace *workspace,
+                              struct mk_weights *weights, bool sliced, const float *x,
+                              int64_t tokens, float *y, moekit_error *error) {
     if (tokens == 0) return MOEKIT_OK;
     int threads = mk_workspace_threads(workspace, engine->threads);
     if (engine->precision == MOEKIT_PRECISION_REFERENCE)
         return mk_multiply_reference(weights, threads, x, tokens, y, error);
     MK_TRY(mk_weights_load(weights, error));
     const struct mk_packed *w = &weights->packed;
-    struct product p = {.engine = engine, .threads = threads, .w = w};
+    struct product p = {engine, threads, w, sliced ? slices_of(w) : 1, .all_tokens = tokens,
+                        .x = x, .y = y};
     mk_needs_add(&p.needs, w, engine->precision);
     p.tokens = mk_chunk_tokens(tokens, mk_row_bytes(p.needs, w->columns));
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_PRODUCT], carve, &p, error));
-    for (int64_t done = 0; done < tokens; done += p.tokens) {
-        p.tokens = mk_min(p.tokens, tokens - done);
-        p.x = x + done * w->columns;
-        p.y = y + done * w->rows;
-        mk_parallel(threads, p.tokens, write_tokens, &p);
-        mk_parallel(threads, mk_batch_count(p.tokens) * w->panels, multiply_units, &p);
-    }
-    return MOEKIT_OK;
+    return mk_together(threads, multiply_chunks, &p, error);
+}
+
+moekit_status mk_multiply(const struct mk_engine *engine, moekit_workspace *workspace,
+                          struct mk_weights *weights, const float *x, int64_t tokens, float *y,
+                          moekit_error *error) {
+    return multiply(engine, workspace, weights, false, x, tokens, y, error);
+}
+
+moekit_status mk_multiply_router(const struct mk_engine *engine, moekit_workspace *workspace,
+                                 struct mk_weights *weights, const float *x, int64_t tokens,
+                                 float *y, moekit_error *error) {
+    struct mk_engine exact = mk_exact_engine(engine);
+    return multiply(&exact, workspace, weights, true, x, tokens, y, error);
 }
 
 moekit_status mk_pack_all(const struct mk_engine *engine, struct mk_store *store,

@@ -11,6 +11,11 @@ moekit_status mk_multiply(const struct mk_engine *engine, moekit_workspace *work
                           struct mk_weights *weights, const float *x, int64_t tokens, float *y,
                           moekit_error *error);
 
+/* The same for a matrix of few rows, whose input must not be rounded. */
+moekit_status mk_multiply_router(const struct mk_engine *engine, moekit_workspace *workspace,
+                                 struct mk_weights *weights, const float *x, int64_t tokens,
+                                 float *y, moekit_error *error);
+
 /* Readies a whole store whose sources are filled in. Reference precision packs nothing. */
 moekit_status mk_pack_all(const struct mk_engine *engine, struct mk_store *store,
                           moekit_error *error);

@@ -91,7 +91,7 @@ static moekit_status run(struct job *job, moekit_workspace *workspace, moekit_de
         if (layer)
             MK_TRY(moekit_logits(layer, workspace, job->input + job->first * layer->info.hidden,
                                  count, job->own_logits, error));
-        mk_parallel(job->threads, count, route_tokens, job);
+        mk_parallel(mk_threads_for_tokens(job->threads, count), count, route_tokens, job);
         for (int64_t i = 0; departure && i < count; i++) mk_add_change(&total, job->changes[i]);
     }
     if (departure) mk_sized_write(departure, &total, sizeof total);
@@ -119,8 +119,7 @@ static moekit_status multiply_router(const moekit_layer *layer, moekit_workspace
                                      moekit_error *error) {
     MK_TRY(mk_check_router(layer, class, error));
     struct mk_weights *router = mk_router_weights(layer, class);
-    struct mk_engine exact = mk_exact_engine(&layer->engine);
-    return mk_multiply(&exact, workspace, router, x, tokens, logits, error);
+    return mk_multiply_router(&layer->engine, workspace, router, x, tokens, logits, error);
 }
 
 moekit_status moekit_logits(const moekit_layer *layer, moekit_workspace *workspace, const float *x,

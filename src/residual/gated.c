@@ -63,7 +63,7 @@ static void carve_fused(void *object, struct mk_arena *arena) {
     f->normed = mk_rows_take(arena, needs, f->read->tokens, mk_streams_width(residual));
     f->low = mk_rows_take(arena, needs, f->read->tokens, rank_of(f->read));
     f->reorder_bytes = mk_reorder_bytes(needs, MK_MAX_TOKENS);
-    f->reorder_room = mk_arena_take(arena, f->reorder_bytes * residual->engine.threads);
+    f->reorder_room = mk_arena_take(arena, f->reorder_bytes * f->read->threads);
 }
 
 static void norm_fused(const void *context, struct mk_range tokens) {
@@ -162,7 +162,7 @@ static void up_fused(const void *context, struct mk_range units) {
 static moekit_status read_fused(const struct mk_residual_read *read, moekit_error *error) {
     struct fused f = {.read = read};
     MK_TRY(mk_pages_carve(&read->workspace->scratch[MK_SCRATCH_RESIDUAL], carve_fused, &f, error));
-    int threads = read->residual->engine.threads;
+    int threads = read->threads;
     int64_t batches = mk_batch_count(read->tokens);
     mk_parallel(threads, read->tokens, norm_fused, &f);
     mk_parallel(threads, batches * stacked_panels(read), down_fused, &f);
@@ -214,14 +214,14 @@ static moekit_status read_stepwise(const struct mk_residual_read *read, moekit_e
     struct stepwise s = {.read = read};
     MK_TRY(
         mk_pages_carve(&read->workspace->scratch[MK_SCRATCH_RESIDUAL], carve_stepwise, &s, error));
-    mk_parallel(residual->engine.threads, read->tokens, norm_stepwise, &s);
+    mk_parallel(read->threads, read->tokens, norm_stepwise, &s);
     MK_TRY(multiply(read, MK_RESIDUAL_DOWN, s.normed, s.low, error));
     MK_TRY(multiply(read, MK_RESIDUAL_INJECT, s.normed, read->gates, error));
     activate_products(residual, MK_RESIDUAL_DOWN, s.low, read->tokens * rank_of(read));
     activate_products(residual, MK_RESIDUAL_INJECT, read->gates,
                       read->tokens * residual->info.streams);
     MK_TRY(multiply(read, MK_RESIDUAL_UP, s.low, s.shares, error));
-    mk_parallel(residual->engine.threads, read->tokens, mean_stepwise, &s);
+    mk_parallel(read->threads, read->tokens, mean_stepwise, &s);
     return MOEKIT_OK;
 }
 

@@ -20,6 +20,7 @@ struct moekit_residual {
 struct mk_residual_read {
     const moekit_residual *residual;
     moekit_workspace *workspace;
+    int threads;
     const float *streams, *carried;
     int64_t tokens;
     float *x, *gates;

@@ -77,11 +77,11 @@ static moekit_status read_tokens(const struct mk_residual_read *read, moekit_err
     const moekit_residual *residual = read->residual;
     struct job job = {.read = read};
     MK_TRY(mk_pages_carve(&read->workspace->scratch[MK_SCRATCH_RESIDUAL], carve, &job, error));
-    mk_parallel(residual->engine.threads, read->tokens, norm_tokens, &job);
+    mk_parallel(read->threads, read->tokens, norm_tokens, &job);
     MK_TRY(mk_multiply(&residual->engine, read->workspace,
                        &residual->store.weights[MK_RESIDUAL_MIX], job.normed, read->tokens,
                        read->gates, error));
-    mk_parallel(residual->engine.threads, read->tokens, mix_tokens, read);
+    mk_parallel(read->threads, read->tokens, mix_tokens, read);
     return MOEKIT_OK;
 }
 

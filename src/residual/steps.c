@@ -30,6 +30,15 @@ moekit_status mk_check_carried(const moekit_residual *residual, const void *carr
     return MOEKIT_OK;
 }
 
+static int threads_of(const moekit_residual *residual, const moekit_workspace *workspace) {
+    return mk_workspace_threads(workspace, residual->engine.threads);
+}
+
+static moekit_status read_chunk(void *context, moekit_error *error) {
+    const struct mk_residual_read *read = context;
+    return read->residual->rule->read(read, error);
+}
+
 moekit_status moekit_residual_read(const moekit_residual *residual, moekit_workspace *workspace,
                                    const float *streams, const float *carried, int64_t tokens,
                                    float *x, float *gates, moekit_error *error) {
@@ -48,12 +57,13 @@ moekit_status moekit_residual_read(const moekit_residual *residual, moekit_works
     for (int64_t done = 0; done < tokens; done += chunk) {
         struct mk_residual_read read = {residual,
                                         workspace,
+                                        threads_of(residual, workspace),
                                         streams + done * width,
                                         carried ? carried + done * carried_width : NULL,
                                         mk_min(chunk, tokens - done),
                                         x + done * info->hidden,
                                         gates + done * info->gates};
-        MK_TRY(residual->rule->read(&read, error));
+        MK_TRY(mk_together(read.threads, read_chunk, &read, error));
     }
     return MOEKIT_OK;
 }
@@ -70,6 +80,7 @@ struct tail {
     const moekit_residual *residual;
     const moekit_expert_outputs *outputs;
     struct mk_combination combination;
+    int threads;
     float *combined; /* a row for each thread */
     const float *y, *gates, *norm_weight;
     float *streams, *normed;
@@ -126,8 +137,7 @@ moekit_status moekit_residual_norm(const moekit_residual *residual, const float 
 
 static void carve_tail(void *object, struct mk_arena *arena) {
     struct tail *tail = object;
-    tail->combined =
-        MK_TAKE(arena, float, tail->residual->engine.threads * tail->residual->info.hidden);
+    tail->combined = MK_TAKE(arena, float, tail->threads * tail->residual->info.hidden);
 }
 
 moekit_status moekit_residual_combine(const moekit_residual *residual, moekit_workspace *workspace,
@@ -144,13 +154,14 @@ moekit_status moekit_residual_combine(const moekit_residual *residual, moekit_wo
                         &given,
                         {given.rows, given.row_count, residual->info.hidden, given.positions,
                          given.weights, tokens, given.slots},
+                        threads_of(residual, workspace),
                         .gates = gates,
                         .norm_weight = next_weight,
                         .streams = streams,
                         .normed = next_normed};
     MK_TRY(mk_check_combination(&tail.combination, error));
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_RESIDUAL], carve_tail, &tail, error));
-    mk_parallel(residual->engine.threads, tokens, run_tail, &tail);
+    mk_parallel(tail.threads, tokens, run_tail, &tail);
     return MOEKIT_OK;
 }
 
@@ -191,7 +202,9 @@ moekit_status moekit_residual_forward(const moekit_residual *residual, const moe
                                     error));
         MK_TRY(moekit_forward(layer, workspace, around.x, token_ids ? token_ids + done : NULL,
                               count, around.x, error));
-        MK_TRY(moekit_residual_write(residual, around.x, around.gates, count, chunk, error));
+        mk_parallel(
+            threads_of(residual, workspace), count, run_tail,
+            &(struct tail){residual, .y = around.x, .gates = around.gates, .streams = chunk});
     }
     return MOEKIT_OK;
 }

@@ -1,5 +1,6 @@
 #include "store/store.h"
 
+#include "base/system.h"
 #include "base/threads.h"
 #include "store/reader.h"
 #include <stdlib.h>
@@ -26,6 +27,7 @@ moekit_status mk_store_reserve(struct mk_store *store, int64_t first, moekit_err
     struct mk_weights *weights = store->weights + first;
     int64_t bytes = mk_weights_place(weights, store->count - first, NULL);
     MK_TRY(mk_pages_create(&store->slots, bytes, "a layer's weights", error));
+    mk_pages_spread(store->slots);
     mk_weights_place(weights, store->count - first, store->slots.data);
     return MOEKIT_OK;
 }

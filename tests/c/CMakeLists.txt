@@ -7,16 +7,21 @@ target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
 target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
-foreach(name cache cache_faults kernels layer ops resident residual resources spec stages
-        train_products)
+foreach(name cache cache_faults division kernels layer ops resident residual resources spec stages
+        system threads train_products)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_dependencies(c_tests test_${name})
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 target_link_options(test_cache_faults PRIVATE LINKER:--wrap=pread)
-target_link_options(test_resources PRIVATE
-                    LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap,--wrap=mk_parallel)
+target_link_options(test_resources PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)
+target_link_options(test_division PRIVATE LINKER:--wrap=mk_team_run,--wrap=mk_team_step)
+add_test(NAME threads_adapting COMMAND test_threads)
+set_tests_properties(threads_adapting PROPERTIES ENVIRONMENT OMP_DYNAMIC=true)
+add_test(NAME system_pinned COMMAND test_system)
+set_tests_properties(system_pinned PROPERTIES ENVIRONMENT OMP_PROC_BIND=true)
+set_tests_properties(system system_pinned PROPERTIES RESOURCE_LOCK mock-system)
 
 add_executable(replay_primitives replay_primitives.c)
 target_link_libraries(replay_primitives PRIVATE moekit::moekit json-c::json-c m)

@@ -23,6 +23,7 @@ void *at_end(void *object, void (*release)(void *object)) {
 int begin_test(void **state) {
     (void)state;
     seed = 1;
+    setenv("OMP_DYNAMIC", "false", false); /* a test's threads all run, whatever the machine */
     return moekit_workspace_create(&workspace, NULL) != MOEKIT_OK;
 }
 

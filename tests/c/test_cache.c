@@ -2,7 +2,6 @@
 #include "base/system.h"
 #include "disk_model.h"
 #include <stdio.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 static void no_budget_changes_a_bit_or_is_overdrawn(void **state) {
@@ -198,42 +197,11 @@ static void sizes_are_read_as_people_write_them(void **state) {
         REFUSED(moekit_parse_memory(bad[i], &bytes, &failure), "no size of memory");
 }
 
-static void put_file(const char *root, const char *name, const char *text) {
-    char path[256];
-    snprintf(path, sizeof path, "%s/%s", root, name);
-    for (char *slash = path; (slash = strchr(slash + 1, '/')) != NULL; *slash = '/') {
-        *slash = '\0';
-        mkdir(path, 0700);
-    }
-    FILE *file = fopen(path, "w");
-    assert_non_null(file);
-    fputs(text, file);
-    fclose(file);
-}
-
-static void free_memory_is_the_least_that_any_cgroup_leaves(void **state) {
-    const char *root = "mock-system";
-    put_file(root, "proc/meminfo", "MemTotal: 900 kB\nMemFree: 1 kB\nMemAvailable:   800 kB\n");
-    put_file(root, "proc/self/cgroup", "3:cpu:/a/b\n");
-    put_file(root, "sys/fs/cgroup/a/b/memory.max", "max\n");
-    put_file(root, "sys/fs/cgroup/a/memory.max", "500000\n");
-    put_file(root, "sys/fs/cgroup/a/memory.current", "300000\n");
-    put_file(root, "sys/fs/cgroup/a/memory.stat",
-             "anon 9\ninactive_file 70000\nactive_file 30000\n");
-    put_file(root, "sys/fs/cgroup/c/memory.high", "1000\n");
-    put_file(root, "sys/fs/cgroup/c/memory.current", "2000\n");
-    put_file(root, "sys/fs/cgroup/memory/memory.limit_in_bytes", "100000\n");
-    put_file(root, "sys/fs/cgroup/memory/memory.usage_in_bytes", "50000\n");
-    put_file(root, "sys/fs/cgroup/memory/memory.stat", "active_file 1\ntotal_active_file 20000\n");
-    assert_int_equal(mk_free_memory(root), 800 << 10);
-    put_file(root, "proc/self/cgroup", "0::/a/b\n");
-    assert_int_equal(mk_free_memory(root), 300000);
-    put_file(root, "proc/self/cgroup", "0::/c\n");
-    assert_int_equal(mk_free_memory(root), 0);
-    put_file(root, "proc/self/cgroup", "4:memory:/docker/not-visible-inside\n0::/\n");
-    assert_int_equal(mk_free_memory(root), 70000);
-    assert_in_range(counters_in(cache_of(0)).budget, 1 << 20,
-                    sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+static void the_automatic_budget_leaves_a_reserve(void **state) {
+    int64_t budget = counters_in(cache_of(0)).budget;
+    assert_in_range(budget, 1 << 20, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    assert_in_range(moekit_automatic_budget(INT64_MIN), budget / 2, budget * 2);
+    assert_in_range(moekit_automatic_budget(INT64_MAX), 1, budget / 2);
 }
 
 int main(void) {
@@ -249,7 +217,7 @@ int main(void) {
         TEST(loading_fills_the_room_and_freeing_returns_it),
         TEST(a_profile_warms_the_next_start),
         TEST(sizes_are_read_as_people_write_them),
-        TEST(free_memory_is_the_least_that_any_cgroup_leaves),
+        TEST(the_automatic_budget_leaves_a_reserve),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

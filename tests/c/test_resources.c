@@ -1,6 +1,5 @@
-/* Memory, allocations and the division of work. The linker routes the library's calls of malloc,
- * calloc, mmap and mk_parallel through this file. */
-#include "base/threads.h"
+/* Memory and allocations. The linker routes the library's calls of malloc, calloc and mmap through
+ * this file. */
 #include "format/format.h"
 #include "store/store.h"
 #include "support.h"
@@ -10,8 +9,6 @@
 
 static _Atomic int64_t allocations;
 static _Atomic int64_t failing_allocation = -1;
-static int64_t step_units[16];
-static int step_count;
 
 static bool allocation_fails(void) { return allocations++ == failing_allocation; }
 
@@ -19,7 +16,6 @@ static bool allocation_fails(void) { return allocations++ == failing_allocation;
 void *__real_malloc(size_t bytes);
 void *__real_calloc(size_t count, size_t bytes);
 void *__real_mmap(void *address, size_t bytes, int protection, int flags, int file, off_t offset);
-void __real_mk_parallel(int threads, int64_t units, mk_task *task, const void *context);
 
 void *__wrap_malloc(size_t bytes) { return allocation_fails() ? NULL : __real_malloc(bytes); }
 
@@ -30,11 +26,6 @@ void *__wrap_calloc(size_t count, size_t bytes) {
 void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int file, off_t offset) {
     return allocation_fails() ? MAP_FAILED
                               : __real_mmap(address, bytes, protection, flags, file, offset);
-}
-
-void __wrap_mk_parallel(int threads, int64_t units, mk_task *task, const void *context) {
-    if (units > 1 && threads > 1) step_units[step_count++ % MK_COUNT(step_units)] = units;
-    __real_mk_parallel(threads, units, task, context);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
@@ -57,34 +48,6 @@ static void scratch_is_bounded_and_a_warm_pass_allocates_nothing(void **state) {
     assert_int_equal(allocations, 0);
     assert_int_equal(moekit_workspace_bytes(workspace), bytes);
     assert_memory_equal(last, y + (last - x), small.hidden * sizeof(float));
-}
-
-static void one_token_has_work_for_64_threads(void **state) {
-    struct preset qwen = {.hidden = 2048, .width = 768, .experts = 8, .slots = 8};
-    const moekit_layer *layer =
-        layer_of(&weights_of(&qwen, "Q4_0")->spec, options_with(MOEKIT_PRECISION_FAST, 2, NULL));
-    float *x = random_floats(qwen.hidden, 1);
-    step_count = 0;
-    OK(moekit_forward(layer, workspace, x, NULL, 1, x, &failure));
-    assert_int_equal(step_count, 2); /* eight experts' router is a single unit */
-    assert_int_equal(step_units[0], 3 * 64);
-    assert_int_equal(step_units[1], 2 * 64);
-}
-
-static void a_workspace_can_change_the_thread_count(void **state) {
-    enum { TOKENS = 8 };
-    const moekit_layer *layer =
-        layer_of(&weights_of(&small, "Q8_0")->spec, options_with(MOEKIT_PRECISION_FAST, 1, NULL));
-    float *x = random_floats(TOKENS * small.hidden, 1);
-    float *y = TAKE(float, TOKENS *small.hidden);
-    const int64_t counts[] = {3, 0};
-    for (int i = 0; i < MK_COUNT(counts); i++) {
-        OK(moekit_workspace_set_threads(workspace, counts[i], &failure));
-        step_count = 0;
-        OK(moekit_forward(layer, workspace, x, NULL, TOKENS, y, &failure));
-        assert_int_equal(step_count > 0, counts[i] > 1);
-    }
-    REFUSED(moekit_workspace_set_threads(workspace, -1, &failure), "threads");
 }
 
 static void any_allocation_may_fail(void **state) {
@@ -157,8 +120,6 @@ static void a_file_that_shrinks_is_an_error_until_it_is_whole_again(void **state
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(scratch_is_bounded_and_a_warm_pass_allocates_nothing),
-        TEST(one_token_has_work_for_64_threads),
-        TEST(a_workspace_can_change_the_thread_count),
         TEST(any_allocation_may_fail),
         TEST(packing_adds_at_most_a_tenth_but_for_codebooks),
         TEST(a_file_that_shrinks_is_an_error_until_it_is_whole_again),

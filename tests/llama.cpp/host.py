@@ -22,7 +22,8 @@ EXACT, ROUNDED = 1e-4, 0.05
 
 def environment(**settings):
     inherited = ("MOEKIT_", "LLAMA_ARG_", "GGML_")
-    return {k: v for k, v in os.environ.items() if not k.startswith(inherited)} | settings
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(inherited)}
+    return kept | {"OMP_DYNAMIC": "false"} | settings  # the threads that a test asks for all run
 
 
 def command(program, *arguments, plugin=OWN):

@@ -1,8 +1,12 @@
+import os
+
 import hf_models
 import pytest
 from support import TOKENS, normal
 
 import moekit
+
+os.environ.setdefault("OMP_DYNAMIC", "false")  # the threads that a test asks for all run
 
 
 @pytest.fixture(scope="session")

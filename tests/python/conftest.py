@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from oracle import worst_error
 
+os.environ.setdefault("OMP_DYNAMIC", "false")  # the threads that a test asks for all run
+
 DEFAULT_PROGRAM = Path(__file__).resolve().parents[2] / "build" / "moekit"
 TOLERANCES = {"reference": 2e-5, "f32": 2e-5, "fast": 0.05}
 LAYER, TOKENS = 1, 16

@@ -1,0 +1,157 @@
+/* How a call's work is divided, by counting. The linker routes every region and step through this
+ * file, which runs each thread's share in turn and counts the weights that the kernels are given.
+ */
+#include "base/team.h"
+#include "layer/layer.h"
+#include "support.h"
+#include <stdio.h>
+
+enum { THREADS = 64 };
+
+static struct step_count {
+    int threads;
+    int64_t units, weights, most_weights; /* in all, and of one thread */
+} steps[16];
+static int region_count, step_count;
+static int64_t weights_multiplied;
+
+// NOLINTBEGIN(bugprone-reserved-identifier)
+double __real_mk_team_run(struct mk_team_plan plan, mk_team_lead *lead, void *context);
+
+double __wrap_mk_team_run(struct mk_team_plan plan, mk_team_lead *lead, void *context) {
+    region_count++;
+    return __real_mk_team_run(plan, lead, context);
+}
+
+void __wrap_mk_team_step(struct mk_team *team, struct mk_step step) {
+    struct step_count count = {step.threads, .units = step.units};
+    for (int thread = 0; thread < mk_min(step.threads, step.units); thread++) {
+        int64_t before = weights_multiplied;
+        step.task(step.context, mk_share(step.units, step.threads, thread));
+        count.weights += weights_multiplied - before;
+        count.most_weights = mk_max(count.most_weights, weights_multiplied - before);
+    }
+    steps[step_count++ % MK_COUNT(steps)] = count;
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+static void count_panel(const struct mk_packed *w, int64_t panel, const void *const *x,
+                        int64_t tokens, mk_panel_sums *sums) {
+    weights_multiplied += w->steps * MK_STEP * MK_PANEL * tokens;
+    memset(sums, 0, tokens * sizeof *sums);
+}
+
+/* Its experts are zeros, which are quick to make. */
+static moekit_layer *counting_layer(const struct preset *preset) {
+    struct preset narrow = *preset;
+    narrow.width = MK_STEP;
+    narrow.shared_width = preset->shared_width ? MK_STEP : 0;
+    struct preset_weights *weights = weights_of(&narrow, "Q4_0");
+    const void *zeros = take(preset->hidden * mk_max(preset->width, preset->shared_width));
+    moekit_matrix *shared = TAKE(moekit_matrix, 3);
+    for (int p = 0; p < 3; p++) {
+        for (int64_t e = 0; e <= preset->experts; e++) {
+            int64_t width = e < preset->experts ? preset->width : preset->shared_width;
+            *(e < preset->experts ? &weights->experts[p * preset->experts + e] : &shared[p]) =
+                moekit_dense_matrix(MOEKIT_Q4_0, p == MOEKIT_DOWN ? preset->hidden : width,
+                                    p == MOEKIT_DOWN ? width : preset->hidden, zeros);
+        }
+    }
+    if (preset->shared_width) {
+        weights->spec.shared_gate = &shared[MOEKIT_GATE];
+        weights->spec.shared_up = &shared[MOEKIT_UP];
+        weights->spec.shared_down = &shared[MOEKIT_DOWN];
+    }
+    moekit_layer *layer =
+        layer_of(&weights->spec, options_with(MOEKIT_PRECISION_FAST, THREADS, "portable"));
+    layer->engine.kernels.floating = count_panel;
+    for (int i = 0; i < MK_CODING_COUNT; i++) layer->engine.kernels.integer[i] = count_panel;
+    return layer;
+}
+
+static void count_forward(const moekit_layer *layer, int64_t tokens) {
+    float *x = random_floats(tokens * layer->info.hidden, 1);
+    OK(moekit_forward(layer, workspace, x, NULL, tokens, x, &failure)); /* loads the experts */
+    region_count = step_count = 0;
+    weights_multiplied = 0;
+    OK(moekit_forward(layer, workspace, x, NULL, tokens, x, &failure));
+}
+
+static void one_token_gives_64_threads_even_work(void **state) {
+    const char *const names[] = {"qwen3-30b-a3b", "qwen3-next", "gpt-oss-20b", "deepseek-v4-flash"};
+    for (int i = 0; i < MK_COUNT(names); i++) {
+        const struct preset *preset = NULL;
+        OK(find_preset(names[i], &preset, &failure));
+        count_forward(counting_layer(preset), 1);
+        assert_int_equal(region_count, 1);
+        assert_int_equal(step_count, 3 + preset->shared_router);
+        int64_t shared_out = 0;
+        for (const struct step_count *step = steps; step < steps + step_count; step++) {
+            double most = (double)step->most_weights * THREADS / (double)step->weights;
+            printf("%s: %" PRId64 " units, and at most %.2f times an even share\n", names[i],
+                   step->units, most);
+            assert_true(step->units >= THREADS && most < 1.1);
+            shared_out += step->weights;
+        }
+        assert_int_equal(shared_out, weights_multiplied);
+    }
+}
+
+static const struct preset small = {
+    .hidden = 256, .width = 256, .experts = 32, .slots = 2, .shared_width = 256};
+
+static void a_call_is_one_region_of_a_few_steps(void **state) {
+    const moekit_layer *layer =
+        layer_of(&weights_of(&small, "Q4_K")->spec, options_with(MOEKIT_PRECISION_FAST, 3, NULL));
+    const int64_t tokens[] = {1, 4, 5, 100};
+    const int wanted[] = {3, 3, 6, 6};
+    for (int i = 0; i < MK_COUNT(tokens); i++) {
+        OK(moekit_layer_load(layer, &failure));
+        count_forward(layer, tokens[i]);
+        assert_int_equal(region_count, 1);
+        assert_int_equal(step_count, wanted[i]);
+    }
+}
+
+static void a_workspace_can_change_the_thread_count(void **state) {
+    enum { TOKENS = 8, STREAMS = 2, RANK = 32 };
+    int64_t width = STREAMS * small.hidden;
+    moekit_options options = options_with(MOEKIT_PRECISION_FAST, 2, NULL);
+    const moekit_layer *layer = layer_of(&weights_of(&small, "Q8_0")->spec, options);
+    moekit_residual_spec spec = {sizeof spec,
+                                 STREAMS,
+                                 MOEKIT_RESIDUAL_GATED,
+                                 1e-6F,
+                                 matrix_of("F32", 1, width),
+                                 matrix_of("F32", RANK, width),
+                                 matrix_of("F32", width, RANK),
+                                 matrix_of("F32", STREAMS, width),
+                                 .norm_less_one = true};
+    moekit_residual *residual = NULL;
+    OK(moekit_residual_create(&spec, &options, &residual, &failure));
+    float *streams = random_floats(TOKENS * width, 1);
+    float *gates = random_floats((int64_t)TOKENS * STREAMS, 1);
+    moekit_expert_outputs none = moekit_default_expert_outputs();
+    const int counts[] = {3, 0};
+    for (int i = 0; i < MK_COUNT(counts); i++) {
+        OK(moekit_workspace_set_threads(workspace, counts[i], &failure));
+        step_count = 0;
+        OK(moekit_residual_forward(residual, layer, workspace, streams, NULL, TOKENS, &failure));
+        OK(moekit_residual_combine(residual, workspace, &none, gates, TOKENS, streams, NULL, NULL,
+                                   &failure));
+        assert_in_range(step_count, 1, MK_COUNT(steps));
+        for (int k = 0; k < step_count; k++)
+            assert_int_equal(steps[k].threads, counts[i] ? counts[i] : options.threads);
+    }
+    REFUSED(moekit_workspace_set_threads(workspace, -1, &failure), "threads");
+    moekit_residual_free(residual);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(one_token_gives_64_threads_even_work),
+        TEST(a_call_is_one_region_of_a_few_steps),
+        TEST(a_workspace_can_change_the_thread_count),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
