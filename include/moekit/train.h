@@ -12,8 +12,8 @@ extern "C" {
 /* moekit_layer_create() for weights that change between calls. Matrices of F32, F16 or BF16 with no
  * factor or divisor are never copied: every call reads them, their biases and the correction bias
  * where they lie, at any strides, so they must outlive the layer. The other matrices are frozen and
- * packed as usual, and so are experts that `quantize` converts or a cache holds. The layer works
- * with every call that takes one. It takes no device, no mappings and no bf16 precision. */
+ * packed as usual, and so are matrices in a mapping, and experts under `quantize` or a cache. The
+ * layer works with every call that takes one. It takes no device and no bf16 precision. */
 MOEKIT_API moekit_status moekit_layer_create_trainable(const moekit_layer_spec *spec,
                                                        const moekit_options *options,
                                                        moekit_layer **layer, moekit_error *error);

@@ -34,6 +34,7 @@ struct mk_description {
     struct mk_shard shard;  /* the other experts are described, but never read */
     moekit_routing routing; /* its two tables are the sources below, not its pointers */
     moekit_activation activation;
+    bool trainable; /* see moekit_layer_create_trainable() */
     float limit, shared_limit;
     struct mk_source router;          /* [experts, hidden] */
     struct mk_source correction_bias; /* floats [1, experts] */

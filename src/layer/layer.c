@@ -12,7 +12,9 @@ const char *const mk_precision_names[] = {"fast", "f32", "bf16", "reference", NU
 static moekit_status read_tables(moekit_layer *layer, const struct mk_description *description,
                                  moekit_error *error) {
     moekit_routing *routing = &layer->routing;
-    if (mk_source_exists(&description->correction_bias)) {
+    if (layer->trainable) {
+        routing->correction_bias = description->correction_bias.matrix.weights.data;
+    } else if (mk_source_exists(&description->correction_bias)) {
         float *bias = malloc(routing->experts * sizeof *bias);
         routing->correction_bias = bias;
         if (!bias) return mk_fail_memory(error, "the correction bias");
@@ -73,8 +75,34 @@ static void adopt_experts(moekit_layer *layer, const struct mk_description *desc
         }
 }
 
+static bool can_stay_in_place(const struct mk_weights *weights) {
+    const moekit_grid *grid = &weights->source.matrix.weights;
+    return grid->data && grid->format <= MOEKIT_BF16 && !weights->quantize &&
+           !(mk_source_parts(&weights->source) & ~(1U << MK_WEIGHTS | 1U << MK_BIAS)) &&
+           !weights->source.places[MK_BIAS].file;
+}
+
+/* Reference precision reads every matrix at each call anyway. */
+static moekit_status leave_in_place(moekit_layer *layer, moekit_error *error) {
+    const struct mk_engine *engine = &layer->engine;
+    if (engine->device || engine->precision == MOEKIT_PRECISION_BF16)
+        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "a trainable layer takes no %s",
+                       engine->device ? "device" : "bf16 precision: its sums are f32");
+    if (engine->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
+    int64_t routers = layer->store.count - MK_CLASSES;
+    for (int64_t i = engine->cache ? routers : 0; i < layer->store.count; i++) {
+        struct mk_weights *weights = &layer->store.weights[i];
+        weights->loaded = weights->in_place = can_stay_in_place(weights);
+        layer->experts_in_place |= weights->in_place && i < routers;
+    }
+    return MOEKIT_OK;
+}
+
 static moekit_status build(moekit_layer *layer, struct mk_description *description,
                            const moekit_options *options, moekit_error *error) {
+    static _Atomic uint64_t layers_made;
+    layer->identity = ++layers_made;
+    layer->trainable = description->trainable;
     MK_TRY(mk_engine_init_anywhere(&layer->engine, options, error));
     MK_TRY(mk_description_complete(description, error));
     layer->info = moekit_default_layer_info();
@@ -89,6 +117,7 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     adopt_experts(layer, description);
     mk_router_weights(layer, MK_ROUTED)->source = description->router;
     mk_router_weights(layer, MK_SHARED)->source = description->shared_router;
+    if (layer->trainable) MK_TRY(leave_in_place(layer, error));
     moekit_cache *cache = layer->engine.cache;
     if (layer->engine.precision != MOEKIT_PRECISION_REFERENCE) {
         MK_TRY(mk_store_reserve(&layer->store, cache ? matrices - MK_CLASSES : 0, error));
@@ -147,7 +176,7 @@ void moekit_layer_free(moekit_layer *layer) {
     if (layer->offloaded) mk_layer_offload(layer)->release_layer(layer);
     mk_tenant_leave(layer->tenant);
     mk_store_free(&layer->store);
-    free((void *)layer->routing.correction_bias);
+    if (!layer->trainable) free((void *)layer->routing.correction_bias);
     free((void *)layer->routing.token_experts);
     mk_release(layer->owner);
     free(layer);

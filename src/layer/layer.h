@@ -26,13 +26,17 @@ struct mk_routed_traits {
 struct moekit_layer {
     struct mk_engine engine;
     moekit_layer_info info;
-    moekit_routing routing; /* owns its two tables */
+    moekit_routing routing; /* owns its two tables, but a trainable layer's bias is the caller's */
     struct mk_expert_class classes[MK_CLASSES];
     struct mk_needs input_needs; /* of the gate and up projections */
     struct mk_store store;    /* each expert's projections, the shared expert's, then the routers */
     struct mk_tenant *tenant; /* if a cache holds the experts */
     struct mk_owner owner;
     struct mk_device_layer *offloaded; /* if it has a device */
+
+    uint64_t identity; /* no other layer of this process has had it */
+    bool trainable;
+    bool experts_in_place; /* some of their matrices, at least */
 
     int64_t index;
     struct mk_shard shard;          /* the experts of other shards are absent from the store */

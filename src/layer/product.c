@@ -4,6 +4,7 @@
 #include "base/vectors.h"
 #include "layer/reference.h"
 #include "layer/rows.h"
+#include "train/products.h"
 
 /* A router has too few rows to give many threads a panel each, so its columns are cut into slices
  * too, to make this many units. The cuts depend on its shape alone, and so do the bits. */
@@ -141,6 +142,10 @@ static moekit_status multiply(const struct mk_engine *engine, moekit_workspace *
     int threads = mk_workspace_threads(workspace, engine->threads);
     if (engine->precision == MOEKIT_PRECISION_REFERENCE)
         return mk_multiply_reference(weights, threads, x, tokens, y, error);
+    if (weights->in_place) {
+        struct mk_gemm gemm = mk_gemm_in_place(weights, x, tokens, y);
+        return mk_gemms(engine, workspace, &gemm, 1, error);
+    }
     MK_TRY(mk_weights_load(weights, error));
     const struct mk_packed *w = &weights->packed;
     struct product p = {engine, threads, w, sliced ? slices_of(w) : 1, .all_tokens = tokens,

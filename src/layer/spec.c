@@ -3,6 +3,7 @@
 #include "layer/description.h"
 #include "layer/mappings.h"
 #include "layer/route.h"
+#include <moekit/train.h>
 #include <stdlib.h>
 
 /* An array's stride is the size that its caller was compiled with. */
@@ -31,7 +32,7 @@ static moekit_status copy_matrices(struct mk_description *description,
                        error);
 }
 
-moekit_status mk_spec_shard(const moekit_layer_spec *spec, struct mk_shard shard,
+static moekit_status create(const moekit_layer_spec *spec, struct mk_shard shard, bool trainable,
                             const moekit_options *options, moekit_layer **layer,
                             moekit_error *error) {
     MK_REQUIRE(layer, error);
@@ -41,6 +42,7 @@ moekit_status mk_spec_shard(const moekit_layer_spec *spec, struct mk_shard shard
     struct mk_description description = {.index = given.index,
                                          .shard = shard,
                                          .activation = given.activation,
+                                         .trainable = trainable,
                                          .limit = given.limit,
                                          .shared_limit = given.shared_limit};
     MK_TRY(mk_check_range("the layer's index", given.index, 0, INT32_MAX, error));
@@ -66,7 +68,19 @@ moekit_status mk_spec_shard(const moekit_layer_spec *spec, struct mk_shard shard
     return status;
 }
 
+moekit_status mk_spec_shard(const moekit_layer_spec *spec, struct mk_shard shard,
+                            const moekit_options *options, moekit_layer **layer,
+                            moekit_error *error) {
+    return create(spec, shard, false, options, layer, error);
+}
+
 moekit_status moekit_layer_create(const moekit_layer_spec *spec, const moekit_options *options,
                                   moekit_layer **layer, moekit_error *error) {
     return mk_spec_shard(spec, (struct mk_shard){0}, options, layer, error);
+}
+
+moekit_status moekit_layer_create_trainable(const moekit_layer_spec *spec,
+                                            const moekit_options *options, moekit_layer **layer,
+                                            moekit_error *error) {
+    return create(spec, (struct mk_shard){0}, true, options, layer, error);
 }

@@ -18,7 +18,8 @@ int64_t mk_weights_place(struct mk_weights *weights, int64_t count, uint8_t *mem
     int64_t bytes = 0;
     for (int64_t i = 0; i < count; i++) {
         if (memory) weights[i].slot = memory + bytes;
-        bytes += mk_source_plan(&weights[i].source, weights[i].quantize, NULL);
+        if (!weights[i].in_place)
+            bytes += mk_source_plan(&weights[i].source, weights[i].quantize, NULL);
     }
     return bytes;
 }

@@ -10,6 +10,7 @@
 struct mk_weights {
     struct mk_source source; /* completed, or absent */
     moekit_quantize quantize;
+    bool in_place;           /* never packed: it counts as loaded, and each call reads its source */
     struct mk_packed packed; /* once loaded */
     uint8_t *slot;
     atomic_bool loaded;

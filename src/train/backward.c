@@ -1,0 +1,174 @@
+/* moekit_backward(): checks what is asked for, then goes through the experts and both routers. */
+#include "base/sized.h"
+#include "base/threads.h"
+#include "train/routing.h"
+#include "train/waves.h"
+
+struct call {
+    const struct mk_record *record;
+    moekit_workspace *workspace;
+    const float *dy, *given_dlogits;
+    float *routing_weights;
+    moekit_matrix_gradient routers[MK_CLASSES];
+    struct mk_expert_gradients experts;
+
+    bool through_router[MK_CLASSES];
+    struct mk_products *products;
+    float *dy_copy, *dlogits[MK_CLASSES];
+};
+
+static moekit_status complete_stride(int64_t *stride, int64_t dense_floats, moekit_error *error) {
+    MK_TRY(mk_check_range("a stride", *stride, 0, (int64_t)1 << 40, error));
+    if (*stride % sizeof(float))
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                       "a stride of %" PRId64 " bytes is not a whole number of floats", *stride);
+    if (!*stride) *stride = dense_floats * (int64_t)sizeof(float);
+    return MOEKIT_OK;
+}
+
+/* `weights` is the first of `count` experts' matrices, or NULL if the pass did not use them. */
+static moekit_status complete_target(moekit_matrix_gradient *target,
+                                     const struct mk_weights *weights, int64_t count,
+                                     moekit_error *error) {
+    if (!mk_gradient_wanted(target)) return MOEKIT_OK;
+    if (!weights || !mk_source_exists(&weights->source))
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the taped pass used no such matrix");
+    for (int64_t e = 0; target->bias && e < count; e++)
+        if (!mk_has_bias(weights + e * MK_PROJECTIONS))
+            return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the matrix has no bias");
+    const moekit_matrix *matrix = &weights->source.matrix;
+    MK_TRY(complete_stride(&target->expert_stride, matrix->rows * matrix->columns, error));
+    MK_TRY(complete_stride(&target->row_stride, matrix->columns, error));
+    MK_TRY(complete_stride(&target->column_stride, 1, error));
+    MK_TRY(complete_stride(&target->bias_expert_stride, matrix->rows, error));
+    return complete_stride(&target->bias_stride, 1, error);
+}
+
+static moekit_status complete_targets(struct call *call, moekit_error *error) {
+    static const char *const names[] = {"gate", "up", "down", "router"};
+    const struct mk_record *r = call->record;
+    int64_t experts = r->layer->info.experts;
+    for (int c = 0; c < MK_CLASSES; c++)
+        for (int p = 0; p <= MK_PROJECTIONS; p++) {
+            bool router = p == MK_PROJECTIONS;
+            bool routed = c == MK_ROUTED;
+            bool used = routed ? !router || r->routed_here : r->shared;
+            const struct mk_weights *weights =
+                router ? mk_router_weights(r->layer, c)
+                       : mk_expert_weights(r->layer, routed ? 0 : experts, p);
+            moekit_status status =
+                complete_target(router ? &call->routers[c] : &call->experts.matrices[c][p],
+                                used ? weights : NULL, routed && !router ? experts : 1, error);
+            if (status == MOEKIT_OK) continue;
+            mk_add_context(error, "the gradient '%s%s'", routed ? "" : "shared_", names[p]);
+            return status;
+        }
+    return MOEKIT_OK;
+}
+
+static void carve(void *object, struct mk_arena *arena) {
+    struct call *call = object;
+    const struct mk_record *r = call->record;
+    const moekit_layer_info *info = &r->layer->info;
+    call->products = mk_products_take(&r->layer->engine, call->workspace, arena);
+    if (call->experts.dx == call->dy)
+        call->dy_copy = MK_TAKE(arena, float, r->tokens * info->hidden);
+    float **dweights = call->experts.dweights;
+    dweights[MK_ROUTED] = call->routing_weights;
+    if (call->through_router[MK_ROUTED]) {
+        if (!call->routing_weights)
+            dweights[MK_ROUTED] = MK_TAKE(arena, float, r->tokens * r->slots);
+        call->dlogits[MK_ROUTED] = MK_TAKE(arena, float, r->tokens * info->experts);
+    }
+    if (call->through_router[MK_SHARED])
+        dweights[MK_SHARED] = call->dlogits[MK_SHARED] = MK_TAKE(arena, float, r->tokens);
+}
+
+static void begin_tokens(const void *context, struct mk_range range) {
+    const struct call *call = context;
+    int64_t hidden = call->record->layer->info.hidden;
+    int64_t slots = call->record->slots;
+    int64_t at = range.begin * hidden;
+    int64_t token_bytes = (range.end - range.begin) * (int64_t)sizeof(float);
+    float *dweights = call->experts.dweights[MK_ROUTED];
+    if (call->dy_copy) memcpy(call->dy_copy + at, call->dy + at, token_bytes * hidden);
+    if (call->experts.dx) memset(call->experts.dx + at, 0, token_bytes * hidden);
+    if (dweights) memset(dweights + range.begin * slots, 0, token_bytes * slots);
+}
+
+static void route_back(const void *context, struct mk_range range) {
+    const struct call *call = context;
+    const struct mk_record *r = call->record;
+    int64_t experts = r->layer->info.experts;
+    for (int64_t t = range.begin; call->dlogits[MK_ROUTED] && t < range.end; t++) {
+        float *dlogits = call->dlogits[MK_ROUTED] + t * experts;
+        for (int64_t e = 0; e < experts; e++)
+            dlogits[e] = call->given_dlogits ? call->given_dlogits[t * experts + e] : 0;
+        mk_route_token_backward(&r->layer->routing, r->logits + t * experts, r->ids + t * r->slots,
+                                call->experts.dweights[MK_ROUTED] + t * r->slots, dlogits);
+    }
+    for (int64_t t = range.begin; call->dlogits[MK_SHARED] && t < range.end; t++) {
+        float sigmoid = r->weights[MK_SHARED][t];
+        call->dlogits[MK_SHARED][t] *= sigmoid * (1 - sigmoid);
+    }
+}
+
+static moekit_status pass_router(const struct call *call, int class, moekit_error *error) {
+    const struct mk_record *r = call->record;
+    const struct mk_weights *router = mk_router_weights(r->layer, class);
+    struct mk_linear_shape shape = {r->tokens, router->source.matrix.rows, r->layer->info.hidden};
+    MK_TRY(mk_queue_matrix_gradient(call->products, &call->routers[class], 0, shape,
+                                    call->dlogits[class], r->x, call->experts.accumulate, error));
+    if (call->experts.dx)
+        MK_TRY(mk_queue_input_gradient(call->products, router, call->dlogits[class], r->tokens,
+                                       call->experts.dx, true, error));
+    return mk_products_finish(call->products, error);
+}
+
+static moekit_status run(struct call *call, moekit_error *error) {
+    const struct mk_record *r = call->record;
+    bool routers_used[MK_CLASSES] = {r->routed_here, r->shared && r->layer->info.has_shared_router};
+    for (int c = 0; c < MK_CLASSES; c++)
+        call->through_router[c] =
+            routers_used[c] && (call->experts.dx || mk_gradient_wanted(&call->routers[c]));
+    MK_TRY(mk_pages_carve(&call->workspace->scratch[MK_SCRATCH_RECORD], carve, call, error));
+    int threads = mk_workspace_threads(call->workspace, r->layer->engine.threads);
+    mk_parallel(threads, r->tokens, begin_tokens, call);
+    MK_TRY(mk_backward_in_waves(r, call->workspace, call->dy_copy ? call->dy_copy : call->dy,
+                                &call->experts, error));
+    mk_parallel(threads, r->tokens, route_back, call);
+    for (int c = 0; c < MK_CLASSES; c++)
+        if (call->through_router[c]) MK_TRY(pass_router(call, c, error));
+    return MOEKIT_OK;
+}
+
+moekit_status moekit_backward(const moekit_layer *layer, moekit_workspace *workspace,
+                              const moekit_tape *tape, const float *dy, const float *dlogits,
+                              int64_t tokens, const moekit_gradients *gradients,
+                              moekit_error *error) {
+    MK_TRY(mk_check_trainable(layer, error));
+    MK_REQUIRE(workspace, error);
+    if (tape && tape->layer_identity && tape->layer_identity != layer->identity)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the tape holds another layer's forward pass");
+    MK_TRY(mk_check_tape(tape, tokens, error));
+    MK_REQUIRE_IF(tokens, dy, error);
+    if (dlogits && !tape->record.routed_here)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                       "dlogits is given, but the taped pass did not use the router");
+    moekit_gradients g;
+    MK_TRY(mk_sized_read(&g, sizeof g, gradients, "gradients", error));
+    struct call call = {
+        &tape->record,
+        workspace,
+        dy,
+        dlogits,
+        g.routing_weights,
+        {g.router, g.shared_router},
+        .experts = {.dx = g.x,
+                    .matrices = {{g.gate, g.up, g.down},
+                                 {g.shared_gate, g.shared_up, g.shared_down}},
+                    .accumulate = g.accumulate},
+    };
+    MK_TRY(complete_targets(&call, error));
+    return run(&call, error);
+}

@@ -1,0 +1,115 @@
+#include "train/products.h"
+
+#include "layer/product.h"
+#include "store/reader.h"
+#include "train/reference.h"
+
+struct mk_products *mk_products_take(const struct mk_engine *engine, moekit_workspace *workspace,
+                                     struct mk_arena *arena) {
+    struct mk_products *products = MK_TAKE(arena, struct mk_products, 1);
+    if (!products) return NULL;
+    products->engine = engine;
+    products->workspace = workspace;
+    products->count = 0;
+    return products;
+}
+
+moekit_status mk_products_finish(struct mk_products *products, moekit_error *error) {
+    int64_t count = products->count;
+    products->count = 0;
+    return mk_gemms(products->engine, products->workspace, products->queue, count, error);
+}
+
+static moekit_status enqueue(struct mk_products *products, struct mk_gemm gemm,
+                             moekit_error *error) {
+    if (products->count == MK_QUEUED_PRODUCTS) MK_TRY(mk_products_finish(products, error));
+    products->queue[products->count++] = gemm;
+    return MOEKIT_OK;
+}
+
+static struct mk_linear_shape shape_of(const struct mk_weights *weights, int64_t tokens) {
+    const moekit_matrix *matrix = &weights->source.matrix;
+    return (struct mk_linear_shape){tokens, matrix->rows, matrix->columns};
+}
+
+struct mk_gemm mk_gemm_in_place(const struct mk_weights *weights, const float *x, int64_t tokens,
+                                float *y) {
+    moekit_grid w = weights->source.matrix.weights;
+    struct mk_gemm gemm = mk_gemm_forward(shape_of(weights, tokens), x, NULL, NULL, y);
+    gemm.b = (moekit_grid){w.data, w.format, w.column_stride, w.row_stride};
+    gemm.bias = weights->source.matrix.bias;
+    return gemm;
+}
+
+moekit_status mk_queue_output(struct mk_products *products, struct mk_weights *weights,
+                              const float *x, int64_t tokens, float *y, moekit_error *error) {
+    if (weights->in_place) return enqueue(products, mk_gemm_in_place(weights, x, tokens, y), error);
+    return mk_multiply(products->engine, products->workspace, weights, x, tokens, y, error);
+}
+
+moekit_status mk_queue_input_gradient(struct mk_products *products,
+                                      const struct mk_weights *weights, const float *dy,
+                                      int64_t tokens, float *dx, bool add, moekit_error *error) {
+    const struct mk_engine *engine = products->engine;
+    struct mk_gemm gemm = mk_gemm_input_gradient(shape_of(weights, tokens), dy, NULL, dx);
+    gemm.add = add;
+    if (engine->precision == MOEKIT_PRECISION_REFERENCE)
+        return mk_input_gradient_reference(
+            weights, mk_workspace_threads(products->workspace, engine->threads), &gemm, error);
+    if (weights->in_place) gemm.b = weights->source.matrix.weights;
+    else gemm.packed = &weights->packed;
+    return enqueue(products, gemm, error);
+}
+
+static int64_t in_floats(int64_t bytes) { return bytes / (int64_t)sizeof(float); }
+
+/* The kernel writes along the rows of its result, so a gradient that lies transposed is computed
+ * transposed. */
+static struct mk_gemm weight_gradient(const moekit_matrix_gradient *target, int64_t expert,
+                                      struct mk_linear_shape shape, const float *dy,
+                                      const float *x) {
+    float *dw = target->weights + expert * in_floats(target->expert_stride);
+    struct mk_linear_shape swapped = {shape.tokens, shape.inputs, shape.outputs};
+    struct mk_gemm gemm = target->row_stride < target->column_stride
+                              ? mk_gemm_weight_gradient(swapped, x, dy, dw)
+                              : mk_gemm_weight_gradient(shape, dy, x, dw);
+    gemm.c_stride = in_floats(mk_max(target->row_stride, target->column_stride));
+    gemm.c_column_stride = in_floats(mk_min(target->row_stride, target->column_stride));
+    return gemm;
+}
+
+moekit_status mk_queue_matrix_gradient(struct mk_products *products,
+                                       const moekit_matrix_gradient *target, int64_t expert,
+                                       struct mk_linear_shape shape, const float *dy,
+                                       const float *x, bool add, moekit_error *error) {
+    if (target->weights) {
+        struct mk_gemm gemm = weight_gradient(target, expert, shape, dy, x);
+        gemm.add = add;
+        MK_TRY(enqueue(products, gemm, error));
+    }
+    if (!target->bias) return MOEKIT_OK;
+    struct mk_gemm gemm = mk_gemm_bias_gradient(
+        shape, dy, target->bias + expert * in_floats(target->bias_expert_stride));
+    gemm.c_column_stride = in_floats(target->bias_stride);
+    gemm.add = add;
+    return enqueue(products, gemm, error);
+}
+
+moekit_status mk_read_bias(const struct mk_engine *engine, const struct mk_weights *weights,
+                           float *bias, moekit_error *error) {
+    const moekit_matrix *matrix = &weights->source.matrix;
+    if (weights->in_place) {
+        for (int64_t i = 0; i < matrix->rows; i++)
+            bias[i] = mk_load_number(matrix->bias.format, mk_grid_at(&matrix->bias, 0, i));
+        return MOEKIT_OK;
+    }
+    if (engine->precision != MOEKIT_PRECISION_REFERENCE) {
+        memcpy(bias, weights->packed.bias, matrix->rows * sizeof *bias);
+        return MOEKIT_OK;
+    }
+    struct mk_reader reader;
+    moekit_status status = mk_reader_open(&reader, &weights->source, weights->quantize, error);
+    if (status == MOEKIT_OK) memcpy(bias, reader.bias, matrix->rows * sizeof *bias);
+    mk_reader_close(&reader);
+    return status;
+}
