@@ -24,7 +24,7 @@ sanitized = $(call cmake,$(BUILD)/sanitized,-DMOEKIT_TESTS=ON -DMOEKIT_SANITIZE=
             -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -g1',$(1))
 
 .PHONY: all demo test test-threads developer-build lint format clean
-.PHONY: bench bench-streaming bench-formats bench-residual bench-real
+.PHONY: bench bench-streaming bench-formats bench-residual bench-crowded bench-real
 .NOTPARALLEL:
 
 all:
@@ -64,6 +64,9 @@ bench-streaming: $(BUILD)/ggml/lib
 
 bench-formats bench-residual: bench-%: developer-build
 	OMP_PROC_BIND=true $(BUILD)/bench/$*
+
+bench-crowded: developer-build
+	$(BUILD)/bench/crowded
 
 bench-real: all $(VENV)/has-real-model
 	$(VENV)/bin/python bench/real_model.py --program $(BUILD)/moekit

@@ -2,8 +2,7 @@
 #ifndef MK_BASE_VECTORS_H
 #define MK_BASE_VECTORS_H
 
-#include <math.h>
-#include <stdint.h>
+#include "base/numbers.h"
 
 static inline float mk_sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
@@ -12,14 +11,30 @@ static inline void mk_add_scaled(float *restrict sum, float scale, const float *
     for (int64_t i = 0; i < count; i++) sum[i] += scale * x[i];
 }
 
+/* Value i goes to lane i % MK_LANES, so that a reduction vectorises and its order is fixed. */
+enum { MK_LANES = 32 };
+
+/* The greatest value of each lane, leaving out NaN. */
+static inline void mk_lane_maxima(const float *restrict values, int64_t count,
+                                  float maxima[restrict MK_LANES]) {
+    for (int i = 0; i < MK_LANES; i++) maxima[i] = -INFINITY;
+    for (int64_t at = 0; at < count; at += MK_LANES)
+        for (int64_t i = 0; i < mk_min(MK_LANES, count - at); i++)
+            maxima[i] = values[at + i] > maxima[i] ? values[at + i] : maxima[i];
+}
+
 static inline void mk_softmax(float *values, int64_t count) {
+    float maxima[MK_LANES];
+    mk_lane_maxima(values, count, maxima);
     float most = -INFINITY;
-    for (int64_t i = 0; i < count; i++) most = values[i] > most ? values[i] : most;
+    for (int64_t i = 0; i < mk_min(MK_LANES, count); i++)
+        most = maxima[i] > most ? maxima[i] : most;
+    for (int64_t i = 0; i < count; i++) values[i] = expf(values[i] - most);
+    double sums[MK_LANES] = {0};
+    for (int64_t at = 0; at < count; at += MK_LANES)
+        for (int64_t i = 0; i < mk_min(MK_LANES, count - at); i++) sums[i] += values[at + i];
     double sum = 0;
-    for (int64_t i = 0; i < count; i++) {
-        values[i] = expf(values[i] - most);
-        sum += values[i];
-    }
+    for (int64_t i = 0; i < mk_min(MK_LANES, count); i++) sum += sums[i];
     for (int64_t i = 0; i < count; i++) values[i] /= (float)sum;
 }
 

@@ -125,11 +125,28 @@ static void choose_groups(const moekit_routing *routing, struct mk_token_scores 
         memset(token.eligible + best.ids[i] * size, true, size);
 }
 
+/* A value that `count` of these reach, and usually few more. Most are then passed over at once,
+ * where moving each into the ranking and out again would cost mispredicted branches. */
+static float floor_of_best(const float *values, int64_t total, int64_t count) {
+    float maxima[MK_LANES];
+    mk_lane_maxima(values, total, maxima);
+    int32_t reaching[MK_LANES] = {0};
+    for (int j = 0; j < MK_LANES; j++)
+        for (int i = 0; i < MK_LANES; i++) reaching[i] += maxima[j] >= maxima[i];
+    for (int i = 0; i < MK_LANES; i++) maxima[i] = reaching[i] >= count ? maxima[i] : -INFINITY;
+    float least = -INFINITY;
+    for (int i = 0; i < MK_LANES; i++) least = maxima[i] > least ? maxima[i] : least;
+    return least;
+}
+
 void mk_pick_eligible(const moekit_routing *routing, struct mk_token_scores token, int64_t count,
                       int32_t *ids, float *ranks) {
     struct ranking winners = {ranks, ids, 0, count};
-    for (int64_t e = 0; e < routing->experts; e++)
-        if (token.eligible[e]) offer(&winners, token.ranks[e], e);
+    int64_t experts = routing->experts;
+    bool all_eligible = !memchr(token.eligible, false, experts);
+    float least = all_eligible ? floor_of_best(token.ranks, experts, count) : -INFINITY;
+    for (int64_t e = 0; e < experts; e++)
+        if (!(token.ranks[e] < least) && token.eligible[e]) offer(&winners, token.ranks[e], e);
 }
 
 void mk_slot_scores(const moekit_routing *routing, const float *scores, const int32_t *ids,

@@ -78,6 +78,55 @@ static void ids_stay_distinct_and_in_range_whatever_the_logits(void **state) {
     }
 }
 
+static void the_choice_is_that_of_a_plain_search(void **state) {
+    enum { MOST_EXPERTS = 600, MOST_SLOTS = 40 };
+    for (int trial = 0; trial < 300; trial++) {
+        int64_t experts = 1 + (int64_t)(random_bits(&seed) % MOST_EXPERTS);
+        int64_t slots = 1 + (int64_t)(random_bits(&seed) % mk_min(experts, MOST_SLOTS));
+        moekit_routing rule = {sizeof rule, .experts = experts, .slots = slots,
+                               .score = MOEKIT_SCORE_WINNERS_SOFTMAX};
+        float logits[MOST_EXPERTS];
+        for (int64_t e = 0; e < experts; e++) /* with many ties at first, then few */
+            logits[e] = (float)(random_bits(&seed) % (1 + 4 * trial)) - 50;
+        int32_t ids[MOST_SLOTS];
+        float weights[MOST_SLOTS];
+        OK(moekit_route_logits(&rule, workspace, logits, NULL, 1, ids, weights, &failure));
+        for (int64_t k = 0; k < slots; k++) {
+            int best = 0;
+            for (int e = 0; e < experts; e++) best = logits[e] > logits[best] ? e : best;
+            assert_int_equal(ids[k], best);
+            logits[best] = -INFINITY;
+        }
+    }
+}
+
+/* A few tokens share out slices of the router's panels, and more take whole ones. */
+static void logits_have_the_same_bits_in_any_call(void **state) {
+    enum { TOKENS = 7, EXPERTS = 37, HIDDEN = 1000 };
+    static const char *const formats[] = {"F32", "F16", "BF16", "int8-row"};
+    static const float factor = 0.75F;
+    struct preset preset = {.hidden = HIDDEN, .width = 32, .experts = EXPERTS, .slots = 2};
+    moekit_layer_spec spec = weights_of(&preset, "F16")->spec;
+    float *x = random_floats((int64_t)TOKENS * HIDDEN, 1);
+    float want[TOKENS * EXPERTS], all[TOKENS * EXPERTS], few[TOKENS * EXPERTS];
+    for (int i = 0; i < MK_COUNT(formats); i++) {
+        moekit_matrix *router = matrix_of(formats[i], EXPERTS, HIDDEN);
+        router->bias.data = random_floats(EXPERTS, 1);
+        router->factor.data = &factor;
+        spec.router = router;
+        const moekit_layer *reference =
+            layer_of(&spec, options_with(MOEKIT_PRECISION_REFERENCE, 1, NULL));
+        const moekit_layer *layer = layer_of(&spec, options_with(MOEKIT_PRECISION_FAST, 3, NULL));
+        OK(moekit_logits(reference, workspace, x, TOKENS, want, &failure));
+        OK(moekit_logits(layer, workspace, x, TOKENS, all, &failure));
+        check_rows(formats[i], all, want, TOKENS, EXPERTS, 1e-6);
+        for (int64_t tokens = 1; tokens < TOKENS; tokens++) {
+            OK(moekit_logits(layer, workspace, x, tokens, few, &failure));
+            assert_memory_equal(few, all, tokens * EXPERTS * sizeof *all);
+        }
+    }
+}
+
 static void the_sort_is_stable(void **state) {
     int32_t ids[] = {2, 0, -1, 2, 2, 3, 0, -1};
     int64_t offsets[5];
@@ -194,6 +243,8 @@ int main(void) {
         TEST(scores_and_weights_follow_the_rule),
         TEST(ties_go_to_the_lower_id_and_group),
         TEST(ids_stay_distinct_and_in_range_whatever_the_logits),
+        TEST(the_choice_is_that_of_a_plain_search),
+        TEST(logits_have_the_same_bits_in_any_call),
         TEST(the_sort_is_stable),
         TEST(the_stages_give_the_bits_of_a_forward_pass),
         TEST(a_caller_may_empty_and_repeat_slots),

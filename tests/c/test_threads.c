@@ -99,17 +99,37 @@ static void exact_threads_all_run_and_round_as_the_caller(void **state) {
     }
 }
 
-static void no_more_work_than_there_are_cpus(void **state) {
-    if (is_exact()) skip();
+struct crowd {
+    int asked, hosts; /* threads */
+    _Atomic int size, last_worker;
+};
+
+static void look_around(const void *context, struct mk_range range) {
+    struct crowd *crowd = (struct crowd *)context;
+    crowd->size = omp_get_num_threads();
+    if (range.thread > crowd->last_worker) crowd->last_worker = range.thread;
+    sched_yield();
+}
+
+/* A new caller has met no stalls yet. */
+static void *call_in_crowd(void *context) {
+    struct crowd *crowd = context;
+    omp_set_num_threads(crowd->hosts);
+    mk_parallel(crowd->asked, MOST_UNITS, look_around, crowd);
+    return NULL;
+}
+
+static void no_more_work_than_there_are_cpus_and_a_host_keeps_its_workers(void **state) {
     int cpus = (int)mk_min(mk_allowed_cpus(), mk_cpu_quota(""));
-    int visits[MOST_UNITS] = {0};
-    _Atomic int strays = 0;
-    for (int hosts = 1; hosts <= cpus + 8; hosts += cpus + 7) {
-        omp_set_num_threads(hosts);
-        for (int i = 0; i < 20; i++)
-            mk_parallel(cpus + 8, MOST_UNITS, visit, &(struct tally){cpus, visits, &strays});
+    if (is_exact() || cpus == 1) skip();
+    struct crowd crowds[] = {{cpus + 8, .hosts = 1}, {cpus + 8, .hosts = cpus + 8}};
+    for (int i = 0; i < MK_COUNT(crowds); i++) {
+        pthread_t caller;
+        assert_int_equal(pthread_create(&caller, NULL, call_in_crowd, &crowds[i]), 0);
+        pthread_join(caller, NULL);
+        assert_true(crowds[i].last_worker < cpus);
+        assert_int_equal(crowds[i].size, mk_max(cpus, crowds[i].hosts));
     }
-    assert_int_equal(strays, 0);
 }
 
 /* A call takes 6.4 ms of CPU time, and stalls for `stall` with more than `free` threads. */
@@ -166,9 +186,12 @@ static void pinned_threads_do_not_shrink_in_vain(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(concurrent_callers_do_each_unit_once),          TEST(a_task_may_have_steps_of_its_own),
-        TEST(exact_threads_all_run_and_round_as_the_caller), TEST(no_more_work_than_there_are_cpus),
-        TEST(the_pace_finds_the_free_cpus_and_recovers),     TEST(rare_stalls_change_nothing),
+        TEST(concurrent_callers_do_each_unit_once),
+        TEST(a_task_may_have_steps_of_its_own),
+        TEST(exact_threads_all_run_and_round_as_the_caller),
+        TEST(no_more_work_than_there_are_cpus_and_a_host_keeps_its_workers),
+        TEST(the_pace_finds_the_free_cpus_and_recovers),
+        TEST(rare_stalls_change_nothing),
         TEST(pinned_threads_do_not_shrink_in_vain),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
