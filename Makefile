@@ -55,8 +55,8 @@ with_ggml = scripts/need build test && \
             $(call cmake,$(BUILD),-DMOEKIT_TESTS=ON -DMOEKIT_GGML=$(abspath $(BUILD)/ggml),$(1))
 
 bench: $(BUILD)/ggml/lib
-	@$(call with_ggml,versus_ggml)
-	OMP_PROC_BIND=true $(BUILD)/bench/versus_ggml $(BUILD)/random.gguf $(PRESET) $(SKEW) $(TYPES)
+	@$(call with_ggml,versus)
+	OMP_PROC_BIND=true $(BUILD)/bench/versus $(BUILD)/random.gguf $(PRESET) $(SKEW) $(TYPES)
 
 bench-streaming: $(BUILD)/ggml/lib
 	@$(call with_ggml,streaming)

@@ -144,7 +144,7 @@ static moekit_status open_header(const char *path, int threads, struct peer **op
     return MOEKIT_OK;
 }
 
-moekit_status peer_open_mapped(const char *path, int threads, int advice, struct peer **opened,
+moekit_status open_mapped_ggml(const char *path, int threads, int advice, struct peer **opened,
                                moekit_error *error) {
     MK_TRY(open_header(path, threads, opened, error));
     struct peer *peer = *opened;
@@ -163,7 +163,8 @@ moekit_status peer_open_mapped(const char *path, int threads, int advice, struct
     return MOEKIT_OK;
 }
 
-moekit_status peer_open(const char *path, int threads, struct peer **opened, moekit_error *error) {
+static moekit_status peer_open(const char *path, int threads, struct peer **opened,
+                               moekit_error *error) {
     MK_TRY(open_header(path, threads, opened, error));
     struct peer *peer = *opened;
     MK_TRY(add_variant(peer, ggml_backend_cpu_buffer_type(), error));
@@ -213,7 +214,7 @@ static void free_graphs(struct variant *variant) {
     ggml_gallocr_free(variant->allocator);
 }
 
-moekit_status peer_set_tokens(struct peer *peer, int64_t tokens, moekit_error *error) {
+static moekit_status peer_set_tokens(struct peer *peer, int64_t tokens, moekit_error *error) {
     for (int v = 0; v < peer->variant_count; v++) {
         struct variant *variant = &peer->variants[v];
         free_graphs(variant);
@@ -229,32 +230,32 @@ moekit_status peer_set_tokens(struct peer *peer, int64_t tokens, moekit_error *e
     return MOEKIT_OK;
 }
 
-int peer_variant_count(const struct peer *peer) { return peer->variant_count; }
+static int peer_variant_count(const struct peer *peer) { return peer->variant_count; }
 
-float *peer_input(const struct peer *peer, int variant, int layer) {
+static float *peer_input(const struct peer *peer, int variant, int layer) {
     return peer->variants[variant].layers[layer].x->data;
 }
 
-const float *peer_output(const struct peer *peer, int variant, int layer) {
+static const float *peer_output(const struct peer *peer, int variant, int layer) {
     return peer->variants[variant].layers[layer].y->data;
 }
 
-moekit_status peer_forward(const struct peer *peer, int variant, int layer, moekit_error *error) {
+static moekit_status peer_forward(const struct peer *peer, int variant, int layer,
+                                  moekit_error *error) {
     enum ggml_status status =
         ggml_backend_graph_compute(peer->backend, peer->variants[variant].layers[layer].graph);
     if (status == GGML_STATUS_SUCCESS) return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "ggml failed: %s", ggml_status_to_string(status));
 }
 
-void peer_print_build(void) {
+static void peer_describe(char *text, size_t size) {
     ggml_backend_get_features_t list_features = cpu_function("ggml_backend_get_features");
-    printf("ggml %s, built with", ggml_version());
+    snprintf(text, size, "%s, built with", ggml_version());
     for (struct ggml_backend_feature *f = list_features(ggml_backend_cpu_reg()); f->name; f++)
-        printf(" %s", f->name);
-    putchar('\n');
+        snprintf(text + strlen(text), size - strlen(text), " %s", f->name);
 }
 
-void peer_close(struct peer *peer) {
+static void peer_close(struct peer *peer) {
     if (!peer) return;
     for (int v = 0; v < peer->variant_count; v++) {
         free_graphs(&peer->variants[v]);
@@ -272,3 +273,8 @@ void peer_close(struct peer *peer) {
     mk_file_close(&peer->file);
     free(peer);
 }
+
+const struct peer_engine ggml_engine = {
+    "ggml",          peer_describe, peer_open,   peer_close,   peer_variant_count,
+    peer_set_tokens, peer_input,    peer_output, peer_forward,
+};

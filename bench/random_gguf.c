@@ -60,12 +60,13 @@ static bool append_data(const char *path, const moekit_matrix *const *matrices, 
 
 moekit_status write_random_gguf(const char *path, const struct preset *preset,
                                 const struct recipe *recipe, int layers, moekit_error *error) {
-    if (ggml_type_of(recipe->weights) == GGML_TYPE_COUNT)
-        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "%s is no GGUF type", recipe->name);
     struct preset_weights weights;
     moekit_status status = make_preset_weights(preset, recipe, &weights, error);
     const moekit_layer_spec *spec = &weights.spec;
     const moekit_matrix *matrices[] = {spec->router, spec->gate, spec->up, spec->down};
+    for (int i = 0; status == MOEKIT_OK && i < MATRICES; i++)
+        if (ggml_type_of(matrices[i]->weights.format) == GGML_TYPE_COUNT)
+            status = mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "%s is no GGUF type", recipe->name);
     if (status == MOEKIT_OK && !(write_header(path, matrices, preset, layers) &&
                                  append_data(path, matrices, preset->experts, layers)))
         status = mk_fail(error, MOEKIT_ERR_IO, "cannot write %s: %s", path, strerror(errno));

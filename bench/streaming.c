@@ -43,11 +43,11 @@ static moekit_status decode(struct side *side, int tokens, double *tokens_per_se
     for (int call = 0; call < tokens * match->layer_count; call++) {
         int layer = call % match->layer_count;
         float own[MOST_HIDDEN];
-        float *x = side->peer ? peer_input(side->peer, 0, layer) : own;
+        float *x = side->peer ? ggml_engine.input(side->peer, 0, layer) : own;
         fill_tokens(&side->random, side->skew, x, 1, match->hidden);
         double start = mk_seconds_now();
         MK_TRY(side->peer
-                   ? peer_forward(side->peer, 0, layer, error)
+                   ? ggml_engine.forward(side->peer, 0, layer, error)
                    : moekit_forward(side->layers[layer], match->workspace, x, NULL, 1, x, error));
         seconds += mk_seconds_now() - start;
     }
@@ -96,11 +96,11 @@ static moekit_status run_moekit(struct side side, int64_t memory, struct streame
 static moekit_status run_ggml(struct side side, int advice, double *tokens_per_second,
                               moekit_error *error) {
     moekit_status status =
-        peer_open_mapped(side.match->path, mk_default_threads(), advice, &side.peer, error);
-    if (status == MOEKIT_OK) status = peer_set_tokens(side.peer, 1, error);
+        open_mapped_ggml(side.match->path, mk_default_threads(), advice, &side.peer, error);
+    if (status == MOEKIT_OK) status = ggml_engine.set_tokens(side.peer, 1, error);
     if (status == MOEKIT_OK) status = decode(&side, WARMING_TOKENS, tokens_per_second, error);
     if (status == MOEKIT_OK) status = decode(&side, TIMED_TOKENS, tokens_per_second, error);
-    peer_close(side.peer);
+    ggml_engine.close(side.peer);
     return status;
 }
 
@@ -178,7 +178,9 @@ static moekit_status prepare(struct match *match, int64_t memory, struct mk_page
     MK_TRY(write_random_gguf(match->path, preset, &recipe, match->layer_count, error));
     MK_TRY(mk_pages_create(ballast, mk_free_memory("") - memory, "the memory to hold", error));
     memset(ballast->data, 1, ballast->bytes);
-    peer_print_build();
+    char build[256];
+    ggml_engine.describe(build, sizeof build);
+    printf("ggml %s\n", build);
     printf("%d layers of %s's experts in %s, %.2f GB; %.2f GB of memory left; %d threads\n\n",
            match->layer_count, preset->name, recipe.name,
            (double)(bytes * match->layer_count) / 1e9, (double)mk_free_memory("") / 1e9,

@@ -1,7 +1,6 @@
 #include "bench/ceilings.h"
 
 #include "base/clock.h"
-#include "base/memory.h"
 #include "base/numbers.h"
 #include "base/threads.h"
 #include <unistd.h>
@@ -31,6 +30,16 @@ static void read_lines(const void *context, struct mk_range units) {
             int64_t skewed = at + stream * SKEW_BYTES;
             (void)bytes[stream * length + (skewed < length ? skewed : skewed - length)];
         }
+}
+
+moekit_status make_probe_memory(int threads, struct mk_pages *pages, moekit_error *error) {
+    MK_TRY(mk_pages_create(pages, uncached_bytes(), "measuring memory", error));
+    mk_parallel(threads, pages->bytes / UNIT_BYTES, touch, pages->data);
+    return MOEKIT_OK;
+}
+
+void read_probe_memory(int threads, const struct mk_pages *pages) {
+    mk_parallel(threads, pages->bytes / UNIT_BYTES, read_lines, pages->data);
 }
 
 static double units_per_second(int threads, int64_t units, mk_task *task, const void *context) {
@@ -77,9 +86,8 @@ static void measure_arithmetic(const char *isa, int threads, struct ceilings *ce
 moekit_status measure_ceilings(const char *isa, int threads, struct ceilings *ceilings,
                                moekit_error *error) {
     struct mk_pages pages;
-    int64_t units = uncached_bytes() / UNIT_BYTES;
-    MK_TRY(mk_pages_create(&pages, units * UNIT_BYTES, "measuring memory", error));
-    mk_parallel(threads, units, touch, pages.data);
+    MK_TRY(make_probe_memory(threads, &pages, error));
+    int64_t units = pages.bytes / UNIT_BYTES;
     *ceilings = (struct ceilings){
         UNIT_BYTES * units_per_second(threads, units, read_lines, pages.data), NAN, NAN};
     mk_pages_free(&pages);

@@ -30,9 +30,11 @@ moekit_status find_preset(const char *name, const struct preset **preset, moekit
 static moekit_status random_expert(const struct recipe *recipe, int64_t hidden, int64_t width,
                                    uint64_t *state, moekit_matrix matrices[3],
                                    moekit_error *error) {
+    struct recipe down = *recipe;
+    if (recipe->down) MK_TRY(find_recipe(recipe->down, &down, error));
     MK_TRY(random_matrix(recipe, width, hidden, state, &matrices[0], error));
     MK_TRY(random_matrix(recipe, width, hidden, state, &matrices[1], error));
-    return random_matrix(recipe, hidden, width, state, &matrices[2], error);
+    return random_matrix(&down, hidden, width, state, &matrices[2], error);
 }
 
 moekit_status make_preset_weights(const struct preset *preset, const struct recipe *recipe,

@@ -6,20 +6,20 @@
 #include <strings.h>
 
 static const struct recipe scaled_recipes[] = {
-    {"fp8-block", MOEKIT_FP8_E4M3, MOEKIT_F32, 128, 128, NO_OFFSETS, false},
-    {"fp8-channel", MOEKIT_FP8_E4M3, MOEKIT_F32, 1, 0, NO_OFFSETS, false},
-    {"fp4-e8m0", MOEKIT_FP4_E2M1, MOEKIT_E8M0, 1, 32, NO_OFFSETS, false},
-    {"fp4-e4m3", MOEKIT_FP4_E2M1, MOEKIT_FP8_E4M3, 1, 16, NO_OFFSETS, false},
-    {"int4-g32", MOEKIT_UINT4, MOEKIT_BF16, 1, 32, NO_OFFSETS, false},
-    {"int4-g64", MOEKIT_UINT4, MOEKIT_F32, 1, 64, NO_OFFSETS, false},
-    {"int4-row", MOEKIT_UINT4, MOEKIT_F32, 1, 0, NO_OFFSETS, false},
-    {"int4-zero-point", MOEKIT_UINT4, MOEKIT_BF16, 1, 32, ZERO_POINTS, false},
-    {"int8-row", MOEKIT_INT8, MOEKIT_F32, 1, 0, NO_OFFSETS, false},
-    {"gptq", MOEKIT_GPTQ4, MOEKIT_F16, 1, 128, ZERO_POINTS, false},
-    {"gptq-act-order", MOEKIT_GPTQ4, MOEKIT_F16, 1, 128, ZERO_POINTS, true},
-    {"awq", MOEKIT_AWQ4, MOEKIT_F16, 1, 128, ZERO_POINTS, false},
-    {"mlx-4bit", MOEKIT_UINT4, MOEKIT_BF16, 1, 64, MINIMUMS, false},
-    {"mlx-8bit", MOEKIT_UINT8, MOEKIT_BF16, 1, 64, MINIMUMS, false},
+    {"fp8-block", MOEKIT_FP8_E4M3, MOEKIT_F32, 128, 128, .offsets = NO_OFFSETS},
+    {"fp8-channel", MOEKIT_FP8_E4M3, MOEKIT_F32, 1, 0, .offsets = NO_OFFSETS},
+    {"fp4-e8m0", MOEKIT_FP4_E2M1, MOEKIT_E8M0, 1, 32, .offsets = NO_OFFSETS},
+    {"fp4-e4m3", MOEKIT_FP4_E2M1, MOEKIT_FP8_E4M3, 1, 16, .offsets = NO_OFFSETS},
+    {"int4-g32", MOEKIT_UINT4, MOEKIT_BF16, 1, 32, .offsets = NO_OFFSETS},
+    {"int4-g64", MOEKIT_UINT4, MOEKIT_F32, 1, 64, .offsets = NO_OFFSETS},
+    {"int4-row", MOEKIT_UINT4, MOEKIT_F32, 1, 0, .offsets = NO_OFFSETS},
+    {"int4-zero-point", MOEKIT_UINT4, MOEKIT_BF16, 1, 32, .offsets = ZERO_POINTS},
+    {"int8-row", MOEKIT_INT8, MOEKIT_F32, 1, 0, .offsets = NO_OFFSETS},
+    {"gptq", MOEKIT_GPTQ4, MOEKIT_F16, 1, 128, .offsets = ZERO_POINTS},
+    {"gptq-act-order", MOEKIT_GPTQ4, MOEKIT_F16, 1, 128, ZERO_POINTS, .scattered = true},
+    {"awq", MOEKIT_AWQ4, MOEKIT_F16, 1, 128, .offsets = ZERO_POINTS},
+    {"mlx-4bit", MOEKIT_UINT4, MOEKIT_BF16, 1, 64, .offsets = MINIMUMS},
+    {"mlx-8bit", MOEKIT_UINT8, MOEKIT_BF16, 1, 64, .offsets = MINIMUMS},
 };
 
 bool recipe_at(int index, struct recipe *recipe) {
@@ -34,8 +34,14 @@ bool recipe_at(int index, struct recipe *recipe) {
 }
 
 moekit_status find_recipe(const char *name, struct recipe *recipe, moekit_error *error) {
-    for (int i = 0; recipe_at(i, recipe); i++)
-        if (!strcasecmp(name, recipe->name)) return MOEKIT_OK;
+    size_t length = strcspn(name, "+");
+    for (int i = 0; recipe_at(i, recipe); i++) {
+        if (strncasecmp(name, recipe->name, length) != 0 || recipe->name[length]) continue;
+        if (!name[length]) return MOEKIT_OK;
+        recipe->name = name;
+        recipe->down = name + length + 1;
+        if (!strchr(recipe->down, '+')) return MOEKIT_OK;
+    }
     return mk_fail(error, MOEKIT_ERR_ARGUMENT, "unknown format '%s'", name);
 }
 

@@ -23,12 +23,13 @@ struct recipe {
     int64_t group_rows, group_columns;
     enum { NO_OFFSETS, MINIMUMS, ZERO_POINTS } offsets;
     bool scattered;
+    const char *down; /* the down projections' recipe, if they have another */
 };
 
 /* The plain and GGUF formats, then those of safetensors. False past the last. */
 bool recipe_at(int index, struct recipe *recipe);
 
-/* Letter case does not matter. */
+/* Letter case does not matter. "A+B" has B for the down projections, and points into `name`. */
 moekit_status find_recipe(const char *name, struct recipe *recipe, moekit_error *error);
 
 /* Weights whose root mean square is near 1 / sqrt(columns). Free the matrix with
