@@ -37,6 +37,8 @@
 
 /* The same for two levels of scales, where the span is the group. */
 #define MK_TWO_LEVEL_CODINGS(X)                                                                    \
+    MK_UNSIGNED_TWO_LEVEL_CODINGS(X) X(sub_signed_table4_32, 4, true, 32, 0)
+#define MK_UNSIGNED_TWO_LEVEL_CODINGS(X)                                                           \
     X(sub_u2_32, 2, false, 32, 8)                                                                  \
     X(sub_u2_16, 2, false, 16, 4)                                                                  \
     X(sub_u3_16, 3, false, 16, 4)                                                                  \
@@ -46,8 +48,7 @@
     X(sub_small_table3_16, 3, true, 16, 4)                                                         \
     X(sub_table3_32, 3, true, 32, 1)                                                               \
     X(sub_table3_16, 3, true, 16, 1)                                                               \
-    X(sub_table4_32, 4, true, 32, 1)                                                               \
-    X(sub_signed_table4_32, 4, true, 32, 0)
+    X(sub_table4_32, 4, true, 32, 1)
 
 struct mk_coding {
     int bits;

@@ -15,6 +15,14 @@ struct mk_q8 {
     float sums[3]; /* of the codes: the first 16, the last 16, all */
 };
 
+/* For instructions that add two byte products in 16 bits, which weights that fill a byte would
+ * overflow. Each pair of codes has a multiplier of its own, and adds up to 128 at most either way:
+ * value = scale * multiplier * code. That rounds more finely than struct mk_q8 does. */
+struct mk_q8_pairs {
+    struct mk_q8 step; /* its sums are of multiplier * code */
+    int16_t multipliers[MK_STEP / 2];
+};
+
 enum { MK_SUPER_STEPS = MK_SUPER / MK_STEP };
 
 /* The same for MK_SUPER columns. Sharing a scale with all the groups of a two-level weight block
@@ -36,8 +44,8 @@ struct mk_q8_super {
 typedef float mk_panel_sums[MK_PANEL];
 
 /* sums[t] = one panel of `w` times x[t], without the factor and the bias. Each x[t] covers
- * `w->steps` steps, as floats, struct mk_q8 or, for two-level integers, struct mk_q8_super. `sums`
- * is aligned to a cache line. */
+ * `w->steps` steps, as floats or in the form that mk_form_for() gives. `sums` is aligned to a cache
+ * line. */
 typedef void mk_panel_kernel(const struct mk_packed *w, int64_t panel, const void *const *x,
                              int64_t tokens, mk_panel_sums *sums);
 
@@ -63,6 +71,9 @@ struct mk_kernels {
     /* The same for one block, of up to MK_SUPER_STEPS steps. The rest of it becomes zeros. */
     void (*quantize_super)(const float *x, int64_t steps, struct mk_q8_super *out);
 
+    /* NULL unless the kernels for signed values take this form. */
+    void (*quantize_pairs)(const float *x, int64_t steps, struct mk_q8_pairs *out);
+
     /* totals[rows[t]] += weights[t] * sums[t], rounding the product. NULL weights are 1. */
     void (*accumulate)(mk_panel_sums *sums, const float *weights, const int32_t *rows,
                        int64_t tokens, mk_panel_sums *totals);
@@ -73,6 +84,15 @@ struct mk_kernels {
 
     struct mk_training_kernels training;
 };
+
+/* The forms of int8 activations: struct mk_q8, mk_q8_pairs and mk_q8_super. */
+enum mk_form { MK_FORM_STEPS, MK_FORM_PAIRS, MK_FORM_SUPERS, MK_FORMS };
+
+static inline enum mk_form mk_form_for(const struct mk_kernels *kernels,
+                                       const struct mk_layout *layout) {
+    if (layout->values == MK_SIGNED && kernels->quantize_pairs) return MK_FORM_PAIRS;
+    return mk_is_two_level(layout) ? MK_FORM_SUPERS : MK_FORM_STEPS;
+}
 
 /* Fills every slot: each instruction set up to `isa` overrides what it does better. NULL is the
  * best that this machine has. `chosen` may be NULL. */

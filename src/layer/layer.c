@@ -49,9 +49,9 @@ static void add_traits(moekit_layer *layer, const struct mk_source *source,
         return;
     }
     struct mk_needs alone = {0};
-    mk_needs_add(&alone, plan, layer->engine.precision);
-    mk_needs_add(&traits->input_needs, plan, layer->engine.precision);
-    traits->reads_floats |= plan->reordered || !(alone.integers || alone.supers);
+    mk_needs_add(&alone, plan, &layer->engine);
+    mk_needs_add(&traits->input_needs, plan, &layer->engine);
+    traits->reads_floats |= plan->reordered || !alone.forms;
 }
 
 static void adopt_experts(moekit_layer *layer, const struct mk_description *description) {
@@ -71,7 +71,7 @@ static void adopt_experts(moekit_layer *layer, const struct mk_description *desc
             if (expert < info->experts) add_traits(layer, source, projection, &plan);
             struct mk_expert_class *class = &layer->classes[expert == info->experts];
             mk_needs_add(projection == MOEKIT_DOWN ? &class->needs : &layer->input_needs, &plan,
-                         layer->engine.precision);
+                         &layer->engine);
         }
 }
 

@@ -150,7 +150,7 @@ static moekit_status multiply(const struct mk_engine *engine, moekit_workspace *
     const struct mk_packed *w = &weights->packed;
     struct product p = {engine, threads, w, sliced ? slices_of(w) : 1, .all_tokens = tokens,
                         .x = x, .y = y};
-    mk_needs_add(&p.needs, w, engine->precision);
+    mk_needs_add(&p.needs, w, engine);
     p.tokens = mk_chunk_tokens(tokens, mk_row_bytes(p.needs, w->columns));
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_PRODUCT], carve, &p, error));
     return mk_together(threads, multiply_chunks, &p, error);

@@ -5,29 +5,32 @@ static int64_t float_stride(int64_t steps) {
     return steps * MK_STEP + MK_CACHE_LINE / sizeof(float);
 }
 
-static int64_t super_count(const struct mk_rows *rows) {
-    return mk_ceil_div(rows->steps, MK_SUPER_STEPS);
+static bool uses_integers(const struct mk_packed *w, const struct mk_engine *engine) {
+    return engine->precision == MOEKIT_PRECISION_FAST && mk_is_integer(&w->layout);
 }
 
-static bool uses_integers(const struct mk_packed *w, moekit_precision precision) {
-    return precision == MOEKIT_PRECISION_FAST && mk_is_integer(&w->layout);
-}
-
-void mk_needs_add(struct mk_needs *needs, const struct mk_packed *w, moekit_precision precision) {
-    bool integers = uses_integers(w, precision);
-    bool supers = integers && mk_is_two_level(&w->layout);
-    needs->supers |= supers;
-    needs->integers |= integers && !supers;
-    needs->floats |= !integers || supers || w->reordered;
+void mk_needs_add(struct mk_needs *needs, const struct mk_packed *w,
+                  const struct mk_engine *engine) {
+    bool integers = uses_integers(w, engine);
+    enum mk_form form = mk_form_for(&engine->kernels, &w->layout);
+    if (integers) needs->forms |= 1U << form;
+    needs->floats |= !integers || form == MK_FORM_SUPERS || w->reordered;
     if (w->reordered) needs->reordered_steps = mk_max(needs->reordered_steps, w->steps);
+}
+
+int64_t mk_form_bytes(enum mk_form form, int64_t steps) {
+    if (form == MK_FORM_STEPS) return steps * (int64_t)sizeof(struct mk_q8);
+    if (form == MK_FORM_PAIRS) return steps * (int64_t)sizeof(struct mk_q8_pairs);
+    return mk_ceil_div(steps, MK_SUPER_STEPS) * (int64_t)sizeof(struct mk_q8_super);
 }
 
 struct mk_rows mk_rows_take(struct mk_arena *arena, struct mk_needs needs, int64_t rows,
                             int64_t columns) {
     struct mk_rows taken = {.columns = columns, .steps = mk_ceil_div(columns, MK_STEP)};
     if (needs.floats) taken.floats = MK_TAKE(arena, float, float_stride(taken.steps) * rows);
-    if (needs.integers) taken.integers = MK_TAKE(arena, struct mk_q8, taken.steps * rows);
-    if (needs.supers) taken.supers = MK_TAKE(arena, struct mk_q8_super, super_count(&taken) * rows);
+    for (int form = 0; form < MK_FORMS; form++)
+        if (needs.forms >> form & 1)
+            taken.forms[form] = mk_arena_take(arena, mk_form_bytes(form, taken.steps) * rows);
     return taken;
 }
 
@@ -46,6 +49,13 @@ void mk_rows_pad(const struct mk_rows *rows, int64_t row) {
            (rows->steps * MK_STEP - rows->columns) * sizeof(float));
 }
 
+/* Into a row of one of the forms whose steps stand alone. */
+static void quantize_steps(const struct mk_engine *engine, enum mk_form form, const float *x,
+                           int64_t first, int64_t steps, void *row) {
+    if (form == MK_FORM_STEPS) engine->kernels.quantize(x, steps, (struct mk_q8 *)row + first);
+    else engine->kernels.quantize_pairs(x, steps, (struct mk_q8_pairs *)row + first);
+}
+
 void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
                    int64_t first, int64_t count, const float *values) {
     int64_t tail = count % MK_STEP;
@@ -56,21 +66,23 @@ void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, i
         else memcpy(floats, values, count * sizeof(float));
         if (tail) mk_rows_pad(rows, row);
     }
-    if (!rows->integers) return;
-    struct mk_q8 *steps = rows->integers + row * rows->steps + first / MK_STEP;
-    engine->kernels.quantize(values, count / MK_STEP, steps);
-    if (tail) {
+    for (int form = MK_FORM_STEPS; form <= MK_FORM_PAIRS; form++) {
+        if (!rows->forms[form]) continue;
+        void *out = mk_row_form(rows, form, row);
+        quantize_steps(engine, form, values, first / MK_STEP, count / MK_STEP, out);
+        if (!tail) continue;
         float padded[MK_STEP] = {0};
         memcpy(padded, values + count - tail, tail * sizeof(float));
-        engine->kernels.quantize(padded, 1, steps + count / MK_STEP);
+        quantize_steps(engine, form, padded, (first + count) / MK_STEP, 1, out);
     }
 }
 
 void mk_rows_finish(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row) {
-    for (int64_t i = 0; rows->supers && i < super_count(rows); i++)
-        engine->kernels.quantize_super(mk_row_floats(rows, row) + i * MK_SUPER,
-                                       mk_min(MK_SUPER_STEPS, rows->steps - i * MK_SUPER_STEPS),
-                                       rows->supers + row * super_count(rows) + i);
+    if (!rows->forms[MK_FORM_SUPERS]) return;
+    struct mk_q8_super *supers = mk_row_form(rows, MK_FORM_SUPERS, row);
+    for (int64_t step = 0; step < rows->steps; step += MK_SUPER_STEPS)
+        engine->kernels.quantize_super(mk_row_floats(rows, row) + step * MK_STEP,
+                                       mk_min(MK_SUPER_STEPS, rows->steps - step), supers++);
 }
 
 void mk_rows_set(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
@@ -83,20 +95,23 @@ static void reorder(const struct mk_engine *engine, const struct mk_packed *w, c
                     void *out) {
     enum { RUN = 8 };
     float run[RUN * MK_STEP];
-    bool integers = uses_integers(w, engine->precision);
+    bool integers = uses_integers(w, engine);
     for (int64_t step = 0; step < w->steps; step += RUN) {
         int64_t steps = mk_min(RUN, w->steps - step);
         const int32_t *order = w->column_order + step * MK_STEP;
         float *floats = integers ? run : (float *)out + step * MK_STEP;
         for (int64_t i = 0; i < steps * MK_STEP; i++) floats[i] = order[i] < 0 ? 0 : x[order[i]];
-        if (integers) engine->kernels.quantize(floats, steps, (struct mk_q8 *)out + step);
+        if (integers)
+            quantize_steps(engine, mk_form_for(&engine->kernels, &w->layout), floats, step, steps,
+                           out);
     }
 }
 
 void mk_bind(struct mk_operand *operand, const struct mk_engine *engine, const struct mk_packed *w,
              const struct mk_rows *rows, const int32_t *indices, int64_t first, int64_t tokens,
              void *reorder_room) {
-    bool integers = uses_integers(w, engine->precision);
+    bool integers = uses_integers(w, engine);
+    enum mk_form form = mk_form_for(&engine->kernels, &w->layout);
     operand->w = w;
     operand->kernel = integers ? engine->kernels.integer[w->coding] : engine->kernels.floating;
     operand->round = engine->precision == MOEKIT_PRECISION_BF16;
@@ -104,14 +119,12 @@ void mk_bind(struct mk_operand *operand, const struct mk_engine *engine, const s
     for (int64_t t = 0; t < tokens; t++) {
         int64_t row = indices ? indices[first + t] : first + t;
         if (integers && !w->reordered) {
-            operand->x[t] = mk_is_two_level(&w->layout)
-                                ? (void *)(rows->supers + row * super_count(rows))
-                                : (void *)(rows->integers + row * rows->steps);
+            operand->x[t] = mk_row_form(rows, form, row);
             continue;
         }
         operand->x[t] = mk_row_floats(rows, row);
         if (!w->reordered) continue;
-        int64_t step_bytes = integers ? sizeof(struct mk_q8) : MK_STEP * sizeof(float);
+        int64_t step_bytes = integers ? mk_form_bytes(form, 1) : MK_STEP * (int64_t)sizeof(float);
         void *reordered = (uint8_t *)reorder_room + t * w->steps * step_bytes;
         reorder(engine, w, operand->x[t], reordered);
         operand->x[t] = reordered;

@@ -6,18 +6,19 @@
 
 /* What a set of matrices needs of its input. */
 struct mk_needs {
-    bool floats, integers, supers;
+    bool floats;
+    unsigned forms;          /* bit f for enum mk_form f */
     int64_t reordered_steps; /* of the widest matrix that has a column order */
 };
 
-void mk_needs_add(struct mk_needs *needs, const struct mk_packed *w, moekit_precision precision);
+void mk_needs_add(struct mk_needs *needs, const struct mk_packed *w,
+                  const struct mk_engine *engine);
 
 /* One row a token, padded with zeros to whole steps. */
 struct mk_rows {
     int64_t columns, steps;
     float *floats; /* a form is NULL if nothing needs it */
-    struct mk_q8 *integers;
-    struct mk_q8_super *supers;
+    uint8_t *forms[MK_FORMS];
 };
 
 struct mk_rows mk_rows_take(struct mk_arena *arena, struct mk_needs needs, int64_t rows,
@@ -26,6 +27,13 @@ struct mk_rows mk_rows_take(struct mk_arena *arena, struct mk_needs needs, int64
 int64_t mk_row_bytes(struct mk_needs needs, int64_t columns);
 
 float *mk_row_floats(const struct mk_rows *rows, int64_t row);
+
+/* Of one row. */
+int64_t mk_form_bytes(enum mk_form form, int64_t steps);
+
+static inline void *mk_row_form(const struct mk_rows *rows, enum mk_form form, int64_t row) {
+    return rows->forms[form] + row * mk_form_bytes(form, rows->steps);
+}
 
 /* Zeros the padding of a row whose floats are written in place. */
 void mk_rows_pad(const struct mk_rows *rows, int64_t row);

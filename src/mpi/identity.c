@@ -69,10 +69,10 @@ static moekit_status describe(const moekit_layer *layer, struct facts *facts, mo
         " groups by rank %d, vocabulary %" PRId64,
         info->score, info->temperature, info->scale, info->renormalize, info->groups_used,
         info->groups, info->group_rank, info->vocabulary);
-    add(facts, "experts' storage", "%" PRId64 " bytes of %s, %s and %s (traits %d%d%d%d)",
+    add(facts, "experts' storage", "%" PRId64 " bytes of %s, %s and %s (traits %d%u%d)",
         info->bytes, moekit_format_name(info->formats[0]), moekit_format_name(info->formats[1]),
-        moekit_format_name(info->formats[2]), routed->reads_floats, routed->input_needs.integers,
-        routed->input_needs.supers, routed->down_bias);
+        moekit_format_name(info->formats[2]), routed->reads_floats, routed->input_needs.forms,
+        routed->down_bias);
     add(facts, "router's checksum", "%016" PRIx64, hash);
     return MOEKIT_OK;
 }

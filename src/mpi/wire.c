@@ -8,22 +8,17 @@ static bool is_reference(const moekit_layer *layer) {
     return layer->engine.precision == MOEKIT_PRECISION_REFERENCE;
 }
 
-/* Of a token's two int8 forms, as many as some expert reads. */
-struct blocks {
-    int64_t steps, supers;
-};
-
-static struct blocks blocks_of(const moekit_layer *layer) {
-    const struct mk_needs *needs = &layer->routed.input_needs;
-    return (struct blocks){needs->integers * mk_ceil_div(layer->info.hidden, MK_STEP),
-                           needs->supers * mk_ceil_div(layer->info.hidden, MK_SUPER)};
+/* A token goes in those int8 forms that some routed expert reads. */
+static int64_t sent_bytes(const moekit_layer *layer, enum mk_form form) {
+    if (!(layer->routed.input_needs.forms >> form & 1)) return 0;
+    return mk_form_bytes(form, mk_ceil_div(layer->info.hidden, MK_STEP));
 }
 
 int64_t mk_wire_token_bytes(const moekit_layer *layer) {
     if (layer->routed.reads_floats) return layer->info.hidden * (is_bf16(layer) ? 2 : 4);
-    struct blocks blocks = blocks_of(layer);
-    return blocks.steps * (int64_t)sizeof(struct mk_q8) +
-           blocks.supers * (int64_t)sizeof(struct mk_q8_super);
+    int64_t bytes = 0;
+    for (int form = 0; form < MK_FORMS; form++) bytes += sent_bytes(layer, form);
+    return bytes;
 }
 
 void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_rows *rows,
@@ -33,13 +28,12 @@ void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_row
     } else if (layer->routed.reads_floats) {
         memcpy(token, x, layer->info.hidden * sizeof *x);
     } else {
-        struct blocks blocks = blocks_of(layer);
-        int64_t first_bytes = blocks.steps * (int64_t)sizeof *rows->integers;
         mk_rows_set(&layer->engine, rows, row, x);
-        if (blocks.steps) memcpy(token, rows->integers + row * blocks.steps, first_bytes);
-        if (blocks.supers)
-            memcpy(token + first_bytes, rows->supers + row * blocks.supers,
-                   blocks.supers * sizeof *rows->supers);
+        for (int form = 0; form < MK_FORMS; form++) {
+            int64_t bytes = sent_bytes(layer, form);
+            if (bytes) memcpy(token, mk_row_form(rows, form, row), bytes);
+            token += bytes;
+        }
     }
 }
 
@@ -53,12 +47,11 @@ void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct m
     } else if (layer->routed.reads_floats) {
         mk_rows_set(&layer->engine, rows, row, token);
     } else {
-        struct blocks blocks = blocks_of(layer);
-        int64_t first_bytes = blocks.steps * (int64_t)sizeof *rows->integers;
-        if (blocks.steps) memcpy(rows->integers + row * blocks.steps, token, first_bytes);
-        if (blocks.supers)
-            memcpy(rows->supers + row * blocks.supers, (const uint8_t *)token + first_bytes,
-                   blocks.supers * sizeof *rows->supers);
+        for (int form = 0; form < MK_FORMS; form++) {
+            int64_t bytes = sent_bytes(layer, form);
+            if (bytes) memcpy(mk_row_form(rows, form, row), token, bytes);
+            token = (const uint8_t *)token + bytes;
+        }
     }
 }
 

@@ -59,7 +59,7 @@ static void carve_fused(void *object, struct mk_arena *arena) {
     const moekit_residual *residual = f->read->residual;
     struct mk_needs needs = {0};
     for (int part = MK_RESIDUAL_DOWN; part <= MK_RESIDUAL_UP; part++)
-        mk_needs_add(&needs, &weights_of(f->read, part)->packed, residual->engine.precision);
+        mk_needs_add(&needs, &weights_of(f->read, part)->packed, &residual->engine);
     f->normed = mk_rows_take(arena, needs, f->read->tokens, mk_streams_width(residual));
     f->low = mk_rows_take(arena, needs, f->read->tokens, rank_of(f->read));
     f->reorder_bytes = mk_reorder_bytes(needs, MK_MAX_TOKENS);

@@ -10,17 +10,17 @@ enum { ROWS = 21, TOKENS = 15 };
 
 /* What the benchmark's recipes leave out: other code widths, scale types and group sizes. */
 static const struct recipe more_recipes[] = {
-    {"uint2 by 16", MOEKIT_UINT2, MOEKIT_F16, 1, 16, ZERO_POINTS, false},
-    {"uint2 by 64", MOEKIT_UINT2, MOEKIT_F32, 1, 64, MINIMUMS, false},
-    {"uint3 by 32", MOEKIT_UINT3, MOEKIT_F16, 1, 32, MINIMUMS, false},
-    {"uint4 by 48", MOEKIT_UINT4, MOEKIT_F32, 1, 48, NO_OFFSETS, false},
-    {"uint4 by 7", MOEKIT_UINT4, MOEKIT_F32, 1, 7, ZERO_POINTS, false},
-    {"uint4 by 20, scattered", MOEKIT_UINT4, MOEKIT_E8M0, 3, 20, ZERO_POINTS, true},
-    {"uint5 by 16", MOEKIT_UINT5, MOEKIT_BF16, 1, 16, NO_OFFSETS, false},
-    {"uint6 by 96", MOEKIT_UINT6, MOEKIT_BF16, 1, 96, MINIMUMS, false},
-    {"uint8 by 16", MOEKIT_UINT8, MOEKIT_FP8_E4M3, 1, 16, ZERO_POINTS, false},
-    {"fp8 by 32 x 32", MOEKIT_FP8_E4M3, MOEKIT_E8M0, 32, 32, NO_OFFSETS, false},
-    {"fp8 by 5 x 24", MOEKIT_FP8_E4M3, MOEKIT_BF16, 5, 24, NO_OFFSETS, false},
+    {"uint2 by 16", MOEKIT_UINT2, MOEKIT_F16, 1, 16, .offsets = ZERO_POINTS},
+    {"uint2 by 64", MOEKIT_UINT2, MOEKIT_F32, 1, 64, .offsets = MINIMUMS},
+    {"uint3 by 32", MOEKIT_UINT3, MOEKIT_F16, 1, 32, .offsets = MINIMUMS},
+    {"uint4 by 48", MOEKIT_UINT4, MOEKIT_F32, 1, 48, .offsets = NO_OFFSETS},
+    {"uint4 by 7", MOEKIT_UINT4, MOEKIT_F32, 1, 7, .offsets = ZERO_POINTS},
+    {"uint4 by 20, scattered", MOEKIT_UINT4, MOEKIT_E8M0, 3, 20, ZERO_POINTS, .scattered = true},
+    {"uint5 by 16", MOEKIT_UINT5, MOEKIT_BF16, 1, 16, .offsets = NO_OFFSETS},
+    {"uint6 by 96", MOEKIT_UINT6, MOEKIT_BF16, 1, 96, .offsets = MINIMUMS},
+    {"uint8 by 16", MOEKIT_UINT8, MOEKIT_FP8_E4M3, 1, 16, .offsets = ZERO_POINTS},
+    {"fp8 by 32 x 32", MOEKIT_FP8_E4M3, MOEKIT_E8M0, 32, 32, .offsets = NO_OFFSETS},
+    {"fp8 by 5 x 24", MOEKIT_FP8_E4M3, MOEKIT_BF16, 5, 24, .offsets = NO_OFFSETS},
 };
 
 static uint8_t extreme_code(const struct mk_layout *layout, float sign) {
@@ -103,15 +103,35 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
     }
 }
 
-static void check_sum(const struct subject *s, const char *isa, int64_t token, int64_t row,
-                      float got) {
+static double paired_value(const struct mk_q8_pairs *steps, int64_t column) {
+    const struct mk_q8_pairs *at = steps + column / MK_STEP;
+    return (double)at->step.scale * at->multipliers[column % MK_STEP / 2] *
+           at->step.codes[column % MK_STEP];
+}
+
+/* Pairs round even those values, so their kernels answer for what they were given. */
+static const float *inputs_of(const struct subject *s, const struct mk_operand *operand) {
+    float *x = TAKE(float, TOKENS * s->columns);
+    for (int64_t t = 0; t < TOKENS; t++)
+        for (int64_t i = 0; i < s->packed.steps * MK_STEP; i++) {
+            int64_t column = s->packed.reordered ? s->packed.column_order[i] : i;
+            if (column < 0 || column >= s->columns) continue;
+            x[t * s->columns + column] = (float)paired_value(operand->x[t], i);
+            assert_true(fabsf(x[t * s->columns + column] - s->x[t * s->columns + column]) <=
+                        ldexpf(1.01F, (int)t - 8));
+        }
+    return x;
+}
+
+static void check_sum(const struct subject *s, const float *x, const char *isa, int64_t token,
+                      int64_t row, float got) {
     double want = 0;
     double inputs = 0;
     double largest = 0;
     for (int64_t i = 0; i < s->columns; i++) {
         double weight = s->weights[row * s->columns + i];
-        want += weight * s->x[token * s->columns + i];
-        inputs += fabsf(s->x[token * s->columns + i]);
+        want += weight * x[token * s->columns + i];
+        inputs += fabsf(x[token * s->columns + i]);
         largest = fmax(largest, fabs(weight));
     }
     /* A lone weight can be far smaller than the offset that it is computed from. */
@@ -125,7 +145,7 @@ static void check_subject(const struct subject *s, moekit_options options) {
     struct mk_engine engine;
     OK(mk_engine_init(&engine, &options, &failure));
     struct mk_needs needs = {0};
-    mk_needs_add(&needs, &s->packed, engine.precision);
+    mk_needs_add(&needs, &s->packed, &engine);
     struct mk_pages pages;
     OK(mk_pages_create(&pages, TOKENS * mk_row_bytes(needs, s->columns), "rows", &failure));
     struct mk_rows rows =
@@ -139,9 +159,10 @@ static void check_subject(const struct subject *s, moekit_options options) {
     for (int64_t panel = 0; panel < s->packed.panels; panel++) {
         mk_bind(&operand, &engine, &s->packed, &rows, NULL, 0, TOKENS, room);
         mk_multiply_panel(&operand, panel, all);
+        const float *x = rows.forms[MK_FORM_PAIRS] ? inputs_of(s, &operand) : s->x;
         for (int64_t row = panel * MK_PANEL; row < mk_min(ROWS, (panel + 1) * MK_PANEL); row++)
             for (int64_t t = 0; t < TOKENS; t++)
-                check_sum(s, engine.isa, t, row, all[t][row % MK_PANEL]);
+                check_sum(s, x, engine.isa, t, row, all[t][row % MK_PANEL]);
         /* Every tile shape gives the same bits. */
         for (operand.tokens = 1; operand.tokens < 10; operand.tokens++) {
             mk_multiply_panel(&operand, panel, some);
@@ -231,6 +252,53 @@ static void activations_round_to_the_nearest_code(void **state) {
     }
 }
 
+/* Returns the squared error. */
+static double check_pairs(const float *x, const struct mk_q8_pairs *pairs) {
+    float largest = 0;
+    float sums[2] = {0};
+    double squares = 0;
+    for (int i = 0; i < MK_STEP; i++) largest = fmaxf(largest, fabsf(x[i]));
+    for (int i = 0; i < MK_STEP; i++) {
+        const int8_t *codes = pairs->step.codes;
+        int multiplier = pairs->multipliers[i / 2];
+        double gap = fabs(paired_value(pairs, i) - x[i]);
+        assert_true(gap <= largest * (0.501 / 127 / 127) * multiplier || largest < 1e-35);
+        assert_true(abs(codes[i] + codes[i ^ 1]) <= 128);
+        sums[i / 16] += (float)(multiplier * codes[i]);
+        squares += gap * gap;
+    }
+    assert_true(pairs->step.sums[0] == sums[0] && pairs->step.sums[1] == sums[1] &&
+                pairs->step.sums[2] == sums[0] + sums[1]);
+    return squares;
+}
+
+static void pairs_round_more_finely_and_cannot_overflow(void **state) {
+    static const float sizes[] = {1, 0, 1e-42F, 1e-30F, 3e4F, 9e37F};
+    for (int isa = 0; moekit_isa_name(isa); isa++) {
+        struct mk_kernels kernels;
+        OK(mk_kernels_init(&kernels, moekit_isa_name(isa), NULL, &failure));
+        for (int size = 0; kernels.quantize_pairs && size < MK_COUNT(sizes); size++) {
+            struct mk_q8_pairs pairs;
+            struct mk_q8 step;
+            double paired = 0;
+            double plain = 0;
+            for (int i = 0; i < 200; i++) {
+                float *x = random_floats(MK_STEP, sizes[size]);
+                if (i % 4 == 0) x[i % MK_STEP] = x[i % MK_STEP ^ 1] = 3 * sizes[size];
+                kernels.quantize_pairs(x, 1, &pairs);
+                kernels.quantize(x, 1, &step);
+                paired += check_pairs(x, &pairs);
+                for (int j = 0; j < MK_STEP; j++)
+                    plain += pow((double)step.scale * step.codes[j] - x[j], 2);
+                x[i % MK_STEP] = i % 3 ? NAN : -INFINITY;
+                kernels.quantize_pairs(x, 1, &pairs);
+                assert_false(isfinite(pairs.step.scale));
+            }
+            assert_true(paired <= plain);
+        }
+    }
+}
+
 static void check_gating(const struct mk_kernels *kernels, const struct mk_gating *gating,
                          int64_t count) {
     static const float specials[] = {0, -87, -89, 88, -200, 1e4F, -1e30F, NAN};
@@ -269,6 +337,7 @@ int main(void) {
         TEST(every_layout_matches_its_decoding),
         TEST(no_size_of_activation_overflows_a_sum),
         TEST(activations_round_to_the_nearest_code),
+        TEST(pairs_round_more_finely_and_cannot_overflow),
         TEST(activation_curves_match_the_reference),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -141,8 +141,8 @@ static void every_format_multiplies_transposed(void **state) {
 static void awkward_groups_multiply_transposed(void **state) {
     static const int64_t groups[] = {7, 48, 96, 100, 0};
     for (int i = 0; i < 2 * MK_COUNT(groups); i++) {
-        struct recipe recipe = {"awkward groups", MOEKIT_UINT4, MOEKIT_F32, 3,
-                                groups[i / 2],    MINIMUMS,     i % 2};
+        struct recipe recipe = {"awkward groups", MOEKIT_UINT4, MOEKIT_F32,        3,
+                                groups[i / 2],    MINIMUMS,     .scattered = i % 2};
         check_packed(&recipe, 32, 555);
     }
 }

@@ -15,14 +15,18 @@ MK_INLINE __m256 inverse_scale(float largest) {
     return _mm256_set1_ps(largest >= MK_LEAST_ACTIVATION ? INT8_MAX / largest : 0);
 }
 
+MK_INLINE __m256i narrow_to_bytes(const __m256i codes[4]) {
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]),
+                                       _mm256_packs_epi32(codes[2], codes[3]));
+    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
 /* Also gives the sums of the first and the last 16 codes. */
 MK_INLINE void round_step(const float *x, __m256 inverse, int8_t *out, int sums[2]) {
     __m256i codes[4];
     for (int64_t i = 0; i < 4; i++)
         codes[i] = _mm256_cvtps_epi32(_mm256_loadu_ps(x + 8 * i) * inverse);
-    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]),
-                                       _mm256_packs_epi32(codes[2], codes[3]));
-    bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    __m256i bytes = narrow_to_bytes(codes);
     _mm256_storeu_si256((__m256i *)out, bytes);
 
     /* Sums of eight codes, each raised by 128. */
@@ -41,6 +45,44 @@ static void quantize(const float *x, int64_t steps, struct mk_q8 *out) {
         out->sums[1] = (float)sums[1];
         out->sums[2] = (float)(sums[0] + sums[1]);
         out->scale = largest / INT8_MAX;
+    }
+}
+
+/* Of values up to 127: the next whole number above either of a pair and above their sum. */
+MK_INLINE __m256 pair_multipliers(__m256 values) {
+    __m256 sign = _mm256_set1_ps(-0.0F);
+    __m256 others = _mm256_permute_ps(values, _MM_SHUFFLE(2, 3, 0, 1));
+    __m256 most = _mm256_max_ps(_mm256_andnot_ps(sign, values), _mm256_andnot_ps(sign, others));
+    most = _mm256_max_ps(most, _mm256_andnot_ps(sign, values + others));
+    return _mm256_floor_ps(most) + 1;
+}
+
+static void quantize_pairs(const float *x, int64_t steps, struct mk_q8_pairs *out) {
+    for (; steps > 0; steps--, x += MK_STEP, out++) {
+        float largest = largest_magnitude(x, 1);
+        __m256 inverse = inverse_scale(largest);
+        __m256i codes[4];
+        __m256i twice[4]; /* each multiplier, for both of its codes */
+        for (int64_t i = 0; i < 4; i++) {
+            __m256 values = _mm256_loadu_ps(x + 8 * i) * inverse;
+            __m256 multipliers = pair_multipliers(values);
+            codes[i] = _mm256_cvtps_epi32(values * INT8_MAX / multipliers);
+            twice[i] = _mm256_sub_epi32(_mm256_cvtps_epi32(multipliers), _mm256_set1_epi32(128));
+        }
+        __m256i bytes = narrow_to_bytes(codes);
+        __m256i multipliers =
+            _mm256_add_epi16(_mm256_srai_epi16(narrow_to_bytes(twice), 8), _mm256_set1_epi16(128));
+        _mm256_storeu_si256((__m256i *)out->step.codes, bytes);
+        _mm256_storeu_si256((__m256i *)out->multipliers, multipliers);
+
+        __m256i sums =
+            _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes), multipliers);
+        sums = _mm256_add_epi32(sums, _mm256_srli_si256(sums, 8));
+        sums = _mm256_add_epi32(sums, _mm256_srli_si256(sums, 4));
+        out->step.sums[0] = (float)_mm256_cvtsi256_si32(sums);
+        out->step.sums[1] = (float)_mm256_extract_epi32(sums, 4);
+        out->step.sums[2] = out->step.sums[0] + out->step.sums[1];
+        out->step.scale = largest / (INT8_MAX * INT8_MAX);
     }
 }
 
@@ -186,6 +228,7 @@ void mk_kernels_init_avx2(struct mk_kernels *kernels) {
     kernels->quantize_super = quantize_super;
     kernels->floating = mk_panel_floating_avx2;
     kernels->quantize = quantize;
+    kernels->quantize_pairs = quantize_pairs;
     kernels->accumulate = accumulate;
     kernels->activate = activate;
     mk_training_kernels_avx2(&kernels->training);

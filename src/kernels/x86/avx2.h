@@ -12,10 +12,6 @@
 /* Makes a value opaque, so that it is loaded or computed once and then kept in a register. */
 #define MK_PIN(vector) __asm__("" : "+x"(vector))
 
-/* sum += value, in place. Compilers reorder integer sums into trees that outgrow the registers. */
-#define MK_ADD_IN_PLACE(instruction, sum, value)                                                   \
-    __asm__(instruction " %1, %0, %0" : "+x"(sum) : "x"(value))
-
 enum { MK_HALF = 32 };
 
 MK_INLINE __m256i mk_load_vector(const void *from) { return _mm256_loadu_si256(from); }

@@ -17,6 +17,7 @@ struct block {
     const uint8_t *codes;
     int64_t plane_stride;
     int64_t first_step, steps;
+    const uint8_t *ahead; /* the next block, in the plane that is being fetched */
     __m256i table;
     __m256i values[MK_SUPER_STEPS][MK_QUADS][2];
 };
@@ -42,53 +43,83 @@ MK_INLINE const uint8_t *step_codes(struct mk_coding coding, const struct block 
     return block->codes + step * mk_step_bytes(coding.bits);
 }
 
+/* maddubs wants unsigned weights. */
+enum { SIGNED_RAISE = 128 };
+MK_INLINE __m256i raise_signed(__m256i values) { return values ^ _mm256_set1_epi8(-SIGNED_RAISE); }
+
 MK_INLINE __m256i unpack(struct mk_coding coding, const uint8_t *step, int64_t plane_stride,
                          __m256i table, int quad, int64_t half) {
     __m256i codes = mk_quad_codes(step + half * MK_HALF, plane_stride, quad, coding.bits);
-    return coding.table ? _mm256_shuffle_epi8(table, codes) : codes;
+    if (coding.table) return _mm256_shuffle_epi8(table, codes);
+    return coding.chain ? codes : raise_signed(codes);
 }
 
 MK_INLINE __m256i broadcast_word(const void *word) {
     return _mm256_castps_si256(_mm256_set1_ps(mk_load_f32(word)));
 }
 
-MK_INLINE int chain_quads(struct mk_coding coding) { return coding.chain ? coding.chain : 1; }
+/* to = to (instruction) value, in place and in the order written. Compilers reorder integer sums
+ * into trees that outgrow the registers, and two products followed by two sums run a tenth faster
+ * on Zen than the same in turns. */
+#define IN_ORDER(instruction, to, value)                                                           \
+    __asm__ volatile(instruction " %1, %0, %0" : "+x"(to) : "x"(value))
 
-/* Sums a chain of quads from `first` on, in 16 bits: two sums a row. x[t] is a step's codes. */
+MK_INLINE void load_quad(struct tile tile, const struct block *block, int64_t step, int quad,
+                         __m256i values[2]) {
+    MK_UNROLL
+    for (int half = 0; half < 2; half++) {
+        values[half] = tile.unpacked ? block->values[step][quad][half]
+                                     : unpack(tile.coding, step_codes(tile.coding, block, step),
+                                              block->plane_stride, block->table, quad, half);
+        MK_PIN(values[half]);
+    }
+}
+
+/* Two 16-bit sums a row. */
+MK_INLINE void multiply_quad(const __m256i values[2], const int8_t *x, __m256i sums[2]) {
+    __m256i four = broadcast_word(x);
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(sums[0]) : "x"(values[0]), "x"(four));
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(sums[1]) : "x"(values[1]), "x"(four));
+}
+
+/* Sums a chain of quads from `first` on, in 16 bits. x[t] is a step's codes. */
 MK_INLINE void multiply_chain(struct tile tile, const struct block *block, int64_t step, int first,
                               const int8_t *const *x, __m256i sums[][2]) {
-    struct mk_coding coding = tile.coding;
-    int end = first + chain_quads(coding);
+    int end = first + tile.coding.chain;
     MK_UNROLL
     for (int quad = first; quad < end; quad++) {
         __m256i values[2];
+        load_quad(tile, block, step, quad, values);
         MK_UNROLL
-        for (int half = 0; half < 2; half++) {
-            values[half] = tile.unpacked ? block->values[step][quad][half]
-                                         : unpack(coding, step_codes(coding, block, step),
-                                                  block->plane_stride, block->table, quad, half);
-            MK_PIN(values[half]);
-        }
-        MK_UNROLL
-        for (int i = 0; i < 2 * tile.tokens; i++) {
-            __m256i four = broadcast_word(x[i / 2] + (int64_t)quad * MK_QUAD);
-            __m256i value = values[i % 2];
-            /* maddubs wants one unsigned side, so signed weights hand over their signs. */
-            __m256i pairs = coding.chain ? _mm256_maddubs_epi16(value, four)
-                                         : _mm256_maddubs_epi16(_mm256_abs_epi8(value),
-                                                                _mm256_sign_epi8(four, value));
-            if (quad == first) sums[i / 2][i % 2] = pairs;
-            else MK_ADD_IN_PLACE("vpaddw", sums[i / 2][i % 2], pairs);
+        for (int t = 0; t < tile.tokens; t++) {
+            __m256i terms[2];
+            multiply_quad(values, x[t] + (int64_t)quad * MK_QUAD, quad == first ? sums[t] : terms);
+            if (quad == first) continue;
+            IN_ORDER("vpaddw", sums[t][0], terms[0]);
+            IN_ORDER("vpaddw", sums[t][1], terms[1]);
         }
     }
 }
 
-MK_INLINE void unpack_block(struct mk_coding coding, struct block *block) {
+/* A tile that unpacks fetches all planes. Those that share a block fetch one each, so that memory
+ * is read all the while, and not in bursts that stall. */
+MK_INLINE void prefetch_step(struct tile tile, const struct block *block, int64_t step) {
+    int bits = tile.coding.bits;
+    if (tile.unpacked) {
+        MK_UNROLL
+        for (int64_t line = 0; line < mk_step_bytes(bits); line += MK_LINE)
+            __builtin_prefetch(block->ahead + step * mk_step_bytes(bits) + line);
+    } else {
+        mk_prefetch_step(step_codes(tile.coding, block, step), block->plane_stride, bits);
+    }
+}
+
+MK_INLINE void unpack_block(struct mk_coding coding, struct block *block, bool prefetch) {
     int64_t plane_stride = block->plane_stride;
     __m256i table = block->table;
     const uint8_t *codes = block->codes;
     for (int64_t step = 0; step < block->steps; step++, codes += mk_step_bytes(coding.bits)) {
-        mk_prefetch_step(codes, plane_stride, coding.bits);
+        if (prefetch) mk_prefetch_step(codes, plane_stride, coding.bits);
         MK_UNROLL
         for (int i = 0; i < 2 * MK_QUADS; i++)
             block->values[step][i / 2][i % 2] =
@@ -102,6 +133,7 @@ MK_INLINE void multiply_panel(struct mk_coding coding, struct scales *scales,
     struct block block;
     block.plane_stride = w->plane_stride;
     block.table = coding.table ? mk_load_table(w->layout.table) : _mm256_setzero_si256();
+    if (!coding.chain) block.table = raise_signed(block.table);
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
     memset(sums, 0, tokens * sizeof *sums);
     for (block.first_step = 0; block.first_step < w->steps; block.first_step += MK_SUPER_STEPS) {
@@ -112,8 +144,13 @@ MK_INLINE void multiply_panel(struct mk_coding coding, struct scales *scales,
 #define TILE(unpacked, n)                                                                          \
     multiply_tile((struct tile){coding, unpacked, n}, &block, scales, x + t, sums + t)
         if (tokens >= 2 * (int64_t)TILE_TOKENS) {
-            unpack_block(coding, &block);
-            for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) TILE(true, TILE_TOKENS);
+            int planes = mk_plane_count(coding.bits);
+            unpack_block(coding, &block, tokens / TILE_TOKENS < planes);
+            for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) {
+                block.ahead = step_codes(coding, &block, MK_SUPER_STEPS) +
+                              mk_min(t / TILE_TOKENS, planes - 1) * block.plane_stride;
+                TILE(true, TILE_TOKENS);
+            }
         } else if (tokens >= TILE_TOKENS) {
             TILE(false, TILE_TOKENS);
             t = TILE_TOKENS;

@@ -80,7 +80,7 @@ MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layo
 MK_INLINE void multiply_step(struct tile tile, const struct block *block,
                              const struct scales *scales, int64_t step, const int8_t *const *x,
                              __m256i totals[][2]) {
-    int chain = chain_quads(tile.coding);
+    int chain = tile.coding.chain;
     MK_UNROLL
     for (int quad = 0; quad < MK_QUADS; quad += chain) {
         __m256i sums[TILE_TOKENS][2];
@@ -96,16 +96,16 @@ MK_INLINE void multiply_step(struct tile tile, const struct block *block,
             if (chain > 1 && tile.tokens > 2)
                 __asm__("vpaddd %1, %0, %0\n\tvmovdqa %0, %1"
                         : "+x"(sum), "+m"(totals[i / 2][i % 2]));
-            else MK_ADD_IN_PLACE("vpaddd", totals[i / 2][i % 2], sum);
+            else IN_ORDER("vpaddd", totals[i / 2][i % 2], sum);
         }
     }
 }
 
-/* A short block's missing groups meet sums of zero. Signed values have no minimums. */
+/* A short block's missing groups meet sums of zero. */
 MK_INLINE void finish_token(struct mk_coding coding, const struct scales *scales,
                             const struct mk_q8_super *token, const __m256i totals[2], float *sums) {
     const int16_t *code_sums = coding.span == 16 ? token->sums_by_16 : token->sums_by_32;
-    int64_t pairs = coding.chain ? MK_SUPER / coding.span / 2 : 0;
+    int64_t pairs = MK_SUPER / coding.span / 2;
     __m256i offsets[2] = {0};
     MK_UNROLL
     for (int64_t i = 0; i < 2 * pairs; i++) {
@@ -117,9 +117,8 @@ MK_INLINE void finish_token(struct mk_coding coding, const struct scales *scales
     MK_UNROLL
     for (int64_t half = 0; half < 2; half++) {
         dots[half] = scales->d[half] * _mm256_cvtepi32_ps(totals[half]);
-        if (pairs)
-            dots[half] =
-                _mm256_fmadd_ps(_mm256_cvtepi32_ps(offsets[half]), scales->m[half], dots[half]);
+        dots[half] =
+            _mm256_fmadd_ps(_mm256_cvtepi32_ps(offsets[half]), scales->m[half], dots[half]);
         dots[half] = _mm256_fmadd_ps(dots[half], _mm256_set1_ps(token->scale),
                                      _mm256_load_ps(sums + 8 * half));
     }
@@ -138,9 +137,7 @@ MK_INLINE void multiply_block(struct tile tile, const struct block *block,
         totals[t][0] = totals[t][1] = _mm256_setzero_si256();
     }
     for (int64_t step = 0; step < block->steps; step++) {
-        if (!tile.unpacked)
-            mk_prefetch_step(step_codes(tile.coding, block, step), block->plane_stride,
-                             tile.coding.bits);
+        prefetch_step(tile, block, step);
         const int8_t *x[TILE_TOKENS];
         MK_UNROLL
         for (int t = 0; t < tile.tokens; t++) x[t] = tokens[t]->codes + step * MK_STEP;
@@ -159,8 +156,7 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
                              mk_panel_sums *sums) {
     struct tile longer = tile;
     longer.coding.chain *= 2;
-    bool safe =
-        tile.unpacked && tile.coding.chain && longer.coding.chain * MK_QUAD <= tile.coding.span;
+    bool safe = tile.unpacked && longer.coding.chain * MK_QUAD <= tile.coding.span;
     for (int t = 0; safe && t < tile.tokens; t++) {
         const struct mk_q8_super *token =
             (const struct mk_q8_super *)rows[t] + block->first_step / MK_SUPER_STEPS;
@@ -170,8 +166,8 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
     else multiply_block(tile, block, scales, rows, sums);
 }
 
-MK_TWO_LEVEL_CODINGS(DEFINE_KERNEL)
+MK_UNSIGNED_TWO_LEVEL_CODINGS(DEFINE_KERNEL)
 
 void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]) {
-    MK_TWO_LEVEL_CODINGS(LIST_KERNEL)
+    MK_UNSIGNED_TWO_LEVEL_CODINGS(LIST_KERNEL)
 }
