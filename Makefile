@@ -3,10 +3,12 @@ BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
 
-# For `make bench`.
-TYPES ?= Q4_K Q4_0 Q3_K Q6_K Q8_0 BF16
-PRESET ?= qwen3-30b-a3b
-SKEW ?= 0
+# For `make bench`. An engine is a shared library: see bench/peer.h.
+CASES ?= $(addprefix qwen3-30b-a3b:,Q4_K Q3_K+Q4_K MXFP4 Q6_K Q8_0 BF16) \
+         qwen3-next:Q4_K gpt-oss-20b:MXFP4 deepseek-v4-flash:MXFP4
+TOKENS ?= 1,4,32,512
+SKEWS ?= 0,0.5
+ENGINES ?=
 
 # For `make bench-streaming`: the memory that it leaves itself. It writes four times as much.
 MEMORY ?= 1G
@@ -54,9 +56,10 @@ test-threads:
 with_ggml = scripts/need build test && \
             $(call cmake,$(BUILD),-DMOEKIT_TESTS=ON -DMOEKIT_GGML=$(abspath $(BUILD)/ggml),$(1))
 
-bench: $(BUILD)/ggml/lib
+bench: $(BUILD)/ggml/lib $(VENV)/has-chart
 	@$(call with_ggml,versus)
-	OMP_PROC_BIND=true $(BUILD)/bench/versus $(BUILD)/random.gguf $(PRESET) $(SKEW) $(TYPES)
+	$(VENV)/bin/python bench/versus.py $(BUILD)/bench/versus $(BUILD) $(CASES) \
+	    --tokens $(TOKENS) --skews $(SKEWS) --engines $(ENGINES)
 
 bench-streaming: $(BUILD)/ggml/lib
 	@$(call with_ggml,streaming)
