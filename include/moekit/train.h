@@ -3,6 +3,7 @@
 #ifndef MOEKIT_TRAIN_H
 #define MOEKIT_TRAIN_H
 
+#include <moekit/ops.h>
 #include <moekit/stages.h>
 
 #ifdef __cplusplus
@@ -87,6 +88,13 @@ MOEKIT_API moekit_status moekit_backward(const moekit_layer *layer, moekit_works
                                          const moekit_tape *tape, const float *dy,
                                          const float *dlogits, int64_t tokens,
                                          const moekit_gradients *gradients, moekit_error *error);
+
+/* The backward of moekit_linear_apply(): dx [tokens, columns] from dy [tokens, rows]. They must not
+ * overlap. */
+MOEKIT_API moekit_status moekit_linear_backward(const moekit_linear *linear,
+                                                moekit_workspace *workspace, const float *dy,
+                                                int64_t tokens, int64_t rows, float *dx,
+                                                moekit_error *error);
 
 /* The next three run on the calling thread, and ADD to `dlogits`, which is [tokens, experts]. */
 

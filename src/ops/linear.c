@@ -1,6 +1,7 @@
 #include "format/format.h"
 #include "layer/product.h"
 #include "store/reader.h"
+#include "train/products.h"
 #include <moekit/ops.h>
 #include <stdlib.h>
 
@@ -75,6 +76,35 @@ moekit_status moekit_linear_apply(const moekit_linear *linear, moekit_workspace 
     MK_REQUIRE_IF(tokens, x, error);
     MK_REQUIRE_IF(tokens, y, error);
     return mk_multiply(&linear->engine, workspace, linear->store.weights, x, tokens, y, error);
+}
+
+struct backward {
+    const struct mk_engine *engine;
+    moekit_workspace *workspace;
+    struct mk_products *products;
+};
+
+static void carve(void *object, struct mk_arena *arena) {
+    struct backward *b = object;
+    b->products = mk_products_take(b->engine, b->workspace, arena);
+}
+
+moekit_status moekit_linear_backward(const moekit_linear *linear, moekit_workspace *workspace,
+                                     const float *dy, int64_t tokens, int64_t rows, float *dx,
+                                     moekit_error *error) {
+    MK_REQUIRE(linear, error);
+    MK_REQUIRE(workspace, error);
+    MK_TRY(mk_check_tokens(tokens, error));
+    const struct mk_weights *weights = linear->store.weights;
+    MK_TRY(mk_check_equal("dy's width", rows, "the matrix's rows", weights->source.matrix.rows,
+                          error));
+    if (tokens == 0) return MOEKIT_OK;
+    MK_REQUIRE(dy, error);
+    MK_REQUIRE(dx, error);
+    struct backward b = {&linear->engine, workspace, NULL};
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_RECORD], carve, &b, error));
+    MK_TRY(mk_queue_input_gradient(b.products, weights, dy, tokens, dx, false, error));
+    return mk_products_finish(b.products, error);
 }
 
 void moekit_linear_free(moekit_linear *linear) {

@@ -134,6 +134,23 @@ static void a_single_matrix_dequantises_and_multiplies(void **state) {
     REFUSED(moekit_dequantize(&matrix, weights, 6, &failure), "scale [1, 1]");
 }
 
+static void a_single_matrix_passes_gradients_back(void **state) {
+    float weights[] = {1, 2, 3, -4, 5, 0.5F};
+    moekit_matrix matrix = moekit_dense_matrix(MOEKIT_F32, 2, 3, weights);
+    for (int precision = MOEKIT_PRECISION_FAST; precision <= MOEKIT_PRECISION_REFERENCE;
+         precision++) {
+        moekit_options options = options_with(precision, 2, NULL);
+        moekit_linear *linear;
+        OK(moekit_linear_create(&matrix, &options, &linear, &failure));
+        float dy[] = {1, 0, 2, -1};
+        float dx[6];
+        OK(moekit_linear_backward(linear, workspace, dy, 2, 2, dx, &failure));
+        check_rows("dx", dx, (float[]){1, 2, 3, 6, -1, 5.5F}, 2, 3, 1e-6);
+        REFUSED(moekit_linear_backward(linear, workspace, dy, 1, 3, dx, &failure), "dy's width");
+        moekit_linear_free(linear);
+    }
+}
+
 static void an_fp8_nan_reaches_its_row_only(void **state) {
     moekit_matrix *matrix = matrix_of("fp8-block", 3, 200);
     ((uint8_t *)matrix->weights.data)[200 + 150] = 0xFF;
@@ -181,6 +198,7 @@ int main(void) {
         TEST(dsa_scores_match_the_reference),
         TEST(dsa_selection_matches_a_sort),
         TEST(a_single_matrix_dequantises_and_multiplies),
+        TEST(a_single_matrix_passes_gradients_back),
         TEST(an_fp8_nan_reaches_its_row_only),
         TEST(quantising_at_load_costs_what_its_bits_allow),
     };
