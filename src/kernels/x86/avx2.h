@@ -12,6 +12,9 @@
 /* Makes a value opaque, so that it is loaded or computed once and then kept in a register. */
 #define MK_PIN(vector) __asm__("" : "+x"(vector))
 
+/* Keeps gcc from copying what a pointer points to, or addresses near it, to the stack. */
+#define MK_HIDE_POINTER(pointer) __asm__ volatile("" : "+r"(pointer))
+
 enum { MK_HALF = 32 };
 
 MK_INLINE __m256i mk_load_vector(const void *from) { return _mm256_loadu_si256(from); }

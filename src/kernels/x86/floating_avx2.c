@@ -1,9 +1,11 @@
-/* Weights of any layout times f32 activations. A few tokens multiply float weights as they are
- * widened; otherwise a block is widened once into the first-level cache. Either way a span's
- * products are summed in column order and then added to the total, so the bits are the same. */
+/* Weights of any layout times f32 activations. Plain floats are multiplied as they are widened, and
+ * so is FP8 for a few tokens. Otherwise a block is widened once into the first-level cache.
+ *
+ * A block has two partial sums: of the first span of each step, and of the second. Every way adds
+ * them up in column order and then to the total, so the bits are the same. */
 #include "kernels/x86/avx2.h"
 
-enum { DIRECT_TOKENS = 4, TILE_TOKENS = 6, SPAN = 16, BLOCK_STEPS = 4 };
+enum { FP8_TOKENS = 4, TILE_TOKENS = 6, SPAN = 16, BLOCK_STEPS = 4 };
 
 struct block {
     const uint8_t *codes;
@@ -13,41 +15,63 @@ struct block {
     __m256 (*weights)[MK_STEP][2]; /* by step */
 };
 
-/* A step's bytes, ready to be widened. */
-struct step {
+/* A span's bytes, which lie in two planes, ready to be widened. */
+struct span {
     const uint8_t *codes;
     int64_t plane_stride;
     const struct mk_terms *terms;
-    __m256i halves[MK_STEP]; /* FP8's columns, 256 times too small, which its scales make up for */
+    __m256i halves[SPAN]; /* FP8's columns, 256 times too small, which its scales make up for */
 };
 
-MK_INLINE const uint8_t *column_bytes(enum mk_values kind, const struct step *step,
+MK_INLINE const uint8_t *column_bytes(enum mk_values kind, const struct span *span,
                                       int64_t column) {
     int bits = mk_float_bits(kind);
     int64_t lane = mk_lane_columns(kind);
-    return step->codes + mk_wide_quad_offset(step->plane_stride, bits, column / MK_QUAD) +
+    return span->codes + mk_wide_quad_offset(span->plane_stride, bits, column / MK_QUAD) +
            column % MK_QUAD / lane * lane * MK_PANEL * bits / 8;
 }
 
-MK_INLINE void fetch_step(enum mk_values kind, const struct block *block, int64_t index,
-                          struct step *step) {
-    step->codes = block->codes + index * mk_step_bytes(mk_float_bits(kind));
-    step->plane_stride = block->plane_stride;
-    step->terms = block->terms + 2 * index;
-    mk_prefetch_step(step->codes, step->plane_stride, mk_float_bits(kind));
-    if (kind != MK_FLOAT8) return;
+/* A span fetches its own planes a fixed way ahead. One of many tiles fetches only a quarter of the
+ * next block, so that memory is read all the while and not in bursts. */
+enum { ALL_QUARTERS = -1 };
+
+MK_INLINE void prefetch_span(enum mk_values kind, const struct span *span, int64_t quarter) {
+    int64_t bytes = mk_step_bytes(mk_float_bits(kind));
     MK_UNROLL
-    for (int column = 0; column < MK_STEP; column++) {
-        __m256i pairs = mk_load_vector(column_bytes(kind, step, column));
-        step->halves[column] = mk_e4m3_as_halves(column % 2 ? pairs : _mm256_slli_epi16(pairs, 8));
+    for (int plane = 0; plane < 2; plane++) {
+        const uint8_t *codes = span->codes + plane * span->plane_stride;
+        if (quarter == ALL_QUARTERS) {
+            MK_UNROLL
+            for (int64_t line = 0; line < bytes; line += MK_LINE)
+                __builtin_prefetch(codes + MK_PREFETCH_BYTES + line);
+        } else {
+            MK_UNROLL
+            for (int64_t line = 0; line < bytes / 4; line += MK_LINE)
+                __builtin_prefetch(codes + BLOCK_STEPS * bytes + quarter * (bytes / 4) + line);
+        }
     }
-    __asm__("" : "+m"(step->halves)); /* halves convert faster from memory */
 }
 
-MK_INLINE void widen_column(enum mk_values kind, const struct step *step, int64_t column,
+MK_INLINE void fetch_span(enum mk_values kind, const struct block *block, int64_t step,
+                          int64_t index, int64_t quarter, struct span *span) {
+    span->codes =
+        block->codes + step * mk_step_bytes(mk_float_bits(kind)) + 2 * index * block->plane_stride;
+    span->plane_stride = block->plane_stride;
+    span->terms = block->terms + 2 * step + index;
+    prefetch_span(kind, span, quarter);
+    if (kind != MK_FLOAT8) return;
+    MK_UNROLL
+    for (int column = 0; column < SPAN; column++) {
+        __m256i pairs = mk_load_vector(column_bytes(kind, span, column));
+        span->halves[column] = mk_e4m3_as_halves(column % 2 ? pairs : _mm256_slli_epi16(pairs, 8));
+    }
+    __asm__("" : "+m"(span->halves)); /* halves convert faster from memory */
+}
+
+MK_INLINE void widen_column(enum mk_values kind, const struct span *span, int64_t column,
                             __m256 weights[2]) {
-    const uint8_t *bytes = kind == MK_FLOAT8 ? (const uint8_t *)&step->halves[column]
-                                             : column_bytes(kind, step, column);
+    const uint8_t *bytes = kind == MK_FLOAT8 ? (const uint8_t *)&span->halves[column]
+                                             : column_bytes(kind, span, column);
     MK_UNROLL
     for (int64_t half = 0; half < 2; half++) {
         if (kind == MK_FLOAT32) {
@@ -60,7 +84,7 @@ MK_INLINE void widen_column(enum mk_values kind, const struct step *step, int64_
         } else {
             weights[half] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)bytes + half));
         }
-        if (kind == MK_FLOAT8) weights[half] *= step->terms[column / SPAN].scales[half];
+        if (kind == MK_FLOAT8) weights[half] *= span->terms->scales[half];
     }
 }
 
@@ -69,84 +93,104 @@ struct tile {
     enum mk_values kind;
     bool widened;
     int tokens;
+    int spans; /* side by side */
 };
 
-/* `spans` spans of a step from `first` on, side by side. */
-MK_INLINE void multiply_spans(struct tile tile, const struct block *block, int64_t step,
-                              const struct step *fetched, int first, int spans,
-                              const float *const *x, mk_panel_sums *sums) {
-    __m256 partial[2][TILE_TOKENS][2];
+typedef __m256 partial_sums[TILE_TOKENS][2];
+
+MK_INLINE void multiply_step(struct tile tile, const struct block *block, int64_t step,
+                             int64_t first_span, int64_t quarter, const float *const *x,
+                             partial_sums *partial) {
+    struct span spans[2];
     MK_UNROLL
-    for (int i = 0; i < SPAN * spans; i++) {
-        int column = (first + i % spans) * SPAN + i / spans;
+    for (int i = 0; i < tile.spans; i++)
+        if (!tile.widened) fetch_span(tile.kind, block, step, first_span + i, quarter, &spans[i]);
+    MK_UNROLL
+    for (int i = 0; i < SPAN * tile.spans; i++) {
+        int span = i % tile.spans;
+        int64_t column = (first_span + span) * SPAN + i / tile.spans;
         __m256 weights[2];
-        if (tile.widened) memcpy(weights, block->weights[step][column], sizeof weights);
-        else widen_column(tile.kind, fetched, column, weights);
+        if (tile.widened) {
+            weights[0] = block->weights[step][column][0];
+            weights[1] = block->weights[step][column][1];
+        } else {
+            widen_column(tile.kind, &spans[span], i / tile.spans, weights);
+        }
         MK_PIN(weights[0]);
         MK_PIN(weights[1]);
         MK_UNROLL
         for (int j = 0; j < 2 * tile.tokens; j++) {
-            __m256 value = _mm256_set1_ps(x[j / 2][step * MK_STEP + column]);
-            __m256 *sum = &partial[i % spans][j / 2][j % 2];
-            *sum = i < spans ? _mm256_mul_ps(weights[j % 2], value)
-                             : _mm256_fmadd_ps(weights[j % 2], value, *sum);
+            __m256 *sum = &partial[span][j / 2][j % 2];
+            *sum = _mm256_fmadd_ps(weights[j % 2],
+                                   _mm256_set1_ps(x[j / 2][span * SPAN + i / tile.spans]), *sum);
             MK_PIN(*sum);
         }
     }
-    MK_UNROLL
-    for (int64_t i = 0; i < (int64_t)2 * tile.tokens; i++) {
-        float *place = sums[i / 2] + i % 2 * 8;
-        __m256 sum = _mm256_load_ps(place);
+}
+
+MK_INLINE void multiply_tile(struct tile tile, const struct block *block, int64_t quarter,
+                             const void *const *rows, mk_panel_sums *sums) {
+    for (int64_t span = 0; span < 2; span += tile.spans) {
+        const float *x[TILE_TOKENS];
+        partial_sums partial[2];
         MK_UNROLL
-        for (int span = 0; span < spans; span++)
-            sum = _mm256_add_ps(partial[span][i / 2][i % 2], sum);
-        _mm256_store_ps(place, sum);
+        for (int t = 0; t < tile.tokens; t++) {
+            x[t] = (const float *)rows[t] + block->first_step * MK_STEP + span * SPAN;
+            partial[0][t][0] = partial[0][t][1] = partial[1][t][0] = partial[1][t][1] =
+                _mm256_setzero_ps();
+        }
+        for (int64_t step = 0; step < block->steps; step++) {
+            multiply_step(tile, block, step, span, quarter, x, partial);
+            MK_UNROLL
+            for (int t = 0; t < tile.tokens; t++) x[t] += MK_STEP;
+        }
+        MK_HIDE_POINTER(sums);
+        MK_UNROLL
+        for (int64_t i = 0; i < (int64_t)2 * tile.tokens; i++) {
+            float *place = sums[i / 2] + i % 2 * 8;
+            __m256 sum = partial[0][i / 2][i % 2] + _mm256_load_ps(place);
+            if (tile.spans == 2) sum += partial[1][i / 2][i % 2];
+            _mm256_store_ps(place, sum);
+        }
     }
 }
 
-MK_INLINE void multiply_tile(struct tile tile, const struct block *block, const void *const *rows,
-                             mk_panel_sums *sums) {
-    const float *x[TILE_TOKENS];
-    MK_UNROLL
-    for (int t = 0; t < tile.tokens; t++)
-        x[t] = (const float *)rows[t] + block->first_step * MK_STEP;
-    for (int64_t step = 0; step < block->steps; step++) {
-        struct step fetched;
-        if (!tile.widened) fetch_step(tile.kind, block, step, &fetched);
+MK_INLINE void multiply_tiles(enum mk_values kind, bool widened, const struct block *block,
+                              const void *const *x, int64_t tokens, mk_panel_sums *sums) {
+    int64_t tiles = mk_ceil_div(tokens, TILE_TOKENS);
+    for (int64_t i = 0, t = 0, count = 0; i < tiles; i++, t += count) {
+        count = (uint32_t)(tokens - t) / (uint32_t)(tiles - i); /* even tiles */
+        int64_t quarter = tiles < 3 ? ALL_QUARTERS : mk_min(i, 3);
         /* Few tokens make too few chains of sums to hide an addition's latency. */
-        int spans = tile.tokens <= 2 ? 2 : 1;
-        MK_UNROLL
-        for (int first = 0; first < 2; first += spans)
-            multiply_spans(tile, block, step, &fetched, first, spans, x, sums);
+#define TILE(n, spans, quarter)                                                                    \
+    multiply_tile((struct tile){kind, widened, n, spans}, block, quarter, x + t, sums + t)
+        if (count == 1) TILE(1, 2, ALL_QUARTERS);
+        if (count == 2) TILE(2, 2, ALL_QUARTERS);
+        if (count == 3) TILE(3, kind == MK_FLOAT8 ? 1 : 2, ALL_QUARTERS);
+        if (count == 4) TILE(4, 1, ALL_QUARTERS);
+        if (kind != MK_FLOAT8 && count == 5) TILE(5, 1, quarter);
+        if (kind != MK_FLOAT8 && count == 6) TILE(6, 1, quarter);
     }
 }
 
 static void multiply_widened(const struct block *block, const void *const *x, int64_t tokens,
                              mk_panel_sums *sums) {
-    for (int64_t t = 0, count = 0; t < tokens; t += count) {
-        count = mk_ceil_div(tokens - t, mk_ceil_div(tokens - t, TILE_TOKENS)); /* even tiles */
-        if (count == 1) multiply_tile((struct tile){MK_FLOAT32, true, 1}, block, x + t, sums + t);
-        if (count == 2) multiply_tile((struct tile){MK_FLOAT32, true, 2}, block, x + t, sums + t);
-        if (count == 3) multiply_tile((struct tile){MK_FLOAT32, true, 3}, block, x + t, sums + t);
-        if (count == 4) multiply_tile((struct tile){MK_FLOAT32, true, 4}, block, x + t, sums + t);
-        if (count == 5) multiply_tile((struct tile){MK_FLOAT32, true, 5}, block, x + t, sums + t);
-        if (count == 6) multiply_tile((struct tile){MK_FLOAT32, true, 6}, block, x + t, sums + t);
-    }
+    multiply_tiles(MK_FLOAT32, true, block, x, tokens, sums);
 }
 
 MK_INLINE void multiply_floats(enum mk_values kind, struct block *block, const void *const *x,
                                int64_t tokens, mk_panel_sums *sums) {
-    if (tokens == 1) multiply_tile((struct tile){kind, false, 1}, block, x, sums);
-    if (tokens == 2) multiply_tile((struct tile){kind, false, 2}, block, x, sums);
-    if (tokens == 3) multiply_tile((struct tile){kind, false, 3}, block, x, sums);
-    if (tokens == 4) multiply_tile((struct tile){kind, false, 4}, block, x, sums);
-    if (tokens && tokens <= DIRECT_TOKENS) return;
-    for (int64_t step = 0; step < block->steps; step++) {
-        struct step fetched;
-        fetch_step(kind, block, step, &fetched);
+    if (tokens && (kind != MK_FLOAT8 || tokens <= FP8_TOKENS)) {
+        multiply_tiles(kind, false, block, x, tokens, sums);
+        return;
+    }
+    for (int64_t i = 0; i < 2 * block->steps; i++) {
+        struct span span;
+        fetch_span(kind, block, i / 2, i % 2, ALL_QUARTERS, &span);
+        __m256(*weights)[2] = block->weights[i / 2] + i % 2 * SPAN;
         MK_UNROLL
-        for (int column = 0; column < MK_STEP; column++)
-            widen_column(kind, &fetched, column, block->weights[step][column]);
+        for (int column = 0; column < SPAN; column++)
+            widen_column(kind, &span, column, weights[column]);
     }
     multiply_widened(block, x, tokens, sums);
 }

@@ -69,7 +69,7 @@ MK_INLINE void add_span(struct tile tile, const struct mk_terms *terms, int sum_
         __m256 code_sum = _mm256_set1_ps(token->sums[sum_index]);
         __m256 scale = _mm256_set1_ps(token->scale);
         float *sum = sums[t];
-        __asm__ volatile("" : "+r"(sum)); /* or gcc keeps a second copy of it on the stack */
+        MK_HIDE_POINTER(sum);
         MK_UNROLL
         for (int64_t half = 0; half < 2; half++) {
             __m256 dot = _mm256_fmadd_ps(dots[t][half], terms->scales[half],
