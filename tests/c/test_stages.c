@@ -102,27 +102,27 @@ static void the_choice_is_that_of_a_plain_search(void **state) {
 
 /* A few tokens share out slices of the router's panels, and more take whole ones. */
 static void logits_have_the_same_bits_in_any_call(void **state) {
-    enum { TOKENS = 7, EXPERTS = 37, HIDDEN = 1000 };
+    enum { TOKENS = 7, ROWS = 37, COLUMNS = 1000 };
     static const char *const formats[] = {"F32", "F16", "BF16", "int8-row"};
     static const float factor = 0.75F;
-    struct preset preset = {.hidden = HIDDEN, .width = 32, .experts = EXPERTS, .slots = 2};
-    moekit_layer_spec spec = weights_of(&preset, "F16")->spec;
-    float *x = random_floats((int64_t)TOKENS * HIDDEN, 1);
-    float want[TOKENS * EXPERTS], all[TOKENS * EXPERTS], few[TOKENS * EXPERTS];
+    struct preset wide = {.hidden = COLUMNS, .width = 32, .experts = ROWS, .slots = 2};
+    moekit_layer_spec spec = weights_of(&wide, "F16")->spec;
+    float *x = random_floats((int64_t)TOKENS * COLUMNS, 1);
+    float want[TOKENS * ROWS], all[TOKENS * ROWS], few[TOKENS * ROWS];
     for (int i = 0; i < MK_COUNT(formats); i++) {
-        moekit_matrix *router = matrix_of(formats[i], EXPERTS, HIDDEN);
-        router->bias.data = random_floats(EXPERTS, 1);
-        router->factor.data = &factor;
-        spec.router = router;
+        moekit_matrix router = *matrix_of(formats[i], ROWS, COLUMNS);
+        router.bias.data = random_floats(ROWS, 1);
+        router.factor.data = &factor;
+        spec.router = &router;
         const moekit_layer *reference =
             layer_of(&spec, options_with(MOEKIT_PRECISION_REFERENCE, 1, NULL));
         const moekit_layer *layer = layer_of(&spec, options_with(MOEKIT_PRECISION_FAST, 3, NULL));
         OK(moekit_logits(reference, workspace, x, TOKENS, want, &failure));
         OK(moekit_logits(layer, workspace, x, TOKENS, all, &failure));
-        check_rows(formats[i], all, want, TOKENS, EXPERTS, 1e-6);
+        check_rows(formats[i], all, want, TOKENS, ROWS, 1e-6);
         for (int64_t tokens = 1; tokens < TOKENS; tokens++) {
             OK(moekit_logits(layer, workspace, x, tokens, few, &failure));
-            assert_memory_equal(few, all, tokens * EXPERTS * sizeof *all);
+            assert_memory_equal(few, all, tokens * ROWS * sizeof *all);
         }
     }
 }

@@ -184,7 +184,9 @@ static void pinned_threads_do_not_shrink_in_vain(void **state) {
     assert_true(run_for(&machine, 10) < 1.5 * (6.4e-3 / 64 + machine.stall));
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    /* Set this late, it is read by moekit but not by OpenMP, which would follow the load. */
+    if (argc > 1) setenv("OMP_DYNAMIC", "true", true);
     const struct CMUnitTest tests[] = {
         TEST(concurrent_callers_do_each_unit_once),
         TEST(a_task_may_have_steps_of_its_own),
