@@ -3,15 +3,10 @@
 #define MK_CLI_BENCH_SYNTHETIC_H
 
 #include "base/error.h"
+#include "base/random.h"
 #include <moekit/matrix.h>
 
-/* SplitMix64. */
-static inline uint64_t random_bits(uint64_t *state) {
-    uint64_t z = *state += 0x9E3779B97F4A7C15U;
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9U;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBU;
-    return z ^ z >> 31;
-}
+static inline uint64_t random_bits(uint64_t *state) { return mk_random_bits(state); }
 
 /* Bell-shaped, with mean 0. */
 void fill_random(uint64_t *state, float deviation, float *values, int64_t count);

@@ -37,14 +37,21 @@ moekit_status mk_draft_locate(struct mk_draft *draft, const char *name, moekit_e
     return MOEKIT_OK;
 }
 
-static FILE *open_stream(struct mk_draft *draft) {
+static bool name_draft(char *name, size_t room, const char *folder, int folder_length) {
     static atomic_int drafts;
+    return (size_t)snprintf(name, room, "%.*s/.moekit-%d-%d", folder_length, folder, (int)getpid(),
+                            drafts++) < room;
+}
+
+static FILE *open_stream(struct mk_draft *draft) {
     if (draft->standard_output) return fdopen(dup(STDOUT_FILENO), "wb");
     if (draft->direct) return fopen(draft->name, "wbe");
     int folder_length = (int)(strrchr(draft->path, '/') - draft->path);
-    snprintf(draft->unfinished, sizeof draft->unfinished, "%.*s/.moekit-%d-%d", folder_length,
-             draft->path, (int)getpid(), drafts++);
-    FILE *stream = fopen(draft->unfinished, "wbxe");
+    FILE *stream = NULL;
+    do { /* a killed process with the same id, as containers give, may have left its drafts */
+        name_draft(draft->unfinished, sizeof draft->unfinished, draft->path, folder_length);
+        stream = fopen(draft->unfinished, "wbxe");
+    } while (!stream && errno == EEXIST);
     if (!stream) draft->unfinished[0] = '\0';
     else if (draft->mode) fchmod(fileno(stream), draft->mode);
     return stream;
@@ -63,6 +70,17 @@ moekit_status mk_draft_publish(struct mk_draft *draft, moekit_error *error) {
         return fail_writing(draft, error);
     draft->unfinished[0] = '\0';
     return MOEKIT_OK;
+}
+
+bool mk_draft_folder(const char *place, char draft[PATH_MAX]) {
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", place);
+    const char *parent = dirname(copy);
+    do {
+        errno = ENAMETOOLONG;
+        if (name_draft(draft, PATH_MAX, parent, PATH_MAX) && mkdir(draft, 0777) == 0) return true;
+    } while (errno == EEXIST);
+    return false;
 }
 
 moekit_status mk_output_path(const char *name, char **path, moekit_error *error) {

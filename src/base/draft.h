@@ -32,6 +32,9 @@ static inline void mk_draft_discard(const struct mk_draft *draft) {
     if (draft->unfinished[0]) unlink(draft->unfinished);
 }
 
+/* Makes an empty, hidden folder beside `place`. False, with errno set, if it cannot. */
+bool mk_draft_folder(const char *place, char draft[PATH_MAX]);
+
 /* For an output that is written later, when the working folder may be another: checks the name and
  * gives it in full, for the caller to free. */
 moekit_status mk_output_path(const char *name, char **path, moekit_error *error);

@@ -225,6 +225,10 @@ moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_erro
     return MOEKIT_OK;
 }
 
+bool mk_exchange_paths(const char *one, const char *other) {
+    return renameat2(AT_FDCWD, one, AT_FDCWD, other, RENAME_EXCHANGE) == 0;
+}
+
 void *mk_direct_buffer(int64_t bytes) {
     void *buffer = aligned_alloc(MK_HUGE_PAGE, bytes);
     if (buffer) madvise(buffer, bytes, MADV_HUGEPAGE);

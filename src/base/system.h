@@ -33,6 +33,9 @@ void mk_pages_interleave(struct mk_pages pages, const struct mk_nodes *nodes);
  * second fault. Only new pages are zero. After a failure nothing is mapped. */
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error);
 
+/* Swaps two names in one step. False, with errno set, where the file system cannot. */
+bool mk_exchange_paths(const char *one, const char *other);
+
 enum { MK_BLOCK = 4096 };
 
 /* For direct reads, and for free(); `bytes` is a multiple of MK_HUGE_PAGE. A huge page is one piece
