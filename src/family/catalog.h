@@ -6,6 +6,9 @@
 #include "family/quantization.h"
 #include "layer/description.h"
 
+/* A checkpoint of this type has no layers: src/mlp reads it. */
+#define MK_MLP_MODEL_TYPE "moekit_mlp"
+
 struct mk_scope;
 struct mk_stack;
 

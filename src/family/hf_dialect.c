@@ -45,6 +45,11 @@ static void identify(struct mk_scope *scope, struct mk_catalog *catalog) {
     if (!type) type = outer_type;
     const struct mk_hf_family *family = type ? mk_hf_family_find(type) : NULL;
     if (!type) mk_refuse(scope, MOEKIT_ERR_FORMAT, "key 'model_type' is missing from config.json");
+    if (type && !strcmp(type, MK_MLP_MODEL_TYPE))
+        mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,
+                  "model_type '%s' is an MLP model, which only these take: 'moekit run', 'moekit "
+                  "inspect', moekit_mlp_open() in C and moekit.Mlp.open() in Python",
+                  type);
     if (!family) {
         mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,
                   "model_type '%.100s' is not supported: it is a dense model, or an MoE family "

@@ -26,7 +26,8 @@ json_object *mk_key(struct mk_keys keys, const char *name) {
     const struct mk_catalog *catalog = keys.scope->catalog;
     struct mk_name key = mk_name("%s%s", keys.prefix, name);
     json_object *value = mk_json_member(keys.object, key.text);
-    if (catalog->checkpoint.container != MK_GGUF || !json_object_is_type(value, json_type_array))
+    if (!catalog || catalog->checkpoint.container != MK_GGUF ||
+        !json_object_is_type(value, json_type_array))
         return value;
     if (catalog->layer_count > 0 && mk_json_length(value) >= catalog->layer_count)
         return json_object_array_get_idx(value, keys.scope->layer);

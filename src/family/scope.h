@@ -6,7 +6,7 @@
 #include "family/catalog.h"
 
 struct mk_scope {
-    const struct mk_catalog *catalog;
+    const struct mk_catalog *catalog; /* may be NULL for reading a config's keys */
     int64_t layer;
     uint8_t *taken; /* a bit for each tensor of the checkpoint */
     moekit_status status;

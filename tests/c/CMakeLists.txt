@@ -7,14 +7,16 @@ target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
 target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
-foreach(name cache cache_faults division kernels layer ops resident residual resources spec stages
-        system threads train train_products)
+foreach(name cache cache_faults division kernels layer mlp mlp_saving ops resident residual
+        resources spec stages system threads train train_products)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_dependencies(c_tests test_${name})
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 target_link_options(test_cache_faults PRIVATE LINKER:--wrap=pread)
+target_link_options(test_mlp_saving PRIVATE
+                    LINKER:--wrap=fsync,--wrap=rename,--wrap=renameat2,--wrap=mk_safetensors_add)
 target_link_options(test_resources PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)
 target_link_options(test_division PRIVATE LINKER:--wrap=mk_team_run,--wrap=mk_team_step)
 add_test(NAME threads_adapting COMMAND test_threads adapting)

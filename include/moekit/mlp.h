@@ -1,0 +1,150 @@
+/* A small trainable model: a softmax router over experts that are multilayer perceptrons.
+ *
+ * Calls that take a const model may run at once, each with a workspace and a tape of its own. On
+ * one instruction set and precision, results have the same bits for any thread count. */
+#ifndef MOEKIT_MLP_H
+#define MOEKIT_MLP_H
+
+#include <moekit/train.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MOEKIT_MLP_FORMAT_VERSION 1 /* of saved models */
+#define MOEKIT_MLP_MAX_LAYERS 256   /* hidden ones */
+#define MOEKIT_MLP_MAX_TENSORS 524288
+#define MOEKIT_MLP_MAX_FLOATS 2147483647
+
+/* An expert is `hidden_layers` + 1 times (a linear map with bias to `hidden` values, LayerNorm,
+ * exact GELU), then a linear map with bias to `output` values. */
+typedef struct moekit_mlp_spec {
+    size_t size;
+    int64_t input, hidden, output;
+    int64_t hidden_layers; /* may be 0 */
+    int64_t experts;
+    int64_t slots;    /* experts a token */
+    float epsilon;    /* LayerNorm's; 0 means 1e-5 */
+    bool renormalize; /* divide the winners' scores by their sum */
+    bool padding[3];
+} moekit_mlp_spec;
+
+static inline moekit_mlp_spec moekit_default_mlp_spec(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_mlp_spec);
+}
+
+typedef struct moekit_mlp moekit_mlp;
+
+/* Draws weights and biases evenly from within 1 / sqrt(a map's inputs) of zero, as PyTorch does. A
+ * seed gives the same bits on every machine. `options` may be NULL, and takes no device, cache or
+ * quantising. Every precision but reference computes in f32. */
+MOEKIT_API moekit_status moekit_mlp_create(const moekit_mlp_spec *spec, int64_t seed,
+                                           const moekit_options *options, moekit_mlp **mlp,
+                                           moekit_error *error);
+
+/* Reads all of a saved model. `path` is its folder, or a file in that. */
+MOEKIT_API moekit_status moekit_mlp_open(const char *path, const moekit_options *options,
+                                         moekit_mlp **mlp, moekit_error *error);
+
+/* Writes config.json and model.safetensors, without AdamW's state. Whenever it fails or is killed,
+ * the folder holds the old model or the new one, whole. It makes the folder, but not its parents.
+ * It refuses parameters that are not finite, and a folder with another kind of checkpoint. */
+MOEKIT_API moekit_status moekit_mlp_save(const moekit_mlp *mlp, const char *folder,
+                                         moekit_error *error);
+
+MOEKIT_API void moekit_mlp_describe(const moekit_mlp *mlp, moekit_mlp_spec *spec);
+MOEKIT_API void moekit_mlp_free(moekit_mlp *mlp);
+
+/* y [tokens, output] from x [tokens, input]. `gates` is NULL or [tokens, experts]: the router's
+ * weights, with 0 for the experts that were not chosen. No two arrays may overlap. A token's result
+ * does not depend on the other tokens of the call. */
+MOEKIT_API moekit_status moekit_mlp_forward(const moekit_mlp *mlp, moekit_workspace *workspace,
+                                            const float *x, int64_t tokens, float *y, float *gates,
+                                            moekit_error *error);
+
+/* The router alone: `ids` and `weights` [tokens, slots], best first. */
+MOEKIT_API moekit_status moekit_mlp_route(const moekit_mlp *mlp, moekit_workspace *workspace,
+                                          const float *x, int64_t tokens, int32_t *ids,
+                                          float *weights, moekit_error *error);
+
+/* What backward needs of one forward pass: copies of the input, the routing and the experts'
+ * outputs and activations. Each forward pass replaces the last, and allocates only to grow. */
+typedef struct moekit_mlp_tape moekit_mlp_tape;
+
+/* With `recompute` the tape leaves out the activations, and backward computes them again, to the
+ * same bits. */
+MOEKIT_API moekit_status moekit_mlp_tape_create(bool recompute, moekit_mlp_tape **tape,
+                                                moekit_error *error);
+
+MOEKIT_API int64_t moekit_mlp_tape_bytes(const moekit_mlp_tape *tape);
+MOEKIT_API void moekit_mlp_tape_free(moekit_mlp_tape *tape);
+
+/* moekit_mlp_forward(), to the same bits. After a failure the tape is empty. */
+MOEKIT_API moekit_status moekit_mlp_tape_forward(const moekit_mlp *mlp, moekit_workspace *workspace,
+                                                 moekit_mlp_tape *tape, const float *x,
+                                                 int64_t tokens, float *y, float *gates,
+                                                 moekit_error *error);
+
+/* Copies out how the taped pass routed, as moekit_balance_loss() and moekit_z_loss() take it:
+ * `logits` [tokens, experts], and `ids` and `weights` [tokens, slots]. Each may be NULL. */
+MOEKIT_API moekit_status moekit_mlp_tape_routing(const moekit_mlp_tape *tape, int64_t tokens,
+                                                 float *logits, int32_t *ids, float *weights,
+                                                 moekit_error *error);
+
+/* From dy [tokens, output], the loss's gradient by y, ADDS to the parameters' gradients, and writes
+ * dx [tokens, input] unless that is NULL. `dgates` and `dlogits` are NULL or [tokens, experts]: the
+ * gradients of other terms of the loss. No two arrays may overlap. The tape must be of this model,
+ * with no step since. It is only read. After running out of memory the gradients are unspecified.
+ */
+MOEKIT_API moekit_status moekit_mlp_backward(moekit_mlp *mlp, moekit_workspace *workspace,
+                                             const moekit_mlp_tape *tape, const float *dy,
+                                             const float *dgates, const float *dlogits,
+                                             int64_t tokens, float *dx, moekit_error *error);
+
+MOEKIT_API void moekit_mlp_clear_gradients(moekit_mlp *mlp);
+
+/* The arrays are the model's own, dense, and valid while it lives. You may write to them, but not
+ * to the values between a forward pass and its backward pass. */
+typedef struct moekit_mlp_parameter {
+    size_t size;
+    char name[64];         /* as in a saved file, such as "experts.3.linear.0.weight" */
+    int64_t rows, columns; /* a vector has 0 columns */
+    int64_t count;         /* of floats */
+    float *values, *gradient;
+} moekit_mlp_parameter;
+
+static inline moekit_mlp_parameter moekit_default_mlp_parameter(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_mlp_parameter);
+}
+
+MOEKIT_API int64_t moekit_mlp_parameter_count(const moekit_mlp *mlp);
+MOEKIT_API moekit_status moekit_mlp_parameter_at(moekit_mlp *mlp, int64_t index,
+                                                 moekit_mlp_parameter *parameter,
+                                                 moekit_error *error);
+MOEKIT_API moekit_status moekit_mlp_parameter_named(moekit_mlp *mlp, const char *name,
+                                                    moekit_mlp_parameter *parameter,
+                                                    moekit_error *error);
+
+/* Here zero means zero. The defaults are those of torch.optim.AdamW. */
+typedef struct moekit_adamw {
+    size_t size;
+    double learning_rate;
+    double beta1, beta2;
+    double epsilon;
+    double weight_decay;
+} moekit_adamw;
+
+static inline moekit_adamw moekit_default_adamw(void) {
+    moekit_adamw defaults = {sizeof defaults, 1e-3, 0.9, 0.999, 1e-8, 1e-2};
+    return defaults;
+}
+
+/* One step of torch.optim.AdamW on every parameter, which also clears the gradients. NULL stands
+ * for the defaults. If a gradient is not finite, it fails and changes nothing. */
+MOEKIT_API moekit_status moekit_mlp_step(moekit_mlp *mlp, moekit_workspace *workspace,
+                                         const moekit_adamw *adamw, moekit_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,202 @@
+/* The backward pass: the router's part, then each span from its last depth down. */
+#include "base/threads.h"
+#include "base/vectors.h"
+#include "mlp/tape.h"
+
+/* For one map: the gradients by its weight, its bias and its input, and by its norm's two vectors.
+ */
+enum { GEMMS_A_MAP = 5 };
+
+struct backward {
+    struct mk_mlp_span span;
+    const moekit_mlp_tape *tape;
+    float *gradients;
+    const float *dy, *dgates;
+    float *dx;
+    int64_t capacity;
+    float *dweights, *dlogits; /* of all tokens */
+
+    /* A row for each position of the span, as wide as the depth needs. */
+    float *dresults;         /* by the map's result */
+    float *dinputs;          /* by its input */
+    float *dshifts, *dgains; /* each position's share */
+};
+
+static void carve(void *object, struct mk_arena *arena) {
+    struct backward *pass = object;
+    const moekit_mlp_tape *tape = pass->tape;
+    const moekit_mlp_spec *spec = &tape->spec;
+    int64_t rows = pass->capacity;
+    int64_t widest_input = mk_max(spec->input, spec->hidden);
+    int64_t widest_result = mk_max(spec->hidden, spec->output);
+    pass->span.gemms = MK_TAKE(arena, struct mk_gemm, spec->experts * GEMMS_A_MAP);
+    pass->dweights = MK_TAKE(arena, float, tape->routes.tokens * spec->slots);
+    pass->dlogits = MK_TAKE(arena, float, tape->routes.tokens * spec->experts);
+    pass->dresults = MK_TAKE(arena, float, rows *widest_result);
+    pass->dinputs = MK_TAKE(arena, float, rows *widest_input);
+    pass->dshifts = MK_TAKE(arena, float, rows *widest_input); /* the two trade places */
+    pass->dgains = MK_TAKE(arena, float, rows * spec->hidden);
+    if (tape->recompute) mk_mlp_activations_carve(&pass->span.activations, spec, rows, arena);
+    else pass->span.activations = tape->activations;
+}
+
+static struct mk_gemm adding(struct mk_gemm gemm) {
+    gemm.add = true;
+    return gemm;
+}
+
+/* Lists the products of one map's backward pass, and returns their number. `dinput` may be NULL. */
+static int64_t list_map(const struct backward *pass, struct mk_mlp_map map, int64_t tokens,
+                        const float *input, const float *dresult, float *dinput,
+                        struct mk_gemm *gemms) {
+    struct mk_linear_shape shape = {tokens, map.rows, map.columns};
+    gemms[0] = adding(mk_gemm_weight_gradient(shape, dresult, input, pass->gradients + map.weight));
+    gemms[1] = adding(mk_gemm_bias_gradient(shape, dresult, pass->gradients + map.bias));
+    if (!dinput) return 2;
+    gemms[2] = mk_gemm_input_gradient(shape, dresult, pass->span.mlp->values + map.weight, dinput);
+    return 3;
+}
+
+static void weigh_outputs(const void *context, struct mk_range range) {
+    const struct backward *pass = context;
+    const moekit_mlp_spec *spec = &pass->tape->spec;
+    const struct mk_mlp_routes *routes = &pass->tape->routes;
+    for (int64_t request = range.begin; request < range.end; request++) {
+        int64_t token = request / spec->slots;
+        const float *dy = pass->dy + token * spec->output;
+        const float *output = routes->outputs + routes->positions[request] * spec->output;
+        double sum = pass->dgates ? pass->dgates[token * spec->experts + routes->ids[request]] : 0;
+        for (int64_t i = 0; i < spec->output; i++) sum += (double)dy[i] * output[i];
+        pass->dweights[request] = (float)sum;
+    }
+}
+
+/* Writes dx, to which the experts then add. */
+static moekit_status run_router(const struct backward *pass, const float *dlogits,
+                                moekit_error *error) {
+    const moekit_mlp *mlp = pass->span.mlp;
+    moekit_workspace *workspace = pass->span.workspace;
+    const struct mk_mlp_routes *routes = &pass->tape->routes;
+    int64_t requests = routes->tokens * mlp->spec.slots;
+    mk_parallel(mk_mlp_threads(mlp, workspace, requests * mlp->spec.output), requests,
+                weigh_outputs, pass);
+    size_t bytes = routes->tokens * mlp->spec.experts * sizeof(float);
+    if (dlogits) memcpy(pass->dlogits, dlogits, bytes);
+    else memset(pass->dlogits, 0, bytes);
+    MK_TRY(moekit_route_backward(&mlp->routing, routes->logits, routes->ids, pass->dweights,
+                                 routes->tokens, pass->dlogits, error));
+    int64_t count = list_map(pass, mk_mlp_router(&mlp->spec), routes->tokens, pass->tape->x,
+                             pass->dlogits, pass->dx, pass->span.gemms);
+    return mk_gemms(&mlp->engine, workspace, pass->span.gemms, count, error);
+}
+
+static void spread_dy(const void *context, struct mk_range range) {
+    const struct backward *pass = context;
+    const moekit_mlp_spec *spec = &pass->tape->spec;
+    const struct mk_mlp_routes *routes = &pass->tape->routes;
+    for (int64_t row = range.begin; row < range.end; row++) {
+        int64_t request = routes->requests[pass->span.begin + row];
+        const float *dy = pass->dy + request / spec->slots * spec->output;
+        float *doutput = pass->dresults + row * spec->output;
+        for (int64_t i = 0; i < spec->output; i++) doutput[i] = routes->weights[request] * dy[i];
+    }
+}
+
+static void deactivate(const void *context, struct mk_range range) {
+    const struct backward *pass = context;
+    const struct mk_mlp_span *span = &pass->span;
+    for (int64_t row = range.begin; row < range.end; row++) {
+        struct mk_mlp_norm norm = mk_mlp_norm_at(span, span->begin + row);
+        int64_t kept = mk_mlp_row(span, span->begin + row);
+        int64_t at = row * norm.width;
+        mk_mlp_activate_backward(&norm, span->activations.normed + kept * norm.width,
+                                 span->activations.scales[kept], pass->dshifts + at,
+                                 pass->dgains + at, pass->dresults + at);
+    }
+}
+
+static moekit_status multiply(const struct backward *pass, moekit_error *error) {
+    const struct mk_mlp_span *span = &pass->span;
+    const moekit_mlp *mlp = span->mlp;
+    bool needs_dinputs = span->depth > 0 || pass->dx;
+    int64_t count = 0;
+    for (int64_t expert = 0; expert < mlp->spec.experts; expert++) {
+        struct mk_mlp_share share = mk_mlp_share(span, expert);
+        if (!share.shape.tokens) continue;
+        struct mk_mlp_map map = share.map;
+        int64_t row = share.first - span->begin;
+        count +=
+            list_map(pass, map, share.shape.tokens, mk_mlp_map_input(span, share.first),
+                     pass->dresults + row * map.rows,
+                     needs_dinputs ? pass->dinputs + row * map.columns : NULL, span->gemms + count);
+        if (span->depth == mk_mlp_last(&mlp->spec)) continue;
+        span->gemms[count++] = adding(mk_gemm_bias_gradient(
+            share.shape, pass->dgains + row * map.rows, pass->gradients + map.gain));
+        span->gemms[count++] = adding(mk_gemm_bias_gradient(
+            share.shape, pass->dshifts + row * map.rows, pass->gradients + map.shift));
+    }
+    return mk_gemms(&mlp->engine, span->workspace, span->gemms, count, error);
+}
+
+static moekit_status run_span(struct backward *pass, moekit_error *error) {
+    struct mk_mlp_span *span = &pass->span;
+    const moekit_mlp_spec *spec = &pass->tape->spec;
+    int64_t count = span->end - span->begin;
+    int threads = mk_mlp_threads(span->mlp, span->workspace, count * spec->hidden);
+    if (pass->tape->recompute) {
+        span->activations.first = span->begin;
+        MK_TRY(mk_mlp_run_experts(span, NULL, error));
+    }
+    span->depth = mk_mlp_last(spec);
+    mk_parallel(threads, count, spread_dy, pass);
+    MK_TRY(multiply(pass, error));
+    while (span->depth-- > 0) {
+        float *dactive = pass->dinputs;
+        pass->dinputs = pass->dshifts;
+        pass->dshifts = dactive;
+        mk_parallel(threads, count, deactivate, pass);
+        MK_TRY(multiply(pass, error));
+    }
+    for (int64_t row = 0; pass->dx && row < count; row++) {
+        int64_t token = span->routes->requests[span->begin + row] / spec->slots;
+        mk_add_scaled(pass->dx + token * spec->input, 1, pass->dinputs + row * spec->input,
+                      spec->input);
+    }
+    return MOEKIT_OK;
+}
+
+static moekit_status check_match(const moekit_mlp *mlp, const moekit_mlp_tape *tape, int64_t tokens,
+                                 moekit_error *error) {
+    MK_TRY(mk_mlp_check_tape(tape, tokens, error));
+    if (tape->serial != mlp->serial)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the tape's forward pass was of another model");
+    if (tape->steps == mlp->steps) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                   "a step has changed the parameters since the tape's forward pass");
+}
+
+moekit_status moekit_mlp_backward(moekit_mlp *mlp, moekit_workspace *workspace,
+                                  const moekit_mlp_tape *tape, const float *dy, const float *dgates,
+                                  const float *dlogits, int64_t tokens, float *dx,
+                                  moekit_error *error) {
+    MK_REQUIRE(mlp, error);
+    MK_REQUIRE(workspace, error);
+    MK_TRY(check_match(mlp, tape, tokens, error));
+    if (tokens == 0) return MOEKIT_OK;
+    MK_REQUIRE(dy, error);
+    int64_t positions = tokens * mlp->spec.slots;
+    struct backward pass = {.span = {mlp, workspace, &tape->routes, .x = tape->x},
+                            .tape = tape,
+                            .gradients = mlp->gradients,
+                            .dy = dy,
+                            .dgates = dgates,
+                            .dx = dx,
+                            .capacity = mk_mlp_span_capacity(&mlp->spec, positions)};
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve, &pass, error));
+    MK_TRY(run_router(&pass, dlogits, error));
+    for (struct mk_mlp_span *span = &pass.span; span->begin < positions; span->begin = span->end) {
+        span->end = mk_min(span->begin + pass.capacity, positions);
+        MK_TRY(run_span(&pass, error));
+    }
+    return MOEKIT_OK;
+}

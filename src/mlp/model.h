@@ -1,0 +1,24 @@
+#ifndef MK_MLP_MODEL_H
+#define MK_MLP_MODEL_H
+
+#include "base/memory.h"
+#include "layer/engine.h"
+#include "mlp/layout.h"
+
+struct moekit_mlp {
+    moekit_mlp_spec spec;
+    moekit_routing routing;
+    struct mk_engine engine;
+    int64_t serial; /* unlike an address, never that of an earlier model */
+    int64_t steps;  /* of AdamW */
+
+    /* A model that only runs never touches the last three, so they take no memory. */
+    struct mk_pages pages;
+    float *values, *gradients, *means, *squares;
+};
+
+/* A model of zeros, from a completed spec. */
+moekit_status mk_mlp_allocate(const moekit_mlp_spec *spec, const moekit_options *options,
+                              moekit_mlp **mlp, moekit_error *error);
+
+#endif

@@ -1,0 +1,229 @@
+/* A model is two files, and a rename moves one name. So a save looks at what is there, and picks a
+ * way in which a single rename takes a reader from the old model, or none, to the new one. */
+#include "base/draft.h"
+#include "base/system.h"
+#include "checkpoint/paths.h"
+#include "mlp/config.h"
+#include "mlp/model.h"
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#define CONFIG "config.json"
+#define WEIGHTS "model.safetensors"
+
+struct save {
+    const moekit_mlp *mlp;
+    const char *name;      /* as it was given */
+    struct mk_path folder; /* with links followed, if it exists */
+    struct stat facts;     /* of the folder */
+    json_object *config;
+};
+
+static moekit_status fail_saving(const struct save *save, moekit_error *error) {
+    return mk_fail(error, MOEKIT_ERR_IO, "cannot save to %s: %s", save->name, strerror(errno));
+}
+
+/* Or a power cut could leave the new name on the disk without its bytes. */
+static bool sync_stream(FILE *stream) { return fflush(stream) == 0 && fsync(fileno(stream)) == 0; }
+
+/* At best effort: some file systems cannot, and the rename is atomic without it. */
+static void sync_folder(const char *folder, const char *suffix) {
+    struct mk_path path;
+    if (mk_path_format(&path, NULL, "%s%s", folder, suffix) != MOEKIT_OK) return;
+    int descriptor = open(path.text, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return;
+    fsync(descriptor);
+    close(descriptor);
+}
+
+static bool write_config(FILE *stream, const void *context) {
+    const struct save *save = context;
+    const char *text = json_object_to_json_string_ext(save->config, JSON_C_TO_STRING_PRETTY |
+                                                                        JSON_C_TO_STRING_SPACED);
+    return text && fprintf(stream, "%s\n", text) > 0 && sync_stream(stream);
+}
+
+static void write_entry(FILE *stream, const struct mk_mlp_tensor *tensor) {
+    const moekit_mlp_parameter *parameter = &tensor->parameter;
+    fprintf(stream, ",\"%s\":{\"dtype\":\"F32\",\"shape\":[%" PRId64, parameter->name,
+            parameter->rows);
+    if (parameter->columns) fprintf(stream, ",%" PRId64, parameter->columns);
+    fprintf(stream, "],\"data_offsets\":[%zu,%zu]}", tensor->place * sizeof(float),
+            (tensor->place + parameter->count) * sizeof(float));
+}
+
+static bool write_weights(FILE *stream, const void *context) {
+    const moekit_mlp *mlp = ((const struct save *)context)->mlp;
+    int64_t length = 0;
+    fwrite(&length, sizeof length, 1, stream);
+    fputs("{\"__metadata__\":{\"format\":\"pt\"}", stream);
+    for (int64_t i = 0; i < mk_mlp_tensor_count(&mlp->spec); i++) {
+        struct mk_mlp_tensor tensor = mk_mlp_tensor(&mlp->spec, i);
+        write_entry(stream, &tensor);
+    }
+    fprintf(stream, "}%*s", (int)(7 - ftello(stream) % 8), ""); /* aligns the data */
+    length = ftello(stream) - (int64_t)sizeof length;
+    size_t floats = mk_mlp_floats(&mlp->spec);
+    return fwrite(mlp->values, sizeof(float), floats, stream) == floats &&
+           fseeko(stream, 0, SEEK_SET) == 0 && fwrite(&length, sizeof length, 1, stream) == 1 &&
+           sync_stream(stream);
+}
+
+static moekit_status write_weights_in(const struct save *save, const char *folder,
+                                      moekit_error *error) {
+    struct mk_path path;
+    MK_TRY(mk_path_format(&path, error, "%s/" WEIGHTS, folder));
+    MK_TRY(mk_write_file(path.text, write_weights, save, error));
+    sync_folder(folder, "");
+    return MOEKIT_OK;
+}
+
+/* For a folder with no weights. Their arrival makes it a model, so they go last. */
+static moekit_status write_both_in(const struct save *save, const char *folder,
+                                   moekit_error *error) {
+    struct mk_path path;
+    MK_TRY(mk_path_format(&path, error, "%s/" CONFIG, folder));
+    MK_TRY(mk_write_file(path.text, write_config, save, error));
+    sync_folder(folder, "");
+    moekit_status status = write_weights_in(save, folder, error);
+    if (status != MOEKIT_OK) unlink(path.text);
+    return status;
+}
+
+static void remove_model(const char *folder) {
+    int descriptor = open(folder, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return;
+    unlinkat(descriptor, WEIGHTS, 0);
+    unlinkat(descriptor, CONFIG, 0);
+    close(descriptor);
+    rmdir(folder);
+}
+
+static moekit_status publish_folder(const struct save *save, const char *draft, bool replacing,
+                                    moekit_error *error) {
+    const char *folder = save->folder.text;
+    if (!replacing) return rename(draft, folder) == 0 ? MOEKIT_OK : fail_saving(save, error);
+    if (chmod(draft, save->facts.st_mode & 07777) == 0 && mk_exchange_paths(draft, folder))
+        return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_IO,
+                   "cannot save to %s: it holds a model with another config, so the whole folder "
+                   "must be swapped, which failed: %s",
+                   save->name, strerror(errno));
+}
+
+/* Writes a folder beside the place, and renames it into the place or swaps the two. */
+static moekit_status write_folder(const struct save *save, bool replacing, moekit_error *error) {
+    struct mk_path draft;
+    if (!mk_draft_folder(save->folder.text, draft.text)) return fail_saving(save, error);
+    moekit_status status = write_both_in(save, draft.text, error);
+    if (status != MOEKIT_OK) mk_add_context(error, "cannot save to %s", save->name);
+    else status = publish_folder(save, draft.text, replacing, error);
+    if (status == MOEKIT_OK) sync_folder(save->folder.text, "/..");
+    remove_model(draft.text); /* the old one, or the new one that failed */
+    return status;
+}
+
+static int is_bystander(const struct dirent *entry) {
+    const char *name = entry->d_name;
+    return strcmp(name, ".") != 0 && strcmp(name, "..") != 0 && strcmp(name, CONFIG) != 0 &&
+           strcmp(name, WEIGHTS) != 0;
+}
+
+/* Swapping a folder must lose nothing but the old model. */
+static moekit_status check_swappable(const struct save *save, moekit_error *error) {
+    struct dirent **entries;
+    int count = scandir(save->folder.text, &entries, is_bystander, alphasort);
+    if (count < 0) return fail_saving(save, error);
+    if (count)
+        mk_set_error(error, MOEKIT_ERR_ARGUMENT,
+                     "cannot save to %s: it holds a model with another config, so the whole folder "
+                     "must be swapped, and that would lose '%s'",
+                     save->name, entries[0]->d_name);
+    for (int i = 0; i < count; i++) free(entries[i]);
+    free(entries);
+    if (count) return MOEKIT_ERR_ARGUMENT;
+    struct stat here;
+    if (stat(".", &here) != 0 || here.st_dev != save->facts.st_dev ||
+        here.st_ino != save->facts.st_ino)
+        return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                   "cannot save to %s: it holds a model with another config, so the whole folder "
+                   "must be swapped, and it is the working folder",
+                   save->name);
+}
+
+static bool holds(const struct save *save, const char *name) {
+    struct mk_path path;
+    struct stat facts;
+    return mk_path_format(&path, NULL, "%s/%s", save->folder.text, name) == MOEKIT_OK &&
+           lstat(path.text, &facts) == 0;
+}
+
+static moekit_status read_old_spec(const struct save *save, moekit_mlp_spec *spec,
+                                   moekit_error *error) {
+    struct mk_path path;
+    json_object *config;
+    MK_TRY(mk_path_format(&path, error, "%s/" CONFIG, save->folder.text));
+    MK_TRY(mk_json_read_config(path.text, &config, error));
+    moekit_status status = mk_mlp_config_read(config, spec, error);
+    json_object_put(config);
+    return status;
+}
+
+static bool same_spec(const moekit_mlp_spec *a, const moekit_mlp_spec *b) {
+    return a->input == b->input && a->hidden == b->hidden && a->output == b->output &&
+           a->hidden_layers == b->hidden_layers && a->experts == b->experts &&
+           a->slots == b->slots && a->epsilon == b->epsilon && a->renormalize == b->renormalize;
+}
+
+static moekit_status write_over(const struct save *save, moekit_error *error) {
+    const char *folder = save->folder.text;
+    if (holds(save, WEIGHTS ".index.json"))
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                       "cannot save to %s: its " WEIGHTS ".index.json would hide the new weights",
+                       save->name);
+    bool has_weights = holds(save, WEIGHTS);
+    if (!has_weights && !holds(save, CONFIG)) return write_both_in(save, folder, error);
+    moekit_mlp_spec old;
+    moekit_status status = read_old_spec(save, &old, error);
+    if (status != MOEKIT_OK)
+        mk_add_context(error,
+                       "cannot save to %s, which holds something else than a model that "
+                       "moekit could have saved",
+                       save->name);
+    MK_TRY(status);
+    if (same_spec(&old, &save->mlp->spec)) return write_weights_in(save, folder, error);
+    if (!has_weights) return write_both_in(save, folder, error);
+    MK_TRY(check_swappable(save, error));
+    return write_folder(save, true, error);
+}
+
+static moekit_status write_model(struct save *save, moekit_error *error) {
+    if (stat(save->name, &save->facts) == 0) {
+        errno = ENOTDIR;
+        if (!S_ISDIR(save->facts.st_mode) || access(save->name, W_OK) != 0 ||
+            !realpath(save->name, save->folder.text))
+            return fail_saving(save, error);
+        return write_over(save, error);
+    }
+    if (errno != ENOENT || !*save->name) return fail_saving(save, error);
+    MK_TRY(mk_path_format(&save->folder, error, "%s", save->name));
+    return write_folder(save, false, error);
+}
+
+moekit_status moekit_mlp_save(const moekit_mlp *mlp, const char *folder, moekit_error *error) {
+    MK_REQUIRE(mlp, error);
+    MK_REQUIRE(folder, error);
+    /* A run that has diverged must not replace its last good save. */
+    moekit_status status = mk_mlp_check_finite(&mlp->spec, mlp->values, error);
+    if (status != MOEKIT_OK) mk_add_context(error, "cannot save to %s", folder);
+    MK_TRY(status);
+    struct save save = {.mlp = mlp, .name = folder};
+    status = mk_mlp_config_make(&mlp->spec, &save.config, error);
+    if (status == MOEKIT_OK) status = write_model(&save, error);
+    json_object_put(save.config);
+    return status;
+}

@@ -1,0 +1,171 @@
+/* Saves are atomic. The linker routes each of a save's steps through here, to look at the folder as
+ * a kill at that moment would leave it, and to make the step fail. */
+#include "checkpoint/safetensors.h"
+#include "mlp_support.h"
+#include <errno.h>
+#include <ftw.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static const char FOLDER[] = "model";
+
+static struct watch {
+    const moekit_mlp *before, *after; /* the first may be NULL */
+    int steps, failing;
+} watch;
+
+/* NULL for a folder with no model that opens. */
+static bool folder_holds(const moekit_mlp *wanted) {
+    moekit_mlp *mlp;
+    if (moekit_mlp_open(FOLDER, NULL, &mlp, NULL) != MOEKIT_OK) return !wanted;
+    bool same = wanted && mlp->spec.slots == wanted->spec.slots &&
+                mk_to_bits(mlp->spec.epsilon) == mk_to_bits(wanted->spec.epsilon) &&
+                !memcmp(mlp->values, wanted->values, mk_mlp_floats(&mlp->spec) * sizeof(float));
+    moekit_mlp_free(mlp);
+    return same;
+}
+
+static bool step_fails(void) {
+    if (!watch.after) return false;
+    assert_true(folder_holds(watch.before) || folder_holds(watch.after));
+    errno = ENOSPC;
+    return ++watch.steps == watch.failing;
+}
+
+static const moekit_mlp *intruder; /* is saved between a reader's two files */
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
+__typeof__(rename) __real_rename;
+__typeof__(renameat2) __real_renameat2;
+__typeof__(mk_safetensors_add) __real_mk_safetensors_add;
+
+int __wrap_fsync(int descriptor) { return step_fails() ? -1 : 0; }
+
+int __wrap_rename(const char *from, const char *to) {
+    return step_fails() ? -1 : __real_rename(from, to);
+}
+
+int __wrap_renameat2(int from_in, const char *from, int to_in, const char *to, unsigned flags) {
+    return step_fails() ? -1 : __real_renameat2(from_in, from, to_in, to, flags);
+}
+
+moekit_status __wrap_mk_safetensors_add(struct mk_checkpoint *checkpoint, const char *path,
+                                        moekit_error *error) {
+    if (intruder) OK(moekit_mlp_save(intruder, FOLDER, &failure));
+    intruder = NULL;
+    return __real_mk_safetensors_add(checkpoint, path, error);
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+    return remove(path);
+}
+
+static void remove_tree(const char *path) { nftw(path, remove_entry, 4, FTW_DEPTH | FTW_PHYS); }
+
+static int is_draft(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+    return strstr(path, ".moekit-") != NULL;
+}
+
+static void write_text(const char *path, const char *text) {
+    FILE *file = fopen(path, "w");
+    assert_true(file && fputs(text, file) >= 0 && fclose(file) == 0);
+}
+
+/* Of one shape, so that a mixture of two would open. */
+static moekit_mlp *variant(int64_t slots, float mark) {
+    moekit_mlp_spec spec = small_spec();
+    spec.slots = slots;
+    spec.epsilon = 1.0F / 3;
+    moekit_mlp *mlp = mlp_of(spec, moekit_default_options());
+    mlp->values[mk_mlp_floats(&spec) - 1] = mark;
+    return mlp;
+}
+
+/* Fails each step in turn, and at last none. */
+static void check_save(bool has_folder, const moekit_mlp *before, const moekit_mlp *after) {
+    int refusals = 0;
+    for (bool all_tried = false; !all_tried;) {
+        remove_tree(FOLDER);
+        if (has_folder) assert_int_equal(mkdir(FOLDER, 0750), 0);
+        if (before) OK(moekit_mlp_save(before, FOLDER, &failure));
+        watch = (struct watch){before, after, .failing = watch.failing + 1};
+        bool saved = moekit_mlp_save(after, FOLDER, &failure) == MOEKIT_OK;
+        watch.after = NULL;
+        all_tried = watch.steps < watch.failing;
+        refusals += !saved;
+        assert_true(saved || (!all_tried && strstr(failure.message, strerror(ENOSPC))));
+        assert_true(folder_holds(saved ? after : before));
+        assert_int_equal(access("model/config.json", F_OK) == 0, saved || before);
+        assert_int_equal(nftw(".", is_draft, 4, FTW_PHYS), 0);
+    }
+    watch.failing = 0;
+    assert_true(refusals >= 2);
+    struct stat facts;
+    assert_true(stat(FOLDER, &facts) == 0 && (!has_folder || (facts.st_mode & 0777) == 0750));
+}
+
+static void a_new_folder(void **state) { check_save(false, NULL, variant(2, 1)); }
+static void an_empty_folder(void **state) { check_save(true, NULL, variant(2, 1)); }
+static void over_the_same_config(void **state) { check_save(true, variant(2, 1), variant(2, 2)); }
+static void over_another_config(void **state) { check_save(true, variant(1, 1), variant(2, 2)); }
+
+static void a_reader_never_mixes_two_saves(void **state) {
+    remove_tree(FOLDER);
+    OK(moekit_mlp_save(variant(1, 1), "model/", &failure));
+    const moekit_mlp *newer = intruder = variant(2, 2);
+    assert_true(folder_holds(newer));
+}
+
+static void a_link_stays_a_link(void **state) {
+    remove_tree(FOLDER);
+    OK(moekit_mlp_save(variant(1, 1), FOLDER, &failure));
+    assert_int_equal(symlink(FOLDER, "latest"), 0);
+    OK(moekit_mlp_save(variant(2, 2), "latest", &failure));
+    assert_true(folder_holds(variant(2, 2)));
+}
+
+static void nothing_else_is_lost(void **state) {
+    remove_tree(FOLDER);
+    moekit_mlp *mlp = variant(2, 1);
+    OK(moekit_mlp_save(mlp, FOLDER, &failure));
+    assert_int_equal(chdir(FOLDER), 0);
+    moekit_status status = moekit_mlp_save(variant(1, 2), ".", &failure);
+    assert_int_equal(chdir(".."), 0);
+    REFUSED(status, "the working folder");
+    write_text("model/notes.txt", "mine");
+    OK(moekit_mlp_save(mlp, FOLDER, &failure));
+    REFUSED(moekit_mlp_save(variant(1, 2), FOLDER, &failure), "would lose 'notes.txt'");
+    REFUSED(moekit_mlp_save(variant(2, NAN), FOLDER, &failure), "experts.2.linear.2.bias");
+    assert_true(folder_holds(mlp));
+    REFUSED(moekit_mlp_save(mlp, "model/notes.txt", &failure), "Not a directory");
+    REFUSED(moekit_mlp_save(mlp, "no/parent", &failure), "No such file");
+    REFUSED(moekit_mlp_save(mlp, "", &failure), "No such file");
+    write_text("model/config.json", "{\"model_type\": \"olmoe\"}");
+    REFUSED(moekit_mlp_save(mlp, FOLDER, &failure), "its model_type is 'olmoe'");
+    write_text("model/config.json", "{\"model_type\": \"moekit_mlp\", \"format_version\": 2}");
+    REFUSED(moekit_mlp_save(mlp, FOLDER, &failure), "format_version 2 is newer");
+    assert_int_equal(remove("model/config.json"), 0);
+    REFUSED(moekit_mlp_save(mlp, FOLDER, &failure), "config.json: No such file");
+    write_text("model/model.safetensors.index.json", "{}");
+    REFUSED(moekit_mlp_save(mlp, FOLDER, &failure), "would hide the new weights");
+}
+
+int main(void) {
+    char scratch[] = P_tmpdir "/moekit-saving-XXXXXX";
+    umask(022);
+    if (!mkdtemp(scratch) || chdir(scratch) != 0) return EXIT_FAILURE;
+    const struct CMUnitTest tests[] = {
+        TEST(a_new_folder),
+        TEST(an_empty_folder),
+        TEST(over_the_same_config),
+        TEST(over_another_config),
+        TEST(a_reader_never_mixes_two_saves),
+        TEST(a_link_stays_a_link),
+        TEST(nothing_else_is_lost),
+    };
+    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    remove_tree(scratch);
+    return failed;
+}
