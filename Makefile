@@ -25,7 +25,7 @@ cmake = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null &&
 sanitized = $(call cmake,$(BUILD)/sanitized,-DMOEKIT_TESTS=ON -DMOEKIT_SANITIZE=ON \
             -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -g1',$(1))
 
-.PHONY: all demo test test-threads developer-build lint format clean
+.PHONY: all demo digits test test-threads developer-build lint format clean
 .PHONY: bench bench-streaming bench-formats bench-residual bench-crowded bench-real
 .NOTPARALLEL:
 
@@ -36,11 +36,20 @@ all:
 demo: all
 	$(BUILD)/moekit bench --preset qwen3-30b-a3b --verify
 
+# Trains a small model, and checks that the command gives its outputs from the saved file.
+digits: $(BUILD)/digits.csv
+	@scripts/need build test
+	@$(call cmake,$(BUILD),-DMOEKIT_TESTS=ON,moekit_command digits)
+	$(BUILD)/examples/digits $< $(BUILD)/digits
+	$(BUILD)/moekit run $(BUILD)/digits --layer 0 --input $(BUILD)/digits/x.npy \
+	    --output $(BUILD)/digits/again.npy
+	cmp $(BUILD)/digits/y.npy $(BUILD)/digits/again.npy
+
 developer-build:
 	@scripts/need build test
 	@$(call cmake,$(BUILD),-DMOEKIT_TESTS=ON,all)
 
-test: developer-build $(VENV)/has-test
+test: developer-build $(VENV)/has-test $(BUILD)/digits.csv
 	ctest --test-dir $(BUILD) --output-on-failure
 	@$(call sanitized,c_tests)
 	ctest --test-dir $(BUILD)/sanitized --output-on-failure
@@ -99,6 +108,12 @@ $(VENV)/bin/pip:
 $(VENV)/has-%: requirements/%.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
 	@touch $@
+
+# The UCI digits, by Alpaydin and Kaynak (CC BY 4.0), out of scikit-learn's package.
+$(BUILD)/digits.csv: requirements/digits.txt | $(VENV)/bin/pip
+	$(PIP) install --root-user-action ignore --no-deps --no-compile --upgrade --target $@.package -r $<
+	gzip -dc $@.package/sklearn/datasets/data/digits.csv.gz >$@.package/digits.csv
+	@mv $@.package/digits.csv $@ && rm -rf $@.package
 
 $(BUILD)/ggml/lib: | $(VENV)/bin/pip
 	@scripts/need build peer

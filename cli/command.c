@@ -50,6 +50,8 @@ static const struct {
 
 static const char *const quantizations[] = {"none", "int8", "int4", NULL};
 
+const char *flag_name(enum flag flag) { return flags[flag].name; }
+
 const char *precision_name(moekit_precision precision) { return mk_precision_names[precision]; }
 
 void print_command_help(const struct command *command) {

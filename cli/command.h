@@ -93,6 +93,7 @@ moekit_status parse_integer(enum flag flag, const char *text, int64_t least, int
 moekit_status parse_real(const struct arguments *arguments, enum flag flag, double least,
                          double most, double *value, moekit_error *error);
 
+const char *flag_name(enum flag flag);
 const char *precision_name(moekit_precision precision);
 
 #endif

@@ -1,5 +1,7 @@
 #include "command.h"
 #include "json.h"
+#include "mlp.h"
+#include "mlp/open.h"
 #include "progress.h"
 #include "summary.h"
 #include <stdlib.h>
@@ -135,6 +137,7 @@ static void print_as_json(const struct survey *survey) {
 }
 
 static moekit_status inspect(const struct arguments *arguments, moekit_error *error) {
+    if (mk_mlp_is_at(arguments->model)) return inspect_mlp(arguments, error);
     struct survey survey = {0};
     moekit_status status = take_survey(&survey, arguments->model, error);
     if (status == MOEKIT_OK && arguments->flags[FLAG_JSON]) print_as_json(&survey);

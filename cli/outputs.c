@@ -5,6 +5,23 @@
 
 static struct mk_draft drafts[MAX_OUTPUTS]; /* static, for the signal handler */
 
+void name_outputs(struct output outputs[MAX_OUTPUTS], const struct arguments *arguments) {
+    outputs[OUTPUT_Y].path = arguments->flags[FLAG_OUTPUT];
+    outputs[OUTPUT_IDS].path = arguments->flags[FLAG_EXPERTS_OUT];
+    outputs[OUTPUT_WEIGHTS].path = arguments->flags[FLAG_WEIGHTS_OUT];
+}
+
+moekit_status allocate_routing(struct output outputs[MAX_OUTPUTS], int64_t tokens, int64_t slots,
+                               moekit_error *error) {
+    for (int i = OUTPUT_IDS; i <= OUTPUT_WEIGHTS; i++) {
+        outputs[i].array = (struct mk_npy){.kind = i == OUTPUT_IDS ? MK_NPY_INT32 : MK_NPY_FLOAT32,
+                                           .rank = 2,
+                                           .shape = {tokens, slots}};
+        MK_TRY(allocate_array(&outputs[i].array, error));
+    }
+    return MOEKIT_OK;
+}
+
 moekit_status check_outputs(const struct output outputs[MAX_OUTPUTS], moekit_error *error) {
     for (int i = 0; i < MAX_OUTPUTS; i++) {
         if (!outputs[i].path) continue;

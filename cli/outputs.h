@@ -2,14 +2,20 @@
 #ifndef MK_CLI_OUTPUTS_H
 #define MK_CLI_OUTPUTS_H
 
-#include "checkpoint/npy.h"
+#include "job.h"
 
-enum { MAX_OUTPUTS = 3 };
+enum { OUTPUT_Y, OUTPUT_IDS, OUTPUT_WEIGHTS, MAX_OUTPUTS };
 
 struct output {
     const char *path; /* NULL if it is not wanted */
     struct mk_npy array;
 };
+
+void name_outputs(struct output outputs[MAX_OUTPUTS], const struct arguments *arguments);
+
+/* Gives the ids and the weights memory, for the caller to free. */
+moekit_status allocate_routing(struct output outputs[MAX_OUTPUTS], int64_t tokens, int64_t slots,
+                               moekit_error *error);
 
 /* Finds most of what would make writing fail, before the work is done. */
 moekit_status check_outputs(const struct output outputs[MAX_OUTPUTS], moekit_error *error);

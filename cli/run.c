@@ -4,14 +4,14 @@
 #include "device.h"
 #include "job.h"
 #include "layer/layer.h"
+#include "mlp.h"
+#include "mlp/open.h"
 #include "outputs.h"
 #include "progress.h"
 #include "summary.h"
 #include <moekit/residual.h>
 #include <stdlib.h>
 #include <unistd.h>
-
-enum { OUTPUT_Y, OUTPUT_IDS, OUTPUT_WEIGHTS };
 
 struct run {
     struct caching caching;
@@ -113,23 +113,16 @@ static moekit_status run_job(struct run *run, const struct arguments *arguments,
     MK_TRY(job_read_input(job, arguments, width, error));
     MK_TRY(check_outputs(outputs, error));
     outputs[OUTPUT_Y].array = job->x;
-    for (int i = OUTPUT_IDS; i <= OUTPUT_WEIGHTS; i++) {
-        outputs[i].array = (struct mk_npy){.kind = i == OUTPUT_IDS ? MK_NPY_INT32 : MK_NPY_FLOAT32,
-                                           .rank = 2,
-                                           .shape = {job->tokens, job->info.slots}};
-        MK_TRY(allocate_array(&outputs[i].array, error));
-    }
+    MK_TRY(allocate_routing(outputs, job->tokens, job->info.slots, error));
     MK_TRY(run_chunks(run, error));
     if (arguments->flags[FLAG_COUNTERS]) tell_counters(run);
     return write_outputs(outputs, run->caching.options.cache, error);
 }
 
 static moekit_status execute(const struct arguments *arguments, moekit_error *error) {
-    struct run run = {.outputs = {
-                          [OUTPUT_Y].path = arguments->flags[FLAG_OUTPUT],
-                          [OUTPUT_IDS].path = arguments->flags[FLAG_EXPERTS_OUT],
-                          [OUTPUT_WEIGHTS].path = arguments->flags[FLAG_WEIGHTS_OUT],
-                      }};
+    if (mk_mlp_is_at(arguments->model)) return run_mlp(arguments, error);
+    struct run run = {0};
+    name_outputs(run.outputs, arguments);
     moekit_status status = run_job(&run, arguments, error);
     free(run.outputs[OUTPUT_IDS].array.data);
     free(run.outputs[OUTPUT_WEIGHTS].array.data);
@@ -141,6 +134,11 @@ static moekit_status execute(const struct arguments *arguments, moekit_error *er
     return status;
 }
 
+static moekit_status check_usage(const struct arguments *arguments, moekit_error *error) {
+    if (mk_mlp_is_at(arguments->model)) return check_mlp_flags(arguments, error);
+    return check_caching_flags(arguments, error);
+}
+
 const struct command run_command = {
     .name = "run",
     .usage = "MODEL --layer N --input X.npy --output Y.npy [options]",
@@ -148,10 +146,11 @@ const struct command run_command = {
     .details =
         "Pushes activations through one MoE layer: router, experts, shared expert and their\n"
         "weighted sum. Only the experts that the input needs are read. A run that fails\n"
-        "writes nothing. Under mpirun the experts are spread over the ranks.",
+        "writes nothing. Under mpirun the experts are spread over the ranks.\n"
+        "A saved MLP model is layer 0, and gives an output of its own width.",
     .required = BIT(LAYER) | BIT(INPUT) | BIT(OUTPUT),
     .optional = BIT(EXPERTS_OUT) | BIT(WEIGHTS_OUT) | BIT(TOKEN_IDS) | BIT(RESIDUAL) |
                 BIT(COUNTERS) | CACHE_FLAGS | RULE_FLAGS | ENGINE_FLAGS,
-    .check = check_caching_flags,
+    .check = check_usage,
     .run = execute,
 };

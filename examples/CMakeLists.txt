@@ -6,10 +6,11 @@ if(NOT TARGET moekit::moekit)
   find_package(moekit 0.1 REQUIRED)
 endif()
 
-foreach(example run_layer own_weights)
+foreach(example run_layer own_weights digits)
   add_executable(${example} ${example}.c)
   target_link_libraries(${example} PRIVATE moekit::moekit)
 endforeach()
+target_link_libraries(digits PRIVATE m)
 
 if(PROJECT_IS_TOP_LEVEL)
   find_package(moekit-mpi 0.1 QUIET)
