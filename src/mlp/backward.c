@@ -11,7 +11,7 @@ struct backward {
     struct mk_mlp_span span;
     const moekit_mlp_tape *tape;
     float *gradients;
-    const float *dy, *dgates;
+    const float *dy, *dgates, *given_dlogits;
     float *dx;
     int64_t capacity;
     float *dweights, *dlogits; /* of all tokens */
@@ -72,8 +72,7 @@ static void weigh_outputs(const void *context, struct mk_range range) {
 }
 
 /* Writes dx, to which the experts then add. */
-static moekit_status run_router(const struct backward *pass, const float *dlogits,
-                                moekit_error *error) {
+static moekit_status run_router(const struct backward *pass, moekit_error *error) {
     const moekit_mlp *mlp = pass->span.mlp;
     moekit_workspace *workspace = pass->span.workspace;
     const struct mk_mlp_routes *routes = &pass->tape->routes;
@@ -81,7 +80,7 @@ static moekit_status run_router(const struct backward *pass, const float *dlogit
     mk_parallel(mk_mlp_threads(mlp, workspace, requests * mlp->spec.output), requests,
                 weigh_outputs, pass);
     size_t bytes = routes->tokens * mlp->spec.experts * sizeof(float);
-    if (dlogits) memcpy(pass->dlogits, dlogits, bytes);
+    if (pass->given_dlogits) memcpy(pass->dlogits, pass->given_dlogits, bytes);
     else memset(pass->dlogits, 0, bytes);
     MK_TRY(moekit_route_backward(&mlp->routing, routes->logits, routes->ids, pass->dweights,
                                  routes->tokens, pass->dlogits, error));
@@ -165,6 +164,17 @@ static moekit_status run_span(struct backward *pass, moekit_error *error) {
     return MOEKIT_OK;
 }
 
+static moekit_status run(void *context, moekit_error *error) {
+    struct backward *pass = context;
+    int64_t positions = pass->tape->routes.tokens * pass->tape->spec.slots;
+    MK_TRY(run_router(pass, error));
+    for (struct mk_mlp_span *span = &pass->span; span->begin < positions; span->begin = span->end) {
+        span->end = mk_min(span->begin + pass->capacity, positions);
+        MK_TRY(run_span(pass, error));
+    }
+    return MOEKIT_OK;
+}
+
 static moekit_status check_match(const moekit_mlp *mlp, const moekit_mlp_tape *tape, int64_t tokens,
                                  moekit_error *error) {
     MK_TRY(mk_mlp_check_tape(tape, tokens, error));
@@ -184,19 +194,14 @@ moekit_status moekit_mlp_backward(moekit_mlp *mlp, moekit_workspace *workspace,
     MK_TRY(check_match(mlp, tape, tokens, error));
     if (tokens == 0) return MOEKIT_OK;
     MK_REQUIRE(dy, error);
-    int64_t positions = tokens * mlp->spec.slots;
     struct backward pass = {.span = {mlp, workspace, &tape->routes, .x = tape->x},
                             .tape = tape,
                             .gradients = mlp->gradients,
                             .dy = dy,
                             .dgates = dgates,
+                            .given_dlogits = dlogits,
                             .dx = dx,
-                            .capacity = mk_mlp_span_capacity(&mlp->spec, positions)};
+                            .capacity = mk_mlp_span_capacity(&mlp->spec, tokens * mlp->spec.slots)};
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve, &pass, error));
-    MK_TRY(run_router(&pass, dlogits, error));
-    for (struct mk_mlp_span *span = &pass.span; span->begin < positions; span->begin = span->end) {
-        span->end = mk_min(span->begin + pass.capacity, positions);
-        MK_TRY(run_span(&pass, error));
-    }
-    return MOEKIT_OK;
+    return mk_together(mk_workspace_threads(workspace, mlp->engine.threads), run, &pass, error);
 }

@@ -55,7 +55,8 @@ static void combine(const void *context, struct mk_range range) {
     }
 }
 
-static moekit_status run_chunk(struct forward *pass, moekit_error *error) {
+static moekit_status run_chunk(void *context, moekit_error *error) {
+    struct forward *pass = context;
     struct mk_mlp_span *span = &pass->span;
     const struct mk_mlp_routes *routes = span->routes = &pass->routes;
     const moekit_mlp_spec *spec = &span->mlp->spec;
@@ -81,12 +82,13 @@ static moekit_status run(const moekit_mlp *mlp, moekit_workspace *workspace, moe
     pass.chunk = tape ? tokens : mk_chunk_tokens(tokens, mk_mlp_routes_bytes(spec));
     pass.capacity = mk_mlp_span_capacity(spec, pass.chunk * spec->slots);
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve, &pass, error));
+    int threads = mk_workspace_threads(workspace, mlp->engine.threads);
     for (int64_t first = 0; first < tokens; first += pass.chunk) {
         pass.routes.tokens = mk_min(pass.chunk, tokens - first);
         pass.span.x = x + first * spec->input;
         pass.y = y + first * spec->output;
         pass.gates = gates ? gates + first * spec->experts : NULL;
-        MK_TRY(run_chunk(&pass, error));
+        MK_TRY(mk_together(threads, run_chunk, &pass, error));
     }
     return MOEKIT_OK;
 }
