@@ -16,6 +16,7 @@ from ._layer import Layer
 from ._library import instruction_sets
 from ._linear import Linear
 from ._matrix import Matrix
+from ._mlp import Mlp, MlpInfo, MlpTape
 from ._model import Model
 from ._model import open as open
 from ._options import Options
@@ -34,6 +35,9 @@ __all__ = [
     "LayerInfo",
     "Linear",
     "Matrix",
+    "Mlp",
+    "MlpInfo",
+    "MlpTape",
     "Model",
     "Options",
     "Residual",

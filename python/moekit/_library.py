@@ -41,6 +41,14 @@ class LinearHandle(Handle):
     free = library.moekit_linear_free
 
 
+class MlpHandle(Handle):
+    free = library.moekit_mlp_free
+
+
+class MlpTapeHandle(Handle):
+    free = library.moekit_mlp_tape_free
+
+
 class CacheHandle(Handle):
     free = library.moekit_cache_free
 
@@ -134,6 +142,17 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
         *(_residual, _workspace, POINTER(_structs.ExpertOutputs)),
         *(Data, _int, Data, Data, Data),
     ),
+    "mlp_create": (POINTER(_structs.MlpSpec), _int, _options, POINTER(MlpHandle)),
+    "mlp_open": (c_char_p, _options, POINTER(MlpHandle)),
+    "mlp_save": (MlpHandle, c_char_p),
+    "mlp_forward": (MlpHandle, _workspace, Data, _int, Data, Data),
+    "mlp_route": (MlpHandle, _workspace, Data, _int, Data, Data),
+    "mlp_tape_create": (c_bool, POINTER(MlpTapeHandle)),
+    "mlp_tape_forward": (MlpHandle, _workspace, MlpTapeHandle, Data, _int, Data, Data),
+    "mlp_tape_routing": (MlpTapeHandle, _int, Data, Data, Data),
+    "mlp_backward": (MlpHandle, _workspace, MlpTapeHandle, Data, Data, Data, _int, Data),
+    "mlp_parameter_at": (MlpHandle, _int, POINTER(_structs.MlpParameter)),
+    "mlp_step": (MlpHandle, _workspace, POINTER(_structs.Adamw)),
     "rms_norm": (Data, _int, _int, Data, _int, c_float, Data),
     "rope": (Data, _int, _int, _int, _int, c_float, Data),
     "dsa_scores": (_options, _workspace, POINTER(_structs.DsaQuery), Data, _int, _int, Data),
@@ -163,6 +182,12 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "device_close": (None, DeviceHandle),
     "layer_routing": (_routing, _layer),
     "residual_describe": (None, _residual, POINTER(_structs.ResidualInfo)),
+    "mlp_describe": (None, MlpHandle, POINTER(_structs.MlpSpec)),
+    "mlp_parameter_count": (_int, MlpHandle),
+    "mlp_clear_gradients": (None, MlpHandle),
+    "mlp_tape_bytes": (_int, MlpTapeHandle),
+    "mlp_tape_free": (None, MlpTapeHandle),
+    "mlp_free": (None, MlpHandle),
     "model_close": (None, _model),
     "layer_free": (None, _layer),
     "residual_free": (None, _residual),

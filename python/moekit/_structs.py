@@ -165,6 +165,32 @@ class LayerInfo(Sized):
     )
 
 
+class MlpSpec(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "input hidden output hidden_layers experts slots"),
+        ("epsilon", c_float),
+        ("renormalize", c_bool),
+        ("padding", c_bool * 3),
+    )
+
+
+class MlpParameter(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char * 64),
+        *_all(c_int64, "rows columns count"),
+        *_all(c_void_p, "values gradient"),
+    )
+
+
+class Adamw(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_double, "learning_rate beta1 beta2 epsilon weight_decay"),
+    )
+
+
 class ResidualSpec(Sized):
     _fields_ = (
         ("size", c_size_t),
