@@ -23,6 +23,7 @@ from ._options import Options
 from ._resident import Departure
 from ._residual import Residual, ResidualInfo
 from ._routing import Routing
+from ._tape import Tape
 
 # Without `open`, so that a star import leaves the built-in alone.
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "Residual",
     "ResidualInfo",
     "Routing",
+    "Tape",
     "UnsupportedError",
     "device_info",
     "instruction_sets",
@@ -51,11 +53,12 @@ __all__ = [
 __version__: str = _library.library.moekit_version().decode()
 
 if TYPE_CHECKING:
+    from . import torch as torch
     from . import transformers as transformers
 else:
 
     def __getattr__(name):
         # On first use, since importing torch and transformers takes seconds.
-        if name == "transformers":
-            return importlib.import_module("moekit.transformers")
+        if name in ("torch", "transformers"):
+            return importlib.import_module("moekit." + name)
         raise AttributeError(f"module 'moekit' has no attribute {name!r}")

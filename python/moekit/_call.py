@@ -35,6 +35,17 @@ def torch_side() -> ModuleType:
     return _torch
 
 
+def needs_gradient(first: object, *others: object) -> bool:
+    return is_tensor(first) and bool(torch_side().needs_gradient((first, *others)))
+
+
+@functools.cache
+def autograd_side() -> Any:
+    from . import _autograd
+
+    return _autograd
+
+
 def is_on_cuda(value: Any) -> bool:
     return is_tensor(value) and bool(value.is_cuda)
 

@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _info, _routing, _structs
+from . import _device, _info, _routing, _structs
 from ._cache import Cache, Counters, counters_of
-from ._call import Array, Call, cuda_side, is_on_cuda
+from ._call import Array, Call, autograd_side, cuda_side, is_on_cuda, needs_gradient
+from ._errors import UnsupportedError
 from ._library import LayerHandle, checked, library
+from ._linear import Linear
 from ._matrix import as_matrix, as_row, struct_array
 from ._options import Options, cache_key, new_cache, to_struct
 from ._resident import Departure, Rule
 from ._resource import Resource
 from ._routing import Routing
 from ._structs import Activation, Part, Projection, value_of
+from ._tape import Tape
 
 if TYPE_CHECKING:
     from ._model import Model
@@ -29,6 +32,9 @@ class Layer(Resource[LayerHandle]):
     sequence of arrays or of `Matrix`. The weights are packed now, and not referred to afterwards,
     except with a cache, with `device_memory` or in reference precision. Without a `router`, only
     the stages after routing work.
+
+    A `trainable` layer packs no matrix of floats: every call reads the arrays as they are then, and
+    so it does `routing.correction_bias`.
     """
 
     def __init__(
@@ -46,6 +52,7 @@ class Layer(Resource[LayerHandle]):
         activation: Activation = "swiglu",
         limit: float = 0.0,
         shared_limit: float = 0.0,
+        trainable: bool = False,
         **options: Unpack[Options],
     ) -> None:
         routed = {
@@ -67,6 +74,12 @@ class Layer(Resource[LayerHandle]):
             "shared_router": None if shared_router is None else as_row(shared_router),
         }
         matrices = routed | {name: [as_matrix(m)] for name, m in single.items() if m is not None}
+        for name, stack in matrices.items() if trainable else ():
+            if any(matrix._is_a_copy for matrix in stack):
+                raise ValueError(
+                    f"{name} cannot be read in place: a trainable layer needs arrays of float32, "
+                    "float16 or bfloat16 with positive strides"
+                )
         spec = _structs.LayerSpec(
             routing=pointer(routing._struct()),
             activation=value_of(Activation, activation, "activation"),
@@ -78,12 +91,13 @@ class Layer(Resource[LayerHandle]):
         to_struct(options)
         cache = options.get("cache") if key is None else new_cache(key)
         spec.index = 0 if cache is None else next(cache._layer_numbers)
-        checked(library.moekit_layer_create, spec, to_struct(options, cache), handle)
+        create = library.moekit_layer_create_trainable if trainable else library.moekit_layer_create
+        checked(create, spec, to_struct(options, cache), handle)
         if cache is None:
             checked(library.moekit_layer_load, handle)
-        else:
-            vars(handle)["sources"] = matrices
-        self._hold(handle, options, matrices)
+        if cache is not None or trainable:
+            vars(handle)["sources"] = matrices, routing
+        self._hold(handle, options, (matrices, routing))
         self._describe(None, cache)
 
     @classmethod
@@ -112,6 +126,18 @@ class Layer(Resource[LayerHandle]):
         """A copy of the layer's rule and tables."""
         handle = self._handle
         return _routing.from_struct(library.moekit_layer_routing(handle).contents)
+
+    @property
+    def router(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Copies of the router's weights [experts, hidden] and bias, which is zeros for none."""
+        hidden, block = self._info.hidden, 256
+        large = np.float32(2**64)  # so that the bias rounds no weight
+        bias = self.logits(np.zeros(hidden, np.float32))
+        columns = [
+            self.logits(large * np.eye(min(block, hidden - first), hidden, first, np.float32))
+            for first in range(0, hidden, block)
+        ]
+        return np.ascontiguousarray(((np.concatenate(columns) - bias) / large).T), bias
 
     def load(self) -> None:
         """Reads every expert now instead of on first use; with a cache, as many as fit."""
@@ -175,8 +201,28 @@ class Layer(Resource[LayerHandle]):
         listed = call.integers("ids", ids, np.int32)
         checked(function, self._handle, listed, listed.size)
 
-    def __call__(self, x: Array, token_ids: Any = None, *, out: Array | None = None) -> Array:
+    def _is_for_autograd(self, out: object, tape: Tape | None, *inputs: object) -> bool:
+        if tape is not None and not isinstance(tape, Tape):
+            raise TypeError(f"tape must be a moekit.Tape, not {type(tape).__name__}")
+        if tape is not None and (self._rule.is_on or is_on_cuda(inputs[0])):
+            raise UnsupportedError("a tape needs CPU arrays, and no resident_bonus or skip_below")
+        return (
+            out is tape is None
+            and needs_gradient(*inputs)
+            and not (self._rule.is_on or is_on_cuda(inputs[0]))
+            and not _device.parse(self._options.get("device", "cpu"))
+        )
+
+    def _under_autograd(self, *inputs: Any, part: Part | None = None) -> Any:
+        side, recompute = autograd_side(), self._options.get("recompute", False)
+        return side.run(side.Frozen(self), {}, *inputs, part=part, recompute=recompute)[0]
+
+    def __call__(
+        self, x: Array, token_ids: Any = None, *, out: Array | None = None, tape: Tape | None = None
+    ) -> Array:
         """The whole layer, for x [..., hidden]. `token_ids` [...] are for layers that need them."""
+        if self._is_for_autograd(out, tape, x):
+            return cast(Array, self._under_autograd(x, token_ids))
         if is_on_cuda(x):
             return cast(Array, cuda_side().forward(self, x, token_ids, out))
         if self._rule.is_on:
@@ -185,7 +231,10 @@ class Layer(Resource[LayerHandle]):
         rows = call.rows("x", self._info.hidden)
         inputs = rows, call.token_ids(token_ids), call.tokens
         y = call.output(out, rows.shape, may_be=rows)
-        self._run(library.moekit_forward, call, *inputs, y)
+        if tape is None:
+            self._run(library.moekit_forward, call, *inputs, y)
+        else:
+            tape._fill(library.moekit_tape_forward, self, call, self._info.slots, *inputs, y)
         return call.activations(y, out)
 
     def logits(self, x: Array) -> Array:
@@ -194,10 +243,19 @@ class Layer(Resource[LayerHandle]):
         rows = call.rows("x", self._info.hidden)
         logits = call.empty(self._info.experts)
         self._run(library.moekit_logits, call, rows, call.tokens, logits)
-        return call.result(logits)
+        if not needs_gradient(x):
+            return call.result(logits)
+        layer = self.__copy__()
+
+        def backward(dlogits: Array) -> Array:
+            return Linear(layer.router[0], threads=layer._options.get("threads")).backward(dlogits)
+
+        return cast(Array, autograd_side().with_backward(call.result(logits), x, backward))
 
     def route(self, x: Array, token_ids: Any = None) -> tuple[Array, Array]:
         """Each token's experts (int32), best first, and their weights (float32): [..., slots]."""
+        if self._is_for_autograd(None, None, x):
+            return self.routing(self.logits(x), token_ids)
         if is_on_cuda(x):
             return cast(tuple[Array, Array], cuda_side().route(self, x, token_ids))
         call = Call(x)
@@ -219,6 +277,7 @@ class Layer(Resource[LayerHandle]):
         *,
         part: Part = "all",
         out: Array | None = None,
+        tape: Tape | None = None,
     ) -> Array:
         """Everything after routing. `ids` and `weights` are [..., slots], and -1 is an empty slot.
 
@@ -226,9 +285,11 @@ class Layer(Resource[LayerHandle]):
         """
         which = value_of(Part, part, "part")
         if part == "shared":
-            ids = None
+            ids = weights = None
         elif ids is None or weights is None:
             raise TypeError("the routed experts need ids and weights")
+        if self._is_for_autograd(out, tape, x, weights):
+            return cast(Array, self._under_autograd(x, ids, weights, part=part))
         if is_on_cuda(x):
             return cast(Array, cuda_side().experts(self, x, ids, weights, which, out))
         call = Call(x)
@@ -239,7 +300,11 @@ class Layer(Resource[LayerHandle]):
             ids = call.integers("ids", ids, np.int32, call.shape(None))
             routes = ids, call.floats("weights", weights, ids.shape), ids.shape[-1]
         y = call.output(out, rows.shape, may_be=rows)
-        self._run(library.moekit_experts, call, which, rows, call.tokens, *routes, y)
+        arguments = which, rows, call.tokens, *routes, y
+        if tape is None:
+            self._run(library.moekit_experts, call, *arguments)
+        else:
+            tape._fill(library.moekit_tape_experts, self, call, routes[2], *arguments)
         return call.activations(y, out)
 
     def shared_weights(self, x: Array) -> Array:

@@ -68,6 +68,10 @@ class WorkspaceHandle(Handle):
     free = library.moekit_workspace_free
 
 
+class TapeHandle(Handle):
+    free = library.moekit_tape_free
+
+
 class Data:
     """An array that `_call` has checked, or None."""
 
@@ -92,7 +96,7 @@ def encoded_path(path: str | os.PathLike[str]) -> bytes:
 
 
 _model, _layer, _residual, _linear = ModelHandle, LayerHandle, ResidualHandle, LinearHandle
-_workspace, _int = WorkspaceHandle, c_int64
+_workspace, _tape, _int = WorkspaceHandle, TapeHandle, c_int64
 _options, _routing = POINTER(_structs.Options), POINTER(_structs.Routing)
 _matrix, _info = POINTER(_structs.Matrix), POINTER(_structs.LayerInfo)
 
@@ -160,6 +164,16 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "dequantize": (_matrix, Data, _int),
     "linear_create": (_matrix, _options, POINTER(_linear)),
     "linear_apply": (_linear, _workspace, Data, _int, _int, Data),
+    "linear_backward": (_linear, _workspace, Data, _int, _int, Data),
+    "layer_create_trainable": (POINTER(_structs.LayerSpec), _options, POINTER(_layer)),
+    "tape_create": (c_bool, POINTER(_tape)),
+    "tape_forward": (_layer, _workspace, _tape, Data, Data, _int, Data),
+    "tape_experts": (_layer, _workspace, _tape, c_int, Data, _int, Data, Data, _int, Data),
+    "tape_routing": (_tape, _int, Data, Data, Data),
+    "backward": (_layer, _workspace, _tape, Data, Data, _int, POINTER(_structs.Gradients)),
+    "route_backward": (_routing, Data, Data, Data, _int, Data),
+    "balance_loss": (Data, Data, Data, _int, _int, _int, c_float, Data, Data),
+    "z_loss": (Data, Data, _int, _int, c_float, Data, Data),
 }
 
 # The result, then the parameters.
@@ -193,6 +207,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "residual_free": (None, _residual),
     "linear_free": (None, _linear),
     "workspace_free": (None, _workspace),
+    "tape_bytes": (_int, _tape),
+    "tape_free": (None, _tape),
 }
 
 for _name, (_result, *_parameters) in SIGNATURES.items():

@@ -1,8 +1,8 @@
 """Products with one matrix."""
 
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
-from ._call import Array, Call
+from ._call import Array, Call, autograd_side, needs_gradient
 from ._library import LinearHandle, checked, library
 from ._matrix import as_matrix
 from ._options import Options, to_struct
@@ -24,6 +24,9 @@ class Linear(Resource[LinearHandle]):
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """[..., outputs] from x [..., inputs]."""
+        if out is None and needs_gradient(x):
+            y = self(cast(Any, x).detach())
+            return cast(Array, autograd_side().with_backward(y, x, self.__copy__().backward))
         call = Call(x)
         outputs, inputs = self._shape
         rows = call.rows("x", inputs)
@@ -31,6 +34,15 @@ class Linear(Resource[LinearHandle]):
         handles = self._handle, call.workspace(self._options)
         checked(library.moekit_linear_apply, *handles, rows, call.tokens, inputs, y)
         return call.activations(y, out)
+
+    def backward(self, dy: Array) -> Array:
+        """The float32 gradient by the input [..., inputs], from that by the output."""
+        call = Call(dy)
+        outputs, inputs = self._shape
+        rows, dx = call.rows("dy", outputs), call.empty(inputs)
+        handles = self._handle, call.workspace(self._options)
+        checked(library.moekit_linear_backward, *handles, rows, call.tokens, outputs, dx)
+        return call.result(dx)
 
     def __repr__(self) -> str:
         return f"<moekit.Linear {self._shape[0]} x {self._shape[1]}>"

@@ -34,6 +34,10 @@ def _cover(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
     return -(-shape[0] // block[0]), -(-shape[1] // block[1])
 
 
+def _address(value: Any) -> int:
+    return int(value.data_ptr() if is_tensor(value) else np.asarray(value).ctypes.data)
+
+
 def _stored(name: str, value: Any, format: str | None = None) -> tuple[NDArray[Any], str]:
     """The array's own memory, and its format. Integers may hold the bits of any format."""
     if is_tensor(value):
@@ -102,10 +106,14 @@ class Matrix:
             if vector is not None:
                 array, vector_format = _stored(name, vector)
                 check_shape(name, array.shape, (length,))
-                self._add(name, array[None], vector_format, (1, length))
+                self._add(name, array.reshape(1, -1), vector_format, (1, length))
         for name, number in (("factor", factor), ("divisor", divisor)):
             if number is not None:
                 self._add(name, np.full((1, 1), float(number), np.float32), "F32", (1, 1))
+        self._is_a_copy = any(
+            given is not None and grid.data != _address(given)
+            for grid, given in ((self._struct.weights, weights), (self._struct.bias, bias))
+        )
 
     @property
     def shape(self) -> tuple[int, int]:

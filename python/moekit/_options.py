@@ -19,6 +19,8 @@ class Options(TypedDict, total=False):
     device: Any  # "cpu", "cuda", "opencl", "cuda:1" or a torch.device
     device_memory: int | str | None  # for each layer's experts there; the CPU computes the rest
 
+    recompute: bool  # under torch's autograd: keep no activations of the experts for backward
+
     # The experts' cache: one of the caller's, or one that a model makes for all its layers.
     cache: Cache | None
     memory: int | str | None

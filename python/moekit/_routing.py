@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import _structs
-from ._call import Array, Call
+from ._call import Array, Call, autograd_side, needs_gradient
 from ._library import checked, library
 from ._structs import GroupRank, Score, name_of, value_of
 
@@ -68,7 +68,29 @@ class Routing:
         checked(
             library.moekit_route_logits, self._struct(), call.workspace({}), *inputs, ids, weights
         )
-        return call.result(ids), call.result(weights)
+        chosen = call.result(ids)
+        return chosen, self._with_backward(logits, chosen, call.result(weights))
+
+    def backward(self, logits: Array, ids: Any, dweights: Any) -> Array:
+        """The float32 gradient by the logits, from that by the weights of the experts `ids`."""
+        call = Call(logits)
+        rows = call.rows("logits", self.experts)
+        ids = call.integers("ids", ids, np.int32, call.shape(self.slots))
+        inputs = rows, ids, call.floats("dweights", dweights, ids.shape), call.tokens
+        dlogits = np.zeros_like(rows)
+        checked(library.moekit_route_backward, self._struct(), *inputs, dlogits)
+        return call.result(dlogits)
+
+    def _with_backward(self, logits: Any, ids: Any, weights: Any) -> Any:
+        if not needs_gradient(logits):
+            return weights
+        return autograd_side().with_backward(
+            weights,
+            logits,
+            lambda dweights, *saved: self.backward(saved[0], saved[1], dweights),
+            logits,
+            ids,
+        )
 
     def scores(self, logits: Array) -> tuple[Array, Array]:
         """Every expert's score, and its rank: the score plus the correction bias."""

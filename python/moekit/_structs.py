@@ -191,6 +191,26 @@ class Adamw(Sized):
     )
 
 
+class MatrixGradient(Structure):
+    _fields_ = (
+        ("weights", c_void_p),
+        *_all(c_int64, "expert_stride row_stride column_stride"),
+        ("bias", c_void_p),
+        *_all(c_int64, "bias_expert_stride bias_stride"),
+    )
+
+
+class Gradients(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_void_p, "x routing_weights"),
+        *_all(MatrixGradient, "router gate up down"),
+        *_all(MatrixGradient, "shared_router shared_gate shared_up shared_down"),
+        ("accumulate", c_bool),
+        ("padding", c_bool * 7),
+    )
+
+
 class ResidualSpec(Sized):
     _fields_ = (
         ("size", c_size_t),

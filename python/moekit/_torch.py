@@ -13,11 +13,15 @@ threads = torch.get_num_threads
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _on_cpu(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def check_on_cpu(name: str, tensor: torch.Tensor) -> None:
     if not tensor.is_cpu:
         raise UnsupportedError(
             f"{name} is on {tensor.device}, and this call takes CPU tensors only"
         )
+
+
+def _on_cpu(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    check_on_cpu(name, tensor)
     return tensor.detach()
 
 
@@ -39,8 +43,8 @@ def stored(name: str, tensor: torch.Tensor) -> tuple[NDArray[Any], str]:
     return tensor.numpy(), dtype
 
 
-def needs_gradient(tensors: Sequence[torch.Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def needs_gradient(values: Sequence[object]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in values)
 
 
 class _NoBackward(torch.autograd.Function):
@@ -52,7 +56,11 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> None:
-        raise NotImplementedError("moekit has no backward pass: it is for inference only")
+        raise NotImplementedError(
+            "this call of moekit has no backward pass. Routing and Linear have one, and so do a "
+            "Layer and its logits, route and experts, but not with a device, resident_bonus or "
+            "skip_below"
+        )
 
 
 def without_backward(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The stages that need no layer, and the operations around GLM-5.2's MoE layers."""
+"""The stages that need no layer, the router's losses, and GLM-5.2's other operations."""
 
 from typing import Any, Unpack
 
@@ -6,12 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _structs
-from ._call import Array, Call
+from ._call import Array, Call, is_tensor
 from ._library import checked, int64, library
 from ._matrix import Matrix, as_matrix
 from ._options import Options, to_struct
 
-__all__ = ["combine", "dequantize", "dsa_scores", "dsa_select", "rms_norm", "rope", "sort"]
+__all__ = [
+    "balance_loss",
+    "combine",
+    "dequantize",
+    "dsa_scores",
+    "dsa_select",
+    "rms_norm",
+    "rope",
+    "sort",
+    "z_loss",
+]
 
 
 def sort(ids: Array, experts: int) -> tuple[Array, Array, Array]:
@@ -106,3 +116,41 @@ def dequantize(matrix: Matrix) -> NDArray[np.float32]:
     weights = np.empty(matrix.shape, np.float32)
     checked(library.moekit_dequantize, matrix._struct, weights, weights.size)
     return weights
+
+
+def _loss(function: Any, call: Call[Array], *arguments: object) -> tuple[float, Array]:
+    loss, dlogits = np.empty(1, np.float32), np.zeros(np.shape(call.first), np.float32)
+    checked(function, *arguments, 1.0, loss, dlogits)
+    return float(loss[0]), call.result(dlogits)
+
+
+def _mask(call: Call[Any], mask: Any) -> NDArray[np.float32] | None:
+    if mask is None:
+        return None
+    return call.floats(
+        "mask", mask * 1.0 if is_tensor(mask) else np.asarray(mask, np.float32), call.leading
+    )
+
+
+def balance_loss(logits: Array, ids: Any, mask: Any = None) -> tuple[float, Array]:
+    """Switch Transformer's load-balancing loss, and its gradient by the logits [..., experts].
+
+    `ids` is [..., slots], or the number of slots for each token's highest logits. `mask` [...] is
+    each token's weight in the means, 0 for padding.
+    """
+    call = Call(logits)
+    rows = call.rows("logits", None)
+    if isinstance(ids, int):
+        ids, slots = None, int64(ids)
+    else:
+        ids = call.integers("ids", ids, np.int32, call.shape(None))
+        slots = ids.shape[-1]
+    sizes = call.tokens, rows.shape[-1], slots
+    return _loss(library.moekit_balance_loss, call, rows, ids, _mask(call, mask), *sizes)
+
+
+def z_loss(logits: Array, mask: Any = None) -> tuple[float, Array]:
+    """ST-MoE's router z-loss, and its gradient by the logits."""
+    call = Call(logits)
+    rows = call.rows("logits", None)
+    return _loss(library.moekit_z_loss, call, rows, _mask(call, mask), call.tokens, rows.shape[-1])

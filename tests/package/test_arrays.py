@@ -113,13 +113,15 @@ def test_wrong_arrays(layer, x, call, exception, phrase):
         call(layer, x)
 
 
-def test_gradients_fail_at_backward_only(layer, x):
+def test_tensors_that_need_a_gradient(layer, x):
     tensor = torch.from_numpy(x).requires_grad_()
     y = layer(tensor)
     assert np.array_equal(y.detach(), layer(x))
     y += tensor
+    y.sum().backward()
+    shares = layer.shared_weights(tensor)
     with pytest.raises(NotImplementedError, match="no backward pass"):
-        y.sum().backward()
+        shares.sum().backward()
     with pytest.raises(ValueError, match="gradient"):
         layer(tensor, out=torch.empty(TOKENS, 64))
     with torch.no_grad():

@@ -1,0 +1,84 @@
+"""Layers that read a torch module's parameters where they lie."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from . import _torch
+from ._autograd import Tensors, places
+from ._layer import Layer
+from ._matrix import Matrix
+
+_READ_IN_PLACE = (torch.float32, torch.float16, torch.bfloat16)
+
+# Beside the modules and not in them, so that those copy, pickle and save as any other.
+_layers: WeakKeyDictionary[torch.nn.Module, tuple[object, Layer, Any]] = WeakKeyDictionary()
+
+
+def readable(parameters: Tensors) -> Tensors:
+    """The same tensors, but for those that C cannot follow, which are converted in the graph."""
+
+    def convert(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        _torch.check_on_cpu(name, tensor)
+        if not tensor.is_floating_point():
+            raise TypeError(f"{name} must hold floats, not {tensor.dtype}")
+        tensor = tensor.resolve_neg() if tensor.dtype in _READ_IN_PLACE else tensor.float()
+        return (
+            tensor if all(tensor.stride()) else tensor.clone(memory_format=torch.contiguous_format)
+        )
+
+    return {name: convert(name, tensor) for name, tensor in parameters.items()}
+
+
+def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that does not keep the memory, so that a cast or a dropped weight frees it."""
+    storage = tensor.untyped_storage()
+    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=len(memory) // tensor.itemsize)
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def matrices(tensors: Tensors) -> dict[str, Any]:
+    """`Layer`'s keywords, from tensors with the names of `Tape.backward`."""
+    keywords: dict[str, Any] = {}
+    for name, weights in tensors.items():
+        bias = tensors.get(name + "_bias")
+        if name in ("gate", "up", "down"):
+            pairs = zip(weights, [None] * len(weights) if bias is None else bias, strict=True)
+            keywords[name] = [Matrix(matrix, bias=row) for matrix, row in pairs]
+        elif not name.endswith("_bias"):
+            keywords[name] = Matrix(weights, bias=bias)
+    return keywords
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """A module's layer, which is made again whenever a parameter has moved."""
+
+    owner: torch.nn.Module
+    keywords: dict[str, Any]  # of `Layer`
+    split: Callable[[Tensors], Tensors] = dict
+    correction_bias: Any = None  # in place of the routing rule's
+
+    def layer(self, parameters: Tensors) -> Layer:
+        """Valid only while the parameters stay where they are."""
+        state = self.keywords, self.correction_bias is None, places(parameters)
+        known = _layers.get(self.owner)
+        if known is None or known[0] != state:
+            keywords = self.keywords | matrices(
+                self.split({name: _borrowed(each) for name, each in parameters.items()})
+            )
+            if "routing" in keywords:
+                keywords["routing"] = replace(
+                    keywords["routing"], correction_bias=self.correction_bias
+                )
+            known = state, Layer(**keywords, trainable=True), keywords.get("routing")
+            _layers[self.owner] = known
+        _, layer, routing = known
+        if self.correction_bias is not None:
+            routing.correction_bias[:] = self.correction_bias
+        return layer

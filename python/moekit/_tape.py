@@ -1,0 +1,135 @@
+"""What a forward pass keeps, and the backward pass."""
+
+import threading
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _structs
+from ._call import Array, Call
+from ._info import LayerInfo
+from ._library import TapeHandle, checked, library
+
+if TYPE_CHECKING:
+    from ._layer import Layer
+
+_CACHE_LINE = 64
+
+
+def new_gradient(shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """From NumPy, which asks for huge pages: torch's own take longer to touch than to compute."""
+    size = 4 * int(np.prod(shape))
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(np.float32).reshape(shape)
+
+
+def _matrix_shapes(info: LayerInfo) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {"router": (info.experts, info.hidden)}
+    if info.has_shared_router:
+        shapes["shared_router"] = 1, info.hidden
+    for prefix, stack, width in (
+        ("", [info.experts], info.width),
+        ("shared_", [], info.shared_width),
+    ):
+        for name in get_args(_structs.Projection):
+            if name in (info.shared_formats if prefix else info.formats):
+                sizes = (info.hidden, width) if name == "down" else (width, info.hidden)
+                shapes[prefix + name] = (*stack, *sizes)
+    return shapes | {name + "_bias": shape[:-1] for name, shape in shapes.items()}
+
+
+def _struct_of(targets: Mapping[str, NDArray[np.float32]]) -> _structs.Gradients:
+    struct = _structs.Gradients()
+    for name, array in targets.items():
+        if name in ("x", "routing_weights"):
+            setattr(struct, name, array.ctypes.data)
+            continue
+        part, strides = getattr(struct, name.removesuffix("_bias")), (0, *array.strides)
+        if name.endswith("_bias"):
+            part.bias = array.ctypes.data
+            part.bias_expert_stride, part.bias_stride = strides[-2:]
+        else:
+            part.weights = array.ctypes.data
+            part.expert_stride, part.row_stride, part.column_stride = strides[-3:]
+    return struct
+
+
+class Tape:
+    """Filled by `layer(x, tape=tape)` or `layer.experts(..., tape=tape)`, anew by each call.
+
+    With `recompute` it leaves out the experts' activations, and `backward` computes them again.
+    """
+
+    def __init__(self, *, recompute: bool = False) -> None:
+        self._handle, self._lock = TapeHandle(), threading.RLock()
+        self._layer: Layer | None = None
+        self._leading: tuple[int, ...] = ()
+        self._slots = 0
+        checked(library.moekit_tape_create, bool(recompute), self._handle)
+
+    @property
+    def bytes(self) -> int:
+        with self._lock:
+            return int(library.moekit_tape_bytes(self._handle))
+
+    def _fill(
+        self, function: Any, layer: "Layer", call: Call[Any], slots: int, *arguments: object
+    ) -> None:
+        with self._lock:
+            self._layer = None
+            layer._run(function, call, self._handle, *arguments)
+            self._layer, self._leading, self._slots = layer.__copy__(), call.leading, slots
+
+    def _taped_layer(self) -> "Layer":
+        if self._layer is None:
+            raise ValueError("the tape holds no forward pass: call layer(x, tape=tape) first")
+        return self._layer
+
+    def routing(self) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.float32]]:
+        """The logits [..., experts], and ids and weights [..., slots], of a whole layer's pass."""
+        with self._lock:
+            logits = np.empty((*self._leading, self._taped_layer().info.experts), np.float32)
+            ids = np.empty((*self._leading, self._slots), np.int32)
+            weights, tokens = np.empty(ids.shape, np.float32), int(np.prod(self._leading))
+            checked(library.moekit_tape_routing, self._handle, tokens, logits, ids, weights)
+        return logits, ids, weights
+
+    def backward(
+        self, dy: Array, wanted: Iterable[str] = ("x",), *, dlogits: Any = None
+    ) -> dict[str, Array]:
+        """The float32 gradients by what is `wanted`, from the loss's gradient by the output.
+
+        The names are "x", "routing_weights", and those of `Layer`'s matrices, each also with
+        "_bias". `dlogits` is what other terms of the loss add to the gradient by the logits.
+        """
+        with self._lock:
+            info, targets = self._taped_layer().info, {}
+            shapes = {
+                "x": (*self._leading, info.hidden),
+                "routing_weights": (*self._leading, self._slots),
+                **_matrix_shapes(info),
+            }
+            for name in [wanted] if isinstance(wanted, str) else wanted:
+                if name not in shapes:
+                    raise ValueError(f"the layer has no {name!r}, only {', '.join(shapes)}")
+                targets[name] = new_gradient(shapes[name])
+            call = self._backward(dy, dlogits, targets)
+        return {name: call.result(array) for name, array in targets.items()}
+
+    def _backward(
+        self, dy: Array, dlogits: Any, targets: Mapping[str, NDArray[np.float32]]
+    ) -> Call[Array]:
+        """The matrices' `targets` may have any strides."""
+        layer, call = self._taped_layer(), Call(dy)
+        rows = call.floats("dy", dy, (*self._leading, layer.info.hidden))
+        if dlogits is not None:
+            dlogits = call.floats("dlogits", dlogits, (*self._leading, layer.info.experts))
+        inputs = self._handle, rows, dlogits, rows.size // layer.info.hidden
+        layer._run(library.moekit_backward, call, *inputs, _struct_of(targets))
+        return call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Tape cannot be pickled or copied")

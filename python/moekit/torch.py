@@ -1,0 +1,205 @@
+"""MoE layers as torch modules that can be trained, and the router's losses."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import _autograd, _torch, ops
+from ._errors import UnsupportedError
+from ._in_place import InPlace, readable
+from ._layer import Layer
+from ._options import Options, to_struct
+from ._routing import Routing
+from ._structs import Activation, Precision, value_of
+
+__all__ = ["FrozenMoE", "MoE", "Routes", "balance_loss", "z_loss"]
+
+
+class Routes(NamedTuple):
+    """How a call routed. The logits and the weights are float32, and have gradients."""
+
+    logits: Tensor  # [..., experts], before the temperature
+    ids: Tensor  # [..., slots] in int32, best first
+    weights: Tensor  # [..., slots]
+
+
+class _Routed(nn.Module):
+    """The rule's correction bias becomes a buffer, for a balancing scheme to change."""
+
+    correction_bias: Tensor | None
+
+    def __init__(self, routing: Routing, device: Any = None) -> None:
+        super().__init__()
+        if not isinstance(routing, Routing):
+            raise TypeError(f"routing must be a moekit.Routing, not {type(routing).__name__}")
+        self.routing, bias = replace(routing, correction_bias=None), routing.correction_bias
+        self.register_buffer(
+            "correction_bias", None if bias is None else torch.tensor(bias, device=device)
+        )
+
+
+class MoE(_Routed):
+    """An MoE layer whose weights are ordinary parameters, which every call reads in place.
+
+    They are named as `moekit.Layer`'s matrices: `router` [experts, hidden], `gate` and `up`
+    [experts, width, hidden], `down` [experts, hidden, width], the same with `shared_` and without
+    the first dimension, `shared_router` [1, hidden], and biases with `_bias`. Those that the layer
+    lacks are None. Sums are in float32 whatever their dtype.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        routing: Routing,
+        *,
+        activation: Activation = "swiglu",
+        limit: float = 0.0,
+        bias: bool = False,
+        router_bias: bool = False,
+        shared_width: int = 0,
+        shared_limit: float = 0.0,
+        shared_router: bool = False,
+        recompute: bool = False,
+        precision: Precision = "f32",
+        threads: int | None = None,
+        isa: str | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(routing, device)
+        value_of(Activation, activation, "activation")
+        if min(map(operator.index, (hidden, width, shared_width + 1))) < 1:
+            raise ValueError("hidden and width must be above 0, and shared_width 0 or more")
+        if not (limit >= 0 and shared_limit >= 0):
+            raise ValueError("an activation's limit must be 0 or more")
+        if (shared_router or shared_limit) and not shared_width:
+            raise ValueError("shared_router and shared_limit need a shared_width")
+        self.hidden, self.width, self.shared_width = hidden, width, shared_width
+        self.activation, self.limit, self.shared_limit = activation, limit, shared_limit
+        self.recompute = recompute
+        self.options = Options(precision=precision, threads=threads, isa=isa)
+        to_struct(self.options)
+        self._names: list[str] = []
+
+        def add(name: str, exists: object, has_bias: bool, *shape: int) -> None:
+            for suffix, size, wanted in (("", shape, True), ("_bias", shape[:-1], has_bias)):
+                self._names.append(name + suffix)
+                self.register_parameter(name + suffix, None)
+                if exists and wanted:
+                    values = torch.empty(size, device=device, dtype=dtype)
+                    setattr(self, name + suffix, nn.Parameter(values))
+
+        add("router", True, router_bias, routing.experts, hidden)
+        for prefix, stack, size in (("", [routing.experts], width), ("shared_", [], shared_width)):
+            add(prefix + "gate", size and activation != "relu_squared", bias, *stack, size, hidden)
+            add(prefix + "up", size, bias, *stack, size, hidden)
+            add(prefix + "down", size, bias, *stack, hidden, size)
+        add("shared_router", shared_router, False, 1, hidden)
+        self.reset_parameters()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        # By attribute, which parametrisations and `functional_call` take over.
+        return {name: each for name in self._names if (each := getattr(self, name)) is not None}
+
+    def reset_parameters(self) -> None:
+        """Each matrix starts as an nn.Linear would."""
+        tensors = self._tensors()
+        for name, tensor in tensors.items():
+            bound = tensors[name.removesuffix("_bias")].shape[-1] ** -0.5
+            nn.init.uniform_(tensor, -bound, bound)
+
+    @torch.compiler.disable
+    def forward(self, x: Tensor, token_ids: Any = None, *, return_routes: bool = False) -> Any:
+        """y in the shape and dtype of x [..., hidden]; with `return_routes`, y and its `Routes`."""
+        _torch.check_on_cpu("x", x)
+        keywords = {
+            name: getattr(self, name) for name in ("routing", "activation", "limit", "shared_limit")
+        }
+        bias = self.correction_bias
+        ranking = None if bias is None else _torch.values("correction_bias", bias).copy()
+        y, *routes = _autograd.run(
+            InPlace(self, keywords | self.options, correction_bias=ranking),
+            readable(self._tensors()),
+            x,
+            token_ids,
+            recompute=self.recompute,
+            with_routing=return_routes,
+        )
+        if not return_routes:
+            return y
+        logits, ids, weights = routes
+        return y, Routes(logits, ids, self.routing._with_backward(logits, ids, weights))
+
+    def extra_repr(self) -> str:
+        shared = f", shared {self.shared_width}" if self.shared_width else ""
+        return (
+            f"{self.routing.slots} of {self.routing.experts} experts, "
+            f"{self.hidden} x {self.width}{shared}, {self.activation}"
+        )
+
+
+class FrozenMoE(_Routed):
+    """A layer's experts, frozen in any format, behind a trainable copy of its router."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer.routing)
+        if layer._rule.is_on:
+            raise UnsupportedError("a router cannot be trained with resident_bonus or skip_below")
+        self.layer = layer
+        weights, bias = map(torch.tensor, layer.router)
+        self.router = nn.Parameter(weights)
+        self.router_bias = nn.Parameter(bias) if bias.any() else None
+
+    @torch.compiler.disable
+    def forward(self, x: Tensor, token_ids: Any = None, *, return_routes: bool = False) -> Any:
+        """As `MoE.forward`."""
+        bias = None if self.router_bias is None else self.router_bias.float()
+        with torch.autocast("cpu", enabled=False):
+            logits = nn.functional.linear(x.float(), self.router.float(), bias)
+        ids, weights = replace(self.routing, correction_bias=self.correction_bias)(
+            logits, token_ids
+        )
+        y = self.layer.experts(x, ids, weights)
+        return (y, Routes(logits, ids, weights)) if return_routes else y
+
+    def extra_repr(self) -> str:
+        return repr(self.layer)
+
+
+Layers = Tensor | Sequence[Tensor]
+
+
+def _rows(layers: Layers) -> Tensor:
+    """The tokens of all the layers, one after another."""
+    listed = [layers] if isinstance(layers, Tensor) else layers
+    return torch.cat([each.reshape(-1, each.shape[-1]) for each in listed])
+
+
+def _loss(compute: Callable[..., Any], logits: Layers, mask: Tensor | None) -> Tensor:
+    rows = _rows(logits)
+    if mask is not None:
+        mask = mask.flatten().repeat(1 if isinstance(logits, Tensor) else len(logits))
+    loss, gradient = compute(rows.detach(), mask=mask)
+    return _autograd.with_backward(
+        torch.tensor(loss, dtype=torch.float32), rows, torch.mul, gradient
+    )
+
+
+def balance_loss(logits: Layers, ids: Layers | int, mask: Tensor | None = None) -> Tensor:
+    """Switch Transformer's load-balancing loss, of one layer's logits or of a sequence of them.
+
+    `ids` are the chosen experts, or the number of slots, which takes each token's highest logits as
+    transformers does. `mask` has one value a token of a layer, 0 for padding.
+    """
+    chosen = ids if isinstance(ids, int) else _rows(ids)
+    return _loss(lambda rows, mask: ops.balance_loss(rows, chosen, mask), logits, mask)
+
+
+def z_loss(logits: Layers, mask: Tensor | None = None) -> Tensor:
+    """ST-MoE's router z-loss: the mean of each token's squared logsumexp."""
+    return _loss(ops.z_loss, logits, mask)
