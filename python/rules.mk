@@ -4,7 +4,8 @@ SITE := $(BUILD)/site
 PIP := $(VENV)/bin/pip --quiet --disable-pip-version-check
 WITH_PACKAGE := PYTHONPATH=$(abspath $(SITE)) $(VENV)/bin/python
 
-.PHONY: wheel python-package test-python bench-generate bench-perplexity bench-resident-rules
+.PHONY: wheel python-package test-python
+.PHONY: bench-generate bench-perplexity bench-resident-rules bench-finetune
 
 wheel: $(VENV)/has-wheel
 	@scripts/need build
@@ -29,6 +30,9 @@ bench-perplexity: python-package
 
 bench-resident-rules: python-package
 	$(WITH_PACKAGE) bench/resident_rules.py
+
+bench-finetune: python-package
+	PYTHONPATH=$(abspath $(SITE)):examples $(VENV)/bin/python bench/lora_curves.py
 
 # mypy reads the types of torch.
 lint: $(VENV)/has-real-model

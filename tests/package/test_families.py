@@ -35,8 +35,6 @@ def test_family(tmp_path, family):
     assert_same_model(load_cleanly(tmp_path, dense="torch"), wanted)
     usual = plain(tmp_path, experts_implementation="moekit")
     assert_same_model(usual, wanted)
-    with pytest.raises(NotImplementedError, match="moekit has no backward"):
-        usual(tiny_models.PROMPT).logits.sum().backward()
 
     # Rounded experts move the logits, which shows that the comparisons above can fail.
     gap = (logits_of(load_cleanly(tmp_path, quantize="int8")) - logits_of(wanted)).abs()

@@ -51,8 +51,6 @@ def test_it_is_a_transformers_model(folder, wanted):
     got, expected = (m(PROMPT, labels=PROMPT, output_router_logits=True) for m in (model, wanted))
     torch.testing.assert_close(got.router_logits, expected.router_logits)
     torch.testing.assert_close(got.loss, expected.loss)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        got.loss.backward()
 
 
 @pytest.mark.parametrize(
@@ -228,10 +226,3 @@ def test_a_model_loaded_the_usual_way_still_saves_and_copies(folder, wanted, tmp
     assert_same_logits(plain(tmp_path), wanted)
     assert_same_logits(pickle.loads(pickle.dumps(model)), wanted)
     assert_same_logits(copy.deepcopy(model), wanted)
-
-
-def test_experts_that_alone_need_a_gradient(folder):
-    model = plain(folder, experts_implementation="moekit").requires_grad_(False)
-    model.model.layers[2].mlp.experts.requires_grad_(True)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        model(PROMPT).logits.sum().backward()

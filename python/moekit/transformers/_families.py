@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 from transformers.activations import ReLUSquaredActivation, SiLUActivation
 
 from .._errors import UnsupportedError
@@ -43,13 +44,18 @@ def check_model_type(model_type: object) -> None:
         raise _unknown(f"the model type {model_type!r}")
 
 
+def _class_name(module: nn.Module) -> str:
+    """peft adapts a parameter through a parametrisation, which renames its module's class."""
+    return type_before_parametrizations(module).__name__
+
+
 def is_experts(module: nn.Module) -> bool:
-    return type(module).__name__ in FAMILIES.values()
+    return _class_name(module) in FAMILIES.values()
 
 
 def activation_of(experts: Any) -> tuple[Activation, float]:
     """With its limit, or 0. A config can give a known family an activation that moekit lacks."""
-    name = type(experts).__name__
+    name = _class_name(experts)
     if not is_experts(experts):
         raise _unknown(f"{name}, of the model type {experts.config.model_type!r}")
     limit = getattr(experts, "limit", None)

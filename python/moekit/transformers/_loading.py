@@ -71,7 +71,7 @@ def from_pretrained(
     auto_class: Any = AutoModelForCausalLM,
     **keywords: Any,
 ) -> Any:
-    """Loads a checkpoint folder or a model id, for inference on the CPU.
+    """Loads a checkpoint folder or a model id, to run on the CPU. The routed experts are frozen.
 
     moekit reads the routed experts from the files, and torch never holds them. With
     `dense="moekit"` the other linear layers run in moekit too, in the format that they are stored

@@ -1,15 +1,13 @@
-"""The torch modules that stand in for a model's own. Their weights are not parameters."""
+"""The torch module that stands in for a model's experts. Its weights are not parameters."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from .. import _linear
+from .._errors import UnsupportedError
 from .._layer import Layer
-from .._options import Options
 from .._resident import Departure
-from ._stored import StoredMatrix
 
 
 class Experts(nn.Module):
@@ -33,6 +31,15 @@ class Experts(nn.Module):
             self.prefetched.prefetch_for(hidden_states)
         return y
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # peft loads leniently, and would drop an adapter's share for the experts without a word.
+        for key in state:
+            if key.startswith(prefix):
+                raise UnsupportedError(
+                    f"{key} cannot be loaded, since moekit's packed experts are frozen; load the "
+                    'model with transformers and experts_implementation="moekit" to change them'
+                )
+
     def extra_repr(self) -> str:
         return repr(self.layer)
 
@@ -41,52 +48,3 @@ def departure(model: nn.Module) -> Departure:
     """What `resident_bonus` and `skip_below` have changed so far, over all layers."""
     layers = [module.layer for module in model.modules() if isinstance(module, Experts)]
     return sum((layer.departure for layer in layers), Departure())
-
-
-class _Product(_linear.Linear):
-    """Pickles as its place in the checkpoint, as a layer does."""
-
-    def __init__(self, stored: StoredMatrix, options: Options) -> None:
-        super().__init__(stored.matrix(), **options)
-        self._stored = stored
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Product, (self._stored, self._options)
-
-
-class Linear(nn.Module):
-    """Multiplies float32 activations by the weights as they are stored, with no rounding."""
-
-    def __init__(self, stored: StoredMatrix, bias: nn.Parameter | None, options: Options) -> None:
-        super().__init__()
-        self.product, self.bias = _Product(stored, options), bias
-        self.out_features, self.in_features = self.product.shape
-
-    @torch.compiler.disable
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = self.product(x)
-        return y if self.bias is None else y + self.bias
-
-    def extra_repr(self) -> str:
-        return repr(self.product)
-
-
-class Embedding(nn.Module):
-    """Looks rows up in the checkpoint's file, so that only those in use take memory."""
-
-    weight: torch.Tensor
-    like: torch.Tensor  # empty; it follows the model's casts
-
-    def __init__(self, stored: StoredMatrix, padding_idx: int | None, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.register_buffer("weight", stored.weights.read(), persistent=False)
-        self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
-        self.scale = 1.0 if stored.scales is None else float(stored.scales.read())
-        self.num_embeddings, self.embedding_dim = self.weight.shape
-        self.padding_idx = padding_idx
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return nn.functional.embedding(ids, self.weight).to(self.like.dtype) * self.scale
-
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, {self.weight.dtype}"

@@ -18,7 +18,7 @@ from .._errors import UnsupportedError
 from .._layer import Layer
 from .._model import Model
 from .._options import Options
-from . import _families, _modules, _ngrams
+from . import _dense, _families, _modules, _ngrams
 from ._stored import SCALE_NAMES, Catalog, StoredMatrix, not_floats
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
@@ -127,9 +127,9 @@ class Quantizer(HfQuantizer):
         given = self.quantization_config.options
         if name in self._replaceable and isinstance(module, nn.Linear):
             options = Options(threads=given.get("threads"), isa=given.get("isa"))
-            model.set_submodule(path, _modules.Linear(stored, module.bias, options))
+            model.set_submodule(path, _dense.Linear(stored, module.bias, deferred.dtype, options))
         elif name in self._replaceable and stored.has_one_scale():
-            embedding = _modules.Embedding(stored, module.padding_idx, deferred.dtype)
+            embedding = _dense.Embedding(stored, module.padding_idx, deferred.dtype)
             model.set_submodule(path, embedding)
         else:
             setattr(module, attribute, nn.Parameter(stored.dequantize().to(deferred.dtype)))
@@ -159,4 +159,4 @@ class Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True
