@@ -64,6 +64,9 @@ MK_INLINE __m256i broadcast_word(const void *word) {
 #define IN_ORDER(instruction, to, value)                                                           \
     __asm__ volatile(instruction " %1, %0, %0" : "+x"(to) : "x"(value))
 
+#define PRODUCT_IN_ORDER(instruction, to, first, second)                                           \
+    __asm__ volatile(instruction " %2, %1, %0" : "=x"(to) : "x"(first), "x"(second))
+
 MK_INLINE void load_quad(struct tile tile, const struct block *block, int64_t step, int quad,
                          __m256i values[2]) {
     MK_UNROLL
@@ -78,8 +81,8 @@ MK_INLINE void load_quad(struct tile tile, const struct block *block, int64_t st
 /* Two 16-bit sums a row. */
 MK_INLINE void multiply_quad(const __m256i values[2], const int8_t *x, __m256i sums[2]) {
     __m256i four = broadcast_word(x);
-    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(sums[0]) : "x"(values[0]), "x"(four));
-    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(sums[1]) : "x"(values[1]), "x"(four));
+    PRODUCT_IN_ORDER("vpmaddubsw", sums[0], values[0], four);
+    PRODUCT_IN_ORDER("vpmaddubsw", sums[1], values[1], four);
 }
 
 /* Sums a chain of quads from `first` on, in 16 bits. x[t] is a step's codes. */

@@ -101,29 +101,42 @@ MK_INLINE void multiply_step(struct tile tile, const struct block *block,
     }
 }
 
+MK_INLINE void multiply_words(const __m256i values[2], __m256i two, __m256i sums[2]) {
+    PRODUCT_IN_ORDER("vpmaddwd", sums[0], values[0], two);
+    PRODUCT_IN_ORDER("vpmaddwd", sums[1], values[1], two);
+}
+
 /* A short block's missing groups meet sums of zero. */
-MK_INLINE void finish_token(struct mk_coding coding, const struct scales *scales,
-                            const struct mk_q8_super *token, const __m256i totals[2], float *sums) {
-    const int16_t *code_sums = coding.span == 16 ? token->sums_by_16 : token->sums_by_32;
-    int64_t pairs = MK_SUPER / coding.span / 2;
-    __m256i offsets[2] = {0};
+MK_INLINE void sum_offsets(struct tile tile, const struct scales *scales,
+                           const struct mk_q8_super *const *tokens, __m256i offsets[][2]) {
+    int64_t pairs = MK_SUPER / tile.coding.span / 2;
     MK_UNROLL
-    for (int64_t i = 0; i < 2 * pairs; i++) {
-        __m256i product = _mm256_madd_epi16(scales->minimums[i / 2][i % 2],
-                                            broadcast_word(code_sums + i / 2 * 2));
-        offsets[i % 2] = _mm256_add_epi32(offsets[i % 2], product);
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        __m256i minimums[2] = {scales->minimums[pair][0], scales->minimums[pair][1]};
+        MK_UNROLL
+        for (int t = 0; t < tile.tokens; t++) {
+            const int16_t *code_sums =
+                tile.coding.span == 16 ? tokens[t]->sums_by_16 : tokens[t]->sums_by_32;
+            __m256i two = broadcast_word(code_sums + 2 * pair);
+            __m256i terms[2];
+            multiply_words(minimums, two, pair ? terms : offsets[t]);
+            if (!pair) continue;
+            IN_ORDER("vpaddd", offsets[t][0], terms[0]);
+            IN_ORDER("vpaddd", offsets[t][1], terms[1]);
+        }
     }
-    __m256 dots[2];
+}
+
+MK_INLINE void finish_token(const struct scales *scales, float scale, const __m256i totals[2],
+                            const __m256i offsets[2], float *sums) {
+    MK_HIDE_POINTER(sums);
     MK_UNROLL
     for (int64_t half = 0; half < 2; half++) {
-        dots[half] = scales->d[half] * _mm256_cvtepi32_ps(totals[half]);
-        dots[half] =
-            _mm256_fmadd_ps(_mm256_cvtepi32_ps(offsets[half]), scales->m[half], dots[half]);
-        dots[half] = _mm256_fmadd_ps(dots[half], _mm256_set1_ps(token->scale),
-                                     _mm256_load_ps(sums + 8 * half));
+        __m256 dot = _mm256_fmadd_ps(_mm256_cvtepi32_ps(offsets[half]), scales->m[half],
+                                     scales->d[half] * _mm256_cvtepi32_ps(totals[half]));
+        _mm256_store_ps(sums + 8 * half, _mm256_fmadd_ps(dot, _mm256_set1_ps(scale),
+                                                         _mm256_load_ps(sums + 8 * half)));
     }
-    _mm256_store_ps(sums, dots[0]);
-    _mm256_store_ps(sums + 8, dots[1]);
 }
 
 MK_INLINE void multiply_block(struct tile tile, const struct block *block,
@@ -144,9 +157,12 @@ MK_INLINE void multiply_block(struct tile tile, const struct block *block,
         multiply_step(tile, block, scales, step, x, totals);
     }
 
+    __m256i offsets[TILE_TOKENS][2];
+    MK_HIDE_POINTER(scales);
+    sum_offsets(tile, scales, tokens, offsets);
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++)
-        finish_token(tile.coding, scales, tokens[t], totals[t], sums[t]);
+        finish_token(scales, tokens[t]->scale, totals[t], offsets[t], sums[t]);
 }
 
 /* A coding's chain is safe for any activations. For most, one twice as long is safe too, and needs
@@ -156,7 +172,8 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
                              mk_panel_sums *sums) {
     struct tile longer = tile;
     longer.coding.chain *= 2;
-    bool safe = tile.unpacked && longer.coding.chain * MK_QUAD <= tile.coding.span;
+    bool safe =
+        (tile.unpacked || !tile.coding.table) && longer.coding.chain * MK_QUAD <= tile.coding.span;
     for (int t = 0; safe && t < tile.tokens; t++) {
         const struct mk_q8_super *token =
             (const struct mk_q8_super *)rows[t] + block->first_step / MK_SUPER_STEPS;
