@@ -1,8 +1,8 @@
 /* Integer weights times int8 activations: what the kernels for one and two levels of scales share.
  *
- * A few tokens multiply the codes as they are unpacked; more share a block that is unpacked once
- * into the first-level cache. The integer sums are exact and the float steps are the same, so both
- * ways give the same bits.
+ * The first tile of tokens multiplies the codes as it unpacks them, and leaves them in the
+ * first-level cache for the others. The integer sums are exact and the float steps are the same, so
+ * both ways give the same bits.
  *
  * The including file defines struct scales, load_scales() and multiply_tile(). */
 #ifndef MK_KERNELS_X86_INTEGER_AVX2_H
@@ -17,9 +17,8 @@ struct block {
     const uint8_t *codes;
     int64_t plane_stride;
     int64_t first_step, steps;
-    const uint8_t *ahead; /* the next block, in the plane that is being fetched */
     __m256i table;
-    __m256i values[MK_SUPER_STEPS][MK_QUADS][2];
+    __m256i (*values)[MK_QUADS][2]; /* by step */
 };
 
 /* The compile-time shape of a loop. */
@@ -59,8 +58,7 @@ MK_INLINE __m256i broadcast_word(const void *word) {
 }
 
 /* to = to (instruction) value, in place and in the order written. Compilers reorder integer sums
- * into trees that outgrow the registers, and two products followed by two sums run a tenth faster
- * on Zen than the same in turns. */
+ * into trees that outgrow the registers. */
 #define IN_ORDER(instruction, to, value)                                                           \
     __asm__ volatile(instruction " %1, %0, %0" : "+x"(to) : "x"(value))
 
@@ -75,6 +73,8 @@ MK_INLINE void load_quad(struct tile tile, const struct block *block, int64_t st
                                      : unpack(tile.coding, step_codes(tile.coding, block, step),
                                               block->plane_stride, block->table, quad, half);
         MK_PIN(values[half]);
+        if (!tile.unpacked && tile.tokens == TILE_TOKENS)
+            block->values[step][quad][half] = values[half];
     }
 }
 
@@ -104,36 +104,17 @@ MK_INLINE void multiply_chain(struct tile tile, const struct block *block, int64
     }
 }
 
-/* A tile that unpacks fetches all planes. Those that share a block fetch one each, so that memory
- * is read all the while, and not in bursts that stall. */
 MK_INLINE void prefetch_step(struct tile tile, const struct block *block, int64_t step) {
-    int bits = tile.coding.bits;
-    if (tile.unpacked) {
-        MK_UNROLL
-        for (int64_t line = 0; line < mk_step_bytes(bits); line += MK_LINE)
-            __builtin_prefetch(block->ahead + step * mk_step_bytes(bits) + line);
-    } else {
-        mk_prefetch_step(step_codes(tile.coding, block, step), block->plane_stride, bits);
-    }
-}
-
-MK_INLINE void unpack_block(struct mk_coding coding, struct block *block, bool prefetch) {
-    int64_t plane_stride = block->plane_stride;
-    __m256i table = block->table;
-    const uint8_t *codes = block->codes;
-    for (int64_t step = 0; step < block->steps; step++, codes += mk_step_bytes(coding.bits)) {
-        if (prefetch) mk_prefetch_step(codes, plane_stride, coding.bits);
-        MK_UNROLL
-        for (int i = 0; i < 2 * MK_QUADS; i++)
-            block->values[step][i / 2][i % 2] =
-                unpack(coding, codes, plane_stride, table, i / 2, i % 2);
-    }
+    if (tile.unpacked) return;
+    mk_prefetch_step(step_codes(tile.coding, block, step), block->plane_stride, tile.coding.bits);
 }
 
 MK_INLINE void multiply_panel(struct mk_coding coding, struct scales *scales,
                               const struct mk_packed *w, int64_t panel, const void *const *x,
                               int64_t tokens, mk_panel_sums *sums) {
+    __m256i values[MK_SUPER_STEPS][MK_QUADS][2];
     struct block block;
+    block.values = values;
     block.plane_stride = w->plane_stride;
     block.table = coding.table ? mk_load_table(w->layout.table) : _mm256_setzero_si256();
     if (!coding.chain) block.table = raise_signed(block.table);
@@ -146,21 +127,15 @@ MK_INLINE void multiply_panel(struct mk_coding coding, struct scales *scales,
         int64_t t = 0;
 #define TILE(unpacked, n)                                                                          \
     multiply_tile((struct tile){coding, unpacked, n}, &block, scales, x + t, sums + t)
-        if (tokens >= 2 * (int64_t)TILE_TOKENS) {
-            int planes = mk_plane_count(coding.bits);
-            unpack_block(coding, &block, tokens / TILE_TOKENS < planes);
-            for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) {
-                block.ahead = step_codes(coding, &block, MK_SUPER_STEPS) +
-                              mk_min(t / TILE_TOKENS, planes - 1) * block.plane_stride;
-                TILE(true, TILE_TOKENS);
-            }
-        } else if (tokens >= TILE_TOKENS) {
-            TILE(false, TILE_TOKENS);
-            t = TILE_TOKENS;
-        }
-        if (tokens - t == 1) TILE(false, 1);
-        if (tokens - t == 2) TILE(false, 2);
-        if (tokens - t == 3) TILE(false, 3);
+        if (tokens == 1) TILE(false, 1);
+        if (tokens == 2) TILE(false, 2);
+        if (tokens == 3) TILE(false, 3);
+        if (tokens < TILE_TOKENS) continue;
+        TILE(false, TILE_TOKENS);
+        for (t = TILE_TOKENS; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) TILE(true, TILE_TOKENS);
+        if (tokens - t == 1) TILE(true, 1);
+        if (tokens - t == 2) TILE(true, 2);
+        if (tokens - t == 3) TILE(true, 3);
     }
 }
 
