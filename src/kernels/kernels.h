@@ -3,6 +3,7 @@
 #ifndef MK_KERNELS_KERNELS_H
 #define MK_KERNELS_KERNELS_H
 
+#include "kernels/norm.h"
 #include "kernels/training.h"
 #include <float.h>
 
@@ -83,6 +84,7 @@ struct mk_kernels {
                      int64_t count, float *h);
 
     struct mk_training_kernels training;
+    struct mk_norm_kernels norm;
 };
 
 /* The forms of int8 activations: struct mk_q8, mk_q8_pairs and mk_q8_super. */

@@ -105,12 +105,12 @@ static void deactivate(const void *context, struct mk_range range) {
     const struct backward *pass = context;
     const struct mk_mlp_span *span = &pass->span;
     for (int64_t row = range.begin; row < range.end; row++) {
-        struct mk_mlp_norm norm = mk_mlp_norm_at(span, span->begin + row);
+        struct mk_layer_norm norm = mk_mlp_norm_at(span, span->begin + row);
         int64_t kept = mk_mlp_row(span, span->begin + row);
         int64_t at = row * norm.width;
-        mk_mlp_activate_backward(&norm, span->activations.normed + kept * norm.width,
-                                 span->activations.scales[kept], pass->dshifts + at,
-                                 pass->dgains + at, pass->dresults + at);
+        span->mlp->engine.kernels.norm.backward(&norm, span->activations.normed + kept * norm.width,
+                                                span->activations.scales[kept], pass->dshifts + at,
+                                                pass->dgains + at, pass->dresults + at);
     }
 }
 

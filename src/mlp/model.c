@@ -23,6 +23,8 @@ static moekit_status build(moekit_mlp *mlp, const moekit_options *options, moeki
                        "an MLP model stays in memory as f32: it takes no %s",
                        mlp->engine.cache ? "cache" : "quantize");
     mlp->engine = mk_exact_engine(&mlp->engine);
+    if (mlp->engine.precision == MOEKIT_PRECISION_REFERENCE)
+        mlp->engine.kernels.norm = mk_norm_reference;
     mlp->routing = (moekit_routing){.experts = mlp->spec.experts,
                                     .slots = mlp->spec.slots,
                                     .renormalize = mlp->spec.renormalize};

@@ -53,13 +53,12 @@ struct mk_mlp_share mk_mlp_share(const struct mk_mlp_span *span, int64_t expert)
     return (struct mk_mlp_share){first, map, {count, map.rows, map.columns}};
 }
 
-struct mk_mlp_norm mk_mlp_norm_at(const struct mk_mlp_span *span, int64_t position) {
+struct mk_layer_norm mk_mlp_norm_at(const struct mk_mlp_span *span, int64_t position) {
     const moekit_mlp *mlp = span->mlp;
     int64_t expert = span->routes->ids[span->routes->requests[position]];
     struct mk_mlp_map map = mk_mlp_map(&mlp->spec, expert, span->depth);
-    return (struct mk_mlp_norm){mlp->values + map.gain, mlp->values + map.shift, map.rows,
-                                mlp->spec.epsilon,
-                                mlp->engine.precision == MOEKIT_PRECISION_REFERENCE};
+    return (struct mk_layer_norm){mlp->values + map.gain, mlp->values + map.shift, map.rows,
+                                  mlp->spec.epsilon};
 }
 
 float *mk_mlp_map_input(const struct mk_mlp_span *span, int64_t position) {
@@ -84,10 +83,10 @@ static void activate(const void *context, struct mk_range range) {
     const struct mk_mlp_span *span = context;
     const struct mk_mlp_activations *activations = &span->activations;
     for (int64_t at = span->begin + range.begin; at < span->begin + range.end; at++) {
-        struct mk_mlp_norm norm = mk_mlp_norm_at(span, at);
+        struct mk_layer_norm norm = mk_mlp_norm_at(span, at);
         int64_t row = mk_mlp_row(span, at);
-        activations->scales[row] = mk_mlp_activate(&norm, activations->normed + row * norm.width,
-                                                   activations->active + row * norm.width);
+        activations->scales[row] = span->mlp->engine.kernels.norm.forward(
+            &norm, activations->normed + row * norm.width, activations->active + row * norm.width);
     }
 }
 

@@ -3,7 +3,6 @@
 #ifndef MK_MLP_PASS_H
 #define MK_MLP_PASS_H
 
-#include "mlp/activation.h"
 #include "mlp/model.h"
 #include "train/gemm.h"
 
@@ -59,7 +58,7 @@ struct mk_mlp_share {
 struct mk_mlp_share mk_mlp_share(const struct mk_mlp_span *span, int64_t expert);
 
 /* The norm at the span's depth of the expert at a position. */
-struct mk_mlp_norm mk_mlp_norm_at(const struct mk_mlp_span *span, int64_t position);
+struct mk_layer_norm mk_mlp_norm_at(const struct mk_mlp_span *span, int64_t position);
 
 /* Counts the rows of `normed`, `active` and `scales`, at the span's depth. */
 static inline int64_t mk_mlp_row(const struct mk_mlp_span *span, int64_t position) {

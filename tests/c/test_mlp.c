@@ -1,5 +1,4 @@
 /* The MLP model against its dense masked form in double, and that form's finite differences. */
-#include "mlp/activation.h"
 #include "mlp_support.h"
 
 enum { WIDEST = 32 };
@@ -158,19 +157,19 @@ static void equals_the_dense_form(void **state) {
 }
 
 /* With a gain of 0, the shift is GELU's argument. */
-static void gelu_is_exact(void **state) {
+static void check_gelu(struct mk_norm_kernels kernels) {
     enum { POINTS = 30001 };
     float *shift = TAKE(float, POINTS);
     for (int i = 0; i < POINTS; i++) shift[i] = (float)i / 1000 - 15;
     shift[0] = -1e30F;
     shift[POINTS - 1] = 1e30F;
-    struct mk_mlp_norm norm = {TAKE(float, POINTS), shift, POINTS, .epsilon = 1};
+    struct mk_layer_norm norm = {TAKE(float, POINTS), shift, POINTS, .epsilon = 1};
     float *row = TAKE(float, POINTS);
     float *gelu = TAKE(float, POINTS);
     float *slopes = TAKE(float, POINTS);
     for (int i = 0; i < POINTS; i++) slopes[i] = 1;
-    mk_mlp_activate(&norm, row, gelu);
-    mk_mlp_activate_backward(&norm, row, 1, slopes, TAKE(float, POINTS), TAKE(float, POINTS));
+    kernels.forward(&norm, row, gelu);
+    kernels.backward(&norm, row, 1, slopes, TAKE(float, POINTS), TAKE(float, POINTS));
     for (int i = 0; i < POINTS; i++) {
         double z = shift[i];
         double below = erfc(-z / sqrt(2)) / 2;
@@ -178,6 +177,15 @@ static void gelu_is_exact(void **state) {
         double allowed = (1e-6 + 1e-7 * fmin(z * z, 144)) * fabs(z * below) + 1e-31;
         if (!(fabs(gelu[i] - z * below) <= allowed && fabs(slopes[i] - slope) <= 5e-7))
             STOP("at %g: %.9g with a slope of %.9g", z, gelu[i], slopes[i]);
+    }
+}
+
+static void gelu_is_exact(void **state) {
+    check_gelu(mk_norm_reference);
+    for (int level = 0; moekit_isa_name(level); level++) {
+        struct mk_kernels kernels;
+        OK(mk_kernels_init(&kernels, moekit_isa_name(level), NULL, &failure));
+        check_gelu(kernels.norm);
     }
 }
 

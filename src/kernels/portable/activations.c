@@ -66,4 +66,5 @@ void mk_kernels_init_portable(struct mk_kernels *kernels) {
                                    .activate = activate};
     for (int i = 0; i < MK_CODING_COUNT; i++) kernels->integer[i] = mk_panel_integer_portable;
     mk_training_kernels_portable(&kernels->training);
+    kernels->norm = mk_norm_portable;
 }

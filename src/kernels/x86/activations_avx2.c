@@ -232,4 +232,5 @@ void mk_kernels_init_avx2(struct mk_kernels *kernels) {
     kernels->accumulate = accumulate;
     kernels->activate = activate;
     mk_training_kernels_avx2(&kernels->training);
+    kernels->norm = mk_norm_avx2;
 }

@@ -1,6 +1,10 @@
-#include "mlp/activation.h"
+/* The kernels of norm.h in plain C, which the compiler vectorises for each file that includes this.
+ */
+#ifndef MK_KERNELS_NORM_LOOPS_H
+#define MK_KERNELS_NORM_LOOPS_H
 
 #include "base/numbers.h"
+#include "kernels/norm.h"
 
 enum { LANES = 8 };
 
@@ -36,11 +40,6 @@ MK_INLINE struct normal normal_at(float z) {
     return (struct normal){z < 0 ? tail : 1 - tail, bell * (float)PEAK_DENSITY};
 }
 
-static struct normal reference_normal_at(double z) {
-    return (struct normal){(float)(erfc(-z * M_SQRT1_2) / 2),
-                           (float)(exp(-z * z / 2) * PEAK_DENSITY)};
-}
-
 /* Of a[i] * b[i], or of a[i] if b is NULL. In lanes, so that it vectorises in a fixed order. */
 MK_INLINE double mean_of(const float *a, const float *b, int64_t count) {
     double lanes[LANES] = {0};
@@ -54,47 +53,51 @@ MK_INLINE double mean_of(const float *a, const float *b, int64_t count) {
     return sum / (double)count;
 }
 
-float mk_mlp_activate(const struct mk_mlp_norm *norm, float *restrict row, float *restrict active) {
+/* Gives GELU's argument in `z`. */
+MK_INLINE float normalize(const struct mk_layer_norm *norm, float *restrict row,
+                          float *restrict z) {
     int64_t width = norm->width;
-    const float *gain = norm->gain;
-    const float *shift = norm->shift;
-    bool reference = norm->reference;
     double mean = mean_of(row, NULL, width);
     for (int64_t i = 0; i < width; i++) row[i] = (float)(row[i] - mean);
     float scale = (float)(1 / sqrt(mean_of(row, row, width) + norm->epsilon));
     for (int64_t i = 0; i < width; i++) {
         row[i] *= scale;
-        active[i] = row[i] * gain[i] + shift[i];
+        z[i] = row[i] * norm->gain[i] + norm->shift[i];
     }
-    if (reference)
-        for (int64_t i = 0; i < width; i++) active[i] *= reference_normal_at(active[i]).below;
-    else
-        for (int64_t i = 0; i < width; i++) active[i] *= normal_at(active[i]).below;
     return scale;
+}
+
+MK_INLINE void normalize_backward(const struct mk_layer_norm *norm, const float *restrict normed,
+                                  float scale, const float *restrict dz, float *restrict dgain,
+                                  float *restrict drow) {
+    int64_t width = norm->width;
+    for (int64_t i = 0; i < width; i++) {
+        dgain[i] = dz[i] * normed[i];
+        drow[i] = dz[i] * norm->gain[i];
+    }
+    float mean = (float)mean_of(drow, NULL, width);
+    float along = (float)mean_of(drow, normed, width);
+    for (int64_t i = 0; i < width; i++) drow[i] = (drow[i] - mean - normed[i] * along) * scale;
 }
 
 MK_INLINE float gelu_slope(float z, struct normal normal) {
     return normal.below + z * normal.density;
 }
 
-void mk_mlp_activate_backward(const struct mk_mlp_norm *norm, const float *restrict normed,
-                              float scale, float *restrict dshift, float *restrict dgain,
-                              float *restrict drow) {
-    int64_t width = norm->width;
-    const float *gain = norm->gain;
-    const float *shift = norm->shift;
-    float *z = drow; /* until its own turn */
-    for (int64_t i = 0; i < width; i++) z[i] = normed[i] * gain[i] + shift[i];
-    if (norm->reference)
-        for (int64_t i = 0; i < width; i++)
-            dshift[i] *= gelu_slope(z[i], reference_normal_at(z[i]));
-    else
-        for (int64_t i = 0; i < width; i++) dshift[i] *= gelu_slope(z[i], normal_at(z[i]));
-    for (int64_t i = 0; i < width; i++) {
-        dgain[i] = dshift[i] * normed[i];
-        drow[i] = dshift[i] * gain[i];
-    }
-    float mean = (float)mean_of(drow, NULL, width);
-    float along = (float)mean_of(drow, normed, width);
-    for (int64_t i = 0; i < width; i++) drow[i] = (drow[i] - mean - normed[i] * along) * scale;
+static float forward(const struct mk_layer_norm *norm, float *restrict row,
+                     float *restrict active) {
+    float scale = normalize(norm, row, active);
+    for (int64_t i = 0; i < norm->width; i++) active[i] *= normal_at(active[i]).below;
+    return scale;
 }
+
+static void backward(const struct mk_layer_norm *norm, const float *restrict normed, float scale,
+                     float *restrict dshift, float *restrict dgain, float *restrict drow) {
+    for (int64_t i = 0; i < norm->width; i++) {
+        float z = normed[i] * norm->gain[i] + norm->shift[i];
+        dshift[i] *= gelu_slope(z, normal_at(z));
+    }
+    normalize_backward(norm, normed, scale, dshift, dgain, drow);
+}
+
+#endif

@@ -1,0 +1,28 @@
+/* LayerNorm followed by exact GELU, on one row. */
+#ifndef MK_KERNELS_NORM_H
+#define MK_KERNELS_NORM_H
+
+#include <stdint.h>
+
+struct mk_layer_norm {
+    const float *gain, *shift;
+    int64_t width;
+    float epsilon;
+};
+
+/* No two arrays overlap. */
+struct mk_norm_kernels {
+    /* Brings `row` to mean 0 and variance 1 in place, and gives active = gelu(row * gain + shift).
+     * Returns 1 / the standard deviation. */
+    float (*forward)(const struct mk_layer_norm *norm, float *row, float *active);
+
+    /* `normed` and `scale` are what that left. `dshift` comes as the gradient by `active`, and
+     * becomes this row's share of the gradient by the shift. `dgain` gets the same for the gain. */
+    void (*backward)(const struct mk_layer_norm *norm, const float *normed, float scale,
+                     float *dshift, float *dgain, float *drow);
+};
+
+/* The reference takes GELU from the C library, in double. */
+extern const struct mk_norm_kernels mk_norm_reference, mk_norm_portable, mk_norm_avx2;
+
+#endif
