@@ -4,7 +4,7 @@
  *
  * The data is "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI Machine
  * Learning Repository, CC BY 4.0), as scikit-learn ships it: a line is 64 pixels from 0 to 16, then
- * the digit. Every fifth line is held out. Those inputs, and the model's outputs for them, are
+ * the digit. Every fifth row is held out. Those inputs, and the model's outputs for them, are
  * saved beside it as x.npy and y.npy. */
 #include <math.h>
 #include <moekit/mlp.h>
@@ -52,7 +52,8 @@ static void read_data(const char *path, struct rows *training, struct rows *held
     require(file, path, "cannot read it");
     char line[1024];
     for (int number = 1; fgets(line, sizeof line, file); number++) {
-        struct rows *rows = number % HELD_OUT_EVERY ? training : held_out;
+        struct rows *rows =
+            (training->count + held_out->count + 1) % HELD_OUT_EVERY ? training : held_out;
         require(rows->count < MOST_ROWS, path, "too many rows");
         if (!line[strspn(line, " \r\n")] || add_row(rows, line)) continue;
         fprintf(stderr, "digits: %s: line %d is not 64 pixels and a digit\n", path, number);
