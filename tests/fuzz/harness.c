@@ -2,6 +2,7 @@
 
 #include <ftw.h>
 #include <limits.h>
+#include <moekit/mlp.h>
 #include <moekit/residual.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,18 +66,37 @@ static void run_layer(const moekit_layer *layer, const moekit_residual *residual
     free(x);
 }
 
+static void try_mlp(const char *path, const moekit_options *options) {
+    moekit_error error = {0};
+    moekit_mlp *mlp;
+    if (!fuzz_succeeded(moekit_mlp_open(path, options, &mlp, &error), &error)) return;
+    moekit_mlp_spec spec = moekit_default_mlp_spec();
+    moekit_mlp_describe(mlp, &spec);
+    moekit_workspace *workspace;
+    float *x = calloc(TOKENS * (spec.input + spec.output), sizeof *x);
+    fuzz_require(x && moekit_workspace_create(&workspace, NULL) == MOEKIT_OK, "memory for a run");
+    float *y = x + TOKENS * spec.input;
+    fuzz_succeeded(moekit_mlp_forward(mlp, workspace, x, TOKENS, y, NULL, &error), &error);
+    moekit_workspace_free(workspace);
+    free(x);
+    moekit_mlp_free(mlp);
+}
+
 void fuzz_checkpoint(const char *path, moekit_precision precision) {
     moekit_error error = {0};
     moekit_model *model;
-    if (!fuzz_succeeded(moekit_model_open(path, &model, &error), &error)) return;
+    moekit_options options = moekit_default_options();
+    options.precision = precision;
+    options.threads = 1;
+    if (!fuzz_succeeded(moekit_model_open(path, &model, &error), &error)) {
+        try_mlp(path, &options);
+        return;
+    }
     int64_t index = moekit_model_layer_count(model) - 1;
     while (index >= 0 && !moekit_model_is_moe_layer(model, index)) index--;
     fuzz_require(index >= 0, "an open model has an MoE layer");
     moekit_layer_info info = moekit_default_layer_info();
     fuzz_succeeded(moekit_model_describe_layer(model, index, &info, &error), &error);
-    moekit_options options = moekit_default_options();
-    options.precision = precision;
-    options.threads = 1;
     moekit_layer *layer;
     bool made = fuzz_succeeded(moekit_model_layer(model, index, &options, &layer, &error), &error);
     moekit_residual *residual;

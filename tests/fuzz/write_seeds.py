@@ -11,6 +11,7 @@ from pathlib import Path
 
 import gguf_models
 import hf_models
+import mlp_models
 import numpy as np
 import residual_models
 from containers import safetensors_bytes, safetensors_parts
@@ -61,6 +62,14 @@ def write_safetensors_and_config(folder):
     (folder / "safetensors" / "whole-file").write_bytes(b"\0".join([config, b"", whole_file]))
 
 
+def write_mlp(folder):
+    for dtype in ("F32", "BF16", "F64"):
+        model = mlp_models.Model(dtype, input_size=3, hidden_size=2, hidden_layers=0, num_experts=2)
+        header, data = safetensors_parts(model.tensors)
+        texts = [json.dumps(each).encode() for each in (model.config, header)]
+        (folder / "safetensors" / f"mlp-{dtype}").write_bytes(b"\0".join([*texts, data]))
+
+
 def write_npy(folder):
     for number, dtype in enumerate(["<f2", "<f4", ">f4", "<f8", "i1", ">u2", "<i4", "<u8"]):
         for order in "CF":
@@ -91,6 +100,7 @@ def main():
         (folder / name).mkdir(parents=True, exist_ok=True)
     write_gguf(folder)
     write_safetensors_and_config(folder)
+    write_mlp(folder)
     write_npy(folder)
     write_records(folder)
 
