@@ -29,8 +29,9 @@ MK_INLINE void mk_fetch_ahead(struct mk_lookahead *ahead) {
 struct mk_tiles {
     int64_t rows, panels, depth;
     const float *a;
-    int64_t a_stride, a_step; /* in floats: to the next row, and along the depth */
-    const float *b;           /* [panels, depth, MK_PANEL], aligned to a cache line */
+    int64_t a_stride, a_step;  /* in floats: to the next row, and along the depth */
+    float *b;                  /* [panels, depth, MK_PANEL], aligned to a cache line */
+    const moekit_grid *source; /* if not NULL, b is one panel, and is first filled from this */
     float *c;
     int64_t c_stride;
     bool add;

@@ -13,22 +13,24 @@ enum {
     DEPTH = 256,
     PACKED_DEPTH = 128, /* its panels are filled a whole block at a time */
     ROWS = 144,
-    COLUMNS = MK_SUPER,
+    COLUMNS = 1024,
     UNIT_COLUMNS = 32,
-    STRIP_COLUMNS = 128,       /* of b, fetched together */
-    STRIDE = DEPTH + MK_PANEL, /* of the copies of a and c: out of each other's cache sets */
+    STRIP_COLUMNS = 64, /* of b, fetched together */
+    /* Of the copies of a and c, whose rows must stay out of each other's cache sets. */
+    A_STRIDE = DEPTH + MK_PANEL,
+    C_STRIDE = COLUMNS + MK_PANEL,
     TRANSPOSED_ROWS = 48,
-    B_FLOATS = PACKED_DEPTH * COLUMNS,
+    B_FLOATS = PACKED_DEPTH * MK_SUPER,
     WIDEST = 512, /* columns of c, with a transposed a */
 };
 
 struct room {
-    _Alignas(MK_CACHE_LINE) float a[ROWS * STRIDE];
-    float b[B_FLOATS], c[ROWS * STRIDE], widened[MK_SUPER * MK_PANEL];
+    _Alignas(MK_CACHE_LINE) float a[ROWS * A_STRIDE];
+    float b[B_FLOATS], c[ROWS * C_STRIDE], widened[MK_SUPER * MK_PANEL];
 };
 
-_Static_assert(COLUMNS <= STRIDE && TRANSPOSED_ROWS * DEPTH <= ROWS * STRIDE &&
-                   TRANSPOSED_ROWS * WIDEST <= ROWS * STRIDE,
+_Static_assert(TRANSPOSED_ROWS *DEPTH <= ROWS * A_STRIDE &&
+                   TRANSPOSED_ROWS * WIDEST <= ROWS * C_STRIDE,
                "the room holds every block");
 
 struct job {
@@ -48,12 +50,19 @@ static int64_t column_count(const struct mk_gemm *g) {
     return g->packed && g->packed->reordered ? g->packed->steps * MK_STEP : g->columns;
 }
 
+/* Where compilers know a bound on memcpy()'s size they use string instructions, which are slow to
+ * start. */
+static void copy_floats(float *restrict to, const float *restrict from, int64_t count) {
+    __asm__("" : "+r"(count));
+    memcpy(to, from, count * sizeof *to);
+}
+
 static void write_row(const struct mk_gemm *g, struct block block, bool add,
                       const float *restrict sums, float *restrict c) {
     int64_t step = g->c_column_stride;
     const int32_t *order = g->packed ? g->packed->column_order : NULL;
     if (step == 1 && !order) {
-        if (!add) memcpy(c + block.column, sums, block.columns * sizeof *c);
+        if (!add) copy_floats(c + block.column, sums, block.columns);
         for (int64_t i = 0; add && i < block.columns; i++) c[block.column + i] += sums[i];
         return;
     }
@@ -131,42 +140,45 @@ static void fill_from_packed(const struct job *job, const struct mk_packed *w, s
 static void finish_sums(const struct mk_gemm *g, struct block block, struct room *room) {
     float factor = g->packed ? g->packed->factor : 1;
     for (int64_t row = 0; factor != 1 && row < block.rows; row++)
-        for (int64_t i = 0; i < block.columns; i++) room->c[row * STRIDE + i] *= factor;
+        for (int64_t i = 0; i < block.columns; i++) room->c[row * C_STRIDE + i] *= factor;
     if (!g->bias.data) return;
     for (int64_t i = 0; i < block.columns; i++)
         room->a[i] = mk_load_number(g->bias.format, mk_grid_at(&g->bias, 0, block.column + i));
     for (int64_t row = 0; row < block.rows; row++)
-        for (int64_t i = 0; i < block.columns; i++) room->c[row * STRIDE + i] += room->a[i];
+        for (int64_t i = 0; i < block.columns; i++) room->c[row * C_STRIDE + i] += room->a[i];
 }
 
 static void multiply_weights(const struct job *job, const struct mk_gemm *g, struct block block,
                              struct room *room) {
     struct mk_lookahead ahead = {0};
-    struct mk_tiles tiles = {block.rows,         1,
-                             .a = room->a,       .a_stride = STRIDE,
-                             .a_step = 1,        .b = room->b,
-                             .c_stride = STRIDE, .ahead = &ahead};
-    if (!g->depth) memset(room->c, 0, block.rows * STRIDE * sizeof(float));
+    struct mk_tiles tiles = {block.rows,           1,
+                             .a = room->a,         .a_stride = A_STRIDE,
+                             .a_step = 1,          .b = room->b,
+                             .c_stride = C_STRIDE, .ahead = &ahead};
+    moekit_grid source = g->b;
+    if (!g->depth) memset(room->c, 0, block.rows * C_STRIDE * sizeof(float));
     for (int64_t k = 0; k < g->depth; k += tiles.depth) {
         tiles.depth = mk_min(g->packed ? PACKED_DEPTH : DEPTH, g->depth - k);
         tiles.add = k > 0;
         for (int64_t i = 0; i < block.rows; i++)
-            memcpy(room->a + i * STRIDE, g->a + (block.row + i) * g->a_stride + k,
-                   tiles.depth * sizeof(float));
+            copy_floats(room->a + i * A_STRIDE, g->a + (block.row + i) * g->a_stride + k,
+                        tiles.depth);
         if (g->packed) fill_from_packed(job, g->packed, block, k, tiles.depth, room);
         for (int64_t i = 0; i < block.columns; i += MK_PANEL) {
             if (g->packed) {
                 tiles.b = room->b + i * tiles.depth;
             } else {
                 if (i % STRIP_COLUMNS == 0) ahead = next_strip(g, block, k, i);
-                fill_panel(job, g, k, tiles.depth, block.column + i, room->b);
+                source.data = mk_grid_at(&g->b, k, block.column + i);
+                tiles.source = i + MK_PANEL <= block.columns ? &source : NULL;
+                if (!tiles.source) fill_panel(job, g, k, tiles.depth, block.column + i, room->b);
             }
             tiles.c = room->c + i;
             job->kernels->multiply(&tiles);
         }
     }
     finish_sums(g, block, room);
-    write_block(g, block, g->add, room->c, STRIDE);
+    write_block(g, block, g->add, room->c, C_STRIDE);
 }
 
 static void multiply_transposed(const struct job *job, const struct mk_gemm *g, struct block whole,
@@ -190,8 +202,8 @@ static void multiply_transposed(const struct job *job, const struct mk_gemm *g, 
              block.row += TRANSPOSED_ROWS) {
             tiles.rows = block.rows = mk_min(TRANSPOSED_ROWS, whole.row + whole.rows - block.row);
             for (int64_t i = 0; i < tiles.depth; i++)
-                memcpy(room->a + i * TRANSPOSED_ROWS, g->a + (k + i) * g->a_stride + block.row,
-                       block.rows * sizeof(float));
+                copy_floats(room->a + i * TRANSPOSED_ROWS, g->a + (k + i) * g->a_stride + block.row,
+                            block.rows);
             tiles.c = direct ? g->c + block.row * g->c_stride + block.column : room->c;
             job->kernels->multiply(&tiles);
             if (!direct) write_block(g, block, add, room->c, WIDEST);
@@ -222,7 +234,7 @@ struct units {
 
 static struct units units_of(const struct mk_gemm *g) {
     if (!g->rows || !g->columns) return (struct units){0};
-    struct units units = {TRANSPOSED_ROWS, g->packed ? COLUMNS : UNIT_COLUMNS, 0, 0};
+    struct units units = {TRANSPOSED_ROWS, g->packed ? MK_SUPER : UNIT_COLUMNS, 0, 0};
     if (g->a_transposed) {
         int64_t fitting = B_FLOATS / mk_max(1, mk_min(DEPTH, g->depth));
         units.columns = fitting >= WIDEST ? WIDEST : fitting / MK_PANEL * MK_PANEL;
@@ -242,7 +254,7 @@ static int64_t multiply_block(const struct job *job, const struct mk_gemm *g, st
     int64_t band = begin / units.in_band;
     int64_t place = begin % units.in_band;
     int64_t count = mk_min(end - begin, units.in_band - place);
-    if (!g->a_transposed) count = mk_min(count, COLUMNS / units.columns);
+    if (!g->a_transposed) count = mk_min(count, g->packed ? 1 : COLUMNS / units.columns);
     struct block block = {band * units.rows, units.rows, place * units.columns,
                           count * units.columns};
     if (g->a_transposed)

@@ -34,6 +34,7 @@ struct run {
     struct mk_waves *waves;
     mk_wave_step *step;
     void *context;
+    int64_t tokens;
 };
 
 static moekit_status end_wave(const struct run *run, moekit_error *error) {
@@ -72,6 +73,15 @@ static moekit_status run_ready(const struct mk_claim *claim, const void *context
     return end_wave(context, error);
 }
 
+static moekit_status run_all(void *context, moekit_error *error) {
+    const struct run *run = context;
+    struct mk_claim *claim = &run->waves->claim;
+    if (run->waves->record->layer->engine.precision != MOEKIT_PRECISION_REFERENCE)
+        return mk_claim_run(claim, run->tokens, run_ready, run, error);
+    claim->ready = claim->count; /* nothing is packed */
+    return run_ready(claim, run, error);
+}
+
 moekit_status mk_waves_run(struct mk_waves *waves, const bool wanted[MK_CLASSES], int64_t tokens,
                            mk_wave_step *step, void *context, moekit_error *error) {
     const struct mk_record *r = waves->record;
@@ -82,11 +92,7 @@ moekit_status mk_waves_run(struct mk_waves *waves, const bool wanted[MK_CLASSES]
         if (count && wanted[e == experts])
             claim->demands[claim->count++] = (struct mk_demand){e, (int32_t)count};
     }
-    struct run run = {waves, step, context};
-    if (r->layer->engine.precision != MOEKIT_PRECISION_REFERENCE)
-        return mk_claim_run(claim, tokens, run_ready, &run, error);
-    claim->ready = claim->count; /* nothing is packed */
-    return run_ready(claim, &run, error);
+    return mk_together(waves->threads, run_all, &(struct run){waves, step, context, tokens}, error);
 }
 
 struct move {

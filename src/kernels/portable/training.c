@@ -36,6 +36,7 @@ MK_INLINE void multiply_tile(const struct mk_tiles *t, int64_t row, int rows, in
 }
 
 static void multiply(const struct mk_tiles *t) {
+    if (t->source) mk_fill_panel_portable(t->source, t->depth, MK_PANEL, t->b);
     int64_t row = 0;
     for (; row + TILE_ROWS <= t->rows; row += TILE_ROWS)
         for (int64_t panel = 0; panel < t->panels; panel++) multiply_tile(t, row, TILE_ROWS, panel);

@@ -1,77 +1,7 @@
 #include "format/matrix.h"
 #include "kernels/x86/avx2.h"
 
-enum { TILE_ROWS = 6, STEPS_A_FETCH = 4 };
-
-/* Six rows from two pointers and one stride, which x86 can address without further registers. */
-struct rows {
-    const float *first, *fourth;
-    int64_t stride, step;
-};
-
-MK_INLINE void add_step(int count, struct rows *a, const float *b, __m256 sums[TILE_ROWS][2]) {
-    __m256 low = _mm256_load_ps(b);
-    __m256 high = _mm256_load_ps(b + 8);
-    MK_PIN(low);
-    MK_PIN(high);
-    MK_UNROLL
-    for (int i = 0; i < count; i++) {
-        __m256 value = _mm256_set1_ps((i < 3 ? a->first : a->fourth)[i % 3 * a->stride]);
-        sums[i][0] = _mm256_fmadd_ps(low, value, sums[i][0]);
-        sums[i][1] = _mm256_fmadd_ps(high, value, sums[i][1]);
-        MK_PIN(sums[i][0]);
-        MK_PIN(sums[i][1]);
-    }
-    a->first += a->step;
-    a->fourth += a->step;
-    __asm__("" : "+r"(a->first), "+r"(a->fourth));
-}
-
-MK_INLINE void multiply_rows(const struct mk_tiles *t, int64_t row, int count) {
-    struct mk_lookahead ahead = *t->ahead;
-    const float *first = t->a + row * t->a_stride;
-    const float *b = t->b;
-    int64_t c_stride = t->c_stride;
-    for (int64_t panel = 0; panel < t->panels; panel++) {
-        struct rows a = {first, first + (count > 3 ? 3 * t->a_stride : 0), t->a_stride, t->a_step};
-        float *c = t->c + row * c_stride + panel * MK_PANEL;
-        __m256 sums[TILE_ROWS][2];
-        MK_UNROLL
-        for (int i = 0; i < count; i++) {
-            sums[i][0] = sums[i][1] = _mm256_setzero_ps();
-            __builtin_prefetch(c + i * c_stride + 2 * (int64_t)MK_PANEL);
-        }
-        for (int64_t left = t->depth / STEPS_A_FETCH; left > 0; left--) {
-            mk_fetch_ahead(&ahead);
-            MK_UNROLL
-            for (int k = 0; k < STEPS_A_FETCH; k++, b += MK_PANEL) add_step(count, &a, b, sums);
-        }
-        for (int64_t left = t->depth % STEPS_A_FETCH; left > 0; left--, b += MK_PANEL)
-            add_step(count, &a, b, sums);
-        bool add = t->add;
-        MK_UNROLL
-        for (int64_t i = 0; i < (int64_t)2 * count; i++) {
-            float *place = c + i / 2 * c_stride + i % 2 * 8;
-            __m256 sum = sums[i / 2][i % 2];
-            if (add) sum += _mm256_loadu_ps(place);
-            _mm256_storeu_ps(place, sum);
-        }
-    }
-    *t->ahead = ahead;
-}
-
-static void multiply(const struct mk_tiles *t) {
-    for (int64_t row = 0, count = 0; row < t->rows; row += count) {
-        int64_t left = t->rows - row;
-        count = mk_ceil_div(left, mk_ceil_div(left, TILE_ROWS)); /* even tiles */
-        if (count == 1) multiply_rows(t, row, 1);
-        if (count == 2) multiply_rows(t, row, 2);
-        if (count == 3) multiply_rows(t, row, 3);
-        if (count == 4) multiply_rows(t, row, 4);
-        if (count == 5) multiply_rows(t, row, 5);
-        if (count == 6) multiply_rows(t, row, 6);
-    }
-}
+enum { TILE_ROWS = 6, STEPS_A_FETCH = 8, FILLING_ROWS = 4 };
 
 MK_INLINE __m256 widen_halves(moekit_format format, __m128i halves) {
     if (format == MOEKIT_F16) return _mm256_cvtph_ps(halves);
@@ -104,34 +34,125 @@ MK_INLINE void transpose(moekit_format format, const uint8_t *from, int64_t stri
     _mm256_store_ps(to + (int64_t)3 * MK_PANEL, _mm256_shuffle_ps(high[0], high[1], 0xEE));
 }
 
-/* Returns how much of the depth it has filled. */
-MK_INLINE int64_t fill_from(moekit_format format, moekit_grid from, int64_t depth, float *panel) {
+/* `by_rows`, each row's numbers are neighbours. Otherwise each column's are, in whole fours. */
+MK_INLINE void fill_from(moekit_format format, moekit_grid from, bool by_rows, int64_t depth,
+                         float *panel) {
     int64_t bytes = mk_number_bytes(format);
-    if (from.column_stride == bytes) {
-        for (int64_t k = 0; k < depth; k++)
-            for (int64_t i = 0; i < MK_PANEL; i += 8)
-                _mm256_store_ps(panel + k * MK_PANEL + i,
-                                load_eight(format, mk_grid_at(&from, k, 0) + i * bytes));
-        return depth;
-    }
-    if (from.row_stride != bytes) return 0;
-    for (int64_t i = 0; i < MK_PANEL; i += 8)
-        for (int64_t k = 0; k + 4 <= depth; k += 4)
+    for (int64_t k = 0; by_rows && k < depth; k++)
+        for (int64_t i = 0; i < MK_PANEL; i += 8)
+            _mm256_store_ps(panel + k * MK_PANEL + i,
+                            load_eight(format, mk_grid_at(&from, k, 0) + i * bytes));
+    for (int64_t i = 0; !by_rows && i < MK_PANEL; i += 8)
+        for (int64_t k = 0; k < depth; k += 4)
             transpose(format, mk_grid_at(&from, 0, i) + k * bytes, from.column_stride,
                       panel + k * MK_PANEL + i);
-    return depth / 4 * 4;
 }
 
 static void fill_panel(const moekit_grid *from, int64_t depth, int64_t columns, float *panel) {
-    int64_t done;
-    if (columns < MK_PANEL) done = 0;
-    else if (from->format == MOEKIT_F32) done = fill_from(MOEKIT_F32, *from, depth, panel);
-    else if (from->format == MOEKIT_F16) done = fill_from(MOEKIT_F16, *from, depth, panel);
-    else done = fill_from(MOEKIT_BF16, *from, depth, panel);
+    int64_t bytes = mk_number_bytes(from->format);
+    bool by_rows = from->column_stride == bytes;
+    int64_t done =
+        columns == MK_PANEL && (by_rows || from->row_stride == bytes) ? depth / 4 * 4 : 0;
+    if (from->format == MOEKIT_F32) fill_from(MOEKIT_F32, *from, by_rows, done, panel);
+    else if (from->format == MOEKIT_F16) fill_from(MOEKIT_F16, *from, by_rows, done, panel);
+    else fill_from(MOEKIT_BF16, *from, by_rows, done, panel);
     if (done == depth) return;
     moekit_grid rest = *from;
     rest.data = mk_grid_at(from, done, 0);
     mk_fill_panel_portable(&rest, depth - done, columns, panel + done * MK_PANEL);
+}
+
+/* Six rows from two pointers and one stride, which x86 can address without further registers. */
+struct rows {
+    const float *first, *fourth;
+    int64_t stride, step;
+};
+
+MK_INLINE void add_step(int count, struct rows *a, const float *b, __m256 sums[TILE_ROWS][2]) {
+    __m256 low = _mm256_load_ps(b);
+    __m256 high = _mm256_load_ps(b + 8);
+    MK_UNROLL
+    for (int i = 0; i < count; i++) {
+        __m256 value = _mm256_set1_ps((i < 3 ? a->first : a->fourth)[i % 3 * a->stride]);
+        /* Given intrinsics, compilers shift the sums from register to register. */
+        __asm__("vfmadd231ps %2, %3, %0\n\tvfmadd231ps %2, %4, %1"
+                : "+&x"(sums[i][0]), "+&x"(sums[i][1])
+                : "x"(value), "x"(low), "x"(high));
+    }
+    a->first += a->step;
+    a->fourth += a->step;
+    __asm__("" : "+r"(a->first), "+r"(a->fourth));
+}
+
+MK_INLINE void store_tile(const struct mk_tiles *t, int count, __m256 sums[TILE_ROWS][2],
+                          float *c) {
+    int64_t stride = t->c_stride;
+    if (t->add) {
+        MK_UNROLL
+        for (int64_t i = 0; i < (int64_t)2 * count; i++)
+            sums[i / 2][i % 2] += _mm256_loadu_ps(c + i / 2 * stride + i % 2 * 8);
+    }
+    MK_UNROLL
+    for (int64_t i = 0; i < (int64_t)2 * count; i++)
+        _mm256_storeu_ps(c + i / 2 * stride + i % 2 * 8, sums[i / 2][i % 2]);
+}
+
+/* If it `fills`, it copies each row of the panel just before its use, which hides the copy. */
+MK_INLINE void multiply_rows(const struct mk_tiles *t, int64_t row, int count, bool fills) {
+    struct mk_lookahead ahead = *t->ahead;
+    const float *first = t->a + row * t->a_stride;
+    float *b = t->b;
+    moekit_grid source = fills ? *t->source : (moekit_grid){0};
+    for (int64_t panel = 0; panel < t->panels; panel++) {
+        struct rows a = {first, first + (count > 3 ? 3 * t->a_stride : 0), t->a_stride, t->a_step};
+        float *c = t->c + row * t->c_stride + panel * MK_PANEL;
+        const float *soon = t->panels > 1 ? c + 2 * (int64_t)MK_PANEL : c;
+        __m256 sums[TILE_ROWS][2];
+        MK_UNROLL
+        for (int i = 0; i < count; i++) {
+            sums[i][0] = sums[i][1] = _mm256_setzero_ps();
+            __builtin_prefetch(soon + i * t->c_stride);
+        }
+        for (int64_t left = t->depth / STEPS_A_FETCH; left > 0; left--) {
+            if (!fills) mk_fetch_ahead(&ahead);
+            MK_UNROLL
+            for (int k = 0; k < STEPS_A_FETCH; k++, b += MK_PANEL) {
+                if (fills) fill_from(MOEKIT_F32, source, true, 1, b);
+                if (fills) source.data = mk_grid_at(&source, 1, 0);
+                add_step(count, &a, b, sums);
+            }
+        }
+        for (int64_t left = t->depth % STEPS_A_FETCH; left > 0; left--, b += MK_PANEL)
+            add_step(count, &a, b, sums);
+        store_tile(t, count, sums, c);
+    }
+    *t->ahead = ahead;
+}
+
+/* Returns how many rows it has multiplied meanwhile. */
+static int64_t fill_first(const struct mk_tiles *t) {
+    const moekit_grid *from = t->source;
+    if (from->format == MOEKIT_F32 && from->column_stride == sizeof(float) &&
+        t->rows >= FILLING_ROWS && t->depth % STEPS_A_FETCH == 0) {
+        multiply_rows(t, 0, FILLING_ROWS, true);
+        return FILLING_ROWS;
+    }
+    fill_panel(from, t->depth, MK_PANEL, t->b);
+    return 0;
+}
+
+static void multiply(const struct mk_tiles *t) {
+    for (int64_t row = t->source ? fill_first(t) : 0, count = 0; row < t->rows; row += count) {
+        int64_t left = t->rows - row;
+        /* The last two tiles are even: one of under four rows cannot hide its sums' latency. */
+        count = left >= 2 * (int64_t)TILE_ROWS ? TILE_ROWS : left - (left > TILE_ROWS) * (left / 2);
+        if (count == 1) multiply_rows(t, row, 1, false);
+        if (count == 2) multiply_rows(t, row, 2, false);
+        if (count == 3) multiply_rows(t, row, 3, false);
+        if (count == 4) multiply_rows(t, row, 4, false);
+        if (count == 5) multiply_rows(t, row, 5, false);
+        if (count == 6) multiply_rows(t, row, 6, false);
+    }
 }
 
 void mk_training_kernels_avx2(struct mk_training_kernels *kernels) {
