@@ -55,6 +55,11 @@ moekit_status mk_check_held(const moekit_layer *layer, int64_t expert, moekit_er
 
 moekit_status mk_check_router(const moekit_layer *layer, int class, moekit_error *error);
 
+/* moekit_route() that on the CPU also gives the logits, unless those are NULL. */
+moekit_status mk_route(const moekit_layer *layer, moekit_workspace *workspace, const float *x,
+                       const int32_t *token_ids, int64_t tokens, float *logits, int32_t *ids,
+                       float *weights, moekit_error *error);
+
 /* moekit_experts() for arguments that have been checked, even if the layer has a device. */
 moekit_status mk_experts_on_cpu(const moekit_layer *layer, moekit_workspace *workspace,
                                 moekit_experts_part part, const float *x, int64_t tokens,

@@ -16,6 +16,7 @@ struct job {
     float *weights;
     bool revises;
     moekit_resident_rule rule;
+    float *kept_logits; /* of all tokens, or NULL */
 
     int threads;
     int64_t chunk, first; /* tokens */
@@ -87,6 +88,7 @@ static moekit_status run(struct job *job, moekit_workspace *workspace, moekit_de
     }
     for (; job->first < job->tokens; job->first += job->chunk) {
         int64_t count = mk_min(job->chunk, job->tokens - job->first);
+        if (job->kept_logits) job->own_logits = job->kept_logits + job->first * experts;
         job->logits = layer ? job->own_logits : job->input + job->first * experts;
         if (layer)
             MK_TRY(moekit_logits(layer, workspace, job->input + job->first * layer->info.hidden,
@@ -131,9 +133,16 @@ moekit_status moekit_logits(const moekit_layer *layer, moekit_workspace *workspa
 moekit_status moekit_route(const moekit_layer *layer, moekit_workspace *workspace, const float *x,
                            const int32_t *token_ids, int64_t tokens, int32_t *ids, float *weights,
                            moekit_error *error) {
+    return mk_route(layer, workspace, x, token_ids, tokens, NULL, ids, weights, error);
+}
+
+moekit_status mk_route(const moekit_layer *layer, moekit_workspace *workspace, const float *x,
+                       const int32_t *token_ids, int64_t tokens, float *logits, int32_t *ids,
+                       float *weights, moekit_error *error) {
     MK_REQUIRE(layer, error);
     MK_REQUIRE_IF(tokens, x, error);
-    struct job job = {&layer->routing, layer, x, token_ids, tokens, ids, .weights = weights};
+    struct job job = {&layer->routing, layer, x,       token_ids,
+                      tokens,          ids,   weights, .kept_logits = logits};
     return run(&job, workspace, NULL, error);
 }
 

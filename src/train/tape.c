@@ -3,7 +3,6 @@
 
 #include "cache/tenant.h"
 #include "layer/dispatch.h"
-#include "layer/route.h"
 #include "train/waves.h"
 #include <stdlib.h>
 
@@ -151,9 +150,8 @@ moekit_status moekit_tape_forward(const moekit_layer *layer, moekit_workspace *w
     MK_TRY(begin(tape, (struct mk_record){layer, tokens, layer->info.slots, true, .shared = true},
                  x, error));
     const struct mk_record *r = &tape->record;
-    MK_TRY(moekit_logits(layer, workspace, x, tokens, r->logits, error));
-    MK_TRY(moekit_route_logits(&layer->routing, workspace, r->logits, token_ids, tokens, r->ids,
-                               r->weights[MK_ROUTED], error));
+    MK_TRY(mk_route(layer, workspace, x, token_ids, tokens, r->logits, r->ids,
+                    r->weights[MK_ROUTED], error));
     return finish(tape, workspace, y, error);
 }
 

@@ -79,6 +79,51 @@ static void any_allocation_may_fail(void **state) {
     }
 }
 
+static moekit_status train_step(const moekit_layer *layer, moekit_workspace *own, moekit_tape *tape,
+                                const float *x, float *dx) {
+    moekit_gradients gradients = moekit_default_gradients();
+    gradients.x = dx;
+    MK_TRY(moekit_tape_forward(layer, own, tape, x, NULL, 1, dx, &failure));
+    return moekit_backward(layer, own, tape, dx, NULL, 1, &gradients, &failure);
+}
+
+static void check_failing_steps(const moekit_layer_spec *spec, moekit_precision precision,
+                                bool recompute) {
+    float *x = random_floats(small.hidden, 1);
+    float *want = NULL;
+    moekit_options options = options_with(precision, 1, NULL);
+    for (int64_t n = -1; n < 0 || allocations > n - 1; n++) {
+        moekit_layer *layer = NULL;
+        moekit_workspace *own = NULL;
+        moekit_tape *tape = NULL;
+        float *dx = TAKE(float, small.hidden);
+        allocations = 0;
+        failing_allocation = n;
+        moekit_status status = moekit_workspace_create(&own, &failure);
+        if (own) status = moekit_layer_create_trainable(spec, &options, &layer, &failure);
+        if (layer) status = moekit_tape_create(recompute, &tape, &failure);
+        if (tape) status = train_step(layer, own, tape, x, dx);
+        failing_allocation = -1;
+        int64_t made = allocations;
+        assert_int_equal(status, n >= 0 && made > n ? MOEKIT_ERR_MEMORY : MOEKIT_OK);
+        if (n < 0) want = dx;
+        if (tape) OK(train_step(layer, own, tape, x, dx));
+        if (tape) assert_memory_equal(dx, want, small.hidden * sizeof(float));
+        if (status == MOEKIT_OK && precision != MOEKIT_PRECISION_REFERENCE)
+            assert_int_equal(allocations, made); /* a warm step needs none */
+        moekit_tape_free(tape);
+        moekit_layer_free(layer);
+        moekit_workspace_free(own);
+        allocations = made;
+    }
+}
+
+static void any_allocation_may_fail_in_training(void **state) {
+    for (int i = 0; i < 5; i++)
+        check_failing_steps(&weights_of(&small, i % 2 ? "Q8_0" : "F32")->spec,
+                            i < 4 ? MOEKIT_PRECISION_FAST : MOEKIT_PRECISION_REFERENCE, i / 2);
+}
+
 static void packing_adds_at_most_a_tenth_but_for_codebooks(void **state) {
     struct recipe recipe;
     for (int i = 0; recipe_at(i, &recipe); i++) {
@@ -121,6 +166,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(scratch_is_bounded_and_a_warm_pass_allocates_nothing),
         TEST(any_allocation_may_fail),
+        TEST(any_allocation_may_fail_in_training),
         TEST(packing_adds_at_most_a_tenth_but_for_codebooks),
         TEST(a_file_that_shrinks_is_an_error_until_it_is_whole_again),
     };
