@@ -154,7 +154,7 @@ void mk_team_step(struct mk_team *team, struct mk_step step) {
 
 static void serve(struct mk_team *team, int thread) {
     if (thread >= team->plan.threads) {
-        await(&team->dismissed, closed, false);
+        if (team->plan.parks) await(&team->dismissed, closed, false);
         return;
     }
     mk_float_mode own = mk_get_float_mode();

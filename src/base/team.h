@@ -10,7 +10,8 @@ struct mk_team;
 
 struct mk_team_plan {
     int size;    /* of the region */
-    int threads; /* those that work; the others sleep */
+    int threads; /* those that work */
+    bool parks;  /* the others, which OpenMP would leave spinning */
     bool spins;  /* for a moment, before it sleeps */
 };
 

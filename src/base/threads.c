@@ -66,8 +66,11 @@ static struct mk_team_plan plan_team(int asked, struct mk_outing *outing) {
     /* GCC's OpenMP ends the workers that a region leaves out. A host that wants more than there are
      * CPUs would start them again after every call, which costs more than waking them. */
     int hosts = (int)mk_min(asked, omp_get_max_threads());
-    return (struct mk_team_plan){threads == outing->most ? (int)mk_max(threads, hosts) : threads,
-                                 threads, !process.passive && threads <= cpus};
+    int size = threads == outing->most ? (int)mk_max(threads, hosts) : threads;
+    /* They would spin, and use up a quota, unless OpenMP itself sees too few CPUs for them. */
+    bool parks = size > threads && size <= omp_get_num_procs();
+    return (struct mk_team_plan){size, threads, parks,
+                                 .spins = !process.passive && threads <= cpus};
 }
 
 struct gathering {

@@ -165,7 +165,8 @@ static void threads_share_a_cache(void **state) {
         moekit_cache *cache = cache_with((moekit_cache_options){
             .memory = slots[b] * slot_bytes(model), .readers = 3, .trace = "/dev/null"});
         const moekit_layer *layers[DISK_LAYERS];
-        for (int i = 0; i < DISK_LAYERS; i++) layers[i] = cached_layer(model, i, cache, 1);
+        for (int i = 0; i < DISK_LAYERS; i++)
+            layers[i] = cached_layer(model, i, cache, b == 2 ? 2 : 1);
         const float *x = random_floats((ROUNDS + TOKENS) * DISK_HIDDEN, 1);
         struct caller callers[CALLERS];
         pthread_t threads[CALLERS];
