@@ -109,7 +109,7 @@ static void take_share(struct mk_team *team, struct posting step, int owner, int
         taken += end - begin;
         seen = step.first + end;
     }
-    if (taken && (team->done.value += taken) == step.end) wake(&team->done);
+    if (taken && atomic_fetch_add(&team->done.value, taken) + taken == step.end) wake(&team->done);
 }
 
 static void take_shares(struct mk_team *team, struct posting step, int thread) {

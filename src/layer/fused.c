@@ -209,7 +209,7 @@ static void gate_up_units(const void *context, struct mk_range range) {
         int64_t batch = s->arrived[(shared ? wave->routed_arrived : 0) + index / steps];
         gate_up_steps(pass, &pass->batches[batch], begin, end, range.thread);
         struct handover *handover = &s->handovers[batch];
-        if ((handover->steps_left -= end - begin) == 0)
+        if (atomic_fetch_sub(&handover->steps_left, end - begin) == end - begin)
             bind_down(pass, &pass->batches[batch], &handover->down);
         unit += end - begin;
     }
