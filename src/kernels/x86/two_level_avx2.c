@@ -92,8 +92,8 @@ MK_INLINE void multiply_step(struct tile tile, const struct block *block,
         MK_UNROLL
         for (int i = 0; i < 2 * tile.tokens; i++) {
             __m256i sum = _mm256_madd_epi16(sums[i / 2][i % 2], scale[i % 2]);
-            /* A wide tile has no registers for its totals. Two unpacked tokens would, but on Zen 3
-             * they then take twice as long. */
+            /* A wide tile has no registers for its totals. Two unpacked tokens would, but
+             * measure slower with them. */
             if (chain > 1 && tile.tokens > (tile.unpacked ? 1 : 2))
                 __asm__("vpaddd %1, %0, %0\n\tvmovdqa %0, %1"
                         : "+x"(sum), "+m"(totals[i / 2][i % 2]));
