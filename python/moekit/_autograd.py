@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from . import _torch
+from ._gradients import new_gradient
 from ._structs import Part
-from ._tape import Tape, new_gradient
+from ._tape import Tape
 
 if TYPE_CHECKING:
     from ._layer import Layer

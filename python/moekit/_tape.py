@@ -9,21 +9,12 @@ from numpy.typing import NDArray
 
 from . import _structs
 from ._call import Array, Call
+from ._gradients import new_gradient
 from ._info import LayerInfo
 from ._library import TapeHandle, checked, library
 
 if TYPE_CHECKING:
     from ._layer import Layer
-
-_CACHE_LINE = 64
-
-
-def new_gradient(shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """From NumPy, which asks for huge pages: torch's own take longer to touch than to compute."""
-    size = 4 * int(np.prod(shape))
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(np.float32).reshape(shape)
 
 
 def _matrix_shapes(info: LayerInfo) -> dict[str, tuple[int, ...]]:
