@@ -62,8 +62,8 @@ moekit_status mk_layer_create(struct mk_description *description, struct mk_owne
                               const moekit_options *options, moekit_layer **layer,
                               moekit_error *error);
 
-/* moekit_layer_create() for a shard. */
-moekit_status mk_spec_shard(const moekit_layer_spec *spec, struct mk_shard shard,
+/* moekit_layer_create() with what a spec cannot say. */
+moekit_status mk_spec_layer(const moekit_layer_spec *spec, struct mk_shard shard, bool trainable,
                             const moekit_options *options, moekit_layer **layer,
                             moekit_error *error);
 

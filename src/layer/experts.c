@@ -3,7 +3,6 @@
 #include "cache/tenant.h"
 #include "layer/dispatch.h"
 #include "layer/pass.h"
-#include "train/tape.h"
 
 struct stage {
     struct mk_pass pass;
@@ -172,8 +171,8 @@ moekit_status mk_experts_on_cpu(const moekit_layer *layer, moekit_workspace *wor
                                 const int32_t *ids, const float *weights, int64_t slots, float *y,
                                 moekit_error *error) {
     if (layer->experts_in_place)
-        return mk_experts_in_place(layer, workspace, part != MOEKIT_ROUTED_EXPERTS, x, tokens, ids,
-                                   weights, slots, y, error);
+        return layer->experts_in_place(layer, workspace, part != MOEKIT_ROUTED_EXPERTS, x, tokens,
+                                       ids, weights, slots, y, error);
     struct stage stage = stage_for(layer, workspace, slots, part != MOEKIT_ROUTED_EXPERTS);
     struct mk_pass *pass = &stage.pass;
     pass->capacity = tokens == 1 ? 1 : mk_layer_chunk(layer, tokens, bytes_per_token(stage));

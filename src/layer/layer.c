@@ -93,7 +93,6 @@ static moekit_status leave_in_place(moekit_layer *layer, moekit_error *error) {
     for (int64_t i = engine->cache ? routers : 0; i < layer->store.count; i++) {
         struct mk_weights *weights = &layer->store.weights[i];
         weights->loaded = weights->in_place = can_stay_in_place(weights);
-        layer->experts_in_place |= weights->in_place && i < routers;
     }
     return MOEKIT_OK;
 }

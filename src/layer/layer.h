@@ -23,6 +23,12 @@ struct mk_routed_traits {
     bool down_bias;
 };
 
+/* mk_experts_on_cpu() for experts that are read in place. src/train provides it. */
+typedef moekit_status mk_experts_in_place(const moekit_layer *layer, moekit_workspace *workspace,
+                                          bool shared, const float *x, int64_t tokens,
+                                          const int32_t *ids, const float *weights, int64_t slots,
+                                          float *y, moekit_error *error);
+
 struct moekit_layer {
     struct mk_engine engine;
     moekit_layer_info info;
@@ -36,7 +42,7 @@ struct moekit_layer {
 
     uint64_t identity; /* no other layer of this process has had it */
     bool trainable;
-    bool experts_in_place; /* some of their matrices, at least */
+    mk_experts_in_place *experts_in_place; /* NULL if all their matrices are packed */
 
     int64_t index;
     struct mk_shard shard;          /* the experts of other shards are absent from the store */

@@ -4,7 +4,6 @@
 #include "base/vectors.h"
 #include "layer/reference.h"
 #include "layer/rows.h"
-#include "train/products.h"
 
 /* A router has too few rows to give many threads a panel each, so its columns are cut into slices
  * too, to make this many units. The cuts depend on its shape alone, and so do the bits. */
@@ -133,6 +132,17 @@ static moekit_status multiply_chunks(void *context, moekit_error *error) {
         p->y += p->tokens * p->w->rows;
     }
     return MOEKIT_OK;
+}
+
+struct mk_gemm mk_gemm_in_place(const struct mk_weights *weights, const float *x, int64_t tokens,
+                                float *y) {
+    const moekit_matrix *matrix = &weights->source.matrix;
+    moekit_grid w = matrix->weights;
+    struct mk_linear_shape shape = {tokens, matrix->rows, matrix->columns};
+    struct mk_gemm gemm = mk_gemm_forward(shape, x, NULL, NULL, y);
+    gemm.b = (moekit_grid){w.data, w.format, w.column_stride, w.row_stride};
+    gemm.bias = matrix->bias;
+    return gemm;
 }
 
 static moekit_status multiply(const struct mk_engine *engine, moekit_workspace *workspace,

@@ -2,8 +2,7 @@
 #ifndef MK_LAYER_PRODUCT_H
 #define MK_LAYER_PRODUCT_H
 
-#include "base/workspace.h"
-#include "layer/engine.h"
+#include "layer/gemm.h"
 #include "store/store.h"
 
 /* y[tokens, rows] from x[tokens, columns]. They must not overlap. Loads the weights if need be. */
@@ -15,6 +14,11 @@ moekit_status mk_multiply(const struct mk_engine *engine, moekit_workspace *work
 moekit_status mk_multiply_router(const struct mk_engine *engine, moekit_workspace *workspace,
                                  struct mk_weights *weights, const float *x, int64_t tokens,
                                  float *y, moekit_error *error);
+
+/* What mk_multiply() does with weights that are read in place, for a caller that gathers several.
+ */
+struct mk_gemm mk_gemm_in_place(const struct mk_weights *weights, const float *x, int64_t tokens,
+                                float *y);
 
 /* Readies a whole store whose sources are filled in. Reference precision packs nothing. */
 moekit_status mk_pack_all(const struct mk_engine *engine, struct mk_store *store,

@@ -3,7 +3,6 @@
 #include "layer/description.h"
 #include "layer/mappings.h"
 #include "layer/route.h"
-#include <moekit/train.h>
 #include <stdlib.h>
 
 /* An array's stride is the size that its caller was compiled with. */
@@ -32,7 +31,7 @@ static moekit_status copy_matrices(struct mk_description *description,
                        error);
 }
 
-static moekit_status create(const moekit_layer_spec *spec, struct mk_shard shard, bool trainable,
+moekit_status mk_spec_layer(const moekit_layer_spec *spec, struct mk_shard shard, bool trainable,
                             const moekit_options *options, moekit_layer **layer,
                             moekit_error *error) {
     MK_REQUIRE(layer, error);
@@ -68,19 +67,7 @@ static moekit_status create(const moekit_layer_spec *spec, struct mk_shard shard
     return status;
 }
 
-moekit_status mk_spec_shard(const moekit_layer_spec *spec, struct mk_shard shard,
-                            const moekit_options *options, moekit_layer **layer,
-                            moekit_error *error) {
-    return create(spec, shard, false, options, layer, error);
-}
-
 moekit_status moekit_layer_create(const moekit_layer_spec *spec, const moekit_options *options,
                                   moekit_layer **layer, moekit_error *error) {
-    return mk_spec_shard(spec, (struct mk_shard){0}, options, layer, error);
-}
-
-moekit_status moekit_layer_create_trainable(const moekit_layer_spec *spec,
-                                            const moekit_options *options, moekit_layer **layer,
-                                            moekit_error *error) {
-    return create(spec, (struct mk_shard){0}, true, options, layer, error);
+    return mk_spec_layer(spec, (struct mk_shard){0}, false, options, layer, error);
 }

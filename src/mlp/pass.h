@@ -3,8 +3,8 @@
 #ifndef MK_MLP_PASS_H
 #define MK_MLP_PASS_H
 
+#include "layer/gemm.h"
 #include "mlp/model.h"
-#include "train/gemm.h"
 
 /* Of some tokens. Every slot is filled. */
 struct mk_mlp_routes {

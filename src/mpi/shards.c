@@ -59,7 +59,7 @@ static moekit_status make_shard(const moekit_mpi *mpi, struct origin origin,
     if (!options.threads && !getenv("OMP_NUM_THREADS"))
         options.threads = mk_max(1, mk_default_threads() / mpi->cpu_sharers);
     if (origin.is_spec)
-        return mk_spec_shard(origin.spec, mk_own_shard(mpi), &options, layer, error);
+        return mk_spec_layer(origin.spec, mk_own_shard(mpi), false, &options, layer, error);
     return mk_model_shard(origin.model, origin.index, mk_own_shard(mpi), &options, layer, error);
 }
 

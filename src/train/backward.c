@@ -2,6 +2,7 @@
 #include "base/sized.h"
 #include "base/threads.h"
 #include "train/routing.h"
+#include "train/tape.h"
 #include "train/waves.h"
 
 struct call {

@@ -27,20 +27,6 @@ static moekit_status enqueue(struct mk_products *products, struct mk_gemm gemm,
     return MOEKIT_OK;
 }
 
-static struct mk_linear_shape shape_of(const struct mk_weights *weights, int64_t tokens) {
-    const moekit_matrix *matrix = &weights->source.matrix;
-    return (struct mk_linear_shape){tokens, matrix->rows, matrix->columns};
-}
-
-struct mk_gemm mk_gemm_in_place(const struct mk_weights *weights, const float *x, int64_t tokens,
-                                float *y) {
-    moekit_grid w = weights->source.matrix.weights;
-    struct mk_gemm gemm = mk_gemm_forward(shape_of(weights, tokens), x, NULL, NULL, y);
-    gemm.b = (moekit_grid){w.data, w.format, w.column_stride, w.row_stride};
-    gemm.bias = weights->source.matrix.bias;
-    return gemm;
-}
-
 moekit_status mk_queue_output(struct mk_products *products, struct mk_weights *weights,
                               const float *x, int64_t tokens, float *y, moekit_error *error) {
     if (weights->in_place) return enqueue(products, mk_gemm_in_place(weights, x, tokens, y), error);
@@ -51,12 +37,14 @@ moekit_status mk_queue_input_gradient(struct mk_products *products,
                                       const struct mk_weights *weights, const float *dy,
                                       int64_t tokens, float *dx, bool add, moekit_error *error) {
     const struct mk_engine *engine = products->engine;
-    struct mk_gemm gemm = mk_gemm_input_gradient(shape_of(weights, tokens), dy, NULL, dx);
+    const moekit_matrix *matrix = &weights->source.matrix;
+    struct mk_linear_shape shape = {tokens, matrix->rows, matrix->columns};
+    struct mk_gemm gemm = mk_gemm_input_gradient(shape, dy, NULL, dx);
     gemm.add = add;
     if (engine->precision == MOEKIT_PRECISION_REFERENCE)
         return mk_input_gradient_reference(
             weights, mk_workspace_threads(products->workspace, engine->threads), &gemm, error);
-    if (weights->in_place) gemm.b = weights->source.matrix.weights;
+    if (weights->in_place) gemm.b = matrix->weights;
     else gemm.packed = &weights->packed;
     return enqueue(products, gemm, error);
 }

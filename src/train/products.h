@@ -4,8 +4,8 @@
 #ifndef MK_TRAIN_PRODUCTS_H
 #define MK_TRAIN_PRODUCTS_H
 
+#include "layer/gemm.h"
 #include "store/store.h"
-#include "train/gemm.h"
 #include <moekit/train.h>
 
 enum { MK_QUEUED_PRODUCTS = 128 };
@@ -21,10 +21,6 @@ struct mk_products *mk_products_take(const struct mk_engine *engine, moekit_work
                                      struct mk_arena *arena);
 
 moekit_status mk_products_finish(struct mk_products *products, moekit_error *error);
-
-/* mk_multiply() for weights that are read in place. */
-struct mk_gemm mk_gemm_in_place(const struct mk_weights *weights, const float *x, int64_t tokens,
-                                float *y);
 
 /* y[tokens, rows] from x[tokens, columns], with the bias. */
 moekit_status mk_queue_output(struct mk_products *products, struct mk_weights *weights,

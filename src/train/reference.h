@@ -2,8 +2,8 @@
 #ifndef MK_TRAIN_REFERENCE_H
 #define MK_TRAIN_REFERENCE_H
 
+#include "layer/gemm.h"
 #include "store/store.h"
-#include "train/gemm.h"
 
 /* For a product from mk_gemm_input_gradient(), with `weights` as its b. */
 moekit_status mk_input_gradient_reference(const struct mk_weights *weights, int threads,

@@ -44,60 +44,6 @@ moekit_status mk_check_tape(const moekit_tape *tape, int64_t tokens, moekit_erro
                           tape->record.tokens, error);
 }
 
-static void carve_record(void *object, struct mk_arena *arena) {
-    struct mk_record *r = object;
-    const moekit_layer_info *info = &r->layer->info;
-    int64_t requests[MK_CLASSES] = {r->tokens * r->slots, r->tokens * r->shared};
-    r->x = MK_TAKE(arena, float, r->tokens * info->hidden);
-    r->logits = MK_TAKE(arena, float, r->routed_here ? r->tokens * info->experts : 0);
-    r->ids = MK_TAKE(arena, int32_t, requests[MK_ROUTED]);
-    r->offsets = MK_TAKE(arena, int64_t, info->experts + 2);
-    r->requests = MK_TAKE(arena, int64_t, requests[MK_ROUTED]);
-    for (int c = 0; c < MK_CLASSES; c++) {
-        r->weights[c] = MK_TAKE(arena, float, requests[c]);
-        for (int p = mk_first_projection(r->layer); r->keeps && p <= MOEKIT_UP; p++)
-            r->kept[c][p] = MK_TAKE(arena, float, requests[c] * r->layer->classes[c].width);
-    }
-}
-
-static void copy(void *to, const void *from, int64_t count, int64_t size) {
-    if (to && count) memcpy(to, from, count * size);
-}
-
-static void copy_routing(const struct mk_record *r, const int32_t *ids, const float *weights) {
-    copy(r->ids, ids, r->tokens * r->slots, sizeof *ids);
-    copy(r->weights[MK_ROUTED], weights, r->tokens * r->slots, sizeof *weights);
-}
-
-/* For a record that has its x and its routing. */
-static moekit_status sort_requests(const struct mk_record *r, moekit_workspace *workspace,
-                                   moekit_error *error) {
-    int64_t experts = r->layer->info.experts;
-    mk_sort(r->ids, r->tokens * r->slots, experts, r->offsets, r->requests);
-    r->offsets[experts + 1] = r->offsets[experts] + r->tokens * r->shared;
-    if (!r->shared) return MOEKIT_OK;
-    return moekit_shared_weights(r->layer, workspace, r->x, r->tokens, r->weights[MK_SHARED],
-                                 error);
-}
-
-moekit_status mk_experts_in_place(const moekit_layer *layer, moekit_workspace *workspace,
-                                  bool shared, const float *x, int64_t tokens, const int32_t *ids,
-                                  const float *weights, int64_t slots, float *y,
-                                  moekit_error *error) {
-    int64_t hidden = layer->info.hidden;
-    int64_t chunk = mk_chunk_tokens(tokens, (hidden + 4 * slots) * (int64_t)sizeof(float));
-    for (int64_t done = 0; done < tokens; done += chunk) {
-        struct mk_record r = {layer, mk_min(chunk, tokens - done), slots,
-                              .shared = shared && layer->info.shared_width};
-        MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_RECORD], carve_record, &r, error));
-        copy(r.x, x + done * hidden, r.tokens * hidden, sizeof *x);
-        if (slots) copy_routing(&r, ids + done * slots, weights + done * slots);
-        MK_TRY(sort_requests(&r, workspace, error));
-        MK_TRY(mk_forward_in_waves(&r, workspace, y + done * hidden, error));
-    }
-    return MOEKIT_OK;
-}
-
 static moekit_status check_call(const moekit_layer *layer, const moekit_workspace *workspace,
                                 moekit_tape *tape, const float *x, int64_t tokens, const float *y,
                                 moekit_error *error) {
@@ -121,16 +67,14 @@ static moekit_status begin(moekit_tape *tape, struct mk_record record, const flo
     record.keeps = !tape->recompute && record.layer->engine.precision <= MOEKIT_PRECISION_F32;
     record.shared &= record.layer->info.shared_width > 0;
     tape->record = record;
-    MK_TRY(mk_pages_carve(&tape->pages, carve_record, &tape->record, error));
-    copy(tape->record.x, x, record.tokens * record.layer->info.hidden, sizeof *x);
-    return MOEKIT_OK;
+    return mk_record_begin(&tape->record, &tape->pages, x, error);
 }
 
 static moekit_status finish(moekit_tape *tape, moekit_workspace *workspace, float *y,
                             moekit_error *error) {
     const struct mk_record *r = &tape->record;
     const moekit_layer *layer = r->layer;
-    MK_TRY(sort_requests(r, workspace, error));
+    MK_TRY(mk_record_sort(r, workspace, error));
     if (r->keeps && r->tokens && layer->tenant)
         mk_tenant_trace(layer->tenant,
                         (struct mk_trace_call){0, r->tokens, r->slots, r->ids, r->shared});
@@ -167,8 +111,12 @@ moekit_status moekit_tape_experts(const moekit_layer *layer, moekit_workspace *w
     MK_TRY(begin(tape,
                  (struct mk_record){layer, tokens, slots, .shared = part != MOEKIT_ROUTED_EXPERTS},
                  x, error));
-    copy_routing(&tape->record, ids, weights);
+    mk_record_copy_routing(&tape->record, ids, weights);
     return finish(tape, workspace, y, error);
+}
+
+static void copy(void *to, const void *from, int64_t count, int64_t size) {
+    if (to && count) memcpy(to, from, count * size);
 }
 
 moekit_status moekit_tape_routing(const moekit_tape *tape, int64_t tokens, float *logits,

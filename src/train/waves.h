@@ -6,7 +6,7 @@
 
 #include "layer/pass.h"
 #include "train/products.h"
-#include "train/tape.h"
+#include "train/record.h"
 
 struct mk_wave_row {
     int64_t token;
@@ -31,10 +31,6 @@ struct mk_waves {
     float *x, *out;        /* [capacity, hidden] */
     float *gate_up[2], *h; /* [capacity, width] */
 };
-
-static inline int mk_first_projection(const moekit_layer *layer) {
-    return layer->info.activation == MOEKIT_RELU_SQUARED ? MOEKIT_UP : MOEKIT_GATE;
-}
 
 static inline int64_t mk_widest_expert(const moekit_layer *layer) {
     return mk_max(layer->info.width, layer->info.shared_width);

@@ -1,5 +1,5 @@
 /* Training's products and its activation derivative, on every instruction set. */
-#include "train/gemm.h"
+#include "layer/gemm.h"
 
 #include "store/reader.h"
 #include "store/store.h"

@@ -4,7 +4,7 @@
  *     fetched while it worked on earlier ones.
  *   - c, if a is transposed, as for a weight gradient. It is written along its rows.
  * Sums go through the depth in blocks whose size does not depend on how the work is shared. */
-#include "train/gemm.h"
+#include "layer/gemm.h"
 
 #include "base/threads.h"
 #include "format/matrix.h"

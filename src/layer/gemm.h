@@ -1,7 +1,7 @@
 /* Products of f32 activations with matrices that are read where they lie. A result's bits depend on
  * neither the threads nor the other rows. In reference precision they are scalar sums in double. */
-#ifndef MK_TRAIN_GEMM_H
-#define MK_TRAIN_GEMM_H
+#ifndef MK_LAYER_GEMM_H
+#define MK_LAYER_GEMM_H
 
 #include "base/workspace.h"
 #include "layer/engine.h"
