@@ -8,6 +8,7 @@ import subprocess
 
 import gguf_models
 import hf_models
+import mlp_models
 import numpy as np
 import pytest
 import residual_models
@@ -150,6 +151,11 @@ def test_rank_0s_bad_input_ends_all(moekit, glm):
 def test_files_of_one_cache_are_refused(moekit, glm, flag):
     words = run_words(moekit, glm, flag, moekit.output.with_name("file"))
     check_refused(moekit, launch(words, words), 2, f"{flag} is about one cache")
+
+
+def test_an_mlp_model_is_refused(moekit, tmp_path):
+    words = run_words(moekit, mlp_models.Model().save(tmp_path / "mlp"))
+    check_refused(moekit, launch(words, words), 2, "MLP model, which runs in one process")
 
 
 @pytest.mark.parametrize("options", [["--verify"], ["--memory", "128K"]])

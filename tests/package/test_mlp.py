@@ -115,6 +115,29 @@ def test_adamw(settings):
         assert_close(moved.ravel(), (leaf - start[name]).detach().ravel(), 2e-5)
 
 
+def test_training_with_the_losses_follows_torch():
+    mlp, tape = trained(hidden=32), moekit.MlpTape()
+    parameters = leaves(mlp)
+    optimizer = torch.optim.AdamW(parameters.values(), lr=3e-3)
+    x, target = normal(64, 96, seed=100), normal(64, 20, seed=101)
+    for _ in range(10):
+        y, gates, logits = dense(mlp.info, parameters, torch.tensor(x).double())
+        balance = 4 * (gates > 0).double().mean(0) @ logits.softmax(-1).mean(0)
+        z = logits.logsumexp(-1).square().mean()
+        optimizer.zero_grad()
+        (functional.mse_loss(y, torch.tensor(target).double()) + balance / 10 + z / 100).backward()
+        optimizer.step()
+
+        ours = mlp(x, tape=tape)
+        our_logits, ids, _ = tape.routing()
+        our_balance, dbalance = moekit.ops.balance_loss(our_logits, ids)
+        our_z, dz = moekit.ops.z_loss(our_logits)
+        tape.backward(2 * (ours - target) / target.size, dlogits=dbalance / 10 + dz / 100)
+        mlp.step(3e-3)
+        assert_close(ours, y.detach(), 1e-4)
+        assert (our_balance, our_z) == pytest.approx((balance.item(), z.item()), 1e-5)
+
+
 def test_a_seed_fixes_every_bit():
     """The documented rule, in NumPy."""
     mlp, drawn = moekit.Mlp(7, 3, hidden=5, seed=-3), 0
