@@ -151,8 +151,8 @@ static void write_npy(const char *folder, const char *name, const float *values,
     char path[4096];
     char text[118];
     snprintf(path, sizeof path, "%s/%s", folder, name);
-    snprintf(text, sizeof text, "{'descr': '<f4', 'fortran_order': False, 'shape': (%d, %d)}", rows,
-             columns);
+    snprintf(text, sizeof text, "{'descr': '<f4', 'fortran_order': False, 'shape': (%d, %d), }",
+             rows, columns);
     FILE *file = fopen(path, "wb");
     require(file, path, "cannot write it");
     fwrite(start, 1, sizeof start, file);

@@ -139,5 +139,5 @@ def test_digits(moekit, tmp_path):
     np.save(moekit.input, held_out[:, :64] / 16)
     y = result(moekit, tmp_path / "digits")
     assert np.mean(y.argmax(1) == held_out[:, 64]) >= 0.95
-    assert np.array_equal(y, np.load(tmp_path / "digits/y.npy"))
+    assert moekit.output.read_bytes() == (tmp_path / "digits/y.npy").read_bytes()
     assert np.array_equal(np.load(moekit.input), np.load(tmp_path / "digits/x.npy"))
