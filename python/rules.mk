@@ -5,7 +5,7 @@ PIP := $(VENV)/bin/pip --quiet --disable-pip-version-check
 WITH_PACKAGE := PYTHONPATH=$(abspath $(SITE)) $(VENV)/bin/python
 
 .PHONY: wheel python-package test-python
-.PHONY: bench-generate bench-perplexity bench-resident-rules bench-finetune
+.PHONY: bench-generate bench-perplexity bench-resident-rules bench-finetune bench-train
 
 wheel: $(VENV)/has-wheel
 	@scripts/need build
@@ -24,6 +24,10 @@ test-python: python-package $(VENV)/has-test
 LAYERS ?= 4
 bench-generate: python-package
 	$(WITH_PACKAGE) bench/generate.py $(BUILD)/random-qwen3-$(LAYERS) --layers $(LAYERS)
+
+# WAYS: see `bench/train.py --help`.
+bench-train: python-package
+	$(WITH_PACKAGE) bench/train.py $(if $(WAYS),--ways $(WAYS))
 
 bench-perplexity: python-package
 	$(WITH_PACKAGE) bench/perplexity.py

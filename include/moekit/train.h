@@ -61,8 +61,9 @@ typedef struct moekit_matrix_gradient {
     int64_t bias_expert_stride, bias_stride;
 } moekit_matrix_gradient;
 
-/* Every pointer may be NULL, which skips the work that only it needs. One for a part that the taped
- * pass did not use is an error. No two may overlap. */
+/* Every pointer may be NULL, which skips the work that only it needs. One for a matrix or bias that
+ * the layer lacks, or for a router or shared expert that the taped pass did not use, is an error.
+ * No two may overlap. */
 typedef struct moekit_gradients {
     size_t size;
     float *x;               /* [tokens, hidden]; may be the same array as `dy` */
@@ -83,7 +84,8 @@ static inline moekit_gradients moekit_default_gradients(void) {
 /* From dy [tokens, hidden], the loss's gradient by y, to its gradients. `dlogits` is NULL, or
  * [tokens, experts]: what other terms of the loss add to the gradient by the logits. The tape must
  * be of this layer, whose weights must not have changed since. It is only read, so it can be used
- * again. After a failure the gradients are unspecified. */
+ * again. The workspace grows with the tokens here. After a failure the gradients are unspecified.
+ */
 MOEKIT_API moekit_status moekit_backward(const moekit_layer *layer, moekit_workspace *workspace,
                                          const moekit_tape *tape, const float *dy,
                                          const float *dlogits, int64_t tokens,

@@ -149,7 +149,8 @@ moekit_status moekit_backward(const moekit_layer *layer, moekit_workspace *works
                               moekit_error *error) {
     MK_TRY(mk_check_trainable(layer, error));
     MK_REQUIRE(workspace, error);
-    if (tape && tape->layer_identity && tape->layer_identity != layer->identity)
+    MK_REQUIRE(tape, error);
+    if (tape->layer_identity && tape->layer_identity != layer->identity)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the tape holds another layer's forward pass");
     MK_TRY(mk_check_tape(tape, tokens, error));
     MK_REQUIRE_IF(tokens, dy, error);

@@ -8,12 +8,14 @@ target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
 foreach(name cache cache_faults division kernels layer mlp mlp_saving ops resident residual
-        resources spec stages system threads train train_losses train_products)
+        resources spec stages system threads train train_losses train_products train_tape)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_dependencies(c_tests test_${name})
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
+target_sources(test_train PRIVATE train_support.c)
+target_sources(test_train_tape PRIVATE train_support.c)
 target_link_options(test_cache_faults PRIVATE LINKER:--wrap=pread)
 target_link_options(test_mlp_saving PRIVATE
                     LINKER:--wrap=fsync,--wrap=rename,--wrap=renameat2,--wrap=mk_safetensors_add)

@@ -63,7 +63,7 @@ moekit_options options_with(moekit_precision precision, int64_t threads, const c
 
 static void release_matrix(void *matrix) { free_random_matrix(matrix); }
 static void release_weights(void *weights) { free_preset_weights(weights); }
-static void release_layer(void *layer) { moekit_layer_free(layer); }
+void release_layer(void *layer) { moekit_layer_free(layer); }
 
 moekit_matrix *matrix_of(const char *recipe, int64_t rows, int64_t columns) {
     struct recipe found;

@@ -59,5 +59,6 @@ moekit_matrix *matrix_of(const char *recipe, int64_t rows, int64_t columns);
 struct preset_weights *weights_of(const struct preset *preset, const char *recipe);
 struct preset_weights *mixed_weights(void); /* formats differ by matrix, with biases and factors */
 moekit_layer *layer_of(const moekit_layer_spec *spec, moekit_options options);
+void release_layer(void *layer);
 
 #endif

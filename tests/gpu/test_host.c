@@ -162,6 +162,9 @@ static void what_a_device_cannot_do_is_refused(void **state) {
             "only layers");
     REFUSED(mk_spec_shard(spec, (struct mk_shard){0, 2, 1}, &options, &layer, &failure), "MPI");
     layer = layer_of(spec, options);
+    REFUSED(moekit_backward(layer, workspace, NULL, NULL, NULL, 0, NULL, &failure), "on a device");
+    REFUSED(moekit_layer_create_trainable(spec, &options, &(moekit_layer *){NULL}, &failure),
+            "no device");
     REFUSED(moekit_layer_pin(layer, (const int32_t[]){0}, 1, &failure), "no pins");
     REFUSED(
         moekit_grouped_product(layer, workspace, MOEKIT_UP, NULL, TAKE(int64_t, 7), NULL, &failure),

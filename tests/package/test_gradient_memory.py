@@ -14,7 +14,8 @@ def test_memory_is_reused_only_after_the_last_view_is_gone():
     del first
     second = new_gradient(SHAPE)
     second[1] = 2
-    assert second.ctypes.data != address and (view == 1).all()
+    assert second.ctypes.data != address
+    assert (view == 1).all()
     del view
     assert len(_gradients._spares[second.nbytes]) == 1
     assert new_gradient(SHAPE).ctypes.data == address
