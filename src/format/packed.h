@@ -21,7 +21,8 @@
 /* What integer kernels are specialised for, fastest first: X(name, bits, table, span, chain).
  * A span is the columns that one scale is applied to. A chain is how many quads can be summed in 16
  * bits, and 0 marks signed values. */
-#define MK_ONE_LEVEL_CODINGS(X)                                                                    \
+#define MK_ONE_LEVEL_CODINGS(X) MK_UNSIGNED_ONE_LEVEL_CODINGS(X) MK_SIGNED_CODINGS(X)
+#define MK_UNSIGNED_ONE_LEVEL_CODINGS(X)                                                           \
     X(u2_16, 2, false, 16, 4)                                                                      \
     X(u3_16, 3, false, 16, 4)                                                                      \
     X(u4_32, 4, false, 32, 8)                                                                      \
@@ -29,11 +30,10 @@
     X(u5_32, 5, false, 32, 4)                                                                      \
     X(u5_16, 5, false, 16, 4)                                                                      \
     X(u6_16, 6, false, 16, 2)                                                                      \
-    X(s8_32, 8, false, 32, 0)                                                                      \
-    X(s8_16, 8, false, 16, 0)                                                                      \
     X(small_table4_32, 4, true, 32, 4)                                                             \
-    X(small_table4_16, 4, true, 16, 4)                                                             \
-    X(signed_table4_32, 4, true, 32, 0)
+    X(small_table4_16, 4, true, 16, 4)
+#define MK_SIGNED_CODINGS(X)                                                                       \
+    X(s8_32, 8, false, 32, 0) X(s8_16, 8, false, 16, 0) X(signed_table4_32, 4, true, 32, 0)
 
 /* The same for two levels of scales, where the span is the group. */
 #define MK_TWO_LEVEL_CODINGS(X)                                                                    \

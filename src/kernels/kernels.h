@@ -39,6 +39,21 @@ struct mk_q8_super {
     float scale;
 };
 
+/* MK_SUPER columns whose steps each have a scale of their own, as in struct mk_q8, but as a whole
+ * multiple of the block's: value = scale * grade * code. The instruction that widens 16-bit sums
+ * applies the grade at no cost. */
+struct mk_q8_graded {
+    int16_t peaks[3]; /* as above */
+    float scale;
+    _Alignas(16) struct mk_graded_step {
+        int8_t codes[MK_STEP];
+        int16_t grade[2]; /* twice */
+        float sums[3];    /* of grade * code */
+    } steps[MK_SUPER_STEPS];
+};
+
+enum { MK_HIGHEST_GRADE = 1 << 14 }; /* which leaves a step's sum within 32 bits */
+
 /* A step below this has no scale whose inverse is finite, and is taken as zero. */
 #define MK_LEAST_ACTIVATION (FLT_MIN * 128)
 
@@ -72,8 +87,9 @@ struct mk_kernels {
     /* The same for one block, of up to MK_SUPER_STEPS steps. The rest of it becomes zeros. */
     void (*quantize_super)(const float *x, int64_t steps, struct mk_q8_super *out);
 
-    /* NULL unless the kernels for signed values take this form. */
+    /* NULL unless the integer kernels sum in 16 bits, and so take these two forms. */
     void (*quantize_pairs)(const float *x, int64_t steps, struct mk_q8_pairs *out);
+    void (*quantize_graded)(const float *x, int64_t steps, struct mk_q8_graded *out);
 
     /* totals[rows[t]] += weights[t] * sums[t], rounding the product. NULL weights are 1. */
     void (*accumulate)(mk_panel_sums *sums, const float *weights, const int32_t *rows,
@@ -87,13 +103,14 @@ struct mk_kernels {
     struct mk_norm_kernels norm;
 };
 
-/* The forms of int8 activations: struct mk_q8, mk_q8_pairs and mk_q8_super. */
-enum mk_form { MK_FORM_STEPS, MK_FORM_PAIRS, MK_FORM_SUPERS, MK_FORMS };
+/* The forms of int8 activations: the first two go by steps, the others by MK_SUPER columns. */
+enum mk_form { MK_FORM_STEPS, MK_FORM_PAIRS, MK_FORM_SUPERS, MK_FORM_GRADED, MK_FORMS };
 
 static inline enum mk_form mk_form_for(const struct mk_kernels *kernels,
                                        const struct mk_layout *layout) {
     if (layout->values == MK_SIGNED && kernels->quantize_pairs) return MK_FORM_PAIRS;
-    return mk_is_two_level(layout) ? MK_FORM_SUPERS : MK_FORM_STEPS;
+    if (mk_is_two_level(layout)) return MK_FORM_SUPERS;
+    return kernels->quantize_pairs ? MK_FORM_GRADED : MK_FORM_STEPS;
 }
 
 /* Fills every slot: each instruction set up to `isa` overrides what it does better. NULL is the

@@ -14,14 +14,18 @@ void mk_needs_add(struct mk_needs *needs, const struct mk_packed *w,
     bool integers = uses_integers(w, engine);
     enum mk_form form = mk_form_for(&engine->kernels, &w->layout);
     if (integers) needs->forms |= 1U << form;
-    needs->floats |= !integers || form == MK_FORM_SUPERS || w->reordered;
-    if (w->reordered) needs->reordered_steps = mk_max(needs->reordered_steps, w->steps);
+    needs->floats |= !integers || form >= MK_FORM_SUPERS || w->reordered;
+    if (w->reordered)
+        needs->reordered_steps =
+            mk_max(needs->reordered_steps, mk_round_up(w->steps, MK_SUPER_STEPS));
 }
 
 int64_t mk_form_bytes(enum mk_form form, int64_t steps) {
     if (form == MK_FORM_STEPS) return steps * (int64_t)sizeof(struct mk_q8);
     if (form == MK_FORM_PAIRS) return steps * (int64_t)sizeof(struct mk_q8_pairs);
-    return mk_ceil_div(steps, MK_SUPER_STEPS) * (int64_t)sizeof(struct mk_q8_super);
+    int64_t bytes =
+        form == MK_FORM_SUPERS ? sizeof(struct mk_q8_super) : sizeof(struct mk_q8_graded);
+    return mk_ceil_div(steps, MK_SUPER_STEPS) * bytes;
 }
 
 struct mk_rows mk_rows_take(struct mk_arena *arena, struct mk_needs needs, int64_t rows,
@@ -49,11 +53,14 @@ void mk_rows_pad(const struct mk_rows *rows, int64_t row) {
            (rows->steps * MK_STEP - rows->columns) * sizeof(float));
 }
 
-/* Into a row of one of the forms whose steps stand alone. */
+/* Into a row, from its step `first` on. A form that goes by blocks takes one block. */
 static void quantize_steps(const struct mk_engine *engine, enum mk_form form, const float *x,
                            int64_t first, int64_t steps, void *row) {
-    if (form == MK_FORM_STEPS) engine->kernels.quantize(x, steps, (struct mk_q8 *)row + first);
-    else engine->kernels.quantize_pairs(x, steps, (struct mk_q8_pairs *)row + first);
+    void *out = (uint8_t *)row + mk_form_bytes(form, first);
+    if (form == MK_FORM_STEPS) engine->kernels.quantize(x, steps, out);
+    else if (form == MK_FORM_PAIRS) engine->kernels.quantize_pairs(x, steps, out);
+    else if (form == MK_FORM_SUPERS) engine->kernels.quantize_super(x, steps, out);
+    else engine->kernels.quantize_graded(x, steps, out);
 }
 
 void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
@@ -78,11 +85,11 @@ void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, i
 }
 
 void mk_rows_finish(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row) {
-    if (!rows->forms[MK_FORM_SUPERS]) return;
-    struct mk_q8_super *supers = mk_row_form(rows, MK_FORM_SUPERS, row);
-    for (int64_t step = 0; step < rows->steps; step += MK_SUPER_STEPS)
-        engine->kernels.quantize_super(mk_row_floats(rows, row) + step * MK_STEP,
-                                       mk_min(MK_SUPER_STEPS, rows->steps - step), supers++);
+    for (int form = MK_FORM_SUPERS; form < MK_FORMS; form++)
+        for (int64_t step = 0; rows->forms[form] && step < rows->steps; step += MK_SUPER_STEPS)
+            quantize_steps(engine, form, mk_row_floats(rows, row) + step * MK_STEP, step,
+                           mk_min(MK_SUPER_STEPS, rows->steps - step),
+                           mk_row_form(rows, form, row));
 }
 
 void mk_rows_set(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
@@ -93,11 +100,10 @@ void mk_rows_set(const struct mk_engine *engine, const struct mk_rows *rows, int
 
 static void reorder(const struct mk_engine *engine, const struct mk_packed *w, const float *x,
                     void *out) {
-    enum { RUN = 8 };
-    float run[RUN * MK_STEP];
+    float run[MK_SUPER];
     bool integers = uses_integers(w, engine);
-    for (int64_t step = 0; step < w->steps; step += RUN) {
-        int64_t steps = mk_min(RUN, w->steps - step);
+    for (int64_t step = 0; step < w->steps; step += MK_SUPER_STEPS) {
+        int64_t steps = mk_min(MK_SUPER_STEPS, w->steps - step);
         const int32_t *order = w->column_order + step * MK_STEP;
         float *floats = integers ? run : (float *)out + step * MK_STEP;
         for (int64_t i = 0; i < steps * MK_STEP; i++) floats[i] = order[i] < 0 ? 0 : x[order[i]];
@@ -124,8 +130,9 @@ void mk_bind(struct mk_operand *operand, const struct mk_engine *engine, const s
         }
         operand->x[t] = mk_row_floats(rows, row);
         if (!w->reordered) continue;
-        int64_t step_bytes = integers ? mk_form_bytes(form, 1) : MK_STEP * (int64_t)sizeof(float);
-        void *reordered = (uint8_t *)reorder_room + t * w->steps * step_bytes;
+        int64_t bytes =
+            integers ? mk_form_bytes(form, w->steps) : w->steps * MK_STEP * (int64_t)sizeof(float);
+        void *reordered = (uint8_t *)reorder_room + t * bytes;
         reorder(engine, w, operand->x[t], reordered);
         operand->x[t] = reordered;
     }

@@ -43,7 +43,7 @@ void mk_rows_pad(const struct mk_rows *rows, int64_t row);
 void mk_rows_write(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row,
                    int64_t first, int64_t count, const float *values);
 
-/* Once all of a row is written: makes its supers, whose scales span several steps. */
+/* Once all of a row is written: makes the forms whose scales span several steps. */
 void mk_rows_finish(const struct mk_engine *engine, const struct mk_rows *rows, int64_t row);
 
 /* Both, for a whole row. */

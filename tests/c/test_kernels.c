@@ -202,7 +202,8 @@ static void every_layout_matches_its_decoding(void **state) {
 /* Kernels may lengthen their 16-bit chains when the activations are small enough. This walks the
  * activations across that edge, against the rows of the largest codes. */
 static void no_size_of_activation_overflows_a_sum(void **state) {
-    static const char *const names[] = {"Q5_K", "Q6_K", "IQ2_XXS", "IQ2_S", "IQ3_XXS"};
+    static const char *const names[] = {"MXFP4",   "Q5_0",  "Q5_K",   "Q6_K",
+                                        "IQ2_XXS", "IQ2_S", "IQ3_XXS"};
     for (int i = 0; i < MK_COUNT(names); i++) {
         struct recipe recipe;
         struct subject s;
@@ -213,7 +214,8 @@ static void no_size_of_activation_overflows_a_sum(void **state) {
                 int column = j % MK_SUPER;
                 bool loud = column / MK_STEP == level % 7 + 1 && (j / MK_SUPER + level) % 4 == 0;
                 s.x[j] =
-                    (float)(column == 0 ? 127 : loud * (j / MK_SUPER % 8 < 4 ? level : -level));
+                    (float)(column % MK_STEP == 0 ? 127
+                                                  : loud * (j / MK_SUPER % 8 < 4 ? level : -level));
             }
             check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, NULL));
         }
@@ -299,6 +301,42 @@ static void pairs_round_more_finely_and_cannot_overflow(void **state) {
     }
 }
 
+static void check_graded(const float *x, int64_t steps, const struct mk_q8_graded *block) {
+    for (int64_t i = 0; i < steps; i++, x += MK_STEP) {
+        const struct mk_graded_step *step = &block->steps[i];
+        double spacing = (double)block->scale * step->grade[0];
+        float largest = 0;
+        float sums[2] = {0};
+        for (int j = 0; j < MK_STEP; j++) {
+            assert_true(fabs(spacing * step->codes[j] - x[j]) <= 0.5001 * spacing + 1e-31);
+            largest = fmaxf(largest, fabsf(x[j]));
+            sums[j / 16] += (float)(step->grade[1] * step->codes[j]);
+        }
+        assert_true(spacing <= largest / 126.999 + block->scale);
+        assert_true(step->sums[0] == sums[0] && step->sums[1] == sums[1] &&
+                    step->sums[2] == sums[0] + sums[1]);
+    }
+}
+
+static void graded_steps_round_as_finely_as_lone_ones(void **state) {
+    static const float sizes[] = {1, 0, 1e-42F, 1e-33F, 1e-28F, 3e4F, 9e37F};
+    for (int isa = 0; moekit_isa_name(isa); isa++) {
+        struct mk_kernels kernels;
+        OK(mk_kernels_init(&kernels, moekit_isa_name(isa), NULL, &failure));
+        for (int i = 0; kernels.quantize_pairs && i < 40 * MK_COUNT(sizes); i++) {
+            struct mk_q8_graded block;
+            int64_t steps = 1 + i % MK_SUPER_STEPS;
+            float *x = random_floats(steps * MK_STEP, sizes[i % MK_COUNT(sizes)]);
+            for (int j = 0; j < steps * MK_STEP; j++) x[j] = ldexpf(x[j], -(j / MK_STEP * i % 20));
+            kernels.quantize_graded(x, steps, &block);
+            check_graded(x, steps, &block);
+            x[i % (steps * MK_STEP)] = i % 3 ? NAN : -INFINITY;
+            kernels.quantize_graded(x, steps, &block);
+            assert_false(isfinite(block.scale));
+        }
+    }
+}
+
 static void check_gating(const struct mk_kernels *kernels, const struct mk_gating *gating,
                          int64_t count) {
     static const float specials[] = {0, -87, -89, 88, -200, 1e4F, -1e30F, NAN};
@@ -338,6 +376,7 @@ int main(void) {
         TEST(no_size_of_activation_overflows_a_sum),
         TEST(activations_round_to_the_nearest_code),
         TEST(pairs_round_more_finely_and_cannot_overflow),
+        TEST(graded_steps_round_as_finely_as_lone_ones),
         TEST(activation_curves_match_the_reference),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -86,10 +86,10 @@ static void quantize_pairs(const float *x, int64_t steps, struct mk_q8_pairs *ou
     }
 }
 
-static void find_peaks(struct mk_q8_super *block) {
+static void find_peaks(const int8_t *steps, int64_t stride, int16_t found[3]) {
     __m256i peaks[3] = {0};
     for (int i = 0; i < 2 * MK_SUPER_STEPS; i++) {
-        __m256i codes = mk_load_vector(block->codes + i / 2 * MK_STEP);
+        __m256i codes = mk_load_vector(steps + i / 2 * stride);
         if (i % 2) codes = _mm256_sub_epi8(_mm256_setzero_si256(), codes);
         __m256i sums = _mm256_maddubs_epi16(_mm256_max_epi8(codes, _mm256_setzero_si256()),
                                             _mm256_set1_epi8(1));
@@ -103,7 +103,7 @@ static void find_peaks(struct mk_q8_super *block) {
     for (int i = 0; i < 3; i++) {
         __m128i eight =
             _mm_max_epi16(_mm256_castsi256_si128(peaks[i]), _mm256_extracti128_si256(peaks[i], 1));
-        block->peaks[i] = (int16_t)~_mm_cvtsi128_si32(_mm_minpos_epu16(~eight));
+        found[i] = (int16_t)~_mm_cvtsi128_si32(_mm_minpos_epu16(~eight));
     }
 }
 
@@ -118,8 +118,27 @@ static void quantize_super(const float *x, int64_t steps, struct mk_q8_super *ou
         out->sums_by_16[2 * i + 1] = (int16_t)sums[1];
         out->sums_by_32[i] = (int16_t)(sums[0] + sums[1]);
     }
-    find_peaks(out);
+    find_peaks(out->codes, MK_STEP, out->peaks);
     out->scale = largest / INT8_MAX;
+}
+
+static void quantize_graded(const float *x, int64_t steps, struct mk_q8_graded *out) {
+    if (steps < MK_SUPER_STEPS) *out = (struct mk_q8_graded){0};
+    float largest = largest_magnitude(x, steps);
+    bool usable = isfinite(largest) && largest >= MK_LEAST_ACTIVATION * MK_HIGHEST_GRADE;
+    float unit = usable ? largest / MK_HIGHEST_GRADE : INFINITY;
+    for (int64_t i = 0; i < steps; i++, x += MK_STEP) {
+        float grade = usable ? ceilf(largest_magnitude(x, 1) / unit) : 1;
+        int sums[2];
+        struct mk_graded_step *step = &out->steps[i];
+        round_step(x, inverse_scale(grade * unit), step->codes, sums);
+        step->grade[0] = step->grade[1] = (int16_t)grade;
+        step->sums[0] = grade * (float)sums[0];
+        step->sums[1] = grade * (float)sums[1];
+        step->sums[2] = grade * (float)(sums[0] + sums[1]);
+    }
+    find_peaks((const int8_t *)out->steps, sizeof *out->steps, out->peaks);
+    out->scale = largest / (MK_HIGHEST_GRADE * INT8_MAX);
 }
 
 /* Within 2e-7 of e^x, which is 2^n e^r with |r| <= ln(2) / 2. It is infinite from 88.4 on. */
@@ -225,10 +244,12 @@ static void accumulate(mk_panel_sums *sums, const float *weights, const int32_t 
 void mk_kernels_init_avx2(struct mk_kernels *kernels) {
     mk_one_level_kernels_avx2(kernels->integer);
     mk_two_level_kernels_avx2(kernels->integer);
+    mk_signed_kernels_avx2(kernels->integer);
     kernels->quantize_super = quantize_super;
     kernels->floating = mk_panel_floating_avx2;
     kernels->quantize = quantize;
     kernels->quantize_pairs = quantize_pairs;
+    kernels->quantize_graded = quantize_graded;
     kernels->accumulate = accumulate;
     kernels->activate = activate;
     mk_training_kernels_avx2(&kernels->training);

@@ -55,6 +55,7 @@ void mk_next_terms_avx2(const struct mk_layout *layout, struct mk_scale_cursor *
                         int64_t span, int64_t count, struct mk_terms *terms);
 
 void mk_one_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]);
+void mk_signed_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]);
 void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]);
 mk_panel_kernel mk_panel_floating_avx2;
 void mk_widen_avx2(const struct mk_packed *w, int64_t panel, int64_t first, float *out);

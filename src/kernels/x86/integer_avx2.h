@@ -1,4 +1,5 @@
-/* Integer weights times int8 activations: what the kernels for one and two levels of scales share.
+/* Integer weights times int8 activations: what the kernels for one and two levels of scales, and
+ * for signed values, share.
  *
  * The first tile of tokens multiplies the codes as it unpacks them, and leaves them in the
  * first-level cache for the others. The integer sums are exact and the float steps are the same, so
@@ -102,6 +103,30 @@ MK_INLINE void multiply_chain(struct tile tile, const struct block *block, int64
             IN_ORDER("vpaddw", sums[t][1], terms[1]);
         }
     }
+}
+
+/* All at once, ahead of what follows: each is the start of a long wait. */
+MK_INLINE void convert_totals(struct tile tile, __m256i totals[][2], __m256 dots[][2]) {
+    MK_UNROLL
+    for (int i = 0; i < 2 * tile.tokens; i++) {
+        dots[i / 2][i % 2] = _mm256_cvtepi32_ps(totals[i / 2][i % 2]);
+        __asm__ volatile("" : "+x"(dots[i / 2][i % 2]));
+    }
+}
+
+/* A coding's chain is safe for any activations. For most, one twice as long is safe too, and needs
+ * half the widening. */
+MK_INLINE bool has_longer_chain(struct mk_coding coding) {
+    return 2 * coding.chain * MK_QUAD <= coding.span;
+}
+
+MK_INLINE bool longer_chain_is_safe(struct mk_coding coding, int largest, const int16_t peaks[3]) {
+    return peaks[coding.chain / 2] * largest <= INT16_MAX;
+}
+
+MK_INLINE struct tile with_longer_chain(struct tile tile) {
+    tile.coding.chain *= 2;
+    return tile;
 }
 
 MK_INLINE void prefetch_step(struct tile tile, const struct block *block, int64_t step) {

@@ -1,112 +1,108 @@
-/* Float scales: each span's integer sum becomes a float at once. Signed values, whatever their
- * scales, meet struct mk_q8_pairs, whose multipliers go into the instruction that widens sums. */
+/* Float scales: each span's integer sum becomes a float at once, and a block's total meets the
+ * activations' scale:
+ *
+ *     x.scale * the sum of (scale * grade * dot  +  minimum * grade * the codes' sum) */
 #include "kernels/x86/integer_avx2.h"
 
 struct scales {
+    int largest; /* of the values */
     struct mk_terms spans[MK_SUPER / 16];
 };
 
 MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layout,
                            struct mk_scale_cursor *cursor, int64_t steps, struct scales *scales) {
-    struct mk_layout raised;
-    if (!coding.chain) {
-        raised = *layout;
-        raised.zero += SIGNED_RAISE;
-        layout = &raised;
-    }
+    scales->largest = layout->largest;
     mk_next_terms_avx2(layout, cursor, coding.span, steps * MK_STEP / coding.span, scales->spans);
 }
 
 MK_INLINE void multiply_span(struct tile tile, const struct block *block, int64_t step, int span,
-                             const int8_t *const *x, __m256i totals[][2]) {
+                             const struct mk_graded_step *const *steps, __m256i totals[][2]) {
     int quads = tile.coding.span / MK_QUAD;
+    const int8_t *x[TILE_TOKENS];
+    MK_UNROLL
+    for (int t = 0; t < tile.tokens; t++) x[t] = steps[t]->codes;
     MK_UNROLL
     for (int quad = 0; quad < quads; quad += tile.coding.chain) {
         __m256i sums[TILE_TOKENS][2];
         multiply_chain(tile, block, step, span * quads + quad, x, sums);
         MK_UNROLL
-        for (int i = 0; i < 2 * tile.tokens; i++) {
-            __m256i sum = _mm256_madd_epi16(sums[i / 2][i % 2], _mm256_set1_epi16(1));
-            totals[i / 2][i % 2] = quad ? _mm256_add_epi32(totals[i / 2][i % 2], sum) : sum;
-        }
-    }
-}
-
-MK_INLINE void multiply_pairs(struct tile tile, const struct block *block, int64_t step, int span,
-                              const int8_t *const *x, __m256i totals[][2]) {
-    int quads = tile.coding.span / MK_QUAD;
-    MK_UNROLL
-    for (int64_t quad = span * quads; quad < (span + 1) * quads; quad++) {
-        __m256i values[2];
-        load_quad(tile, block, step, (int)quad, values);
-        MK_UNROLL
         for (int t = 0; t < tile.tokens; t++) {
-            const struct mk_q8_pairs *token = (const struct mk_q8_pairs *)x[t];
-            __m256i sums[2];
-            multiply_quad(values, token->step.codes + quad * MK_QUAD, sums);
-            __m256i multipliers = broadcast_word(token->multipliers + 2 * quad);
+            __m256i grade = broadcast_word(steps[t]->grade);
             MK_UNROLL
-            for (int half = 0; half < 2; half++) IN_ORDER("vpmaddwd", sums[half], multipliers);
-            MK_UNROLL
-            for (int half = 0; half < 2; half++)
-                if (quad % quads) IN_ORDER("vpaddd", totals[t][half], sums[half]);
-                else totals[t][half] = sums[half];
+            for (int half = 0; half < 2; half++) {
+                IN_ORDER("vpmaddwd", sums[t][half], grade);
+                totals[t][half] =
+                    quad ? _mm256_add_epi32(totals[t][half], sums[t][half]) : sums[t][half];
+            }
         }
     }
 }
 
 MK_INLINE void add_span(struct tile tile, const struct mk_terms *terms, int sum_index,
-                        const int8_t *const *x, __m256i totals[][2], mk_panel_sums *sums) {
+                        const struct mk_graded_step *const *steps, __m256i totals[][2],
+                        __m256 partial[][2]) {
     __m256 dots[TILE_TOKENS][2];
-    MK_UNROLL
-    for (int i = 0; i < 2 * tile.tokens; i++) {
-        dots[i / 2][i % 2] = _mm256_cvtepi32_ps(totals[i / 2][i % 2]);
-        __asm__ volatile("" : "+x"(dots[i / 2][i % 2]));
-    }
+    convert_totals(tile, totals, dots);
+    __m256 scales[2] = {terms->scales[0], terms->scales[1]};
+    __m256 minimums[2] = {terms->minimums[0], terms->minimums[1]};
+    if (tile.tokens > 2) MK_HIDE_POINTER(partial); /* there are no registers for them */
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++) {
-        const struct mk_q8 *token = (const struct mk_q8 *)x[t];
-        __m256 code_sum = _mm256_set1_ps(token->sums[sum_index]);
-        __m256 scale = _mm256_set1_ps(token->scale);
-        float *sum = sums[t];
-        MK_HIDE_POINTER(sum);
+        __m256 code_sum = _mm256_set1_ps(steps[t]->sums[sum_index]);
         MK_UNROLL
-        for (int64_t half = 0; half < 2; half++) {
-            __m256 dot = _mm256_fmadd_ps(dots[t][half], terms->scales[half],
-                                         terms->minimums[half] * code_sum);
-            _mm256_store_ps(sum + 8 * half,
-                            _mm256_fmadd_ps(dot, scale, _mm256_load_ps(sum + 8 * half)));
+        for (int half = 0; half < 2; half++) {
+            __m256 sum = _mm256_fmadd_ps(dots[t][half], scales[half], partial[t][half]);
+            partial[t][half] = _mm256_fmadd_ps(minimums[half], code_sum, sum);
         }
+    }
+}
+
+MK_INLINE void multiply_block(struct tile tile, const struct block *block,
+                              const struct scales *scales, const struct mk_q8_graded *const *tokens,
+                              mk_panel_sums *sums) {
+    int spans = MK_STEP / tile.coding.span;
+    __m256 partial[TILE_TOKENS][2];
+    MK_UNROLL
+    for (int t = 0; t < tile.tokens; t++) partial[t][0] = partial[t][1] = _mm256_setzero_ps();
+    for (int64_t step = 0; step < block->steps; step++) {
+        prefetch_step(tile, block, step);
+        const struct mk_graded_step *steps[TILE_TOKENS];
+        MK_UNROLL
+        for (int t = 0; t < tile.tokens; t++) steps[t] = &tokens[t]->steps[step];
+        MK_UNROLL
+        for (int span = 0; span < spans; span++) {
+            __m256i totals[TILE_TOKENS][2];
+            multiply_span(tile, block, step, span, steps, totals);
+            add_span(tile, &scales->spans[step * spans + span], spans == 1 ? 2 : span, steps,
+                     totals, partial);
+        }
+    }
+    MK_HIDE_POINTER(sums);
+    MK_UNROLL
+    for (int64_t i = 0; i < (int64_t)2 * tile.tokens; i++) {
+        float *sum = sums[i / 2] + i % 2 * 8;
+        _mm256_store_ps(sum,
+                        _mm256_fmadd_ps(partial[i / 2][i % 2], _mm256_set1_ps(tokens[i / 2]->scale),
+                                        _mm256_load_ps(sum)));
     }
 }
 
 MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
                              const struct scales *scales, const void *const *rows,
                              mk_panel_sums *sums) {
-    int spans = MK_STEP / tile.coding.span;
-    int64_t step_bytes = tile.coding.chain ? sizeof(struct mk_q8) : sizeof(struct mk_q8_pairs);
-    const int8_t *x[TILE_TOKENS];
+    const struct mk_q8_graded *tokens[TILE_TOKENS];
+    bool safe = has_longer_chain(tile.coding);
     MK_UNROLL
-    for (int t = 0; t < tile.tokens; t++)
-        x[t] = (const int8_t *)rows[t] + block->first_step * step_bytes;
-    for (int64_t step = 0; step < block->steps; step++) {
-        prefetch_step(tile, block, step);
-        MK_UNROLL
-        for (int span = 0; span < spans; span++) {
-            __m256i totals[TILE_TOKENS][2];
-            if (tile.coding.chain) multiply_span(tile, block, step, span, x, totals);
-            else multiply_pairs(tile, block, step, span, x, totals);
-            add_span(tile, &scales->spans[step * spans + span], spans == 1 ? 2 : span, x, totals,
-                     sums);
-        }
-        MK_UNROLL
-        for (int t = 0; t < tile.tokens; t++) x[t] += step_bytes;
+    for (int t = 0; t < tile.tokens; t++) {
+        tokens[t] = (const struct mk_q8_graded *)rows[t] + block->first_step / MK_SUPER_STEPS;
+        safe = safe && longer_chain_is_safe(tile.coding, scales->largest, tokens[t]->peaks);
     }
+    if (safe) multiply_block(with_longer_chain(tile), block, scales, tokens, sums);
+    else multiply_block(tile, block, scales, tokens, sums);
 }
 
-MK_ONE_LEVEL_CODINGS(DEFINE_KERNEL)
+MK_UNSIGNED_ONE_LEVEL_CODINGS(DEFINE_KERNEL)
 
 void mk_one_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]) {
-    MK_ONE_LEVEL_CODINGS(LIST_KERNEL)
-    kernels[mk_coding_sub_signed_table4_32] = panel_signed_table4_32_avx2;
+    MK_UNSIGNED_ONE_LEVEL_CODINGS(LIST_KERNEL)
 }

@@ -166,21 +166,16 @@ MK_INLINE void multiply_block(struct tile tile, const struct block *block,
         finish_token(scales, tokens[t]->scale, totals[t], offsets[t], sums[t]);
 }
 
-/* A coding's chain is safe for any activations. For most, one twice as long is safe too, and needs
- * half the widening. */
 MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
                              const struct scales *scales, const void *const *rows,
                              mk_panel_sums *sums) {
-    struct tile longer = tile;
-    longer.coding.chain *= 2;
-    bool safe =
-        (tile.unpacked || !tile.coding.table) && longer.coding.chain * MK_QUAD <= tile.coding.span;
+    bool safe = (tile.unpacked || !tile.coding.table) && has_longer_chain(tile.coding);
     for (int t = 0; safe && t < tile.tokens; t++) {
         const struct mk_q8_super *token =
             (const struct mk_q8_super *)rows[t] + block->first_step / MK_SUPER_STEPS;
-        safe = token->peaks[tile.coding.chain / 2] * scales->largest <= INT16_MAX;
+        safe = longer_chain_is_safe(tile.coding, scales->largest, token->peaks);
     }
-    if (safe) multiply_block(longer, block, scales, rows, sums);
+    if (safe) multiply_block(with_longer_chain(tile), block, scales, rows, sums);
     else multiply_block(tile, block, scales, rows, sums);
 }
 

@@ -1,0 +1,87 @@
+/* Values that fill a signed byte, with any scales. They are raised to unsigned and meet struct
+ * mk_q8_pairs, whose multipliers go into the instruction that widens each quad's sums. */
+#include "kernels/x86/integer_avx2.h"
+
+struct scales {
+    struct mk_terms spans[MK_SUPER / 16];
+};
+
+MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layout,
+                           struct mk_scale_cursor *cursor, int64_t steps, struct scales *scales) {
+    struct mk_layout raised = *layout;
+    raised.zero += SIGNED_RAISE;
+    mk_next_terms_avx2(&raised, cursor, coding.span, steps * MK_STEP / coding.span, scales->spans);
+}
+
+MK_INLINE void multiply_pairs(struct tile tile, const struct block *block, int64_t step, int span,
+                              const struct mk_q8_pairs *const *x, __m256i totals[][2]) {
+    int quads = tile.coding.span / MK_QUAD;
+    MK_UNROLL
+    for (int64_t quad = span * quads; quad < (span + 1) * quads; quad++) {
+        __m256i values[2];
+        load_quad(tile, block, step, (int)quad, values);
+        MK_UNROLL
+        for (int t = 0; t < tile.tokens; t++) {
+            __m256i sums[2];
+            multiply_quad(values, x[t]->step.codes + quad * MK_QUAD, sums);
+            __m256i multipliers = broadcast_word(x[t]->multipliers + 2 * quad);
+            MK_UNROLL
+            for (int half = 0; half < 2; half++) IN_ORDER("vpmaddwd", sums[half], multipliers);
+            MK_UNROLL
+            for (int half = 0; half < 2; half++)
+                if (quad % quads) IN_ORDER("vpaddd", totals[t][half], sums[half]);
+                else totals[t][half] = sums[half];
+        }
+    }
+}
+
+MK_INLINE void add_span(struct tile tile, const struct mk_terms *terms, int sum_index,
+                        const struct mk_q8_pairs *const *x, __m256i totals[][2],
+                        mk_panel_sums *sums) {
+    __m256 dots[TILE_TOKENS][2];
+    convert_totals(tile, totals, dots);
+    MK_UNROLL
+    for (int t = 0; t < tile.tokens; t++) {
+        const struct mk_q8 *token = &x[t]->step;
+        __m256 code_sum = _mm256_set1_ps(token->sums[sum_index]);
+        __m256 scale = _mm256_set1_ps(token->scale);
+        float *sum = sums[t];
+        MK_HIDE_POINTER(sum);
+        MK_UNROLL
+        for (int64_t half = 0; half < 2; half++) {
+            __m256 dot = _mm256_fmadd_ps(dots[t][half], terms->scales[half],
+                                         terms->minimums[half] * code_sum);
+            _mm256_store_ps(sum + 8 * half,
+                            _mm256_fmadd_ps(dot, scale, _mm256_load_ps(sum + 8 * half)));
+        }
+    }
+}
+
+MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
+                             const struct scales *scales, const void *const *rows,
+                             mk_panel_sums *sums) {
+    int spans = MK_STEP / tile.coding.span;
+    const struct mk_q8_pairs *x[TILE_TOKENS];
+    MK_UNROLL
+    for (int t = 0; t < tile.tokens; t++)
+        x[t] = (const struct mk_q8_pairs *)rows[t] + block->first_step;
+    for (int64_t step = 0; step < block->steps; step++) {
+        prefetch_step(tile, block, step);
+        MK_UNROLL
+        for (int span = 0; span < spans; span++) {
+            __m256i totals[TILE_TOKENS][2];
+            multiply_pairs(tile, block, step, span, x, totals);
+            add_span(tile, &scales->spans[step * spans + span], spans == 1 ? 2 : span, x, totals,
+                     sums);
+        }
+        MK_UNROLL
+        for (int t = 0; t < tile.tokens; t++) x[t]++;
+    }
+}
+
+MK_SIGNED_CODINGS(DEFINE_KERNEL)
+
+void mk_signed_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]) {
+    MK_SIGNED_CODINGS(LIST_KERNEL)
+    kernels[mk_coding_sub_signed_table4_32] = panel_signed_table4_32_avx2;
+}
