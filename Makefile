@@ -96,7 +96,7 @@ format: $(VENV)/has-lint
 	clang-format -i $(SOURCES)
 	$(VENV)/bin/ruff format .
 
-include python/rules.mk plugins/llama.cpp/rules.mk tests/mpi/rules.mk tests/gpu/rules.mk
+include python/rules.mk plugins/llama.cpp/rules.mk tests/mpi/rules.mk tests/gpu/rules.mk tests/cpus/rules.mk
 
 clean:
 	rm -rf $(BUILD)

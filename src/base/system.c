@@ -12,6 +12,7 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -228,6 +229,13 @@ moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_erro
 bool mk_exchange_paths(const char *one, const char *other) {
     return renameat2(AT_FDCWD, one, AT_FDCWD, other, RENAME_EXCHANGE) == 0;
 }
+
+#ifdef __aarch64__
+struct mk_arm_extensions mk_arm_extensions(void) {
+    enum { DOTPROD = 1 << 20, I8MM = 1 << 13 }; /* which older C libraries do not name */
+    return (struct mk_arm_extensions){getauxval(AT_HWCAP) & DOTPROD, getauxval(AT_HWCAP2) & I8MM};
+}
+#endif
 
 void *mk_direct_buffer(int64_t bytes) {
     void *buffer = aligned_alloc(MK_HUGE_PAGE, bytes);

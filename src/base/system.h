@@ -36,6 +36,13 @@ moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_erro
 /* Swaps two names in one step. False, with errno set, where the file system cannot. */
 bool mk_exchange_paths(const char *one, const char *other);
 
+struct mk_arm_extensions {
+    bool dotprod, i8mm;
+};
+
+/* Only on Arm, where a program cannot ask the CPU. */
+struct mk_arm_extensions mk_arm_extensions(void);
+
 enum { MK_BLOCK = 4096 };
 
 /* For direct reads, and for free(); `bytes` is a multiple of MK_HUGE_PAGE. A huge page is one piece

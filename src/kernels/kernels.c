@@ -1,33 +1,41 @@
 #include "kernels/kernels.h"
 
+#include "kernels/cpu.h"
 #include <stdio.h>
 
-struct isa {
+struct level {
     const char *name;
-    bool (*available)(void);
-    void (*init)(struct mk_kernels *kernels);
+    unsigned needs;
+    mk_panel_kernel *integer;                 /* one kernel for all codings, or NULL */
+    void (*init)(struct mk_kernels *kernels); /* for the other slots, or NULL */
 };
 
-static bool always(void) { return true; }
-
+/* Slowest first. A level builds on those whose needs are among its own. */
+static const struct level levels[] = {
+    {"portable", 0, NULL, mk_kernels_init_portable},
 #ifdef __x86_64__
-/* No CPU has these two without F16C, which clang 14 cannot ask for. */
-static bool has_avx2(void) {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    {"avx2", MK_CPU_AVX2, NULL, mk_kernels_init_avx2},
+    {"avx-vnni", MK_CPU_AVX2 | MK_CPU_AVX_VNNI, mk_panel_integer_avx_vnni, NULL},
+    {"avx512", MK_CPU_AVX2 | MK_CPU_AVX512, mk_panel_integer_avx512, mk_kernels_init_avx512},
+#elif defined(__aarch64__)
+    {"neon", MK_CPU_DOTPROD, mk_panel_integer_neon, mk_kernels_init_neon},
+    {"i8mm", MK_CPU_DOTPROD | MK_CPU_I8MM, mk_panel_integer_i8mm, NULL},
+#endif
+};
+
+static bool runs_with(const struct level *level, unsigned features) {
+    return (level->needs & ~features) == 0;
 }
-#endif
 
-/* Each level needs the ones before it. */
-static const struct isa levels[] = {
-    {"portable", always, mk_kernels_init_portable},
-#ifdef __x86_64__
-    {"avx2", has_avx2, mk_kernels_init_avx2},
-#endif
-};
+static const struct level *available_level(int64_t index) {
+    for (int i = 0; i < MK_COUNT(levels); i++)
+        if (runs_with(&levels[i], mk_cpu_features()) && index-- == 0) return &levels[i];
+    return NULL;
+}
 
 const char *moekit_isa_name(int64_t index) {
-    return index >= 0 && index < MK_COUNT(levels) && levels[index].available() ? levels[index].name
-                                                                               : NULL;
+    const struct level *level = index < 0 ? NULL : available_level(index);
+    return level ? level->name : NULL;
 }
 
 static moekit_status refuse_isa(const char *isa, moekit_error *error) {
@@ -39,12 +47,24 @@ static moekit_status refuse_isa(const char *isa, moekit_error *error) {
                    "no instruction set '%s' on this machine, which has: %s", isa, names);
 }
 
+static void override(struct mk_kernels *kernels, const struct level *level) {
+    for (int i = 0; level->integer && i < MK_CODING_COUNT; i++)
+        kernels->integer[i] = level->integer;
+    if (level->integer) { /* dot instructions sum in 32 bits */
+        kernels->quantize_pairs = NULL;
+        kernels->quantize_graded = NULL;
+    }
+    if (level->init) level->init(kernels);
+}
+
 moekit_status mk_kernels_init(struct mk_kernels *kernels, const char *isa, const char **chosen,
                               moekit_error *error) {
-    for (int i = 0; i < MK_COUNT(levels) && levels[i].available(); i++) {
-        levels[i].init(kernels);
-        if (chosen) *chosen = levels[i].name;
-        if (isa && !strcmp(isa, levels[i].name)) return MOEKIT_OK;
-    }
-    return isa ? refuse_isa(isa, error) : MOEKIT_OK;
+    const struct level *wanted = NULL;
+    for (int i = 0; available_level(i); i++)
+        if (!isa || !strcmp(isa, available_level(i)->name)) wanted = available_level(i);
+    if (!wanted) return refuse_isa(isa, error);
+    for (const struct level *level = levels; level <= wanted; level++)
+        if (runs_with(level, wanted->needs)) override(kernels, level);
+    if (chosen) *chosen = wanted->name;
+    return MOEKIT_OK;
 }

@@ -113,12 +113,16 @@ static inline enum mk_form mk_form_for(const struct mk_kernels *kernels,
     return kernels->quantize_pairs ? MK_FORM_GRADED : MK_FORM_STEPS;
 }
 
-/* Fills every slot: each instruction set up to `isa` overrides what it does better. NULL is the
+/* Fills every slot: `isa` overrides what it does better than the levels it builds on. NULL is the
  * best that this machine has. `chosen` may be NULL. */
 moekit_status mk_kernels_init(struct mk_kernels *kernels, const char *isa, const char **chosen,
                               moekit_error *error);
 
 void mk_kernels_init_portable(struct mk_kernels *kernels);
 void mk_kernels_init_avx2(struct mk_kernels *kernels);
+void mk_kernels_init_avx512(struct mk_kernels *kernels);
+void mk_kernels_init_neon(struct mk_kernels *kernels);
+mk_panel_kernel mk_panel_integer_avx_vnni, mk_panel_integer_avx512;
+mk_panel_kernel mk_panel_integer_neon, mk_panel_integer_i8mm;
 
 #endif

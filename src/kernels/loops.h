@@ -4,8 +4,8 @@
 
 #include "kernels/kernels.h"
 
-/* Instrumenting the unrolled loops would take minutes. */
-#ifdef MK_SANITIZED
+/* Instrumenting or imitating the unrolled loops would take minutes. */
+#if defined(MK_SANITIZED) || defined(MK_SIMDE)
 #define MK_UNROLL
 #elif defined(__clang__) /* given a count, it would unroll before the bounds are constants */
 #define MK_UNROLL _Pragma("clang loop unroll(full)")
@@ -35,6 +35,16 @@ struct mk_scale_cursor {
 
 MK_INLINE struct mk_scale_cursor mk_panel_scales(const struct mk_packed *w, int64_t panel) {
     return (struct mk_scale_cursor){w->scales + panel * w->panel_scale_bytes, w->layout.group};
+}
+
+/* `step` begins a run of MK_SUPER columns. */
+MK_INLINE struct mk_scale_cursor mk_scales_from(const struct mk_packed *w, int64_t panel,
+                                                int64_t step) {
+    struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
+    struct mk_scale_place place = mk_group_place(&w->layout, step * MK_STEP / w->layout.group);
+    cursor.record += mk_is_two_level(&w->layout) ? place.supers : place.scales;
+    cursor.columns_left -= step * MK_STEP % w->layout.group;
+    return cursor;
 }
 
 #endif

@@ -57,6 +57,8 @@ struct mk_training_kernels {
 
 void mk_training_kernels_portable(struct mk_training_kernels *kernels);
 void mk_training_kernels_avx2(struct mk_training_kernels *kernels);
+void mk_training_kernels_avx512(struct mk_training_kernels *kernels);
+void mk_training_kernels_neon(struct mk_training_kernels *kernels);
 
 /* For the strides and edges that an instruction set has no better way for. */
 void mk_fill_panel_portable(const moekit_grid *from, int64_t depth, int64_t columns, float *panel);

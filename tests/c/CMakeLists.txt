@@ -7,8 +7,8 @@ target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
 target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
-foreach(name cache cache_faults division kernels layer mlp mlp_saving ops resident residual
-        resources spec stages system threads train train_losses train_products train_tape)
+foreach(name activations cache cache_faults cpu division kernels layer mlp mlp_saving ops resident
+        residual resources spec stages system threads train train_losses train_products train_tape)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_dependencies(c_tests test_${name})

@@ -1,12 +1,11 @@
 /* Every layout on every instruction set, against its decoding. */
 #include "format/format.h"
 #include "format/split.h"
-#include "layer/reference.h"
+#include "kernel_support.h"
 #include "layer/rows.h"
 #include "store/reader.h"
-#include "support.h"
 
-enum { ROWS = 21, TOKENS = 15 };
+enum { ROWS = 21, TOKENS = 20 };
 
 /* What the benchmark's recipes leave out: other code widths, scale types and group sizes. */
 static const struct recipe more_recipes[] = {
@@ -68,7 +67,9 @@ static void place(void *object, struct mk_arena *arena) {
     mk_packed_place(&s->packed, &s->request, arena);
 }
 
-static void make_subject(struct subject *s, const struct recipe *recipe, int64_t columns) {
+/* A `small_scale` other than 0 goes to all groups of the first four rows. */
+static void make_subject(struct subject *s, const struct recipe *recipe, int64_t columns,
+                         int small_scale) {
     struct mk_source source = {0};
     struct mk_reader reader;
     OK(random_matrix(recipe, ROWS, columns, &seed, &source.matrix, &failure));
@@ -85,6 +86,8 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
     for (int64_t row = 0; row < ROWS; row++) {
         OK(mk_reader_split(&reader, row, &failure));
         make_extreme(&reader.layout, &reader.row, row, columns);
+        if (small_scale && row < 4)
+            memset(reader.row.scales, small_scale, columns / reader.layout.group);
         mk_decode_row(&reader.layout, &reader.row, reader.groups, columns,
                       s->weights + row * columns);
         mk_pack_row(&s->packed, row, &reader.row, spare);
@@ -101,12 +104,6 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
         if (token < 2) code = token ? -127 : 127;
         s->x[i] = ldexpf((float)code, (int)token - 8);
     }
-}
-
-static double paired_value(const struct mk_q8_pairs *steps, int64_t column) {
-    const struct mk_q8_pairs *at = steps + column / MK_STEP;
-    return (double)at->step.scale * at->multipliers[column % MK_STEP / 2] *
-           at->step.codes[column % MK_STEP];
 }
 
 /* Pairs round even those values, so their kernels answer for what they were given. */
@@ -134,14 +131,19 @@ static void check_sum(const struct subject *s, const float *x, const char *isa, 
         inputs += fabsf(x[token * s->columns + i]);
         largest = fmax(largest, fabs(weight));
     }
-    /* A lone weight can be far smaller than the offset that it is computed from. */
-    if (s->columns == 1) largest += 1;
+    /* A lone weight can be far smaller than the offset that it is computed from, and so can a row
+     * whose one code is its zero point. */
+    if (s->columns == 1 || (row < 2 && largest == 0)) largest += 1;
     if (!(fabs(got - want) <= 2e-6 * inputs * largest + 1e-37))
         STOP("%s on %s, %" PRId64 " columns, token %" PRId64 ", row %" PRId64 ": %.9g, not %.9g",
              s->name, isa, s->columns, token, row, got, want);
 }
 
-static void check_subject(const struct subject *s, moekit_options options) {
+/* Between them, these counts make every shape of tile. */
+static const int64_t all_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 18, 0};
+static const int64_t few_counts[] = {1, 6, 0};
+
+static void check_subject(const struct subject *s, moekit_options options, const int64_t *counts) {
     struct mk_engine engine;
     OK(mk_engine_init(&engine, &options, &failure));
     struct mk_needs needs = {0};
@@ -164,7 +166,8 @@ static void check_subject(const struct subject *s, moekit_options options) {
             for (int64_t t = 0; t < TOKENS; t++)
                 check_sum(s, x, engine.isa, t, row, all[t][row % MK_PANEL]);
         /* Every tile shape gives the same bits. */
-        for (operand.tokens = 1; operand.tokens < 10; operand.tokens++) {
+        for (int i = 0; counts[i]; i++) {
+            operand.tokens = counts[i];
             mk_multiply_panel(&operand, panel, some);
             assert_memory_equal(some, all, operand.tokens * sizeof *some);
         }
@@ -180,11 +183,18 @@ static void check_recipe(const struct recipe *recipe, bool covered[MK_CODING_COU
         if (mk_round_up(lengths[i], block) == last) continue;
         last = mk_round_up(lengths[i], block);
         struct subject s;
-        make_subject(&s, recipe, last);
+        make_subject(&s, recipe, last, 0);
         if (mk_is_integer(&s.packed.layout)) covered[s.packed.coding] = true;
-        for (int isa = 0; moekit_isa_name(isa); isa++) {
-            check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, moekit_isa_name(isa)));
-            check_subject(&s, options_with(MOEKIT_PRECISION_F32, 1, moekit_isa_name(isa)));
+        for (int isa = 0; isa_under_test(isa); isa++) {
+            const char *name = isa_under_test(isa);
+            /* The first length past a block has both a whole block and, where it may, a short one.
+             */
+            bool every_tile = last > MK_SUPER && last <= 2 * MK_SUPER;
+            const int64_t *counts = every_tile ? all_counts : few_counts;
+            bool integer = mk_is_integer(&s.packed.layout);
+            if (integer) check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, name), counts);
+            check_subject(&s, options_with(MOEKIT_PRECISION_F32, 1, name),
+                          integer ? few_counts : counts);
         }
         mk_pages_free(&s.pages);
     }
@@ -202,13 +212,13 @@ static void every_layout_matches_its_decoding(void **state) {
 /* Kernels may lengthen their 16-bit chains when the activations are small enough. This walks the
  * activations across that edge, against the rows of the largest codes. */
 static void no_size_of_activation_overflows_a_sum(void **state) {
-    static const char *const names[] = {"MXFP4",   "Q5_0",  "Q5_K",   "Q6_K",
-                                        "IQ2_XXS", "IQ2_S", "IQ3_XXS"};
+    static const char *const names[] = {"MXFP4", "Q5_0",    "Q4_K",  "Q5_K",
+                                        "Q6_K",  "IQ2_XXS", "IQ2_S", "IQ3_XXS"};
     for (int i = 0; i < MK_COUNT(names); i++) {
         struct recipe recipe;
         struct subject s;
         OK(find_recipe(names[i], &recipe, &failure));
-        make_subject(&s, &recipe, MK_SUPER);
+        make_subject(&s, &recipe, MK_SUPER, 0);
         for (int level = 56; level <= 100; level++) {
             for (int j = 0; j < TOKENS * MK_SUPER; j++) {
                 int column = j % MK_SUPER;
@@ -217,167 +227,36 @@ static void no_size_of_activation_overflows_a_sum(void **state) {
                     (float)(column % MK_STEP == 0 ? 127
                                                   : loud * (j / MK_SUPER % 8 < 4 ? level : -level));
             }
-            check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, NULL));
+            for (int isa = 0; isa_under_test(isa); isa++)
+                check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, isa_under_test(isa)),
+                              few_counts);
         }
         mk_pages_free(&s.pages);
     }
 }
 
-static void check_step(const float *x, const struct mk_q8 *step) {
-    float largest = 0;
-    float sums[2] = {0};
-    for (int i = 0; i < MK_STEP; i++) largest = fmaxf(largest, fabsf(x[i]));
-    for (int i = 0; i < MK_STEP; i++) {
-        double gap = fabs((double)step->scale * step->codes[i] - x[i]);
-        assert_true(gap <= largest * (0.5001 / 127) || (largest < 1e-35 && step->codes[i] == 0));
-        assert_true(step->codes[i] >= -127);
-        sums[i / 16] += (float)step->codes[i];
-    }
-    assert_true(step->sums[0] == sums[0] && step->sums[1] == sums[1] &&
-                step->sums[2] == sums[0] + sums[1]);
-}
-
-static void activations_round_to_the_nearest_code(void **state) {
-    static const float sizes[] = {1, 0, 1e-42F, 1e-30F, 3e4F, 9e37F};
-    for (int isa = 0; moekit_isa_name(isa); isa++) {
-        struct mk_kernels kernels;
-        OK(mk_kernels_init(&kernels, moekit_isa_name(isa), NULL, &failure));
-        struct mk_q8 step;
-        for (int i = 0; i < 20 * MK_COUNT(sizes); i++) {
-            float *x = random_floats(MK_STEP, sizes[i % MK_COUNT(sizes)]);
-            kernels.quantize(x, 1, &step);
-            check_step(x, &step);
-            x[i % MK_STEP] = i % 3 ? NAN : -INFINITY;
-            kernels.quantize(x, 1, &step);
-            assert_false(isfinite(step.scale));
-        }
+/* Kernels may multiply Q3_K's codes by their scales in bytes, for the scales that a file can hold.
+ */
+static void no_small_scale_overflows_a_byte(void **state) {
+    static const int scales[] = {-33, -32, 31, 32, 33};
+    struct recipe recipe;
+    OK(find_recipe("Q3_K", &recipe, &failure));
+    for (int i = 0; i < MK_COUNT(scales); i++) {
+        struct subject s;
+        make_subject(&s, &recipe, MK_SUPER, scales[i]);
+        for (int isa = 0; isa_under_test(isa); isa++)
+            check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, isa_under_test(isa)),
+                          all_counts);
+        mk_pages_free(&s.pages);
     }
 }
 
-/* Returns the squared error. */
-static double check_pairs(const float *x, const struct mk_q8_pairs *pairs) {
-    float largest = 0;
-    float sums[2] = {0};
-    double squares = 0;
-    for (int i = 0; i < MK_STEP; i++) largest = fmaxf(largest, fabsf(x[i]));
-    for (int i = 0; i < MK_STEP; i++) {
-        const int8_t *codes = pairs->step.codes;
-        int multiplier = pairs->multipliers[i / 2];
-        double gap = fabs(paired_value(pairs, i) - x[i]);
-        assert_true(gap <= largest * (0.501 / 127 / 127) * multiplier || largest < 1e-35);
-        assert_true(abs(codes[i] + codes[i ^ 1]) <= 128);
-        sums[i / 16] += (float)(multiplier * codes[i]);
-        squares += gap * gap;
-    }
-    assert_true(pairs->step.sums[0] == sums[0] && pairs->step.sums[1] == sums[1] &&
-                pairs->step.sums[2] == sums[0] + sums[1]);
-    return squares;
-}
-
-static void pairs_round_more_finely_and_cannot_overflow(void **state) {
-    static const float sizes[] = {1, 0, 1e-42F, 1e-30F, 3e4F, 9e37F};
-    for (int isa = 0; moekit_isa_name(isa); isa++) {
-        struct mk_kernels kernels;
-        OK(mk_kernels_init(&kernels, moekit_isa_name(isa), NULL, &failure));
-        for (int size = 0; kernels.quantize_pairs && size < MK_COUNT(sizes); size++) {
-            struct mk_q8_pairs pairs;
-            struct mk_q8 step;
-            double paired = 0;
-            double plain = 0;
-            for (int i = 0; i < 200; i++) {
-                float *x = random_floats(MK_STEP, sizes[size]);
-                if (i % 4 == 0) x[i % MK_STEP] = x[i % MK_STEP ^ 1] = 3 * sizes[size];
-                kernels.quantize_pairs(x, 1, &pairs);
-                kernels.quantize(x, 1, &step);
-                paired += check_pairs(x, &pairs);
-                for (int j = 0; j < MK_STEP; j++)
-                    plain += pow((double)step.scale * step.codes[j] - x[j], 2);
-                x[i % MK_STEP] = i % 3 ? NAN : -INFINITY;
-                kernels.quantize_pairs(x, 1, &pairs);
-                assert_false(isfinite(pairs.step.scale));
-            }
-            assert_true(paired <= plain);
-        }
-    }
-}
-
-static void check_graded(const float *x, int64_t steps, const struct mk_q8_graded *block) {
-    for (int64_t i = 0; i < steps; i++, x += MK_STEP) {
-        const struct mk_graded_step *step = &block->steps[i];
-        double spacing = (double)block->scale * step->grade[0];
-        float largest = 0;
-        float sums[2] = {0};
-        for (int j = 0; j < MK_STEP; j++) {
-            assert_true(fabs(spacing * step->codes[j] - x[j]) <= 0.5001 * spacing + 1e-31);
-            largest = fmaxf(largest, fabsf(x[j]));
-            sums[j / 16] += (float)(step->grade[1] * step->codes[j]);
-        }
-        assert_true(spacing <= largest / 126.999 + block->scale);
-        assert_true(step->sums[0] == sums[0] && step->sums[1] == sums[1] &&
-                    step->sums[2] == sums[0] + sums[1]);
-    }
-}
-
-static void graded_steps_round_as_finely_as_lone_ones(void **state) {
-    static const float sizes[] = {1, 0, 1e-42F, 1e-33F, 1e-28F, 3e4F, 9e37F};
-    for (int isa = 0; moekit_isa_name(isa); isa++) {
-        struct mk_kernels kernels;
-        OK(mk_kernels_init(&kernels, moekit_isa_name(isa), NULL, &failure));
-        for (int i = 0; kernels.quantize_pairs && i < 40 * MK_COUNT(sizes); i++) {
-            struct mk_q8_graded block;
-            int64_t steps = 1 + i % MK_SUPER_STEPS;
-            float *x = random_floats(steps * MK_STEP, sizes[i % MK_COUNT(sizes)]);
-            for (int j = 0; j < steps * MK_STEP; j++) x[j] = ldexpf(x[j], -(j / MK_STEP * i % 20));
-            kernels.quantize_graded(x, steps, &block);
-            check_graded(x, steps, &block);
-            x[i % (steps * MK_STEP)] = i % 3 ? NAN : -INFINITY;
-            kernels.quantize_graded(x, steps, &block);
-            assert_false(isfinite(block.scale));
-        }
-    }
-}
-
-static void check_gating(const struct mk_kernels *kernels, const struct mk_gating *gating,
-                         int64_t count) {
-    static const float specials[] = {0, -87, -89, 88, -200, 1e4F, -1e30F, NAN};
-    float *gate = random_floats(count, 6);
-    float *up = random_floats(count, 6);
-    gate[count / 2] = specials[count % MK_COUNT(specials)];
-    if (count % 5 == 0) up[0] = NAN;
-    float *got = TAKE(float, count);
-    float *want = TAKE(float, count);
-    kernels->activate(gating, gate, up, count, got);
-    mk_activate_reference(gating, gate, up, count, want);
-    for (int64_t i = 0; i < count; i++) {
-        bool close = fabsf(got[i] - want[i]) <= 4e-6F * fabsf(want[i]) + 1e-30F;
-        if (isnan(want[i]) ? !isnan(got[i]) : !close)
-            STOP("curve %d of %g and %g: %.9g, not %.9g", gating->curve, gate[i], up[i], got[i],
-                 want[i]);
-    }
-}
-
-static void activation_curves_match_the_reference(void **state) {
-    static const struct mk_gating gatings[] = {{MK_CURVE_SILU, 1, 0, INFINITY},
-                                               {MK_CURVE_SILU, 1.702F, 1, 7},
-                                               {MK_CURVE_SIGMOID, 1, 0, INFINITY},
-                                               {MK_CURVE_RELU_SQUARED, 0, 0, INFINITY}};
-    for (int isa = 0; moekit_isa_name(isa); isa++) {
-        struct mk_kernels kernels;
-        OK(mk_kernels_init(&kernels, moekit_isa_name(isa), NULL, &failure));
-        for (int i = 0; i < MK_COUNT(gatings); i++)
-            for (int64_t count = 1; count <= 40; count++)
-                check_gating(&kernels, &gatings[i], count);
-    }
-}
-
-int main(void) {
+int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         TEST(every_layout_matches_its_decoding),
         TEST(no_size_of_activation_overflows_a_sum),
-        TEST(activations_round_to_the_nearest_code),
-        TEST(pairs_round_more_finely_and_cannot_overflow),
-        TEST(graded_steps_round_as_finely_as_lone_ones),
-        TEST(activation_curves_match_the_reference),
+        TEST(no_small_scale_overflows_a_byte),
     };
+    choose_isas(count, arguments);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -267,10 +267,7 @@ void mk_panel_floating_avx2(const struct mk_packed *w, int64_t panel, const void
 
 void mk_widen_avx2(const struct mk_packed *w, int64_t panel, int64_t first, float *out) {
     struct mk_terms terms[MK_SUPER / SPAN];
-    struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
-    struct mk_scale_place place = mk_group_place(&w->layout, first * MK_STEP / w->layout.group);
-    cursor.record += mk_is_two_level(&w->layout) ? place.supers : place.scales;
-    cursor.columns_left -= first * MK_STEP % w->layout.group;
+    struct mk_scale_cursor cursor = mk_scales_from(w, panel, first);
     load_terms(w, &cursor, first, terms);
     struct block block = {mk_step_codes(w, panel, first),           w->plane_stride, terms, first,
                           mk_min(MK_SUPER_STEPS, w->steps - first), (void *)out};

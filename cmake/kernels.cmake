@@ -1,0 +1,24 @@
+# Keeps this architecture's kernels among the sources. A file's suffix names its instruction set,
+# and only such files get that set's flags.
+function(kernel_flags suffix)
+  file(GLOB files CONFIGURE_DEPENDS src/kernels/*/*_${suffix}.c)
+  set_source_files_properties(${files} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  kernel_flags(avx2 ${avx2})
+  kernel_flags(avx_vnni ${avx2} -mavxvnni)
+  kernel_flags(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
+else()
+  list(FILTER sources EXCLUDE REGEX "/src/kernels/x86/")
+endif()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  # gcc's first scheduling pass would move all of a step's loads to its start, and spill them.
+  set(in_order $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  kernel_flags(neon -march=armv8.2-a+dotprod ${in_order})
+  kernel_flags(i8mm -march=armv8.2-a+dotprod+i8mm ${in_order})
+else()
+  list(FILTER sources EXCLUDE REGEX "/src/kernels/arm/")
+endif()

@@ -1,0 +1,25 @@
+/* What the CPU can run, and the operating system lets it. */
+#ifndef MK_KERNELS_CPU_H
+#define MK_KERNELS_CPU_H
+
+#include <stdint.h>
+
+enum {
+    MK_CPU_AVX2 = 1, /* with FMA and F16C */
+    MK_CPU_AVX_VNNI = 2,
+    MK_CPU_AVX512 = 4, /* F, BW, VL, DQ and VNNI */
+    MK_CPU_DOTPROD = 8,
+    MK_CPU_I8MM = 16,
+};
+
+unsigned mk_cpu_features(void);
+
+/* What an x86 CPU says of itself; a leaf that it lacks is zeros. */
+struct mk_x86_registers {
+    uint32_t leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax;
+    uint32_t saved_state; /* XCR0 */
+};
+
+unsigned mk_x86_features(struct mk_x86_registers registers);
+
+#endif

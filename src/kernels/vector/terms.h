@@ -1,0 +1,111 @@
+/* Widens stored scales to f32, so that one multiplying kernel serves every kind of scale. */
+#ifndef MK_KERNELS_VECTOR_TERMS_H
+#define MK_KERNELS_VECTOR_TERMS_H
+
+#include "kernels/vector/vector.h"
+
+/* For a span of a panel: weight / unit = scale * value + minimum. */
+struct terms {
+    mk_floats scales[MK_PARTS], minimums[MK_PARTS];
+};
+
+MK_INLINE mk_floats widen_scales(enum mk_scaling scaling, const uint8_t *bytes, int64_t part) {
+    switch (scaling) {
+    case MK_SCALE_F32: return mk_load_floats(bytes + part * MK_VECTOR_BYTES);
+    case MK_SCALE_F16: return mk_widen_f16(mk_load_halves(bytes, part), part);
+    case MK_SCALE_BF16: return (mk_floats)(mk_widen_u16(mk_load_halves(bytes, part), part) << 16);
+    case MK_SCALE_E8M0: {
+        mk_ints bits = mk_widen_u8(bytes, part) << 23;
+        return (mk_floats)(bits | ((bits == 0) & 0x400000));
+    }
+    case MK_SCALE_E4M3: {
+        mk_halves halves = mk_e4m3_halves(mk_widen_u8_to_halves(bytes, part) << 8);
+        return mk_widen_f16(halves | ((halves & INT16_MAX) == 0x3F80), part) * 256; /* NaN */
+    }
+    case MK_SCALE_SUB_I8: return mk_to_floats(mk_widen_i8(bytes, part));
+    default: return mk_to_floats(mk_widen_u8(bytes, part));
+    }
+}
+
+/* `d` and `m` are the first level's factors, with m negated. */
+MK_INLINE void widen_record(enum mk_scaling scaling, enum mk_offset offset, const uint8_t *record,
+                            int64_t part, mk_floats d, mk_floats m, mk_floats minus_zero,
+                            struct terms *terms) {
+    const uint8_t *offsets = record + MK_PANEL * mk_scale_bytes(scaling);
+    mk_floats scale;
+    mk_floats minimum;
+    if (scaling == MK_SCALE_SUB_U4) {
+        scale = d * mk_to_floats(mk_widen_u8(record, part) & 15);
+        minimum = m * mk_to_floats(mk_widen_u8(record, part) >> 4);
+    } else if (scaling == MK_SCALE_SUB_U8) {
+        scale = d * widen_scales(scaling, record, part);
+        minimum = m * widen_scales(scaling, offsets, part);
+    } else {
+        scale = widen_scales(scaling, record, part);
+        if (scaling == MK_SCALE_SUB_I8) scale *= d;
+        if (offset == MK_OFFSET_ZERO_POINT) minus_zero -= mk_to_floats(mk_widen_u8(offsets, part));
+        minimum = offset == MK_OFFSET_MINIMUM
+                      ? mk_fma(scale, minus_zero, widen_scales(scaling, offsets, part))
+                      : scale * minus_zero;
+    }
+    terms->scales[part] = scale;
+    terms->minimums[part] = minimum;
+}
+
+/* Spans of a panel whose values are `zero` too large. */
+struct spans {
+    int64_t columns, count;
+    float zero;
+};
+
+MK_INLINE void widen_records(enum mk_scaling scaling, enum mk_offset offset, int64_t group,
+                             struct mk_scale_cursor *cursor, struct spans spans,
+                             struct terms *restrict terms) {
+    const uint8_t *record = cursor->record;
+    int64_t left = cursor->columns_left;
+    int64_t record_bytes =
+        MK_PANEL * (mk_scale_bytes(scaling) +
+                    mk_offset_bytes(&(struct mk_layout){.scaling = scaling, .offset = offset}));
+    mk_floats supers[2][MK_PARTS] = {0};
+    for (int64_t i = 0; i < mk_super_count(scaling); i++, record += MK_PANEL * sizeof(uint16_t)) {
+        MK_UNROLL
+        for (int part = 0; part < MK_PARTS; part++)
+            supers[i][part] = widen_scales(MK_SCALE_F16, record, part);
+    }
+    for (int64_t i = 0; i < spans.count; i++) {
+        __builtin_prefetch(record + MK_PREFETCH_BYTES);
+        MK_UNROLL
+        for (int part = 0; part < MK_PARTS; part++)
+            widen_record(scaling, offset, record, part, supers[0][part], -supers[1][part],
+                         mk_splat(-spans.zero), terms + i);
+        left -= spans.columns;
+        if (left == 0) {
+            left = group;
+            record += record_bytes;
+        }
+    }
+    *cursor = (struct mk_scale_cursor){record, left};
+}
+
+/* The terms of the next spans. With two levels, a call takes one run of MK_SUPER columns. */
+static void next_terms(const struct mk_layout *layout, struct mk_scale_cursor *cursor,
+                       struct spans spans, struct terms *terms) {
+#define NEXT(scaling, offset) widen_records(scaling, offset, layout->group, cursor, spans, terms)
+#define WITH_ANY_OFFSET(scaling)                                                                   \
+    if (layout->offset == MK_OFFSET_NONE) NEXT(scaling, MK_OFFSET_NONE);                           \
+    else if (layout->offset == MK_OFFSET_MINIMUM) NEXT(scaling, MK_OFFSET_MINIMUM);                \
+    else NEXT(scaling, MK_OFFSET_ZERO_POINT)
+    switch (layout->scaling) {
+    case MK_SCALE_NONE: break;
+    case MK_SCALE_F32: WITH_ANY_OFFSET(MK_SCALE_F32); break;
+    case MK_SCALE_F16: WITH_ANY_OFFSET(MK_SCALE_F16); break;
+    case MK_SCALE_BF16: WITH_ANY_OFFSET(MK_SCALE_BF16); break;
+    case MK_SCALE_E8M0: WITH_ANY_OFFSET(MK_SCALE_E8M0); break;
+    case MK_SCALE_E4M3: WITH_ANY_OFFSET(MK_SCALE_E4M3); break;
+    case MK_SCALE_SUB_I8: NEXT(MK_SCALE_SUB_I8, MK_OFFSET_NONE); break;
+    case MK_SCALE_SUB_U8: NEXT(MK_SCALE_SUB_U8, MK_OFFSET_MINIMUM); break;
+    case MK_SCALE_SUB_U4: NEXT(MK_SCALE_SUB_U4, MK_OFFSET_NONE); break;
+    }
+}
+
+#endif

@@ -1,0 +1,151 @@
+/* The kernels in this folder are written once, for vectors of any width. An instruction set's
+ * header sets the constants listed here, includes this file and defines the functions that it
+ * declares. A source file includes that header, and then the kernels that it wants.
+ *
+ *     MK_LANES            32-bit lanes of a vector, one for each of a panel's rows
+ *     MK_HALF_LANES       halves that are loaded at once, at least MK_LANES
+ *     MK_REGISTERS        vector registers
+ *     MK_VECTOR_REGISTER  their name in an asm constraint
+ *     MK_SHIFTS_BYTES     whether a shift keeps bytes apart
+ *     MK_UNSIGNED_DOTS    whether mk_dot() takes weights as unsigned
+ *     MK_FACTOR_BITS      how much of each factor mk_add_product() reads
+ *     MK_FEW_TOKENS       the most that multiply integer weights as they are unpacked
+ *     MK_TILE_TOKENS      the widest tile of integers
+ *     MK_TILE_DOTS        sums that a tile may have under way
+ *     MK_FEW_FLOAT_TOKENS and MK_FLOAT_TOKENS, the same for floats, unless MK_INTEGERS_ONLY */
+#ifndef MK_KERNELS_VECTOR_VECTOR_H
+#define MK_KERNELS_VECTOR_VECTOR_H
+
+#include "kernels/loops.h"
+
+enum { MK_VECTOR_BYTES = 4 * MK_LANES, MK_PARTS = MK_PANEL / MK_LANES }; /* vectors of a panel */
+
+#define MK_VECTOR(type, bytes) type __attribute__((vector_size(bytes)))
+typedef MK_VECTOR(float, MK_VECTOR_BYTES) mk_floats;
+typedef MK_VECTOR(int32_t, MK_VECTOR_BYTES) mk_ints;
+typedef MK_VECTOR(uint32_t, MK_VECTOR_BYTES) mk_words;
+typedef MK_VECTOR(uint16_t, MK_VECTOR_BYTES) mk_shorts;
+typedef MK_VECTOR(uint8_t, MK_VECTOR_BYTES) mk_bytes;
+typedef MK_VECTOR(int16_t, 2 * MK_HALF_LANES) mk_halves;
+
+MK_DEFINE_LOAD(mk_load_floats, mk_floats)
+MK_DEFINE_LOAD(mk_load_bytes, mk_bytes)
+
+MK_INLINE void mk_store_floats(float *to, mk_floats values) { memcpy(to, &values, sizeof values); }
+
+/* Of a panel's 16 halves, those that include a part's. */
+MK_INLINE mk_halves mk_load_halves(const uint8_t *panel, int64_t part) {
+    mk_halves halves;
+    memcpy(&halves, panel + part * MK_LANES / MK_HALF_LANES * sizeof halves, sizeof halves);
+    return halves;
+}
+
+MK_INLINE mk_floats mk_to_floats(mk_ints values) {
+    return __builtin_convertvector(values, mk_floats);
+}
+
+/* The FP8 numbers in the high bytes, as halves 256 times too small. Their NaN becomes a number. */
+MK_INLINE mk_halves mk_e4m3_halves(mk_halves words) { return words >> 1 & (int16_t)0xBF80; }
+
+/* Makes a value opaque, so that it is computed once, in this order, and kept in a register. */
+#ifdef MK_SIMDE
+#define MK_KEEP(vector) (void)(vector)
+#else
+#define MK_KEEP(vector) __asm__("" : "+" MK_VECTOR_REGISTER(vector))
+#endif
+
+/* Keeps a pointer from becoming a base and an index, or its loads from being merged with others. */
+#define MK_KEEP_POINTER(pointer) __asm__ volatile("" : "+r"(pointer))
+
+MK_INLINE mk_floats mk_splat(float value);
+MK_INLINE mk_floats mk_fma(mk_floats a, mk_floats b, mk_floats sum);
+
+#ifndef MK_INTEGERS_ONLY
+/* a * x[index] + sum, where x has whole fours. */
+MK_INLINE mk_floats mk_fma_by(mk_floats a, const float *x, int64_t index, mk_floats sum);
+
+/* A NaN among the values stays. */
+MK_INLINE mk_floats mk_at_most(float limit, mk_floats values);
+MK_INLINE mk_floats mk_at_least(float limit, mk_floats values);
+#endif
+
+/* These take a panel's 16 numbers, and give a part's. */
+MK_INLINE mk_ints mk_widen_u8(const uint8_t *panel, int64_t part);
+MK_INLINE mk_ints mk_widen_i8(const uint8_t *panel, int64_t part);
+MK_INLINE mk_halves mk_widen_u8_to_halves(const uint8_t *panel, int64_t part);
+MK_INLINE mk_words mk_widen_u16(mk_halves halves, int64_t part);
+MK_INLINE mk_floats mk_widen_f16(mk_halves halves, int64_t part);
+
+/* A table of 16 bytes. */
+MK_INLINE mk_bytes mk_table(const int8_t *values);
+MK_INLINE mk_bytes mk_look_up(mk_bytes table, mk_bytes codes);
+
+/* Adds each lane's four weights times a quad of a step's activations. */
+MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *step, int64_t quad);
+
+MK_INLINE mk_ints mk_add_product(mk_ints sum, mk_ints a, mk_ints b);
+
+/* Two 16-bit numbers for each row, and the sum of their products with x[2 * pair] and the next.
+ * x has whole fours. */
+MK_INLINE mk_shorts mk_pair(mk_ints first, mk_ints second);
+MK_INLINE mk_ints mk_dot_pair(mk_ints sum, mk_shorts numbers, const int16_t *x, int64_t pair);
+
+/* The codes of a part of a quad. */
+MK_INLINE mk_bytes mk_part_codes(const uint8_t *step, int64_t plane_stride, int bits, int quad,
+                                 int64_t part) {
+    step += part * MK_VECTOR_BYTES;
+    if (bits == 8) return mk_load_bytes(step + mk_wide_quad_offset(plane_stride, bits, quad));
+    mk_bytes codes = {0};
+    MK_UNROLL
+    for (int i = 0; i < MK_PIECES; i++) {
+        struct mk_piece piece = mk_code_piece(bits, quad, i);
+        if (!piece.width) continue;
+        mk_bytes line = mk_load_bytes(step + piece.plane * plane_stride);
+        int shift = piece.from - piece.to;
+        line = MK_SHIFTS_BYTES ? line >> shift : (mk_bytes)((mk_shorts)line >> shift);
+        bool alone = MK_SHIFTS_BYTES && piece.to == 0 && piece.from + piece.width == 8;
+        codes |= alone ? line : line & (uint8_t)(((1 << piece.width) - 1) << piece.to);
+    }
+    return codes;
+}
+
+/* The next of the even tiles that `left` tokens make. */
+MK_INLINE int64_t mk_even_tile(int64_t left, uint32_t largest) {
+    uint32_t tiles = ((uint32_t)left + largest - 1) / largest;
+    return ((uint32_t)left + tiles - 1) / tiles;
+}
+
+/* While a block is multiplied by many tokens, each tile fetches its share of the next block's
+ * steps. Asking for them all at once would stall the core. */
+struct mk_fetcher {
+    const uint8_t *next;
+    int64_t credit;
+};
+
+MK_INLINE void mk_fetch_share(struct mk_fetcher *fetcher, const struct mk_packed *w, int64_t steps,
+                              int64_t share, int64_t tokens) {
+    int bits = w->layout.bits;
+    int64_t lines = bits < 8 ? 1 : bits / 4; /* of a plane's step */
+    for (fetcher->credit += steps * lines * share; fetcher->credit > 0; fetcher->credit -= tokens) {
+        for (int plane = 0; plane < mk_plane_count(bits); plane++)
+            __builtin_prefetch(fetcher->next + plane * w->plane_stride);
+        fetcher->next += MK_LINE;
+    }
+}
+
+/* A case for each size of tile, from `least` to `most`. */
+#define MK_TILE_CASE(n, least, most, call)                                                         \
+    case n:                                                                                        \
+        if ((n) >= (least) && (n) <= (most)) call(n);                                              \
+        break;
+/* clang-format off */
+#define MK_SWITCH_TILE(count, ...)                                                                 \
+    switch (count) {                                                                               \
+        MK_TILE_CASE(1, __VA_ARGS__) MK_TILE_CASE(2, __VA_ARGS__) MK_TILE_CASE(3, __VA_ARGS__)     \
+        MK_TILE_CASE(4, __VA_ARGS__) MK_TILE_CASE(5, __VA_ARGS__) MK_TILE_CASE(6, __VA_ARGS__)     \
+        MK_TILE_CASE(7, __VA_ARGS__) MK_TILE_CASE(8, __VA_ARGS__) MK_TILE_CASE(9, __VA_ARGS__)     \
+        MK_TILE_CASE(10, __VA_ARGS__) MK_TILE_CASE(11, __VA_ARGS__) MK_TILE_CASE(12, __VA_ARGS__)  \
+    }
+/* clang-format on */
+
+#endif

@@ -1,0 +1,13 @@
+#include "kernels/x86/avx512.h"
+
+#include "kernels/vector/activations.h"
+#include "kernels/vector/floating.h"
+
+void mk_kernels_init_avx512(struct mk_kernels *kernels) {
+    kernels->floating = multiply_floating;
+    kernels->accumulate = accumulate;
+    kernels->activate = activate;
+    kernels->training.widen = widen_run;
+    kernels->training.differentiate = differentiate;
+    mk_training_kernels_avx512(&kernels->training);
+}

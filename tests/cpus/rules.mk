@@ -1,0 +1,36 @@
+# The instruction sets that this machine may lack: Arm's under qemu, and x86's through SIMDe.
+CONFORMANCE ?= ../shared/conformance
+CASES ?= 'hf-*' 'st-*' 'gguf-*' 'edge-*' 'input-*' 'rule-*' 'mlp-*'
+
+ARM := $(BUILD)/arm
+SIMDE := $(BUILD)/simde
+CPU_TESTS := test_activations test_kernels test_train_products
+
+.PHONY: arm-build simde-build test-cpus conformance-cpus bench-loops
+
+$(ARM)-libraries:
+	tests/cpus/arm_libraries $@
+
+$(SIMDE):
+	@scripts/need conda
+	micromamba create --quiet --yes --prefix $(abspath $@) -c conda-forge simde=0.8.2
+
+arm-build: | $(ARM)-libraries
+	@scripts/need build test emulation arm
+	@$(call cmake,$(ARM),--toolchain $(abspath tests/cpus/aarch64.cmake) -DMOEKIT_TESTS=ON \
+	    -DMOEKIT_CUDA=OFF -DCMAKE_FIND_ROOT_PATH=$(abspath $(ARM)-libraries),moekit_command $(CPU_TESTS))
+
+simde-build: | $(SIMDE)
+	@scripts/need build test
+	@$(call cmake,$(BUILD),-DMOEKIT_TESTS=ON -DMOEKIT_SIMDE=$(abspath $(SIMDE))/include,moekit_command simde_programs)
+
+test-cpus: arm-build simde-build
+	tests/cpus/run $(BUILD)
+
+# Every case on every imitated level, which takes minutes.
+conformance-cpus: arm-build simde-build
+	tests/cpus/run $(BUILD) $(CONFORMANCE) $(CASES)
+
+bench-loops: all arm-build
+	@scripts/need mca
+	python3 bench/inner_loops.py $(BUILD)/CMakeFiles $(ARM)/CMakeFiles
