@@ -43,6 +43,11 @@ set(dependencies OpenMP::OpenMP_C Threads::Threads ${json} m)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER sources EXCLUDE REGEX "/src/mpi/[^/]*$")
+if(APPLE)
+  list(FILTER sources EXCLUDE REGEX "/src/base/system.c$")
+else()
+  list(FILTER sources EXCLUDE REGEX "/src/base/system_macos.c$")
+endif()
 include(cmake/kernels.cmake)
 
 add_library(moekit_objects OBJECT ${sources})

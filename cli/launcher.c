@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/system.h"
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
@@ -24,7 +25,7 @@ int launched_ranks(void) {
 int hand_over_to_mpi(char **argv) {
     static const char sibling[] = "moekit-mpi";
     char path[PATH_MAX + sizeof sibling] = "";
-    const char *slash = realpath("/proc/self/exe", path) ? strrchr(path, '/') : NULL;
+    const char *slash = mk_program_path(path) ? strrchr(path, '/') : NULL;
     memcpy(path + (slash ? slash + 1 - path : 0), sibling, sizeof sibling);
     if (slash) execv(path, argv);
     moekit_error error;

@@ -2,8 +2,8 @@
 
 #include "base/clock.h"
 #include "base/numbers.h"
+#include "base/system.h"
 #include "base/threads.h"
-#include <unistd.h>
 
 enum {
     UNIT_BYTES = 1 << 20,
@@ -14,7 +14,7 @@ enum {
     TRIES = 9
 };
 
-int64_t uncached_bytes(void) { return mk_max(512 << 20, 4 * sysconf(_SC_LEVEL3_CACHE_SIZE)); }
+int64_t uncached_bytes(void) { return mk_max(512 << 20, 4 * mk_last_cache_bytes()); }
 
 static void touch(const void *context, struct mk_range units) {
     memset((uint8_t *)context + units.begin * UNIT_BYTES, 1,

@@ -136,10 +136,13 @@ static moekit_status try_near_tie(struct comparison *c, int64_t t, moekit_error 
     return MOEKIT_OK;
 }
 
-static int by_falling_error(const void *a, const void *b, void *errors) {
+/* qsort_r() takes its arguments in another order on macOS. */
+static const double *sorted_errors;
+
+static int by_falling_error(const void *a, const void *b) {
     int64_t i = *(const int64_t *)a;
     int64_t j = *(const int64_t *)b;
-    double gap = ((double *)errors)[j] - ((double *)errors)[i];
+    double gap = sorted_errors[j] - sorted_errors[i];
     return gap > 0 || gap < 0 ? (gap > 0) - (gap < 0) : (i > j) - (i < j);
 }
 
@@ -170,7 +173,8 @@ moekit_status comparison_make(struct comparison *c, const struct arguments *argu
     MK_TRY(measure_errors(c, job->layer, false, c->worst_first, job->tokens, c->errors, error));
     for (int64_t t = 0; !c->their_ids.data && t < job->tokens; t++)
         if (c->errors[t] > fmin(c->tolerance, 0.01)) MK_TRY(try_near_tie(c, t, error));
-    qsort_r(c->worst_first, job->tokens, sizeof *c->worst_first, by_falling_error, c->errors);
+    sorted_errors = c->errors;
+    qsort(c->worst_first, job->tokens, sizeof *c->worst_first, by_falling_error);
     return MOEKIT_OK;
 }
 

@@ -1,6 +1,7 @@
 #include "base/memory.h"
 
 #include "base/numbers.h"
+#include "base/system.h"
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -17,7 +18,7 @@ moekit_status mk_pages_create(struct mk_pages *pages, int64_t bytes, const char 
     if (data == MAP_FAILED)
         return mk_fail(error, MOEKIT_ERR_MEMORY, "out of memory: %s needs %" PRId64 " bytes", what,
                        bytes);
-    if (huge) madvise(data, bytes, MADV_HUGEPAGE); /* only a hint */
+    if (huge) mk_prefer_huge_pages(data, bytes);
     *pages = (struct mk_pages){data, bytes};
     return MOEKIT_OK;
 }

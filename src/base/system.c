@@ -107,6 +107,10 @@ int64_t mk_free_memory(const char *root) {
     return mk_min(left, least_in_groups(root, "memory", memory_left));
 }
 
+int64_t mk_last_cache_bytes(void) { return sysconf(_SC_LEVEL3_CACHE_SIZE); }
+
+bool mk_program_path(char path[PATH_MAX]) { return realpath("/proc/self/exe", path); }
+
 /* Empty if there is no such file. */
 static char *read_line(const char *folder, const char *name, char *line, int room) {
     FILE *file = open_in(folder, name);
@@ -156,6 +160,12 @@ static struct cpus allowed_cpus(void) {
 int mk_allowed_cpus(void) {
     struct cpus cpus = allowed_cpus();
     return (int)mk_max(CPU_COUNT_S(sizeof cpus, cpus.sets), omp_get_num_procs());
+}
+
+void mk_own_cpus(bool allowed[MK_LISTED_CPUS]) {
+    cpu_set_t own;
+    bool known = sched_getaffinity(0, sizeof own, &own) == 0;
+    for (int cpu = 0; cpu < MK_LISTED_CPUS; cpu++) allowed[cpu] = !known || CPU_ISSET(cpu, &own);
 }
 
 /* Whether a list such as "0-3,8" has one of these. */
@@ -210,6 +220,8 @@ void mk_pages_spread(struct mk_pages pages) {
     if (near_node_count > 1) mk_pages_interleave(pages, &near_nodes);
 }
 
+void mk_prefer_huge_pages(void *data, int64_t bytes) { madvise(data, bytes, MADV_HUGEPAGE); }
+
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error) {
     ASAN_UNPOISON_MEMORY_REGION(pages->data, pages->bytes);
     if (pages->bytes == bytes) return MOEKIT_OK;
@@ -220,7 +232,7 @@ moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_erro
         mk_pages_free(pages);
         return mk_fail_memory(error, "an expert");
     }
-    madvise(data, bytes, MADV_HUGEPAGE); /* neighbouring mappings merge, and share huge pages */
+    mk_prefer_huge_pages(data, bytes); /* neighbouring mappings merge, and share huge pages */
     *pages = (struct mk_pages){data, bytes};
     mk_pages_spread(*pages);
     return MOEKIT_OK;
@@ -239,7 +251,7 @@ struct mk_arm_extensions mk_arm_extensions(void) {
 
 void *mk_direct_buffer(int64_t bytes) {
     void *buffer = aligned_alloc(MK_HUGE_PAGE, bytes);
-    if (buffer) madvise(buffer, bytes, MADV_HUGEPAGE);
+    if (buffer) mk_prefer_huge_pages(buffer, bytes);
     return buffer;
 }
 

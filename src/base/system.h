@@ -1,19 +1,34 @@
-/* What only Linux offers. */
+/* What each operating system offers in its own way: system.c for Linux, and system_macos.c. */
 #ifndef MK_BASE_SYSTEM_H
 #define MK_BASE_SYSTEM_H
 
 #include "base/file.h"
 #include "base/memory.h"
+#include <limits.h>
 
 /* Bytes that this process could take without swapping: the least that the machine and each of its
  * cgroups leave, with their file caches counted as free. `root` is "", but in tests. */
 int64_t mk_free_memory(const char *root);
+
+/* The size of the CPU's largest cache; not positive if it is unknown. */
+int64_t mk_last_cache_bytes(void);
 
 /* The CPUs' worth of time that this process's cgroups allow it, rounded up; INT64_MAX if any. */
 int64_t mk_cpu_quota(const char *root);
 
 /* How many CPUs one or another of this process's threads may run on. */
 int mk_allowed_cpus(void);
+
+enum { MK_LISTED_CPUS = 1024 };
+
+/* Those that the calling thread may run on; all, if that is unknown. */
+void mk_own_cpus(bool allowed[MK_LISTED_CPUS]);
+
+/* Of the running program, with no links in it. */
+bool mk_program_path(char path[PATH_MAX]);
+
+/* Only a hint. */
+void mk_prefer_huge_pages(void *data, int64_t bytes);
 
 /* For weights, which all threads read: deals the pages that are not yet touched over the NUMA nodes
  * of those CPUs. It is only a hint, and yields to a policy that the user has set. */
@@ -25,7 +40,7 @@ struct mk_nodes {
     uint64_t words[MK_MOST_NODES / 64];
 };
 
-/* Its two halves, which can be tested on one node. */
+/* Its two halves on Linux, which can be tested on one node. */
 struct mk_nodes mk_nodes_with_cpus(const char *root, struct mk_nodes among);
 void mk_pages_interleave(struct mk_pages pages, const struct mk_nodes *nodes);
 

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/numbers.h"
 #include "base/sized.h"
+#include "base/system.h"
 #include <sched.h>
 #include <stdlib.h>
 
@@ -91,14 +92,14 @@ moekit_status moekit_mpi_agree(moekit_mpi *mpi, moekit_status status, moekit_err
 /* The most ranks that may run on any one of this rank's CPUs. */
 static moekit_status count_cpu_sharers(const moekit_mpi *machine, int *sharers,
                                        moekit_error *error) {
-    cpu_set_t own;
-    if (sched_getaffinity(0, sizeof own, &own) != 0) memset(&own, 0xFF, sizeof own);
-    int users[CPU_SETSIZE];
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) users[cpu] = CPU_ISSET(cpu, &own) != 0;
-    MK_TRY(mk_mpi_reduce(machine, users, CPU_SETSIZE, MPI_INT, MPI_SUM, error));
+    bool own[MK_LISTED_CPUS];
+    mk_own_cpus(own);
+    int users[MK_LISTED_CPUS];
+    for (int cpu = 0; cpu < MK_LISTED_CPUS; cpu++) users[cpu] = own[cpu];
+    MK_TRY(mk_mpi_reduce(machine, users, MK_LISTED_CPUS, MPI_INT, MPI_SUM, error));
     *sharers = 1;
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-        if (CPU_ISSET(cpu, &own) && users[cpu] > *sharers) *sharers = users[cpu];
+    for (int cpu = 0; cpu < MK_LISTED_CPUS; cpu++)
+        if (own[cpu] && users[cpu] > *sharers) *sharers = users[cpu];
     return MOEKIT_OK;
 }
 
