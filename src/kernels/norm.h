@@ -23,6 +23,7 @@ struct mk_norm_kernels {
 };
 
 /* The reference takes GELU from the C library, in double. */
-extern const struct mk_norm_kernels mk_norm_reference, mk_norm_portable, mk_norm_avx2;
+extern const struct mk_norm_kernels mk_norm_reference, mk_norm_portable, mk_norm_avx2,
+    mk_norm_avx512;
 
 #endif

@@ -63,6 +63,8 @@ void mk_training_kernels_neon(struct mk_training_kernels *kernels);
 /* For the strides and edges that an instruction set has no better way for. */
 void mk_fill_panel_portable(const moekit_grid *from, int64_t depth, int64_t columns, float *panel);
 
+void mk_fill_panel_avx2(const moekit_grid *from, int64_t depth, int64_t columns, float *panel);
+
 /* One of F32, F16 or BF16. */
 MK_INLINE float mk_load_number(moekit_format format, const uint8_t *bytes) {
     if (format == MOEKIT_F32) return mk_load_f32(bytes);

@@ -54,6 +54,11 @@ static void fill_panel(const moekit_grid *from, int64_t depth, int64_t columns, 
     mk_fill_panel_portable(&rest, depth - done, columns, panel + done * MK_PANEL);
 }
 
+static void multiply(const struct mk_tiles *t) {
+    if (t->source) fill_panel(t->source, t->depth, MK_PANEL, t->b);
+    multiply_filled(t);
+}
+
 void mk_training_kernels_neon(struct mk_training_kernels *kernels) {
     kernels->multiply = multiply;
     kernels->fill_panel = fill_panel;

@@ -85,7 +85,8 @@ MK_INLINE void multiply_tile(struct tile tile, const struct mk_tiles *t, int64_t
     }
 }
 
-static void multiply(const struct mk_tiles *t) {
+/* The instruction set fills a panel from its source first. */
+MK_INLINE void multiply_filled(const struct mk_tiles *t) {
     for (int64_t row = 0, count = 0; row < t->rows; row += count) {
         int64_t left = t->rows - row;
         count = mk_even_tile(mk_min(left, INT16_MAX), TILE_ROWS);

@@ -7,6 +7,7 @@ void mk_kernels_init_avx512(struct mk_kernels *kernels) {
     kernels->floating = multiply_floating;
     kernels->accumulate = accumulate;
     kernels->activate = activate;
+    kernels->norm = mk_norm_avx512;
     kernels->training.widen = widen_run;
     kernels->training.differentiate = differentiate;
     mk_training_kernels_avx512(&kernels->training);

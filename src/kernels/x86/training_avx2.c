@@ -48,7 +48,7 @@ MK_INLINE void fill_from(moekit_format format, moekit_grid from, bool by_rows, i
                       panel + k * MK_PANEL + i);
 }
 
-static void fill_panel(const moekit_grid *from, int64_t depth, int64_t columns, float *panel) {
+void mk_fill_panel_avx2(const moekit_grid *from, int64_t depth, int64_t columns, float *panel) {
     int64_t bytes = mk_number_bytes(from->format);
     bool by_rows = from->column_stride == bytes;
     int64_t done =
@@ -137,7 +137,7 @@ static int64_t fill_first(const struct mk_tiles *t) {
         multiply_rows(t, 0, FILLING_ROWS, true);
         return FILLING_ROWS;
     }
-    fill_panel(from, t->depth, MK_PANEL, t->b);
+    mk_fill_panel_avx2(from, t->depth, MK_PANEL, t->b);
     return 0;
 }
 
@@ -156,6 +156,6 @@ static void multiply(const struct mk_tiles *t) {
 }
 
 void mk_training_kernels_avx2(struct mk_training_kernels *kernels) {
-    *kernels =
-        (struct mk_training_kernels){multiply, fill_panel, mk_widen_avx2, mk_differentiate_avx2};
+    *kernels = (struct mk_training_kernels){multiply, mk_fill_panel_avx2, mk_widen_avx2,
+                                            mk_differentiate_avx2};
 }

@@ -3,6 +3,11 @@
 #include "kernels/vector/training.h"
 
 /* Filling a panel waits for memory, and stays AVX2's. */
+static void multiply(const struct mk_tiles *t) {
+    if (t->source) mk_fill_panel_avx2(t->source, t->depth, MK_PANEL, t->b);
+    multiply_filled(t);
+}
+
 void mk_training_kernels_avx512(struct mk_training_kernels *kernels) {
     kernels->multiply = multiply;
 }
