@@ -6,6 +6,7 @@
 
 /* Instrumenting or imitating the unrolled loops would take minutes. */
 #if defined(MK_SANITIZED) || defined(MK_SIMDE)
+#define MK_ROLLED
 #define MK_UNROLL
 #elif defined(__clang__) /* given a count, it would unroll before the bounds are constants */
 #define MK_UNROLL _Pragma("clang loop unroll(full)")

@@ -17,6 +17,12 @@ MK_INLINE void multiply_packed(struct tile tile, const struct mk_packed *w, int6
     }
 }
 
+#ifdef MK_ROLLED
+static void multiply_few(const struct mk_packed *w, int64_t panel, const void *const *x,
+                         int64_t tokens, mk_panel_sums *sums) {
+    multiply_packed(tile_for(mk_codings[w->coding]), w, panel, x, tokens, sums);
+}
+#else
 #define DEFINE_FEW(name, two_level, ...)                                                           \
     static void few_##name(const struct mk_packed *w, int64_t panel, const void *const *x,         \
                            int64_t tokens, mk_panel_sums *sums) {                                  \
@@ -35,5 +41,6 @@ static void multiply_few(const struct mk_packed *w, int64_t panel, const void *c
                                                                   MK_TWO_LEVEL_CODINGS(LIST_FEW)};
     kernels[w->coding](w, panel, x, tokens, sums);
 }
+#endif
 
 #endif

@@ -134,6 +134,12 @@ MK_INLINE void mk_fetch_share(struct mk_fetcher *fetcher, const struct mk_packed
 }
 
 /* A case for each size of tile, from `least` to `most`. */
+#ifdef MK_ROLLED
+#define MK_SWITCH_TILE(count, least, most, call)                                                   \
+    {                                                                                              \
+        if ((count) >= (least) && (count) <= (most)) call((int)(count));                           \
+    }
+#else
 #define MK_TILE_CASE(n, least, most, call)                                                         \
     case n:                                                                                        \
         if ((n) >= (least) && (n) <= (most)) call(n);                                              \
@@ -147,5 +153,6 @@ MK_INLINE void mk_fetch_share(struct mk_fetcher *fetcher, const struct mk_packed
         MK_TILE_CASE(10, __VA_ARGS__) MK_TILE_CASE(11, __VA_ARGS__) MK_TILE_CASE(12, __VA_ARGS__)  \
     }
 /* clang-format on */
+#endif
 
 #endif
