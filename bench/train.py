@@ -111,6 +111,12 @@ def take_step(way: Way, tokens: int) -> Step:
     return Step(middle - start, end - middle, end - start, gigabytes("VmHWM"), norms)
 
 
+def take_turn(way: Way, tokens: int) -> Step:
+    """A step that follows another, as in training: an idle process loses its warm memory."""
+    take_step(way, tokens)
+    return take_step(way, tokens)
+
+
 def print_table(steps: dict[str, list[Step]], tokens: int) -> None:
     rows = {
         name: [statistics.median(column) for column in zip(*(s[:4] for s in taken), strict=True)]
@@ -132,13 +138,13 @@ def print_table(steps: dict[str, list[Step]], tokens: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--ways",
         nargs="+",
         choices=WAYS,
         default=["grouped_mm", "grouped_mm-huge-pages", "moekit"],
-        help="each holds 2 to 5 GB; eager takes a minute a step",
+        help="each holds 2 to 5 GB; eager is very slow",
     )
     arguments = parser.parse_args()
     print(f"{arguments.tokens} tokens, {torch.get_num_threads()} threads,", end=" ")
@@ -148,14 +154,14 @@ def main() -> None:
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in steps}
-        for name in list(steps) * (1 + arguments.rounds):
+        for name in list(steps) * arguments.rounds:
             with patch.dict(os.environ, ALLOCATORS[WAYS[name].allocator]):  # as its process starts
-                job = pools[name].submit(take_step, WAYS[name], arguments.tokens)
+                job = pools[name].submit(take_turn, WAYS[name], arguments.tokens)
             steps[name].append(job.result())
     first, *others = (taken[0].norms for taken in steps.values())
     for norms in others:
         torch.testing.assert_close(norms, first, rtol=1e-4, atol=0)
-    print_table({name: taken[1:] for name, taken in steps.items()}, arguments.tokens)
+    print_table(steps, arguments.tokens)
 
 
 if __name__ == "__main__":
