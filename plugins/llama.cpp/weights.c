@@ -9,8 +9,8 @@ static atomic_int live_blocks;
 
 /* moekit's GGUF formats have ggml's names. */
 static bool find_format(const struct ggml_tensor *tensor, moekit_format *format) {
-    for (*format = MOEKIT_F32; *format <= MOEKIT_IQ3_S; ++*format) {
-        if (*format > MOEKIT_BF16 && *format < MOEKIT_Q4_0) continue;
+    for (*format = MOEKIT_F32; moekit_format_name(*format); ++*format) {
+        if (*format == MOEKIT_I32 || *format == MOEKIT_I64) continue; /* no weights */
         if (strcasecmp(moekit_format_name(*format), ggml_type_name(tensor->type)) == 0)
             return moekit_row_bytes(*format, tensor->ne[0]) == (int64_t)tensor->nb[1];
     }

@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "checkpoint/bounds.h"
 #include "checkpoint/foreign.h"
+#include "format/gguf/blocks.h"
 #include <stdio.h>
 
 enum value_type {
@@ -23,20 +24,14 @@ enum value_type {
 };
 static const int value_bytes[VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
-enum { GGUF_MAX_RANK = 4, DEFAULT_ALIGNMENT = 32, LARGEST_BLOCK = 256 };
+enum { GGUF_MAX_RANK = 4, DEFAULT_ALIGNMENT = 32, LARGEST_BLOCK = MK_SUPER };
 
+#define BLOCK_TYPE(id, definition, gguf_type) {gguf_type, id},
 static const struct {
     uint32_t id;
     moekit_format format;
-} tensor_formats[] = {
-    {0, MOEKIT_F32},      {1, MOEKIT_F16},     {2, MOEKIT_Q4_0},     {3, MOEKIT_Q4_1},
-    {6, MOEKIT_Q5_0},     {7, MOEKIT_Q5_1},    {8, MOEKIT_Q8_0},     {10, MOEKIT_Q2_K},
-    {11, MOEKIT_Q3_K},    {12, MOEKIT_Q4_K},   {13, MOEKIT_Q5_K},    {14, MOEKIT_Q6_K},
-    {16, MOEKIT_IQ2_XXS}, {17, MOEKIT_IQ2_XS}, {18, MOEKIT_IQ3_XXS}, {19, MOEKIT_IQ1_S},
-    {20, MOEKIT_IQ4_NL},  {21, MOEKIT_IQ3_S},  {22, MOEKIT_IQ2_S},   {23, MOEKIT_IQ4_XS},
-    {26, MOEKIT_I32},     {27, MOEKIT_I64},    {29, MOEKIT_IQ1_M},   {30, MOEKIT_BF16},
-    {39, MOEKIT_MXFP4},   {40, MOEKIT_NVFP4},
-};
+} tensor_formats[] = {{0, MOEKIT_F32},  {1, MOEKIT_F16},   {26, MOEKIT_I32},
+                      {27, MOEKIT_I64}, {30, MOEKIT_BF16}, MK_GGUF_BLOCKS(BLOCK_TYPE)};
 
 /* Known by name only, for the message when a layer uses one. */
 static const char *const other_types[] = {

@@ -11,6 +11,7 @@ const int8_t mk_fp4_table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 
     FORMAT(.name = (text), .storage = (how), .needs_scales = true, .layout = {__VA_ARGS__})
 #define UNSIGNED(n) CODES("UINT" #n, MK_BIT_STREAM, MK_PLAIN_CODES(n), .unit = 1)
 #define NO_WEIGHTS(text, n) FORMAT(.name = (text), .storage = MK_NO_WEIGHTS, .layout.bits = (n))
+#define BLOCKS(id, definition, gguf_type) [id] = &(definition),
 
 static const struct mk_format *const formats[] = {
     [MOEKIT_F32] = FORMAT(FLOATS("F32", MK_FLOAT32, 32)),
@@ -19,27 +20,6 @@ static const struct mk_format *const formats[] = {
     [MOEKIT_E8M0] = NO_WEIGHTS("E8M0", 8),
     [MOEKIT_I32] = NO_WEIGHTS("I32", 32),
     [MOEKIT_I64] = NO_WEIGHTS("I64", 64),
-    [MOEKIT_Q4_0] = &mk_q4_0,
-    [MOEKIT_Q4_1] = &mk_q4_1,
-    [MOEKIT_Q5_0] = &mk_q5_0,
-    [MOEKIT_Q5_1] = &mk_q5_1,
-    [MOEKIT_Q8_0] = &mk_q8_0,
-    [MOEKIT_Q2_K] = &mk_q2_k,
-    [MOEKIT_Q3_K] = &mk_q3_k,
-    [MOEKIT_Q4_K] = &mk_q4_k,
-    [MOEKIT_Q5_K] = &mk_q5_k,
-    [MOEKIT_Q6_K] = &mk_q6_k,
-    [MOEKIT_IQ4_NL] = &mk_iq4_nl,
-    [MOEKIT_IQ4_XS] = &mk_iq4_xs,
-    [MOEKIT_MXFP4] = &mk_mxfp4,
-    [MOEKIT_NVFP4] = &mk_nvfp4,
-    [MOEKIT_IQ1_S] = &mk_iq1_s,
-    [MOEKIT_IQ1_M] = &mk_iq1_m,
-    [MOEKIT_IQ2_XXS] = &mk_iq2_xxs,
-    [MOEKIT_IQ2_XS] = &mk_iq2_xs,
-    [MOEKIT_IQ2_S] = &mk_iq2_s,
-    [MOEKIT_IQ3_XXS] = &mk_iq3_xxs,
-    [MOEKIT_IQ3_S] = &mk_iq3_s,
     [MOEKIT_FP8_E4M3] = FORMAT(FLOATS("FP8_E4M3", MK_FLOAT8, 8), .needs_scales = true),
     [MOEKIT_FP4_E2M1] = CODES("FP4_E2M1", MK_BIT_STREAM, MK_FP4_VALUES),
     [MOEKIT_INT8] = CODES("INT8", MK_NUMBERS, .values = MK_SIGNED, .bits = 8, .unit = 1),
@@ -54,6 +34,7 @@ static const struct mk_format *const formats[] = {
     [MOEKIT_GPTQ4] = CODES("GPTQ4", MK_COLUMN_WORDS, MK_PLAIN_CODES(4), .zero = 1, .unit = 1),
     [MOEKIT_GPTQ4_V2] = CODES("GPTQ4_V2", MK_COLUMN_WORDS, MK_PLAIN_CODES(4), .unit = 1),
     [MOEKIT_AWQ4] = CODES("AWQ4", MK_ROW_WORDS, MK_PLAIN_CODES(4), .unit = 1),
+    MK_GGUF_BLOCKS(BLOCKS) /* each row ends in a comma */
 };
 
 const struct mk_format *mk_format(moekit_format format) {

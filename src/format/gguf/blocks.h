@@ -11,10 +11,31 @@
         .block_bytes = (bytes), .split = (function)                                                \
     }
 
-extern const struct mk_format mk_q4_0, mk_q4_1, mk_q5_0, mk_q5_1, mk_q8_0;
-extern const struct mk_format mk_q2_k, mk_q3_k, mk_q4_k, mk_q5_k, mk_q6_k;
-extern const struct mk_format mk_iq4_nl, mk_iq4_xs, mk_mxfp4, mk_nvfp4;
-extern const struct mk_format mk_iq1_s, mk_iq1_m, mk_iq2_xxs, mk_iq2_xs, mk_iq2_s;
-extern const struct mk_format mk_iq3_xxs, mk_iq3_s;
+/* X(the format, its definition, its type number in a GGUF file) */
+#define MK_GGUF_BLOCKS(X)                                                                          \
+    X(MOEKIT_Q4_0, mk_q4_0, 2)                                                                     \
+    X(MOEKIT_Q4_1, mk_q4_1, 3)                                                                     \
+    X(MOEKIT_Q5_0, mk_q5_0, 6)                                                                     \
+    X(MOEKIT_Q5_1, mk_q5_1, 7)                                                                     \
+    X(MOEKIT_Q8_0, mk_q8_0, 8)                                                                     \
+    X(MOEKIT_Q2_K, mk_q2_k, 10)                                                                    \
+    X(MOEKIT_Q3_K, mk_q3_k, 11)                                                                    \
+    X(MOEKIT_Q4_K, mk_q4_k, 12)                                                                    \
+    X(MOEKIT_Q5_K, mk_q5_k, 13)                                                                    \
+    X(MOEKIT_Q6_K, mk_q6_k, 14)                                                                    \
+    X(MOEKIT_IQ4_NL, mk_iq4_nl, 20)                                                                \
+    X(MOEKIT_IQ4_XS, mk_iq4_xs, 23)                                                                \
+    X(MOEKIT_MXFP4, mk_mxfp4, 39)                                                                  \
+    X(MOEKIT_NVFP4, mk_nvfp4, 40)                                                                  \
+    X(MOEKIT_IQ1_S, mk_iq1_s, 19)                                                                  \
+    X(MOEKIT_IQ1_M, mk_iq1_m, 29)                                                                  \
+    X(MOEKIT_IQ2_XXS, mk_iq2_xxs, 16)                                                              \
+    X(MOEKIT_IQ2_XS, mk_iq2_xs, 17)                                                                \
+    X(MOEKIT_IQ2_S, mk_iq2_s, 22)                                                                  \
+    X(MOEKIT_IQ3_XXS, mk_iq3_xxs, 18)                                                              \
+    X(MOEKIT_IQ3_S, mk_iq3_s, 21)
+
+#define MK_DECLARE_BLOCK(id, definition, gguf_type) extern const struct mk_format definition;
+MK_GGUF_BLOCKS(MK_DECLARE_BLOCK)
 
 #endif
