@@ -48,17 +48,17 @@ void mk_profile_observe(struct mk_profile_layer *layer, const struct mk_demand *
 static moekit_status read_layer(json_object *record, void *context, moekit_error *error) {
     const int64_t most = (int64_t)1 << 50;
     struct mk_layer_shape shape;
-    MK_TRY(mk_record_shape(record, &shape, error));
+    MK_TRY(mk_records_shape(record, &shape, error));
     struct mk_profile_layer *layer = NULL;
     MK_TRY(mk_profile_find(context, &shape, &layer, error));
-    MK_TRY(mk_record_integer(mk_json_member(record, "tokens"), "tokens", 0, most, &layer->tokens,
-                             error));
+    MK_TRY(mk_records_integer(mk_json_member(record, "tokens"), "tokens", 0, most, &layer->tokens,
+                              error));
     json_object *uses = mk_json_member(record, "uses");
     MK_TRY(mk_check_equal("the length of 'uses'", mk_json_length(uses), "'experts' + 1",
                           shape.experts + 1, error));
     for (int64_t e = 0; e <= shape.experts; e++)
-        MK_TRY(mk_record_integer(json_object_array_get_idx(uses, e), "uses", 0, most,
-                                 &layer->uses[e], error));
+        MK_TRY(mk_records_integer(json_object_array_get_idx(uses, e), "uses", 0, most,
+                                  &layer->uses[e], error));
     return MOEKIT_OK;
 }
 
@@ -101,7 +101,7 @@ static bool write_profile(FILE *stream, const void *context) {
     const struct mk_profile *profile = context;
     mk_records_begin(stream, format, VERSION);
     for (const struct mk_profile_layer *layer = profile->layers; layer; layer = layer->next) {
-        mk_record_begin_shape(stream, &layer->shape);
+        mk_records_begin_shape(stream, &layer->shape);
         fprintf(stream, ",\"tokens\":%" PRId64 ",\"uses\":[", layer->tokens);
         for (int64_t e = 0; e <= layer->shape.experts; e++)
             fprintf(stream, "%s%" PRId64, e ? "," : "", layer->uses[e]);

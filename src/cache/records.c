@@ -73,8 +73,8 @@ static moekit_status read_heading(struct lines *lines, const char *format, int v
         status = mk_fail(error, MOEKIT_ERR_FORMAT, "this is no %s file%s%s", format,
                          found ? ", but " : "", found ? found : "");
     if (status == MOEKIT_OK)
-        status = mk_record_integer(mk_json_member(heading, "version"), "version", 1, INT32_MAX,
-                                   &found_version, error);
+        status = mk_records_integer(mk_json_member(heading, "version"), "version", 1, INT32_MAX,
+                                    &found_version, error);
     json_object_put(heading);
     if (found_version <= version) return status;
     return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
@@ -83,7 +83,7 @@ static moekit_status read_heading(struct lines *lines, const char *format, int v
 }
 
 moekit_status mk_records_read(const char *path, const char *format, int version,
-                              mk_record_visitor *visit, void *context, moekit_error *error) {
+                              mk_records_visitor *visit, void *context, moekit_error *error) {
     struct lines lines = {0};
     MK_TRY(mk_file_open(&lines.file, path, error));
     lines.tokener = json_tokener_new_ex(NESTING);
@@ -109,8 +109,8 @@ moekit_status mk_records_read(const char *path, const char *format, int version,
     return status;
 }
 
-moekit_status mk_record_integer(json_object *value, const char *name, int64_t least, int64_t most,
-                                int64_t *integer, moekit_error *error) {
+moekit_status mk_records_integer(json_object *value, const char *name, int64_t least, int64_t most,
+                                 int64_t *integer, moekit_error *error) {
     *integer = json_object_get_int64(value);
     if (json_object_is_type(value, json_type_int) && *integer >= least && *integer <= most)
         return MOEKIT_OK;
@@ -121,16 +121,16 @@ moekit_status mk_record_integer(json_object *value, const char *name, int64_t le
 
 static const char *const size_keys[] = {"bytes", "shared_bytes", "file_bytes", "shared_file_bytes"};
 
-moekit_status mk_record_shape(json_object *record, struct mk_layer_shape *shape,
-                              moekit_error *error) {
-    MK_TRY(mk_record_integer(mk_json_member(record, "index"), "index", 0, INT32_MAX, &shape->index,
-                             error));
-    MK_TRY(mk_record_integer(mk_json_member(record, "experts"), "experts", 1, MOEKIT_MAX_EXPERTS,
-                             &shape->experts, error));
+moekit_status mk_records_shape(json_object *record, struct mk_layer_shape *shape,
+                               moekit_error *error) {
+    MK_TRY(mk_records_integer(mk_json_member(record, "index"), "index", 0, INT32_MAX, &shape->index,
+                              error));
+    MK_TRY(mk_records_integer(mk_json_member(record, "experts"), "experts", 1, MOEKIT_MAX_EXPERTS,
+                              &shape->experts, error));
     for (int i = 0; i < MK_COUNT(size_keys); i++)
-        MK_TRY(mk_record_integer(mk_json_member(record, size_keys[i]), size_keys[i], i == 0,
-                                 (int64_t)1 << 36,
-                                 &(i < 2 ? shape->bytes : shape->file_bytes)[i % 2], error));
+        MK_TRY(mk_records_integer(mk_json_member(record, size_keys[i]), size_keys[i], i == 0,
+                                  (int64_t)1 << 36,
+                                  &(i < 2 ? shape->bytes : shape->file_bytes)[i % 2], error));
     return MOEKIT_OK;
 }
 
@@ -138,7 +138,7 @@ void mk_records_begin(FILE *stream, const char *format, int version) {
     fprintf(stream, "{\"format\":\"%s\",\"version\":%d}\n", format, version);
 }
 
-void mk_record_begin_shape(FILE *stream, const struct mk_layer_shape *shape) {
+void mk_records_begin_shape(FILE *stream, const struct mk_layer_shape *shape) {
     fprintf(stream, "{\"index\":%" PRId64 ",\"experts\":%" PRId64, shape->index, shape->experts);
     for (int i = 0; i < MK_COUNT(size_keys); i++)
         fprintf(stream, ",\"%s\":%" PRId64, size_keys[i],

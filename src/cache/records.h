@@ -9,20 +9,20 @@
 
 enum { MK_RECORDS_MOST_BYTES = 1 << 30 }; /* of a file */
 
-typedef moekit_status mk_record_visitor(json_object *record, void *context, moekit_error *error);
+typedef moekit_status mk_records_visitor(json_object *record, void *context, moekit_error *error);
 
 /* Visits the records after the first. A failure names the file and the line. */
 moekit_status mk_records_read(const char *path, const char *format, int version,
-                              mk_record_visitor *visit, void *context, moekit_error *error);
+                              mk_records_visitor *visit, void *context, moekit_error *error);
 
-moekit_status mk_record_integer(json_object *value, const char *name, int64_t least, int64_t most,
-                                int64_t *integer, moekit_error *error);
-moekit_status mk_record_shape(json_object *record, struct mk_layer_shape *shape,
-                              moekit_error *error);
+moekit_status mk_records_integer(json_object *value, const char *name, int64_t least, int64_t most,
+                                 int64_t *integer, moekit_error *error);
+moekit_status mk_records_shape(json_object *record, struct mk_layer_shape *shape,
+                               moekit_error *error);
 
 void mk_records_begin(FILE *stream, const char *format, int version);
 
 /* Leaves the object open. */
-void mk_record_begin_shape(FILE *stream, const struct mk_layer_shape *shape);
+void mk_records_begin_shape(FILE *stream, const struct mk_layer_shape *shape);
 
 #endif

@@ -22,7 +22,7 @@ moekit_status mk_trace_open(struct mk_trace *trace, const char *path, moekit_err
 void mk_trace_layer(struct mk_trace *trace, const struct mk_layer_shape *shape) {
     if (!trace->spool) return;
     flockfile(trace->spool);
-    mk_record_begin_shape(trace->spool, shape);
+    mk_records_begin_shape(trace->spool, shape);
     fputs("}\n", trace->spool);
     fflush(trace->spool);
     funlockfile(trace->spool);
@@ -76,7 +76,7 @@ static moekit_status read_layer(json_object *record, struct mk_recording *record
         grown(recording->layers, recording->layer_count, sizeof *layers);
     if (!layers) return mk_fail_memory(error, "a trace");
     recording->layers = layers;
-    return mk_record_shape(record, &layers[recording->layer_count++], error);
+    return mk_records_shape(record, &layers[recording->layer_count++], error);
 }
 
 static moekit_status read_ids(json_object *list, int64_t experts, struct mk_trace_call *call,
@@ -93,8 +93,8 @@ static moekit_status read_ids(json_object *list, int64_t experts, struct mk_trac
     if (!ids) return mk_fail_memory(error, "a trace");
     for (int64_t i = 0; i < count; i++) {
         int64_t id = 0;
-        MK_TRY(mk_record_integer(json_object_array_get_idx(list, i), "ids", -1, experts - 1, &id,
-                                 error));
+        MK_TRY(mk_records_integer(json_object_array_get_idx(list, i), "ids", -1, experts - 1, &id,
+                                  error));
         ids[i] = (int32_t)id;
     }
     return MOEKIT_OK;
@@ -110,10 +110,10 @@ static moekit_status read_call(json_object *record, struct mk_recording *recordi
     struct mk_trace_call *call = &calls[recording->call_count++];
     json_object *shared = mk_json_member(record, "shared");
     *call = (struct mk_trace_call){.shared = json_object_get_boolean(shared)};
-    MK_TRY(mk_record_integer(mk_json_member(record, "layer"), "layer", 0,
-                             recording->layer_count - 1, &call->layer, error));
-    MK_TRY(mk_record_integer(mk_json_member(record, "tokens"), "tokens", 1, MOST_TOKENS,
-                             &call->tokens, error));
+    MK_TRY(mk_records_integer(mk_json_member(record, "layer"), "layer", 0,
+                              recording->layer_count - 1, &call->layer, error));
+    MK_TRY(mk_records_integer(mk_json_member(record, "tokens"), "tokens", 1, MOST_TOKENS,
+                              &call->tokens, error));
     const struct mk_layer_shape *layer = &recording->layers[call->layer];
     if (shared && !json_object_is_type(shared, json_type_boolean))
         return mk_fail(error, MOEKIT_ERR_FORMAT, "'shared' wants true or false");

@@ -3,7 +3,7 @@
 #include "base/numbers.h"
 #include <stdlib.h>
 
-struct mk_name mk_mlp_stem(const char *block, const char *pattern, int64_t expert) {
+struct mk_name mk_ffn_stem(const char *block, const char *pattern, int64_t expert) {
     const char *mark = strchr(pattern, '#');
     if (!mark) return mk_name("%s%s", block, pattern);
     return mk_name("%s%.*s%" PRId64 "%s", block, (int)(mark - pattern), pattern, expert, mark + 1);
@@ -11,7 +11,7 @@ struct mk_name mk_mlp_stem(const char *block, const char *pattern, int64_t exper
 
 /* Experts whose matrices lie in the same tensors. */
 struct run {
-    const struct mk_mlp *mlp;
+    const struct mk_ffn *ffn;
     moekit_activation activation;
     int64_t first;
     int64_t stacked; /* 0 for one expert with tensors of its own */
@@ -19,9 +19,9 @@ struct run {
 
 static struct mk_stack read_stack(struct mk_scope *scope, const struct run *run,
                                   const char *pattern, int64_t rows, int64_t columns) {
-    struct mk_name stem = mk_mlp_stem(run->mlp->block, pattern, run->first);
+    struct mk_name stem = mk_ffn_stem(run->ffn->block, pattern, run->first);
     struct mk_stack stack = mk_stack_start(stem, run->stacked, rows, columns);
-    stack.transposed = run->mlp->transposed;
+    stack.transposed = run->ffn->transposed;
     scope->catalog->dialect->read_matrix(scope, &stack);
     if (run->activation == MOEKIT_GPT_OSS_GLU && !stack.first.places[MK_BIAS].file)
         mk_require(scope, stem.text, mk_peek(scope, stem.text, ".weight") ? ".bias" : "_bias");
@@ -30,26 +30,26 @@ static struct mk_stack read_stack(struct mk_scope *scope, const struct run *run,
 
 static void read_run(struct mk_scope *scope, const struct run *run,
                      struct mk_expert_sources *experts) {
-    const struct mk_mlp *mlp = run->mlp;
-    const struct mk_mlp_names *names = mlp->names;
+    const struct mk_ffn *ffn = run->ffn;
+    const struct mk_ffn_names *names = ffn->names;
     struct mk_stack stacks[MK_PROJECTIONS] = {0};
     if (names->fused) {
-        struct mk_stack both = read_stack(scope, run, names->up, 2 * mlp->width, mlp->hidden);
-        stacks[MOEKIT_GATE] = mk_stack_half(scope, &both, 0, mlp->interleaved);
-        stacks[MOEKIT_UP] = mk_stack_half(scope, &both, 1, mlp->interleaved);
+        struct mk_stack both = read_stack(scope, run, names->up, 2 * ffn->width, ffn->hidden);
+        stacks[MOEKIT_GATE] = mk_stack_half(scope, &both, 0, ffn->interleaved);
+        stacks[MOEKIT_UP] = mk_stack_half(scope, &both, 1, ffn->interleaved);
     } else {
         if (run->activation != MOEKIT_RELU_SQUARED)
-            stacks[MOEKIT_GATE] = read_stack(scope, run, names->gate, mlp->width, mlp->hidden);
-        stacks[MOEKIT_UP] = read_stack(scope, run, names->up, mlp->width, mlp->hidden);
+            stacks[MOEKIT_GATE] = read_stack(scope, run, names->gate, ffn->width, ffn->hidden);
+        stacks[MOEKIT_UP] = read_stack(scope, run, names->up, ffn->width, ffn->hidden);
     }
-    stacks[MOEKIT_DOWN] = read_stack(scope, run, names->down, mlp->hidden, mlp->width);
+    stacks[MOEKIT_DOWN] = read_stack(scope, run, names->down, ffn->hidden, ffn->width);
     for (int64_t i = 0; i < mk_max(run->stacked, 1) && mk_scope_ok(scope); i++)
         for (int projection = 0; projection < MK_PROJECTIONS; projection++)
             experts[run->first + i].projections[projection] =
                 mk_stack_matrix(&stacks[projection], i);
 }
 
-void mk_read_experts(struct mk_scope *scope, const struct mk_mlp *mlp,
+void mk_read_experts(struct mk_scope *scope, const struct mk_ffn *ffn,
                      struct mk_description *description) {
     if (!mk_scope_ok(scope)) return;
     int64_t count = description->routing.experts;
@@ -58,14 +58,14 @@ void mk_read_experts(struct mk_scope *scope, const struct mk_mlp *mlp,
         mk_refuse(scope, MOEKIT_ERR_MEMORY, "out of memory for a layer's description");
         return;
     }
-    struct run run = {mlp, description->activation, 0, strchr(mlp->names->up, '#') ? 0 : count};
+    struct run run = {ffn, description->activation, 0, strchr(ffn->names->up, '#') ? 0 : count};
     for (; run.first < count && mk_scope_ok(scope); run.first += mk_max(run.stacked, 1))
         read_run(scope, &run, description->experts);
 }
 
-void mk_read_shared_expert(struct mk_scope *scope, const struct mk_mlp *mlp,
+void mk_read_shared_expert(struct mk_scope *scope, const struct mk_ffn *ffn,
                            struct mk_description *description) {
-    struct run run = {mlp, description->activation, description->routing.experts, 0};
+    struct run run = {ffn, description->activation, description->routing.experts, 0};
     if (mk_scope_ok(scope)) read_run(scope, &run, description->experts);
 }
 

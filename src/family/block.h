@@ -5,27 +5,27 @@
 #include "family/keys.h"
 #include "family/stack.h"
 
-/* The stems of an MLP's matrices. A '#' stands for the expert's number; routed experts without one
- * are stacked. */
-struct mk_mlp_names {
+/* The stems of a feed-forward network's matrices. A '#' stands for the expert's number; routed
+ * experts without one are stacked. */
+struct mk_ffn_names {
     const char *gate, *up, *down;
     bool fused; /* `up` holds the gate's rows too */
 };
 
-struct mk_mlp {
+struct mk_ffn {
     const char *block; /* goes before each stem */
-    const struct mk_mlp_names *names;
+    const struct mk_ffn_names *names;
     int64_t hidden, width;
     bool transposed, interleaved;
 };
 
-struct mk_name mk_mlp_stem(const char *block, const char *pattern, int64_t expert);
+struct mk_name mk_ffn_stem(const char *block, const char *pattern, int64_t expert);
 
 /* Allocates description->experts. The routing and the activation must be set. */
-void mk_read_experts(struct mk_scope *scope, const struct mk_mlp *mlp,
+void mk_read_experts(struct mk_scope *scope, const struct mk_ffn *ffn,
                      struct mk_description *description);
 
-void mk_read_shared_expert(struct mk_scope *scope, const struct mk_mlp *mlp,
+void mk_read_shared_expert(struct mk_scope *scope, const struct mk_ffn *ffn,
                            struct mk_description *description);
 
 /* Sets the number of experts, and of those that a token uses. */

@@ -40,10 +40,10 @@ static const struct architecture {
      .correction_bias = REQUIRED, .shared = OPTIONAL},
 };
 
-static const struct mk_mlp_names stacked = {"gate_exps", "up_exps", "down_exps", false};
-static const struct mk_mlp_names merged = {NULL, "gate_up_exps", "down_exps", true};
-static const struct mk_mlp_names one_by_one = {"gate.#", "up.#", "down.#", false};
-static const struct mk_mlp_names shared = {"gate_shexp", "up_shexp", "down_shexp", false};
+static const struct mk_ffn_names stacked = {"gate_exps", "up_exps", "down_exps", false};
+static const struct mk_ffn_names merged = {NULL, "gate_up_exps", "down_exps", true};
+static const struct mk_ffn_names one_by_one = {"gate.#", "up.#", "down.#", false};
+static const struct mk_ffn_names shared = {"gate_shexp", "up_shexp", "down_shexp", false};
 static const char BLOCK[] = "ffn_";
 
 static void identify(struct mk_scope *scope, struct mk_catalog *catalog) {
@@ -139,31 +139,31 @@ static void read_router(struct mk_scope *scope, const struct architecture *archi
 }
 
 static const struct mk_tensor *peek_down(const struct mk_scope *scope,
-                                         const struct mk_mlp_names *names) {
-    struct mk_name stem = mk_mlp_stem(BLOCK, names->down, 0);
+                                         const struct mk_ffn_names *names) {
+    struct mk_name stem = mk_ffn_stem(BLOCK, names->down, 0);
     return mk_peek(scope, stem.text, ".weight");
 }
 
 /* The width comes from the tensors, since architectures keep it under different keys. */
-static struct mk_mlp find_mlp(struct mk_scope *scope, const struct mk_mlp_names *names,
+static struct mk_ffn find_ffn(struct mk_scope *scope, const struct mk_ffn_names *names,
                               int64_t hidden) {
-    struct mk_mlp mlp = {.block = BLOCK, .names = names, .hidden = hidden, .width = 1};
+    struct mk_ffn ffn = {.block = BLOCK, .names = names, .hidden = hidden, .width = 1};
     const struct mk_tensor *down = peek_down(scope, names);
     if (!down) {
-        struct mk_name stem = mk_mlp_stem(BLOCK, names->down, 0);
+        struct mk_name stem = mk_ffn_stem(BLOCK, names->down, 0);
         mk_require(scope, stem.text, ".weight");
-        return mlp;
+        return ffn;
     }
     int64_t width = down->rank ? down->shape[down->rank - 1] : 1;
-    if (width >= 1 && width <= MOEKIT_MAX_DIMENSION) mlp.width = width;
+    if (width >= 1 && width <= MOEKIT_MAX_DIMENSION) ffn.width = width;
     else
         mk_refuse(scope, MOEKIT_ERR_LIMIT,
                   "tensor '%s' has rows of %" PRId64 " weights: none, or past the limit of %d",
                   down->name, width, MOEKIT_MAX_DIMENSION);
-    return mlp;
+    return ffn;
 }
 
-static const struct mk_mlp_names *find_arrangement(const struct mk_scope *scope,
+static const struct mk_ffn_names *find_arrangement(const struct mk_scope *scope,
                                                    const struct architecture *architecture) {
     bool gated = architecture->activation != MOEKIT_RELU_SQUARED;
     if (gated && mk_peek(scope, "ffn_gate_up_exps", ".weight")) return &merged;
@@ -180,8 +180,8 @@ static bool has_shared_expert(struct mk_scope *scope, const struct architecture 
 
 static void read_shared(struct mk_scope *scope, const struct architecture *architecture,
                         int64_t hidden, struct mk_description *description) {
-    struct mk_mlp mlp = find_mlp(scope, &shared, hidden);
-    mk_read_shared_expert(scope, &mlp, description);
+    struct mk_ffn ffn = find_ffn(scope, &shared, hidden);
+    mk_read_shared_expert(scope, &ffn, description);
     description->shared_limit =
         mk_key_nonnegative(mk_keys_of(scope), "swiglu_clamp_shexp", description->limit);
     if (architecture->shared_router)
@@ -198,8 +198,8 @@ static void describe(struct mk_scope *scope, struct mk_description *description)
     description->activation = architecture->activation;
     description->limit = mk_key_nonnegative(keys, "swiglu_clamp_exp", architecture->limit);
     read_router(scope, architecture, hidden, description);
-    struct mk_mlp mlp = find_mlp(scope, find_arrangement(scope, architecture), hidden);
-    mk_read_experts(scope, &mlp, description);
+    struct mk_ffn ffn = find_ffn(scope, find_arrangement(scope, architecture), hidden);
+    mk_read_experts(scope, &ffn, description);
     if (has_shared_expert(scope, architecture))
         read_shared(scope, architecture, hidden, description);
     /* The norm is named like a part of the block, but comes before it. */

@@ -9,7 +9,7 @@ static const char *const layer_prefixes[] = {"model.layers.", "model.language_mo
                                              "layers."};
 
 /* Whatever a family's own arrangement of experts, tools may save it in one of these. */
-static const struct mk_mlp_names other_arrangements[] = {
+static const struct mk_ffn_names other_arrangements[] = {
     {NULL, "experts.gate_up_proj", "experts.down_proj", true},
     {"switch_mlp.gate_proj", "switch_mlp.up_proj", "switch_mlp.down_proj", false},
     {"experts.gate_proj", "experts.up_proj", "experts.down_proj", false},
@@ -209,17 +209,17 @@ static void read_router(struct mk_scope *scope, const struct mk_hf_family *famil
 }
 
 static bool has_experts(const struct mk_scope *scope, const char *block,
-                        const struct mk_mlp_names *names) {
-    struct mk_name up = mk_mlp_stem(block, names->up, 0);
+                        const struct mk_ffn_names *names) {
+    struct mk_name up = mk_ffn_stem(block, names->up, 0);
     return mk_hf_has_matrix(scope, up.text);
 }
 
-static const struct mk_mlp_names *find_arrangement(const struct mk_scope *scope,
+static const struct mk_ffn_names *find_arrangement(const struct mk_scope *scope,
                                                    const struct mk_hf_family *family) {
     const struct mk_hf_names *names = family->names;
     if (has_experts(scope, names->block, &names->experts)) return &names->experts;
     for (int64_t i = 0; i < MK_COUNT(other_arrangements); i++) {
-        const struct mk_mlp_names *other = &other_arrangements[i];
+        const struct mk_ffn_names *other = &other_arrangements[i];
         if (other->fused && family->activation == MOEKIT_RELU_SQUARED) continue;
         if (has_experts(scope, names->block, other)) return other;
     }
@@ -227,12 +227,12 @@ static const struct mk_mlp_names *find_arrangement(const struct mk_scope *scope,
 }
 
 /* One of the two tensors may be square, but never both. */
-static bool is_transposed(const struct mk_scope *scope, const struct mk_mlp *mlp, int64_t experts) {
-    const struct mk_tensor *up = mk_peek(scope, mlp->block, mlp->names->up);
-    const struct mk_tensor *down = mk_peek(scope, mlp->block, mlp->names->down);
-    if (mlp->hidden == 2 * mlp->width)
-        return mk_has_shape(down, MK_AXES(experts, mlp->width, mlp->hidden));
-    return mk_has_shape(up, MK_AXES(experts, mlp->hidden, 2 * mlp->width));
+static bool is_transposed(const struct mk_scope *scope, const struct mk_ffn *ffn, int64_t experts) {
+    const struct mk_tensor *up = mk_peek(scope, ffn->block, ffn->names->up);
+    const struct mk_tensor *down = mk_peek(scope, ffn->block, ffn->names->down);
+    if (ffn->hidden == 2 * ffn->width)
+        return mk_has_shape(down, MK_AXES(experts, ffn->width, ffn->hidden));
+    return mk_has_shape(up, MK_AXES(experts, ffn->hidden, 2 * ffn->width));
 }
 
 static int64_t read_shared_width(struct mk_keys keys, const struct mk_hf_family *family,
@@ -246,18 +246,18 @@ static int64_t read_shared_width(struct mk_keys keys, const struct mk_hf_family 
 }
 
 static void read_shared(struct mk_scope *scope, const struct mk_hf_family *family,
-                        const struct mk_mlp *routed, struct mk_description *description) {
+                        const struct mk_ffn *routed, struct mk_description *description) {
     const struct mk_hf_names *names = family->names;
-    struct mk_mlp mlp = {.block = names->shared_block,
+    struct mk_ffn ffn = {.block = names->shared_block,
                          .names = &names->shared,
                          .hidden = routed->hidden,
                          .width = read_shared_width(mk_keys_of(scope), family, routed->width)};
-    if (mlp.width > 0) {
-        mk_read_shared_expert(scope, &mlp, description);
+    if (ffn.width > 0) {
+        mk_read_shared_expert(scope, &ffn, description);
         description->shared_limit = description->limit;
         if (names->shared_router)
             description->shared_router = mk_read_matrix(
-                scope, mk_name("%s%s", names->block, names->shared_router), 1, mlp.hidden);
+                scope, mk_name("%s%s", names->block, names->shared_router), 1, ffn.hidden);
     }
     mk_refuse_untaken(scope, names->shared_block);
 }
@@ -266,19 +266,19 @@ static void describe(struct mk_scope *scope, struct mk_description *description)
     const struct mk_hf_family *family = scope->catalog->family;
     struct mk_keys keys = mk_keys_of(scope);
     const char *width_key = family->width_key ? family->width_key : "moe_intermediate_size";
-    struct mk_mlp mlp = {.block = family->names->block,
+    struct mk_ffn ffn = {.block = family->names->block,
                          .names = find_arrangement(scope, family),
                          .interleaved = family->activation == MOEKIT_GPT_OSS_GLU};
-    mlp.hidden = mk_key_size(keys, "hidden_size", MOEKIT_MAX_DIMENSION);
-    mlp.width = mk_key_size(keys, width_key, MOEKIT_MAX_DIMENSION);
+    ffn.hidden = mk_key_size(keys, "hidden_size", MOEKIT_MAX_DIMENSION);
+    ffn.width = mk_key_size(keys, width_key, MOEKIT_MAX_DIMENSION);
     mk_refuse_latent_experts(keys);
     read_routing(keys, family, &description->routing);
     read_activation(keys, family, description);
-    read_router(scope, family, mlp.hidden, description);
-    mlp.transposed = mlp.names->fused && is_transposed(scope, &mlp, description->routing.experts);
-    mk_read_experts(scope, &mlp, description);
-    if (family->names->shared_block) read_shared(scope, family, &mlp, description);
-    mk_refuse_untaken(scope, mlp.block);
+    read_router(scope, family, ffn.hidden, description);
+    ffn.transposed = ffn.names->fused && is_transposed(scope, &ffn, description->routing.experts);
+    mk_read_experts(scope, &ffn, description);
+    if (family->names->shared_block) read_shared(scope, family, &ffn, description);
+    mk_refuse_untaken(scope, ffn.block);
 }
 
 const struct mk_dialect mk_hf_dialect = {"safetensors", identify, is_moe, describe,

@@ -7,9 +7,9 @@
 struct mk_hf_names {
     const char *block;                    /* within the layer */
     const char *router, *correction_bias; /* these and `experts` within the block */
-    struct mk_mlp_names experts;
+    struct mk_ffn_names experts;
     const char *shared_block; /* within the layer; NULL without a shared expert */
-    struct mk_mlp_names shared;
+    struct mk_ffn_names shared;
     const char *shared_router; /* within the block */
 };
 

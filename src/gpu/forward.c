@@ -17,7 +17,7 @@ struct forward {
     struct mk_device_pass pass;
     struct mk_device_routing routing;
     struct mk_device_experts experts;
-    struct mk_reading reading;
+    struct mk_device_reading reading;
     moekit_device_array ids, shares; /* unless the caller has arrays for them */
     moekit_device_array mixed, gates, summed, addend;
 };
@@ -43,8 +43,8 @@ static void list_arguments(struct forward *f) {
 
 /* Tiles pay once the experts have more than one request each, or the shared one many. */
 static bool takes_few_form(const struct mk_gpu_requests *requests, int64_t tokens) {
-    if (tokens <= MK_FEW_TOKENS || requests->per_token == 0) return true;
-    return tokens <= 4 * MK_FEW_TOKENS && tokens * requests->slots <= requests->experts;
+    if (tokens <= MK_DEVICE_FEW_TOKENS || requests->per_token == 0) return true;
+    return tokens <= 4 * MK_DEVICE_FEW_TOKENS && tokens * requests->slots <= requests->experts;
 }
 
 static void cut(void *object, int64_t tokens, struct mk_cutter *cutter) {

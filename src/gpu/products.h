@@ -5,7 +5,7 @@
 #include "gpu/device.h"
 
 /* Up to here a matrix is read anew for each token, mostly from the device's cache. */
-enum { MK_FEW_TOKENS = 8 };
+enum { MK_DEVICE_FEW_TOKENS = 8 };
 
 /* Padded to whole steps. `narrow` is absent for MK_GPU_NO_NARROW. */
 struct mk_device_rows {

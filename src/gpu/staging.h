@@ -4,7 +4,7 @@
 
 #include "gpu/device.h"
 
-enum mk_flow { MK_IN = 1, MK_OUT = 2, MK_WHOLE = 4 /* the same for every token */ };
+enum mk_argument_flow { MK_IN = 1, MK_OUT = 2, MK_WHOLE = 4 /* the same for every token */ };
 
 struct mk_argument {
     moekit_device_array given; /* may be absent */

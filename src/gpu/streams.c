@@ -60,10 +60,10 @@ int64_t mk_carried_bytes(const moekit_residual *residual) {
     return 4 * (is_gated(residual) ? mk_streams_width(residual) : residual->info.streams);
 }
 
-struct mk_reading mk_cut_reading(const moekit_residual *residual, int64_t tokens,
-                                 struct mk_cutter *cutter) {
+struct mk_device_reading mk_cut_reading(const moekit_residual *residual, int64_t tokens,
+                                        struct mk_cutter *cutter) {
     int64_t width = mk_streams_width(residual);
-    struct mk_reading reading;
+    struct mk_device_reading reading;
     reading.normed = mk_cut_rows(cutter, tokens, width, MK_GPU_NO_NARROW, true);
     reading.low = mk_cut_rows(cutter, tokens, residual->offloaded->rank, MK_GPU_NO_NARROW, true);
     reading.shares = mk_cut(cutter, is_gated(residual) ? tokens * width * 4 : 0);
@@ -84,7 +84,7 @@ static moekit_status norm(struct mk_stream on, const moekit_residual *residual,
 }
 
 moekit_status mk_read_streams(struct mk_stream on, const moekit_residual *residual,
-                              const struct mk_reading *reading, moekit_device_array streams,
+                              const struct mk_device_reading *reading, moekit_device_array streams,
                               moekit_device_array carried, int64_t tokens, moekit_device_array x,
                               moekit_device_array gates, moekit_error *error) {
     static const struct mk_target none = {0};
@@ -118,7 +118,7 @@ enum { STREAMS, CARRIED, X, GATES, ARGUMENTS };
 struct host_read {
     const moekit_residual *residual;
     struct mk_arguments arguments;
-    struct mk_reading reading;
+    struct mk_device_reading reading;
 };
 
 static void cut_host_read(void *object, int64_t tokens, struct mk_cutter *cutter) {

@@ -14,17 +14,17 @@ struct mk_gpu_streams mk_streams_of(const moekit_residual *residual);
 /* What moekit_residual_read() takes as `carried`, for one token. */
 int64_t mk_carried_bytes(const moekit_residual *residual);
 
-struct mk_reading {
+struct mk_device_reading {
     struct mk_device_rows normed, low;
     moekit_device_array shares;
 };
 
-struct mk_reading mk_cut_reading(const moekit_residual *residual, int64_t tokens,
-                                 struct mk_cutter *cutter);
+struct mk_device_reading mk_cut_reading(const moekit_residual *residual, int64_t tokens,
+                                        struct mk_cutter *cutter);
 
 /* moekit_residual_read() with arrays on the device. */
 moekit_status mk_read_streams(struct mk_stream on, const moekit_residual *residual,
-                              const struct mk_reading *reading, moekit_device_array streams,
+                              const struct mk_device_reading *reading, moekit_device_array streams,
                               moekit_device_array carried, int64_t tokens, moekit_device_array x,
                               moekit_device_array gates, moekit_error *error);
 
