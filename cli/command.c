@@ -2,7 +2,7 @@
 
 #include "base/numbers.h"
 #include "device.h"
-#include "layer/layer.h"
+#include "layer/engine.h"
 #include <errno.h>
 #include <getopt.h>
 #include <stdio.h>
@@ -47,8 +47,6 @@ static const struct {
     [FLAG_DEVICE_MEMORY] = {"device-memory", "2G",
                             "a layer's experts there; the CPU computes the rest"},
 };
-
-static const char *const quantizations[] = {"none", "int8", "int4", NULL};
 
 const char *flag_name(enum flag flag) { return flags[flag].name; }
 
@@ -113,7 +111,7 @@ static moekit_status parse_shared_values(struct arguments *arguments, moekit_err
     int choice = 0;
     MK_TRY(parse_choice(arguments, FLAG_PRECISION, mk_precision_names, &choice, error));
     options->precision = (moekit_precision)choice;
-    MK_TRY(parse_choice(arguments, FLAG_QUANTIZE, quantizations, &choice, error));
+    MK_TRY(parse_choice(arguments, FLAG_QUANTIZE, mk_quantize_names, &choice, error));
     options->quantize = (moekit_quantize)choice;
     const char *isas[16] = {0};
     for (int i = 0; i + 1 < MK_COUNT(isas); i++) isas[i] = moekit_isa_name(i);

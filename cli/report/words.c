@@ -57,7 +57,8 @@ struct short_text count_text(int64_t count) {
     return result;
 }
 
-struct short_text counted_text(int64_t count, const char *noun) {
+/* As in "2 layers". */
+static struct short_text counted_text(int64_t count, const char *noun) {
     return text_of("%s %s%s", count_text(count).text, noun, count == 1 ? "" : "s");
 }
 

@@ -6,8 +6,7 @@
 
 bool is_dense_product(const struct ggml_tensor *node) {
     return node->op == GGML_OP_MUL_MAT && is_held(node->src[0]) &&
-           role_of(node->src[0]) == ROLE_DENSE && node->src[1]->type == GGML_TYPE_F32 &&
-           node->src[1]->nb[0] == sizeof(float);
+           role_of(node->src[0]) == ROLE_DENSE && has_float_rows(node->src[1]);
 }
 
 /* Whether a node is an expert product, or a step from one towards the next or towards the sum. */

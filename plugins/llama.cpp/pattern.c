@@ -16,7 +16,7 @@ bool is_view(node_t node) {
            node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
 }
 
-static bool has_float_rows(node_t node) {
+bool has_float_rows(node_t node) {
     return node->type == GGML_TYPE_F32 && node->nb[0] == sizeof(float);
 }
 

@@ -20,6 +20,7 @@ struct pattern {
 };
 
 bool is_view(const struct ggml_tensor *node);
+bool has_float_rows(const struct ggml_tensor *node);
 
 /* Whether a node multiplies by a stack of experts that the plug-in holds. */
 bool is_expert_product(const struct ggml_tensor *node);

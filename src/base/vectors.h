@@ -11,6 +11,18 @@ static inline void mk_add_scaled(float *restrict sum, float scale, const float *
     for (int64_t i = 0; i < count; i++) sum[i] += scale * x[i];
 }
 
+/* In double, with independent sums that the compiler may keep in vectors. */
+static inline double mk_dot(const float *a, const float *b, int64_t count) {
+    enum { SUMS = 8 };
+    double sums[SUMS] = {0};
+    int64_t i = 0;
+    for (; i + SUMS <= count; i += SUMS)
+        for (int j = 0; j < SUMS; j++) sums[j] += (double)a[i + j] * b[i + j];
+    for (; i < count; i++) sums[0] += (double)a[i] * b[i];
+    for (int j = 1; j < SUMS; j++) sums[0] += sums[j];
+    return sums[0];
+}
+
 /* Value i goes to lane i % MK_LANES, so that a reduction vectorises and its order is fixed. */
 enum { MK_LANES = 32 };
 

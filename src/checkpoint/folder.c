@@ -6,7 +6,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 static const char INDEX[] = "model.safetensors.index.json";
 static const char SINGLE_FILE[] = "model.safetensors";
@@ -15,14 +14,6 @@ struct listing {
     const char *folder;
     json_object *shards; /* file names as keys: a set that keeps its order */
 };
-
-/* A dangling link counts, so that opening it reports the file as missing. */
-static bool holds(const struct listing *listing, const char *name) {
-    struct mk_path path;
-    struct stat facts;
-    return mk_path_format(&path, NULL, "%s%s", listing->folder, name) == MOEKIT_OK &&
-           lstat(path.text, &facts) == 0;
-}
 
 static moekit_status list_shard(struct listing *listing, const char *name, moekit_error *error) {
     if (mk_json_member(listing->shards, name)) return MOEKIT_OK;
@@ -132,8 +123,9 @@ static moekit_status list_all(struct listing *listing, moekit_error *error) {
 }
 
 static moekit_status list_default(struct listing *listing, moekit_error *error) {
-    if (holds(listing, INDEX)) return list_index(listing, INDEX, error);
-    if (holds(listing, SINGLE_FILE)) return list_shard(listing, SINGLE_FILE, error);
+    if (mk_folder_holds(listing->folder, INDEX)) return list_index(listing, INDEX, error);
+    if (mk_folder_holds(listing->folder, SINGLE_FILE))
+        return list_shard(listing, SINGLE_FILE, error);
     return list_all(listing, error);
 }
 

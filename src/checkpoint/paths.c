@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 enum { DIGITS = 5, NUMBERING_BYTES = sizeof "-00001-of-00002" - 1 };
 
@@ -15,6 +16,13 @@ moekit_status mk_path_format(struct mk_path *path, moekit_error *error, const ch
     va_end(arguments);
     if (length >= 0 && length < PATH_MAX) return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_IO, "%.200s...: the path is too long", path->text);
+}
+
+bool mk_folder_holds(const char *folder, const char *name) {
+    struct mk_path path;
+    struct stat facts;
+    return mk_path_format(&path, NULL, "%s/%s", folder, name) == MOEKIT_OK &&
+           lstat(path.text, &facts) == 0;
 }
 
 bool mk_has_suffix(const char *name, const char *suffix) {

@@ -12,6 +12,9 @@ struct mk_path {
 MK_PRINTF(3)
 moekit_status mk_path_format(struct mk_path *path, moekit_error *error, const char *format, ...);
 
+/* A dangling link counts, so that opening it reports the file as missing. */
+bool mk_folder_holds(const char *folder, const char *name);
+
 /* Ignores case. */
 bool mk_has_suffix(const char *name, const char *suffix);
 

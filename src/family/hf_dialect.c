@@ -170,14 +170,14 @@ static void read_routing(struct mk_keys keys, const struct mk_hf_family *family,
 
 static void read_activation(struct mk_keys keys, const struct mk_hf_family *family,
                             struct mk_description *description) {
-    static const float GPT_OSS_ALPHA = 1.702F;
     description->activation = family->activation;
     if (family->activation == MOEKIT_RELU_SQUARED)
         mk_key_choice(keys, "mlp_hidden_act", MK_CHOICES("relu2"));
     else mk_key_choice(keys, "hidden_act", MK_CHOICES("silu", "swish"));
     if (family->activation == MOEKIT_GPT_OSS_GLU &&
-        mk_key_positive(keys, "swiglu_alpha", GPT_OSS_ALPHA) != GPT_OSS_ALPHA)
-        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED, "key 'swiglu_alpha' must be 1.702");
+        mk_key_positive(keys, "swiglu_alpha", MK_GPT_OSS_SLOPE) != MK_GPT_OSS_SLOPE)
+        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED, "key 'swiglu_alpha' must be %g",
+                  MK_GPT_OSS_SLOPE);
     if (family->limit > 0)
         description->limit = mk_key_nonnegative(keys, "swiglu_limit", family->limit);
 }

@@ -33,7 +33,7 @@ static void list_arguments(struct forward *f) {
         [TOKEN_IDS] = {call->token_ids, 4, .flow = MK_IN},
         [IDS] = {call->ids, 4 * call->slots, .flow = routing},
         [SHARES] = {call->weights, 4 * call->slots, .flow = routing},
-        [CARRIED] = {call->carried, residual ? mk_carried_bytes(residual) : 0, .flow = MK_IN},
+        [CARRIED] = {call->carried, residual ? mk_carried_width(residual) * 4 : 0, .flow = MK_IN},
         [NEXT_WEIGHT] = {call->next_weight, row, .flow = MK_IN | MK_WHOLE},
         [NEXT_NORMED] = {call->next_normed, row, .flow = MK_OUT},
     };

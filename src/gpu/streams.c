@@ -56,10 +56,6 @@ struct mk_gpu_streams mk_streams_of(const moekit_residual *residual) {
                                    residual->spec.sinkhorn_epsilon};
 }
 
-int64_t mk_carried_bytes(const moekit_residual *residual) {
-    return 4 * (is_gated(residual) ? mk_streams_width(residual) : residual->info.streams);
-}
-
 struct mk_device_reading mk_cut_reading(const moekit_residual *residual, int64_t tokens,
                                         struct mk_cutter *cutter) {
     int64_t width = mk_streams_width(residual);
@@ -134,7 +130,7 @@ moekit_status mk_read_host_streams(const moekit_residual *residual, moekit_works
     struct mk_stream on = {residual->offloaded->device, NULL};
     struct mk_argument list[ARGUMENTS] = {
         [STREAMS] = {mk_host_array(streams), mk_streams_width(residual) * 4, .flow = MK_IN},
-        [CARRIED] = {mk_host_array(carried), mk_carried_bytes(residual), .flow = MK_IN},
+        [CARRIED] = {mk_host_array(carried), mk_carried_width(residual) * 4, .flow = MK_IN},
         [X] = {mk_host_array(x), residual->info.hidden * 4, .flow = MK_OUT},
         [GATES] = {mk_host_array(gates), residual->info.gates * 4, .flow = MK_OUT},
     };

@@ -11,9 +11,6 @@ void mk_release_residual(moekit_residual *residual);
 
 struct mk_gpu_streams mk_streams_of(const moekit_residual *residual);
 
-/* What moekit_residual_read() takes as `carried`, for one token. */
-int64_t mk_carried_bytes(const moekit_residual *residual);
-
 struct mk_device_reading {
     struct mk_device_rows normed, low;
     moekit_device_array shares;

@@ -5,6 +5,8 @@
 #include "store/source.h"
 #include <moekit/stages.h>
 
+#define MK_GPT_OSS_SLOPE 1.702F /* within the sigmoid of MOEKIT_GPT_OSS_GLU */
+
 struct mk_expert_sources {
     struct mk_source projections[MK_PROJECTIONS]; /* by moekit_projection */
 };

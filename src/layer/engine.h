@@ -15,6 +15,9 @@ struct mk_engine {
     int64_t device_memory;
 };
 
+/* By moekit_precision and by moekit_quantize, with NULL last. */
+extern const char *const mk_precision_names[], *const mk_quantize_names[];
+
 /* `options` may be NULL. Refuses a device. */
 moekit_status mk_engine_init(struct mk_engine *engine, const moekit_options *options,
                              moekit_error *error);

@@ -7,8 +7,6 @@
 #include "store/reader.h"
 #include <stdlib.h>
 
-const char *const mk_precision_names[] = {"fast", "f32", "bf16", "reference", NULL};
-
 static moekit_status read_tables(moekit_layer *layer, const struct mk_description *description,
                                  moekit_error *error) {
     moekit_routing *routing = &layer->routing;
@@ -33,7 +31,7 @@ static moekit_status read_tables(moekit_layer *layer, const struct mk_descriptio
 static struct mk_gating gating_of(moekit_activation activation, float limit) {
     static const struct mk_gating gatings[] = {
         [MOEKIT_SWIGLU] = {MK_CURVE_SILU, .slope = 1},
-        [MOEKIT_GPT_OSS_GLU] = {MK_CURVE_SILU, .slope = 1.702F, .shift = 1},
+        [MOEKIT_GPT_OSS_GLU] = {MK_CURVE_SILU, .slope = MK_GPT_OSS_SLOPE, .shift = 1},
         [MOEKIT_RELU_SQUARED] = {.curve = MK_CURVE_RELU_SQUARED},
     };
     struct mk_gating gating = gatings[activation];

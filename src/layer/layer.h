@@ -50,9 +50,6 @@ struct moekit_layer {
     int32_t serial;                 /* the same in all of a layer's shards */
 };
 
-/* By moekit_precision, with NULL last. */
-extern const char *const mk_precision_names[];
-
 static inline bool mk_layer_holds(const moekit_layer *layer, int64_t expert) {
     return mk_shard_holds(layer->shard, layer->info.experts, expert);
 }

@@ -155,13 +155,6 @@ static moekit_status check_swappable(const struct save *save, moekit_error *erro
                    save->name);
 }
 
-static bool holds(const struct save *save, const char *name) {
-    struct mk_path path;
-    struct stat facts;
-    return mk_path_format(&path, NULL, "%s/%s", save->folder.text, name) == MOEKIT_OK &&
-           lstat(path.text, &facts) == 0;
-}
-
 static moekit_status read_old_spec(const struct save *save, moekit_mlp_spec *spec,
                                    moekit_error *error) {
     struct mk_path path;
@@ -181,12 +174,12 @@ static bool same_spec(const moekit_mlp_spec *a, const moekit_mlp_spec *b) {
 
 static moekit_status write_over(const struct save *save, moekit_error *error) {
     const char *folder = save->folder.text;
-    if (holds(save, WEIGHTS ".index.json"))
+    if (mk_folder_holds(folder, WEIGHTS ".index.json"))
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                        "cannot save to %s: its " WEIGHTS ".index.json would hide the new weights",
                        save->name);
-    bool has_weights = holds(save, WEIGHTS);
-    if (!has_weights && !holds(save, CONFIG)) return write_both_in(save, folder, error);
+    bool has_weights = mk_folder_holds(folder, WEIGHTS);
+    if (!has_weights && !mk_folder_holds(folder, CONFIG)) return write_both_in(save, folder, error);
     moekit_mlp_spec old;
     moekit_status status = read_old_spec(save, &old, error);
     if (status != MOEKIT_OK)

@@ -51,14 +51,13 @@ static moekit_status hash_router(const moekit_layer *layer, uint64_t *hash, moek
 static moekit_status describe(const moekit_layer *layer, struct facts *facts, moekit_error *error) {
     const moekit_layer_info *info = &layer->info;
     const struct mk_routed_traits *routed = &layer->routed;
-    static const char *const widths[] = {"none", "int8", "int4"};
     uint64_t hash = 0;
     MK_TRY(hash_router(layer, &hash, error));
     add(facts, "moekit", "%s", moekit_version());
     add(facts, "layer", "number %" PRId64, layer->index);
     add(facts, "precision", "%s", mk_precision_names[layer->engine.precision]);
     add(facts, "instruction set", "%s", layer->engine.isa);
-    add(facts, "quantize option", "%s", widths[layer->engine.quantize]);
+    add(facts, "quantize option", "%s", mk_quantize_names[layer->engine.quantize]);
     add(facts, "layer's shape",
         "%" PRId64 " of %" PRId64 " experts of %" PRId64 " x %" PRId64 ", shared width %" PRId64,
         info->slots, info->experts, info->hidden, info->width, info->shared_width);

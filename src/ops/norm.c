@@ -1,22 +1,11 @@
 #include "ops/norm.h"
 
+#include "base/vectors.h"
 #include "base/workspace.h"
-#include <math.h>
 #include <moekit/ops.h>
 
-static double sum_of_squares(const float *x, int64_t count) {
-    enum { LANES = 8 }; /* independent sums, which the compiler may keep in vectors */
-    double sums[LANES] = {0};
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        for (int j = 0; j < LANES; j++) sums[j] += (double)x[i + j] * x[i + j];
-    for (; i < count; i++) sums[0] += (double)x[i] * x[i];
-    for (int j = 1; j < LANES; j++) sums[0] += sums[j];
-    return sums[0];
-}
-
 void mk_rms_norm(const float *x, const float *weight, int64_t count, float epsilon, float *out) {
-    double mean = sum_of_squares(x, count) / (double)count + epsilon;
+    double mean = mk_dot(x, x, count) / (double)count + epsilon;
     float inverse = mean == 0 ? 0 : (float)(1 / sqrt(mean));
     for (int64_t i = 0; i < count; i++)
         out[i] = weight ? x[i] * inverse * weight[i] : x[i] * inverse;

@@ -48,4 +48,10 @@ static inline int64_t mk_streams_width(const moekit_residual *residual) {
     return residual->info.streams * residual->info.hidden;
 }
 
+/* Of what moekit_residual_read() takes as `carried`, for one token. */
+static inline int64_t mk_carried_width(const moekit_residual *residual) {
+    bool gated = residual->info.kind == MOEKIT_RESIDUAL_GATED;
+    return gated ? mk_streams_width(residual) : residual->info.streams;
+}
+
 #endif

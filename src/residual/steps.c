@@ -52,14 +52,14 @@ moekit_status moekit_residual_read(const moekit_residual *residual, moekit_works
         return mk_offload_of(residual->engine.device)
             ->read(residual, workspace, streams, carried, tokens, x, gates, error);
     int64_t width = mk_streams_width(residual);
-    int64_t carried_width = info->kind == MOEKIT_RESIDUAL_GATED ? width : info->streams;
     int64_t chunk = chunk_of(residual, tokens);
     for (int64_t done = 0; done < tokens; done += chunk) {
         struct mk_residual_read read = {residual,
                                         workspace,
                                         threads_of(residual, workspace),
                                         streams + done * width,
-                                        carried ? carried + done * carried_width : NULL,
+                                        carried ? carried + done * mk_carried_width(residual)
+                                                : NULL,
                                         mk_min(chunk, tokens - done),
                                         x + done * info->hidden,
                                         gates + done * info->gates};

@@ -5,6 +5,7 @@
  *   dW_down += s dy h'      dW_gate += dg x'      dW_up += du x'
  */
 #include "base/threads.h"
+#include "base/vectors.h"
 #include "train/reference.h"
 #include "train/waves.h"
 
@@ -46,17 +47,6 @@ static struct plan plan_for(const struct backward *b, int class) {
     return plan;
 }
 
-static double dot(const float *a, const float *b, int64_t count) {
-    enum { LANES = 8 };
-    double sums[LANES] = {0};
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        for (int lane = 0; lane < LANES; lane++) sums[lane] += (double)a[i + lane] * b[i + lane];
-    for (; i < count; i++) sums[0] += (double)a[i] * b[i];
-    for (int lane = 1; lane < LANES; lane++) sums[0] += sums[lane];
-    return sums[0];
-}
-
 static const struct mk_weights *weights_of(const struct backward *b, int64_t batch,
                                            int projection) {
     return mk_expert_weights(b->record->layer, b->waves.batches[batch].expert, projection);
@@ -90,7 +80,8 @@ static void differentiate_row(const struct backward *b, int64_t index) {
     if (plan.ds) {
         const float *bias = down_bias(b, row.batch);
         b->gradients->dweights[waves->class][row.request] =
-            (float)(dot(b->dh + at, waves->h + at, width) + (bias ? dot(dy, bias, hidden) : 0));
+            (float)(mk_dot(b->dh + at, waves->h + at, width) +
+                    (bias ? mk_dot(dy, bias, hidden) : 0));
     }
     if (plan.gate_up)
         (engine->precision == MOEKIT_PRECISION_REFERENCE

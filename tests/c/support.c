@@ -63,14 +63,19 @@ moekit_options options_with(moekit_precision precision, int64_t threads, const c
 
 static void release_matrix(void *matrix) { free_random_matrix(matrix); }
 static void release_weights(void *weights) { free_preset_weights(weights); }
+static void release_residual(void *residual) { moekit_residual_free(residual); }
 void release_layer(void *layer) { moekit_layer_free(layer); }
+
+moekit_matrix *matrix_from(const struct recipe *recipe, int64_t rows, int64_t columns) {
+    moekit_matrix *matrix = at_end(TAKE(moekit_matrix, 1), release_matrix);
+    OK(random_matrix(recipe, rows, columns, &seed, matrix, &failure));
+    return matrix;
+}
 
 moekit_matrix *matrix_of(const char *recipe, int64_t rows, int64_t columns) {
     struct recipe found;
     OK(find_recipe(recipe, &found, &failure));
-    moekit_matrix *matrix = at_end(TAKE(moekit_matrix, 1), release_matrix);
-    OK(random_matrix(&found, rows, columns, &seed, matrix, &failure));
-    return matrix;
+    return matrix_from(&found, rows, columns);
 }
 
 struct preset_weights *weights_of(const struct preset *preset, const char *recipe) {
@@ -101,4 +106,10 @@ moekit_layer *layer_of(const moekit_layer_spec *spec, moekit_options options) {
     moekit_layer *layer = NULL;
     OK(moekit_layer_create(spec, &options, &layer, &failure));
     return at_end(layer, release_layer);
+}
+
+moekit_residual *residual_of(const moekit_residual_spec *spec, moekit_options options) {
+    moekit_residual *residual = NULL;
+    OK(moekit_residual_create(spec, &options, &residual, &failure));
+    return at_end(residual, release_residual);
 }

@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "bench/presets.h"
 #include <moekit/moekit.h>
+#include <moekit/residual.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -33,6 +34,7 @@ extern moekit_error failure;
 
 /* Releases the object as the test ends, before whatever was there before it. */
 void *at_end(void *object, void (*release)(void *object));
+void release_layer(void *layer);
 
 /* Memory of exactly this size, so that a sanitizer sees an overrun. It lasts until the test ends.
  */
@@ -55,10 +57,11 @@ void check_rows(const char *what, const float *got, const float *want, int64_t r
 moekit_options options_with(moekit_precision precision, int64_t threads, const char *isa);
 
 /* These last until the test ends, too. */
+moekit_matrix *matrix_from(const struct recipe *recipe, int64_t rows, int64_t columns);
 moekit_matrix *matrix_of(const char *recipe, int64_t rows, int64_t columns);
 struct preset_weights *weights_of(const struct preset *preset, const char *recipe);
 struct preset_weights *mixed_weights(void); /* formats differ by matrix, with biases and factors */
 moekit_layer *layer_of(const moekit_layer_spec *spec, moekit_options options);
-void release_layer(void *layer);
+moekit_residual *residual_of(const moekit_residual_spec *spec, moekit_options options);
 
 #endif

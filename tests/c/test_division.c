@@ -127,8 +127,7 @@ static void a_workspace_can_change_the_thread_count(void **state) {
                                  matrix_of("F32", width, RANK),
                                  matrix_of("F32", STREAMS, width),
                                  .norm_less_one = true};
-    moekit_residual *residual = NULL;
-    OK(moekit_residual_create(&spec, &options, &residual, &failure));
+    moekit_residual *residual = residual_of(&spec, options);
     float *streams = random_floats(TOKENS * width, 1);
     float *gates = random_floats((int64_t)TOKENS * STREAMS, 1);
     moekit_expert_outputs none = moekit_default_expert_outputs();
@@ -144,7 +143,6 @@ static void a_workspace_can_change_the_thread_count(void **state) {
             assert_int_equal(steps[k].threads, counts[i] ? counts[i] : options.threads);
     }
     REFUSED(moekit_workspace_set_threads(workspace, -1, &failure), "threads");
-    moekit_residual_free(residual);
 }
 
 int main(void) {

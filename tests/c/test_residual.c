@@ -24,12 +24,6 @@ static moekit_residual_spec spec_of(moekit_residual_kind kind, int64_t hidden, c
     return spec;
 }
 
-static moekit_residual *residual_of(const moekit_residual_spec *spec, moekit_options options) {
-    moekit_residual *residual = NULL;
-    OK(moekit_residual_create(spec, &options, &residual, &failure));
-    return residual;
-}
-
 struct reading {
     float *x, *gates;
 };
@@ -68,9 +62,6 @@ static void check_fused_read(int64_t hidden, const char *format, const char *isa
                             &failure));
     memset(streams, 0, hidden * TOKENS * STREAMS * sizeof(float));
     check_same(fused, got, read_streams(fused, streams, normed, TOKENS), TOKENS);
-    moekit_residual_free(fused);
-    moekit_residual_free(stepwise);
-    moekit_residual_free(reference);
 }
 
 static void the_fused_read_has_the_bits_of_its_steps(void **state) {
@@ -123,7 +114,6 @@ static void the_one_pass_combine_has_the_bits_of_its_steps(void **state) {
         REFUSED(moekit_residual_combine(residual, workspace, &outputs, gates, TOKENS, streams, NULL,
                                         NULL, &failure),
                 "position");
-        moekit_residual_free(residual);
     }
 }
 
@@ -143,7 +133,6 @@ static void forward_is_read_layer_write_across_chunks(void **state) {
         OK(moekit_residual_write(residual, r.x, r.gates, MANY, want, &failure));
         OK(moekit_residual_forward(residual, layer, workspace, streams, NULL, MANY, &failure));
         assert_memory_equal(streams, want, values * sizeof(float));
-        moekit_residual_free(residual);
     }
 }
 
@@ -158,7 +147,6 @@ static void pre_can_come_from_the_sublayer_before(void **state) {
     check_rows("x", r.x, (float[]){1, 2}, 1, 2, 1e-6);
     REFUSED(moekit_residual_read(residual, workspace, streams, NULL, 1, r.x, r.gates, &failure),
             "sublayer before");
-    moekit_residual_free(residual);
 }
 
 static void a_residual_that_does_not_fit_is_refused(void **state) {

@@ -108,13 +108,9 @@ static void weights_are_read_in_any_float_format_and_at_any_stride(void **state)
 
 static void release_store(void *store) { mk_store_free(store); }
 
-static void release_matrix(void *matrix) { free_random_matrix(matrix); }
-
 static void check_packed(const struct recipe *recipe, int64_t rows, int64_t columns) {
     static const float factor = 0.75F;
-    moekit_matrix *random = at_end(TAKE(moekit_matrix, 1), release_matrix);
-    OK(random_matrix(recipe, rows, columns, &seed, random, &failure));
-    moekit_matrix matrix = *random;
+    moekit_matrix matrix = *matrix_from(recipe, rows, columns);
     matrix.factor = (moekit_grid){.data = &factor};
     struct mk_store *store = at_end(TAKE(struct mk_store, 1), release_store);
     OK(mk_store_create(store, 1, &failure));

@@ -3,14 +3,6 @@
 
 enum { STREAMS = 3, RANK = 20, MOST_GATES = STREAMS * (STREAMS + 2) };
 
-static void release_residual(void *residual) { moekit_residual_free(residual); }
-
-static moekit_residual *residual_of(const moekit_residual_spec *spec, moekit_options options) {
-    moekit_residual *residual = NULL;
-    OK(moekit_residual_create(spec, &options, &residual, &failure));
-    return at_end(residual, release_residual);
-}
-
 static float *copy_of(const float *values, int64_t count) {
     return memcpy(TAKE(float, count), values, count * sizeof *values);
 }
