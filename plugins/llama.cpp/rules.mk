@@ -50,6 +50,7 @@ test-llama.cpp: $($(LLAMA_HOST)_needs) $(CONDA_TREE) $(BUILD)/ggml/include $(VEN
 	@$(call plugin,$(if $(filter conda,$(other)),$(CONDA_TREE),$(PINNED_TREE)),$(PLUGIN)/posing,$($(LLAMA_HOST)_ggml))
 	@$(call llama_program,tests/llama.cpp/logits.c,$(LLAMA_HOST),$(PLUGIN)/$(LLAMA_HOST)/logits)
 	@$(call llama_program,tests/llama.cpp/graphs.c,$(LLAMA_HOST),$(PLUGIN)/$(LLAMA_HOST)/graphs)
+	@$(CC) -std=c11 -D_GNU_SOURCE -shared -fPIC tests/llama.cpp/meminfo.c -o $(PLUGIN)/meminfo.so -ldl
 	LLAMA_HOST=$(LLAMA_HOST) LLAMA_PROGRAMS=$($(LLAMA_HOST)_programs) LLAMA_PLUGINS=$(PLUGIN) \
 	    $(VENV)/bin/pytest tests/llama.cpp $(LLAMA_TEST_FLAGS)
 

@@ -1,4 +1,4 @@
-"""MOEKIT_MEMORY, MOEKIT_PROFILE and MOEKIT_TRACE."""
+"""MOEKIT_MEMORY, MOEKIT_PROFILE and MOEKIT_TRACE, and models that do not fit."""
 
 import json
 import re
@@ -31,6 +31,20 @@ def test_the_process_keeps_to_the_budget(tmp_path):
     streamed = logits(model, MOEKIT_MEMORY=f"{EXPERT_KIB // 10}K")
     saved = logits(model).status("running.VmRSS") - streamed.status("running.VmRSS")
     assert saved > 0.8 * EXPERT_KIB
+
+
+def test_experts_stream_unasked_only_if_they_do_not_fit(tmp_path):
+    model, meminfo = Model(LARGE).save(tmp_path), tmp_path / "meminfo"
+
+    def with_free(kib):
+        meminfo.write_text(f"MemAvailable: {kib} kB\n")
+        return logits(model, LD_PRELOAD=str(host.PLUGINS / "meminfo.so"), MEMINFO=str(meminfo))
+
+    streamed, whole = with_free(EXPERT_KIB // 2), with_free(2 * EXPERT_KIB)
+    np.testing.assert_array_equal(streamed.logits, whole.logits)
+    assert "experts have a budget" in streamed.log
+    assert "experts have a budget" not in whole.log
+    assert whole.status("running.VmRSS") - streamed.status("running.VmRSS") > 0.5 * EXPERT_KIB
 
 
 def test_a_trace_and_a_profile(tmp_path, qwen3):

@@ -13,6 +13,7 @@ from support import TOKENS, normal, run_python
 from tiny_models import FAMILIES, logits_of, save
 
 import moekit
+from moekit._library import library
 from moekit.transformers import departure, from_pretrained
 
 
@@ -143,6 +144,16 @@ def test_transformers_streams_and_lets_moekit_route(tmp_path, family):
     skipping = from_pretrained(tmp_path, resident=[], skip_below=1, protect=1)
     assert not torch.allclose(logits_of(skipping), wanted, atol=1e-4)
     assert departure(skipping).skipped > 0 == departure(routed).changed_tokens
+
+
+def test_experts_stream_unasked_if_they_do_not_fit_beside_the_rest(tmp_path, monkeypatch):
+    whole = from_pretrained(save(tmp_path, "qwen3_moe"))
+    assert whole.moekit.cache is None
+    free = sum(whole.moekit.describe(i).packed_bytes for i in whole.moekit.moe_layers)
+    monkeypatch.setattr(library, "moekit_automatic_budget", lambda reserve: free - reserve)
+    streamed = from_pretrained(tmp_path)
+    assert torch.equal(logits_of(streamed), logits_of(whole))
+    assert streamed.moekit.cache.counters.misses > 0
 
 
 def test_a_rule_refuses_overrides_that_its_router_would_miss(tmp_path):
