@@ -120,6 +120,7 @@ moekit_status moekit_dsa_scores(const moekit_options *options, moekit_workspace 
     MK_REQUIRE(workspace, error);
     MK_REQUIRE_IF(count, keys, error);
     MK_REQUIRE_IF(count, scores, error);
+    job.engine.threads = mk_workspace_threads(workspace, job.engine.threads);
     if (job.engine.precision == MOEKIT_PRECISION_REFERENCE) {
         score_reference(&job);
     } else {

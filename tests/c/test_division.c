@@ -114,7 +114,7 @@ static void a_call_is_one_region_of_a_few_steps(void **state) {
 }
 
 static void a_workspace_can_change_the_thread_count(void **state) {
-    enum { TOKENS = 8, STREAMS = 2, RANK = 32 };
+    enum { TOKENS = 8, STREAMS = 2, RANK = 32, KEYS = 200 };
     int64_t width = STREAMS * small.hidden;
     moekit_options options = options_with(MOEKIT_PRECISION_FAST, 2, NULL);
     const moekit_layer *layer = layer_of(&weights_of(&small, "Q8_0")->spec, options);
@@ -131,6 +131,9 @@ static void a_workspace_can_change_the_thread_count(void **state) {
     float *streams = random_floats(TOKENS * width, 1);
     float *gates = random_floats((int64_t)TOKENS * STREAMS, 1);
     moekit_expert_outputs none = moekit_default_expert_outputs();
+    moekit_dsa_query query = {sizeof query, random_floats(RANK, 1), 1,
+                              RANK,         random_floats(1, 1),    1};
+    float *keys = random_floats((int64_t)KEYS * RANK, 1);
     const int counts[] = {3, 0};
     for (int i = 0; i < MK_COUNT(counts); i++) {
         OK(moekit_workspace_set_threads(workspace, counts[i], &failure));
@@ -138,6 +141,8 @@ static void a_workspace_can_change_the_thread_count(void **state) {
         OK(moekit_residual_forward(residual, layer, workspace, streams, NULL, TOKENS, &failure));
         OK(moekit_residual_combine(residual, workspace, &none, gates, TOKENS, streams, NULL, NULL,
                                    &failure));
+        OK(moekit_dsa_scores(&options, workspace, &query, keys, KEYS, RANK, TAKE(float, KEYS),
+                             &failure));
         assert_in_range(step_count, 1, MK_COUNT(steps));
         for (int k = 0; k < step_count; k++)
             assert_int_equal(steps[k].threads, counts[i] ? counts[i] : options.threads);
