@@ -11,8 +11,8 @@ static inline void mk_add_scaled(float *restrict sum, float scale, const float *
     for (int64_t i = 0; i < count; i++) sum[i] += scale * x[i];
 }
 
-/* In double, with independent sums that the compiler may keep in vectors. */
-static inline double mk_dot(const float *a, const float *b, int64_t count) {
+/* Its sums are independent, so that the compiler may keep them in vectors. */
+static inline double mk_dot_in_double(const float *a, const float *b, int64_t count) {
     enum { SUMS = 8 };
     double sums[SUMS] = {0};
     int64_t i = 0;

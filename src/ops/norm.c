@@ -5,7 +5,7 @@
 #include <moekit/ops.h>
 
 void mk_rms_norm(const float *x, const float *weight, int64_t count, float epsilon, float *out) {
-    double mean = mk_dot(x, x, count) / (double)count + epsilon;
+    double mean = mk_dot_in_double(x, x, count) / (double)count + epsilon;
     float inverse = mean == 0 ? 0 : (float)(1 / sqrt(mean));
     for (int64_t i = 0; i < count; i++)
         out[i] = weight ? x[i] * inverse * weight[i] : x[i] * inverse;

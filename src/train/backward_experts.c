@@ -80,8 +80,8 @@ static void differentiate_row(const struct backward *b, int64_t index) {
     if (plan.ds) {
         const float *bias = down_bias(b, row.batch);
         b->gradients->dweights[waves->class][row.request] =
-            (float)(mk_dot(b->dh + at, waves->h + at, width) +
-                    (bias ? mk_dot(dy, bias, hidden) : 0));
+            (float)(mk_dot_in_double(b->dh + at, waves->h + at, width) +
+                    (bias ? mk_dot_in_double(dy, bias, hidden) : 0));
     }
     if (plan.gate_up)
         (engine->precision == MOEKIT_PRECISION_REFERENCE
