@@ -126,6 +126,9 @@ static moekit_status run_experts(const struct calls *calls, const struct team *t
 moekit_status calls_forward(void *context, moekit_error *error) {
     struct calls *calls = context;
     if (calls->on_device.memory) return forward_on_device(calls, error);
+    if (calls->subject.team == &alone && !caching_has_rule(&calls->caching))
+        return moekit_forward(calls_layer(calls), calls->workspace, calls->x, calls->token_ids,
+                              calls->tokens, calls->y, error);
     MK_TRY(calls_route(calls, error));
     return run_experts(calls, calls->subject.team, calls_layer(calls), calls->y, error);
 }

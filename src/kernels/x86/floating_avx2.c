@@ -98,6 +98,21 @@ struct tile {
 
 typedef __m256 partial_sums[TILE_TOKENS][2];
 
+MK_INLINE void multiply_column(struct tile tile, __m256 weights[2], const float *const *x,
+                               int64_t column, partial_sums partial) {
+    MK_PIN(weights[0]);
+    MK_PIN(weights[1]);
+    MK_UNROLL
+    for (int t = 0; t < tile.tokens; t++) {
+        __m256 value = _mm256_set1_ps(x[t][column]);
+        MK_UNROLL
+        for (int half = 0; half < 2; half++) {
+            partial[t][half] = _mm256_fmadd_ps(weights[half], value, partial[t][half]);
+            MK_PIN(partial[t][half]);
+        }
+    }
+}
+
 MK_INLINE void multiply_step(struct tile tile, const struct block *block, int64_t step,
                              int64_t first_span, int64_t quarter, const float *const *x,
                              partial_sums *partial) {
@@ -106,24 +121,17 @@ MK_INLINE void multiply_step(struct tile tile, const struct block *block, int64_
     for (int i = 0; i < tile.spans; i++)
         if (!tile.widened) fetch_span(tile.kind, block, step, first_span + i, quarter, &spans[i]);
     MK_UNROLL
-    for (int i = 0; i < SPAN * tile.spans; i++) {
-        int span = i % tile.spans;
-        int64_t column = (first_span + span) * SPAN + i / tile.spans;
-        __m256 weights[2];
-        if (tile.widened) {
-            weights[0] = block->weights[step][column][0];
-            weights[1] = block->weights[step][column][1];
-        } else {
-            widen_column(tile.kind, &spans[span], i / tile.spans, weights);
-        }
-        MK_PIN(weights[0]);
-        MK_PIN(weights[1]);
+    for (int64_t column = 0; column < SPAN; column++) {
         MK_UNROLL
-        for (int j = 0; j < 2 * tile.tokens; j++) {
-            __m256 *sum = &partial[span][j / 2][j % 2];
-            *sum = _mm256_fmadd_ps(weights[j % 2],
-                                   _mm256_set1_ps(x[j / 2][span * SPAN + i / tile.spans]), *sum);
-            MK_PIN(*sum);
+        for (int64_t span = 0; span < tile.spans; span++) {
+            __m256 weights[2];
+            if (tile.widened) {
+                weights[0] = block->weights[step][(first_span + span) * SPAN + column][0];
+                weights[1] = block->weights[step][(first_span + span) * SPAN + column][1];
+            } else {
+                widen_column(tile.kind, &spans[span], column, weights);
+            }
+            multiply_column(tile, weights, x, span * SPAN + column, partial[span]);
         }
     }
 }
