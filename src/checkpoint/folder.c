@@ -107,9 +107,15 @@ static moekit_status fail_no_weights(const char *folder, struct dirent *const *e
 /* macOS leaves a ._NAME beside each file that it copies to another file system. */
 static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
 
+/* Shorter names first, so that shard 2 comes before shard 10. versionsort() is GNU's alone. */
+static int by_number(const struct dirent **one, const struct dirent **other) {
+    int longer = (int)strlen((*one)->d_name) - (int)strlen((*other)->d_name);
+    return longer ? longer : strcmp((*one)->d_name, (*other)->d_name);
+}
+
 static moekit_status list_all(struct listing *listing, moekit_error *error) {
     struct dirent **entries;
-    int count = scandir(listing->folder, &entries, is_visible, versionsort);
+    int count = scandir(listing->folder, &entries, is_visible, by_number);
     if (count < 0) return mk_fail(error, MOEKIT_ERR_IO, "%s: %s", listing->folder, strerror(errno));
     moekit_status status = MOEKIT_OK;
     for (int i = 0; i < count && status == MOEKIT_OK; i++)

@@ -119,7 +119,7 @@ static moekit_status allocate(void *state, int64_t bytes, void **memory, moekit_
     return MOEKIT_OK;
 }
 
-static moekit_status wait(void *state, void *stream, moekit_error *error) {
+static moekit_status wait_for(void *state, void *stream, moekit_error *error) {
     const struct cuda *cuda = state;
     MK_TRY(enter(cuda, error));
     return leave(cuda, CALL(cuStreamSynchronize, stream), error);
@@ -130,7 +130,7 @@ static moekit_status upload(void *state, void *stream, moekit_device_array to, c
     const struct cuda *cuda = state;
     MK_TRY(enter(cuda, error));
     MK_TRY(leave(cuda, CALL(cuMemcpyHtoDAsync_v2, address_of(to), from, bytes, stream), error));
-    return wait(state, stream, error);
+    return wait_for(state, stream, error);
 }
 
 static moekit_status download(void *state, void *stream, void *to, moekit_device_array from,
@@ -138,7 +138,7 @@ static moekit_status download(void *state, void *stream, void *to, moekit_device
     const struct cuda *cuda = state;
     MK_TRY(enter(cuda, error));
     MK_TRY(leave(cuda, CALL(cuMemcpyDtoHAsync_v2, to, address_of(from), bytes, stream), error));
-    return wait(state, stream, error);
+    return wait_for(state, stream, error);
 }
 
 static moekit_status launch(void *state, void *stream, const struct mk_launch *launch,
@@ -166,5 +166,5 @@ static moekit_status is_capturing(void *state, void *stream, bool *capturing, mo
 }
 
 const struct mk_driver mk_cuda_driver = {open_device, close_device, allocate, release,
-                                         upload,      download,     launch,   wait,
+                                         upload,      download,     launch,   wait_for,
                                          NULL,        is_capturing};

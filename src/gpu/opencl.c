@@ -173,7 +173,7 @@ static mk_cl_queue queue_of(const struct opencl *cl, void *stream) {
     return stream ? stream : cl->queue;
 }
 
-static moekit_status wait(void *state, void *stream, moekit_error *error) {
+static moekit_status wait_for(void *state, void *stream, moekit_error *error) {
     const struct opencl *cl = state;
     return CALL(clFinish, queue_of(cl, stream));
 }
@@ -188,7 +188,7 @@ static moekit_status upload(void *state, void *stream, moekit_device_array to, c
     const struct opencl *cl = state;
     MK_TRY(CALL(clEnqueueWriteBuffer, queue_of(cl, stream), to.memory, true, to.offset, bytes, from,
                 0, NULL, NULL));
-    return wait(state, stream, error); /* a blocking write has only taken the bytes */
+    return wait_for(state, stream, error); /* a blocking write has only taken the bytes */
 }
 
 static moekit_status download(void *state, void *stream, void *to, moekit_device_array from,
@@ -223,4 +223,4 @@ static moekit_status launch(void *state, void *stream, const struct mk_launch *l
 }
 
 const struct mk_driver mk_opencl_driver = {open_device, close_device, allocate, release, upload,
-                                           download,    launch,       wait,     submit,  NULL};
+                                           download,    launch,       wait_for, submit,  NULL};

@@ -175,6 +175,16 @@ static void check_subject(const struct subject *s, moekit_options options, const
     mk_pages_free(&pages);
 }
 
+/* A kernel that a level inherits is tested with the level before. */
+static bool has_own_float_kernel(const char *isa) {
+    struct mk_kernels before = {0};
+    struct mk_kernels own;
+    OK(mk_kernels_init(&own, isa, NULL, &failure));
+    for (int i = 0; strcmp(moekit_isa_name(i), isa) != 0; i++)
+        OK(mk_kernels_init(&before, moekit_isa_name(i), NULL, &failure));
+    return own.floating != before.floating;
+}
+
 static void check_recipe(const struct recipe *recipe, bool covered[MK_CODING_COUNT]) {
     static const int64_t lengths[] = {1, 17, 32, 95, 256, 300, 544};
     int64_t block = mk_max(1, mk_format(recipe->weights)->block_weights);
@@ -193,8 +203,9 @@ static void check_recipe(const struct recipe *recipe, bool covered[MK_CODING_COU
             const int64_t *counts = every_tile ? all_counts : few_counts;
             bool integer = mk_is_integer(&s.packed.layout);
             if (integer) check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, name), counts);
-            check_subject(&s, options_with(MOEKIT_PRECISION_F32, 1, name),
-                          integer ? few_counts : counts);
+            if (has_own_float_kernel(name))
+                check_subject(&s, options_with(MOEKIT_PRECISION_F32, 1, name),
+                              integer ? few_counts : counts);
         }
         mk_pages_free(&s.pages);
     }

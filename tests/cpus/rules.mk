@@ -1,12 +1,14 @@
 # The instruction sets that this machine may lack: Arm's under qemu, and x86's through SIMDe.
 CONFORMANCE ?= ../shared/conformance
-CASES ?= 'hf-*' 'st-*' 'gguf-*' 'edge-*' 'input-*' 'rule-*' 'mlp-*'
+
+# For the conformance cases on Arm. Without it they run in every precision, for a minute more.
+ARM_OPTIONS ?= --precision fast
 
 ARM := $(BUILD)/arm
 SIMDE := $(BUILD)/simde
 CPU_TESTS := test_activations test_kernels test_train_products
 
-.PHONY: arm-build simde-build test-cpus conformance-cpus bench-loops
+.PHONY: arm-build simde-build test-cpus test-arm test-x86 bench-loops
 
 $(ARM)-libraries:
 	tests/cpus/arm_libraries $@
@@ -24,12 +26,13 @@ simde-build: | $(SIMDE)
 	@scripts/need build test
 	@$(call cmake,$(BUILD),-DMOEKIT_TESTS=ON -DMOEKIT_SIMDE=$(abspath $(SIMDE))/include,moekit_command simde_programs)
 
-test-cpus: arm-build simde-build
-	tests/cpus/run $(BUILD)
+test-cpus: test-arm test-x86
 
-# Every case on every imitated level, which takes minutes.
-conformance-cpus: arm-build simde-build
-	tests/cpus/run $(BUILD) $(CONFORMANCE) $(CASES)
+test-arm: arm-build
+	tests/cpus/arm $(ARM) '$(wildcard $(CONFORMANCE))' $(ARM_OPTIONS)
+
+test-x86: simde-build
+	tests/cpus/x86 $(BUILD) $(wildcard $(CONFORMANCE))
 
 bench-loops: all arm-build
 	@scripts/need mca

@@ -5,9 +5,9 @@
 #error "compile with -march=armv8.2-a+dotprod+i8mm"
 #endif
 
-#include "kernels/arm/neon.h"
-
 #define MK_CELL 2
+
+#include "kernels/arm/neon.h"
 
 MK_INLINE void mk_arrange_cell(mk_bytes quads[MK_CELL]) {
     uint32x4_t first = (uint32x4_t)quads[0];

@@ -13,8 +13,14 @@ enum { MK_LANES = 4, MK_HALF_LANES = 8, MK_REGISTERS = 32 };
 enum { MK_SHIFTS_BYTES = 1, MK_UNSIGNED_DOTS = 0, MK_FACTOR_BITS = 32 };
 #define MK_VECTOR_REGISTER "w"
 
-/* A token takes four registers for its totals and two for a step's activations. */
-enum { MK_FEW_TOKENS = 3, MK_TILE_TOKENS = 4, MK_TILE_DOTS = 4 };
+/* A token takes four registers for its totals and two for a step's activations. A fourth
+ * leaves none to spare, but pairs need it. */
+#ifdef MK_CELL
+enum { MK_TILE_TOKENS = 4 };
+#else
+enum { MK_TILE_TOKENS = 3 };
+#endif
+enum { MK_FEW_TOKENS = 3, MK_TILE_DOTS = 4 };
 enum { MK_FEW_FLOAT_TOKENS = 2, MK_FLOAT_TOKENS = 3 };
 
 #include "kernels/vector/vector.h"

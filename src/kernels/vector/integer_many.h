@@ -129,15 +129,15 @@ typedef void tile_loop(struct block *block, const void *const *x, int64_t tokens
                        mk_panel_sums *sums);
 
 /* Even tiles are at least half full, but the last cell's worth may be alone. */
-enum { LEAST_TILE = MK_CELL > 1 ? 1 : MK_TILE_TOKENS / 2 };
+enum { LEAST_TILE = MK_CELL > 1 ? 1 : (MK_TILE_TOKENS + 1) / 2 };
+_Static_assert(LEAST_TILE <= MK_FEW_TOKENS + 1, "some count of tokens has no tile");
 
 #define UNPACKED_TILE(n) (tile.tokens = (n), multiply_tile(tile, block, x, sums))
 #define DEFINE_LOOP(name, ...)                                                                     \
     static void name(struct block *block, const void *const *x, int64_t tokens,                    \
                      mk_panel_sums *sums) {                                                        \
         struct tile tile = {0, false, __VA_ARGS__, 0};                                             \
-        MK_SWITCH_TILE(tokens, LEAST_TILE < MK_FEW_TOKENS + 1 ? LEAST_TILE : MK_FEW_TOKENS + 1,    \
-                       MK_TILE_TOKENS, UNPACKED_TILE)                                              \
+        MK_SWITCH_TILE(tokens, LEAST_TILE, MK_TILE_TOKENS, UNPACKED_TILE)                          \
     }
 DEFINE_LOOP(many_terms_16, 16, JOIN_TERMS, 4)
 DEFINE_LOOP(many_terms_32, 32, JOIN_TERMS, 8)
