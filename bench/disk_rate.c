@@ -25,7 +25,7 @@ static void *read_until_the_end(void *context) {
     void *buffer = mk_direct_buffer(mk_round_up(trial->request, MK_HUGE_PAGE));
     int64_t blocks = (trial->file->bytes - trial->request) / MK_BLOCK;
     while (buffer && mk_seconds_now() < trial->end) {
-        int64_t offset = (int64_t)(random_bits(&random) % blocks) * MK_BLOCK;
+        int64_t offset = (int64_t)(mk_random_bits(&random) % blocks) * MK_BLOCK;
         trial->bytes += mk_file_read_direct(trial->file, offset, trial->request, buffer);
     }
     free(buffer);

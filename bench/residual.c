@@ -92,7 +92,7 @@ static moekit_status make_expert_outputs(moekit_error *error) {
     static int64_t requests[TOKENS * ALL_SLOTS];
     static int64_t offsets[EXPERTS + 2];
     for (int i = 0; i < MK_COUNT(ids); i++)
-        ids[i] = i % ALL_SLOTS == SLOTS ? EXPERTS : (int32_t)(random_bits(&state) % EXPERTS);
+        ids[i] = i % ALL_SLOTS == SLOTS ? EXPERTS : (int32_t)(mk_random_bits(&state) % EXPERTS);
     fill_random(&state, 1, data.rows, MK_COUNT(data.rows));
     fill_random(&state, 0.1F, data.weights, MK_COUNT(data.weights));
     fill_random(&state, 1, data.next_weight, WIDTH);

@@ -103,7 +103,7 @@ void calls_fill_input(struct calls *calls) {
     fill_tokens(&calls->random, calls->plan.skew, calls->x, calls->tokens,
                 calls->subject.info.hidden);
     for (int64_t t = 0; t < calls->tokens; t++)
-        calls->token_ids[t] = (int32_t)(random_bits(&calls->random) % vocabulary);
+        calls->token_ids[t] = (int32_t)(mk_random_bits(&calls->random) % vocabulary);
     if (calls->on_device.memory) upload_input(calls, &calls->upload);
 }
 

@@ -47,7 +47,7 @@ moekit_status find_recipe(const char *name, struct recipe *recipe, moekit_error 
 
 void fill_random(uint64_t *state, float deviation, float *values, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
-        uint64_t bits = random_bits(state);
+        uint64_t bits = mk_random_bits(state);
         int sum = 0;
         for (int shift = 0; shift < 64; shift += 16) sum += (int16_t)(bits >> shift);
         values[i] = (float)sum * (deviation / 37837); /* the deviation of that sum */
@@ -56,7 +56,7 @@ void fill_random(uint64_t *state, float deviation, float *values, int64_t count)
 
 static void fill_bytes(uint64_t *state, uint8_t *bytes, int64_t count) {
     for (int64_t i = 0; i < count; i += 8) {
-        uint64_t bits = random_bits(state);
+        uint64_t bits = mk_random_bits(state);
         memcpy(bytes + i, &bits, mk_min(8, count - i));
     }
 }
@@ -112,7 +112,7 @@ static void fill_blocks(const struct mk_format *format, uint64_t *state, float d
     }
     for (int64_t i = 0; i < count; i++)
         memcpy(bytes + i * format->block_bytes,
-               pool[i < POOL ? (uint64_t)i : random_bits(state) % POOL], format->block_bytes);
+               pool[i < POOL ? (uint64_t)i : mk_random_bits(state) % POOL], format->block_bytes);
 }
 
 static void fill_scales(const moekit_matrix *matrix, const struct recipe *recipe, float deviation,
@@ -124,7 +124,7 @@ static void fill_scales(const moekit_matrix *matrix, const struct recipe *recipe
     uint8_t *offsets = (uint8_t *)matrix->offsets.data;
     for (int64_t at = 0; at < mk_part_bytes(matrix, MK_SCALES); at += size) {
         float scale =
-            deviation / code_deviation * (0.7F + (float)(random_bits(state) % 600) / 1000);
+            deviation / code_deviation * (0.7F + (float)(mk_random_bits(state) % 600) / 1000);
         store_number(recipe->scales, scale, (uint8_t *)matrix->scales.data + at);
         if (recipe->offsets == MINIMUMS)
             store_number(recipe->scales, -scale * middle, offsets + at);
@@ -133,7 +133,7 @@ static void fill_scales(const moekit_matrix *matrix, const struct recipe *recipe
         fill_bytes(state, offsets, mk_part_bytes(matrix, MK_OFFSETS));
     int32_t *groups = (int32_t *)matrix->column_groups.data;
     for (int64_t i = 0; groups && i < matrix->columns; i++) {
-        int64_t other = (int64_t)(random_bits(state) % (i + 1));
+        int64_t other = (int64_t)(mk_random_bits(state) % (i + 1));
         groups[i] = groups[other];
         groups[other] = (int32_t)(i / matrix->group_columns);
     }

@@ -6,8 +6,6 @@
 #include "base/random.h"
 #include <moekit/matrix.h>
 
-static inline uint64_t random_bits(uint64_t *state) { return mk_random_bits(state); }
-
 /* Bell-shaped, with mean 0. */
 void fill_random(uint64_t *state, float deviation, float *values, int64_t count);
 

@@ -19,11 +19,11 @@ typedef void mk_task(const void *context, struct mk_range range);
  * run, and fewer than `threads` may take part, so no result may depend on either. */
 void mk_parallel(int threads, int64_t units, mk_task *task, const void *context);
 
-enum { MK_FEW_TOKENS = 4 };
+enum { MK_SMALL_BATCH = 4 }; /* tokens */
 
 /* For a step that does little for each token: a few are done sooner than they are shared out. */
 static inline int mk_threads_for_tokens(int threads, int64_t tokens) {
-    return tokens <= MK_FEW_TOKENS ? 1 : threads;
+    return tokens <= MK_SMALL_BATCH ? 1 : threads;
 }
 
 typedef moekit_status mk_body(void *context, moekit_error *error);

@@ -23,30 +23,32 @@ static inline double mk_dot_in_double(const float *a, const float *b, int64_t co
     return sums[0];
 }
 
-/* Value i goes to lane i % MK_LANES, so that a reduction vectorises and its order is fixed. */
-enum { MK_LANES = 32 };
+/* Value i goes to lane i % MK_REDUCTION_LANES, so that a reduction vectorises and its order is
+ * fixed. */
+enum { MK_REDUCTION_LANES = 32 };
 
 /* The greatest value of each lane, leaving out NaN. */
 static inline void mk_lane_maxima(const float *restrict values, int64_t count,
-                                  float maxima[restrict MK_LANES]) {
-    for (int i = 0; i < MK_LANES; i++) maxima[i] = -INFINITY;
-    for (int64_t at = 0; at < count; at += MK_LANES)
-        for (int64_t i = 0; i < mk_min(MK_LANES, count - at); i++)
+                                  float maxima[restrict MK_REDUCTION_LANES]) {
+    for (int i = 0; i < MK_REDUCTION_LANES; i++) maxima[i] = -INFINITY;
+    for (int64_t at = 0; at < count; at += MK_REDUCTION_LANES)
+        for (int64_t i = 0; i < mk_min(MK_REDUCTION_LANES, count - at); i++)
             maxima[i] = values[at + i] > maxima[i] ? values[at + i] : maxima[i];
 }
 
 static inline void mk_softmax(float *values, int64_t count) {
-    float maxima[MK_LANES];
+    float maxima[MK_REDUCTION_LANES];
     mk_lane_maxima(values, count, maxima);
     float most = -INFINITY;
-    for (int64_t i = 0; i < mk_min(MK_LANES, count); i++)
+    for (int64_t i = 0; i < mk_min(MK_REDUCTION_LANES, count); i++)
         most = maxima[i] > most ? maxima[i] : most;
     for (int64_t i = 0; i < count; i++) values[i] = expf(values[i] - most);
-    double sums[MK_LANES] = {0};
-    for (int64_t at = 0; at < count; at += MK_LANES)
-        for (int64_t i = 0; i < mk_min(MK_LANES, count - at); i++) sums[i] += values[at + i];
+    double sums[MK_REDUCTION_LANES] = {0};
+    for (int64_t at = 0; at < count; at += MK_REDUCTION_LANES)
+        for (int64_t i = 0; i < mk_min(MK_REDUCTION_LANES, count - at); i++)
+            sums[i] += values[at + i];
     double sum = 0;
-    for (int64_t i = 0; i < mk_min(MK_LANES, count); i++) sum += sums[i];
+    for (int64_t i = 0; i < mk_min(MK_REDUCTION_LANES, count); i++) sum += sums[i];
     for (int64_t i = 0; i < count; i++) values[i] /= (float)sum;
 }
 

@@ -131,7 +131,7 @@ moekit_status mk_claim_run(struct mk_claim *claim, int64_t tokens, mk_claim_step
     moekit_cache *cache = claim->tenant->cache;
     MK_TRY(mk_cache_lock(cache, error));
     begin(claim, tokens);
-    struct wait wait = {claim, tokens > 0 && tokens <= MK_FEW_TOKENS};
+    struct wait wait = {claim, tokens > 0 && tokens <= MK_SMALL_BATCH};
     moekit_status status = MOEKIT_OK;
     while (status == MOEKIT_OK && claim->ready < claim->count) {
         release_before(claim, claim->ready);

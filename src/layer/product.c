@@ -33,8 +33,8 @@ static void carve(void *object, struct mk_arena *arena) {
     struct product *p = object;
     p->rows = mk_rows_take(arena, p->needs, p->tokens, p->w->columns);
     p->reorder_room = mk_arena_take(arena, p->threads * mk_reorder_bytes(p->needs, MK_MAX_TOKENS));
-    p->slice_sums =
-        MK_TAKE(arena, mk_panel_sums, p->slices > 1 ? p->w->panels * p->slices * MK_FEW_TOKENS : 0);
+    p->slice_sums = MK_TAKE(arena, mk_panel_sums,
+                            p->slices > 1 ? p->w->panels * p->slices * MK_SMALL_BATCH : 0);
 }
 
 static void write_tokens(const void *context, struct mk_range range) {
@@ -126,7 +126,7 @@ static moekit_status multiply_chunks(void *context, moekit_error *error) {
     for (int64_t done = 0; done < p->all_tokens; done += p->tokens) {
         p->tokens = mk_min(p->tokens, p->all_tokens - done);
         mk_parallel(mk_threads_for_tokens(p->threads, p->tokens), p->tokens, write_tokens, p);
-        if (p->slices > 1 && p->tokens <= MK_FEW_TOKENS) multiply_by_slices(p);
+        if (p->slices > 1 && p->tokens <= MK_SMALL_BATCH) multiply_by_slices(p);
         else mk_parallel(p->threads, mk_batch_count(p->tokens) * p->w->panels, multiply_units, p);
         p->x += p->tokens * p->w->columns;
         p->y += p->tokens * p->w->rows;

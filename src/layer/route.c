@@ -128,14 +128,15 @@ static void choose_groups(const moekit_routing *routing, struct mk_token_scores 
 /* A value that `count` of these reach, and usually few more. Most are then passed over at once,
  * where moving each into the ranking and out again would cost mispredicted branches. */
 static float floor_of_best(const float *values, int64_t total, int64_t count) {
-    float maxima[MK_LANES];
+    float maxima[MK_REDUCTION_LANES];
     mk_lane_maxima(values, total, maxima);
-    int32_t reaching[MK_LANES] = {0};
-    for (int j = 0; j < MK_LANES; j++)
-        for (int i = 0; i < MK_LANES; i++) reaching[i] += maxima[j] >= maxima[i];
-    for (int i = 0; i < MK_LANES; i++) maxima[i] = reaching[i] >= count ? maxima[i] : -INFINITY;
+    int32_t reaching[MK_REDUCTION_LANES] = {0};
+    for (int j = 0; j < MK_REDUCTION_LANES; j++)
+        for (int i = 0; i < MK_REDUCTION_LANES; i++) reaching[i] += maxima[j] >= maxima[i];
+    for (int i = 0; i < MK_REDUCTION_LANES; i++)
+        maxima[i] = reaching[i] >= count ? maxima[i] : -INFINITY;
     float least = -INFINITY;
-    for (int i = 0; i < MK_LANES; i++) least = maxima[i] > least ? maxima[i] : least;
+    for (int i = 0; i < MK_REDUCTION_LANES; i++) least = maxima[i] > least ? maxima[i] : least;
     return least;
 }
 

@@ -61,7 +61,7 @@ static void blocks_round_to_the_nearest_code(void **state) {
             memset(&block, 0x55, sizeof block);
             kernels.quantize_super(x, steps, &block);
             check_super(x, steps, &block);
-            x[random_bits(&seed) % (steps * MK_STEP)] = i % 3 ? NAN : -INFINITY;
+            x[mk_random_bits(&seed) % (steps * MK_STEP)] = i % 3 ? NAN : -INFINITY;
             kernels.quantize_super(x, steps, &block);
             assert_false(isfinite(block.scale));
         }

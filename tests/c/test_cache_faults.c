@@ -142,9 +142,9 @@ static void *call_at_random(void *context) {
     moekit_workspace *own = NULL;
     moekit_workspace_create(&own, NULL);
     for (int round = 0; round < ROUNDS; round++) {
-        int index = (int)(random_bits(&caller->random) % DISK_LAYERS);
-        do_something_else(caller, index, random_bits(&caller->random));
-        int64_t tokens = 1 + (int64_t)(random_bits(&caller->random) % TOKENS);
+        int index = (int)(mk_random_bits(&caller->random) % DISK_LAYERS);
+        do_something_else(caller, index, mk_random_bits(&caller->random));
+        int64_t tokens = 1 + (int64_t)(mk_random_bits(&caller->random) % TOKENS);
         const float *x = caller->x + round * DISK_HIDDEN;
         uint32_t got[TOKENS * DISK_HIDDEN];
         uint32_t want[TOKENS * DISK_HIDDEN];
@@ -172,7 +172,7 @@ static void threads_share_a_cache(void **state) {
         pthread_t threads[CALLERS];
         inject(IO_ERROR, 500, 40);
         for (int i = 0; i < CALLERS; i++) {
-            callers[i] = (struct caller){model, layers, cache, x, .random = random_bits(&seed)};
+            callers[i] = (struct caller){model, layers, cache, x, .random = mk_random_bits(&seed)};
             assert_int_equal(pthread_create(&threads[i], NULL, call_at_random, &callers[i]), 0);
         }
         for (int i = 0; i < CALLERS; i++) pthread_join(threads[i], NULL);

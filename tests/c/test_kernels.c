@@ -99,7 +99,7 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
      * tokens are the largest throughout. */
     for (int64_t i = 0; i < TOKENS * columns; i++) {
         int64_t token = i / columns;
-        int64_t code = (int64_t)(random_bits(&seed) % 255) - 127;
+        int64_t code = (int64_t)(mk_random_bits(&seed) % 255) - 127;
         if (s->packed.reordered || i % columns % MK_STEP == 0) code = code < 0 ? -127 : 127;
         if (token < 2) code = token ? -127 : 127;
         s->x[i] = ldexpf((float)code, (int)token - 8);

@@ -94,8 +94,8 @@ static void dsa_selection_matches_a_sort(void **state) {
     static const float few[] = {0.0F, -0.0F, 1e-45F, -1e-45F, 1, 1.0000001F, -3e38F, 3e38F};
     for (int64_t count = 1; count < 300; count++) {
         float *scores = random_floats(count, 1);
-        for (int64_t i = 0; count % 2 && i < count; i++) scores[i] = few[random_bits(&seed) % 8];
-        check_selection(scores, count, 1 + (int64_t)(random_bits(&seed) % count));
+        for (int64_t i = 0; count % 2 && i < count; i++) scores[i] = few[mk_random_bits(&seed) % 8];
+        check_selection(scores, count, 1 + (int64_t)(mk_random_bits(&seed) % count));
     }
     check_selection(random_floats(100000, 1), 100000, 2048);
     int64_t selected[2];

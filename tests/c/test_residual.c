@@ -83,7 +83,7 @@ static void the_one_pass_combine_has_the_bits_of_its_steps(void **state) {
         float *gates = read_streams(residual, streams, NULL, TOKENS).gates;
         int64_t positions[TOKENS * SLOTS];
         for (int i = 0; i < MK_COUNT(positions); i++)
-            positions[i] = (int64_t)(random_bits(&seed) % 41) - 1;
+            positions[i] = (int64_t)(mk_random_bits(&seed) % 41) - 1;
         moekit_expert_outputs outputs = {sizeof outputs,
                                          random_floats(40 * hidden, 1),
                                          40,

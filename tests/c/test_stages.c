@@ -68,7 +68,7 @@ static void ids_stay_distinct_and_in_range_whatever_the_logits(void **state) {
         rule.groups = (int64_t[]){0, 3, 6, 12, 2}[trial % 5];
         rule.groups_used = (rule.groups + 2) / 3;
         float logits[12];
-        for (int e = 0; e < 12; e++) logits[e] = wild[random_bits(&seed) % (1 + trial % 6)];
+        for (int e = 0; e < 12; e++) logits[e] = wild[mk_random_bits(&seed) % (1 + trial % 6)];
         int32_t ids[4];
         OK(moekit_route_logits(&rule, workspace, logits, NULL, 1, ids, (float[4]){0}, &failure));
         for (int k = 0; k < 4; k++) {
@@ -81,13 +81,13 @@ static void ids_stay_distinct_and_in_range_whatever_the_logits(void **state) {
 static void the_choice_is_that_of_a_plain_search(void **state) {
     enum { MOST_EXPERTS = 600, MOST_SLOTS = 40 };
     for (int trial = 0; trial < 300; trial++) {
-        int64_t experts = 1 + (int64_t)(random_bits(&seed) % MOST_EXPERTS);
-        int64_t slots = 1 + (int64_t)(random_bits(&seed) % mk_min(experts, MOST_SLOTS));
+        int64_t experts = 1 + (int64_t)(mk_random_bits(&seed) % MOST_EXPERTS);
+        int64_t slots = 1 + (int64_t)(mk_random_bits(&seed) % mk_min(experts, MOST_SLOTS));
         moekit_routing rule = {sizeof rule, .experts = experts, .slots = slots,
                                .score = MOEKIT_SCORE_WINNERS_SOFTMAX};
         float logits[MOST_EXPERTS];
         for (int64_t e = 0; e < experts; e++) /* with many ties at first, then few */
-            logits[e] = (float)(random_bits(&seed) % (1 + 4 * trial)) - 50;
+            logits[e] = (float)(mk_random_bits(&seed) % (1 + 4 * trial)) - 50;
         int32_t ids[MOST_SLOTS];
         float weights[MOST_SLOTS];
         OK(moekit_route_logits(&rule, workspace, logits, NULL, 1, ids, weights, &failure));

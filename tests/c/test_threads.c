@@ -35,8 +35,8 @@ static moekit_status run_random_steps(void *context, moekit_error *error) {
     struct trial *trial = context;
     for (int step = 0; step < STEPS; step++) {
         int visits[MOST_UNITS] = {0};
-        int64_t units = (int64_t)(random_bits(&trial->seed) % (step % 2 ? MOST_UNITS : 8));
-        int threads = 1 + (int)(random_bits(&trial->seed) % (trial->threads + 2));
+        int64_t units = (int64_t)(mk_random_bits(&trial->seed) % (step % 2 ? MOST_UNITS : 8));
+        int threads = 1 + (int)(mk_random_bits(&trial->seed) % (trial->threads + 2));
         mk_parallel(threads, units, visit, &(struct tally){threads, visits, &trial->faults});
         for (int unit = 0; unit < MOST_UNITS; unit++)
             trial->faults += visits[unit] != (unit < units);

@@ -73,7 +73,7 @@ struct batch routed_batch(const struct model *m, int64_t tokens) {
     b.weights = random_floats(tokens * b.slots, 1);
     b.ids = TAKE(int32_t, tokens * b.slots);
     for (int64_t i = 0; i < tokens * b.slots; i++)
-        b.ids[i] = (int32_t)(random_bits(&seed) % m->routing.experts) - 1;
+        b.ids[i] = (int32_t)(mk_random_bits(&seed) % m->routing.experts) - 1;
     return b;
 }
 

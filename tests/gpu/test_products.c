@@ -124,7 +124,7 @@ static void routing_of_ones_own_may_repeat_and_skip(void **state) {
     float *weights = random_floats((int64_t)MANY * SLOTS, 1);
     int32_t ids[MANY * SLOTS];
     for (int i = 0; i < MANY * SLOTS; i++)
-        ids[i] = i % SLOTS ? (int32_t)(random_bits(&seed) % 7) - 1 : 2;
+        ids[i] = i % SLOTS ? (int32_t)(mk_random_bits(&seed) % 7) - 1 : 2;
     for (int64_t tokens = FEW; tokens <= MANY; tokens += MANY - FEW)
         for (moekit_experts_part part = 0; part <= MOEKIT_SHARED_EXPERT; part++) {
             float *y[2];

@@ -91,7 +91,8 @@ static void takes_a_callers_routing(void **state) {
     int32_t ids[TOKENS * SLOTS];
     seed += rank;
     for (int i = 0; i < TOKENS * SLOTS; i++) /* with repeats, gaps and wholly empty tokens */
-        ids[i] = i < 2 * SLOTS ? -1 : (int32_t)(random_bits(&seed) % (with_shared.experts + 1)) - 1;
+        ids[i] =
+            i < 2 * SLOTS ? -1 : (int32_t)(mk_random_bits(&seed) % (with_shared.experts + 1)) - 1;
     float *got = TAKE(float, TOKENS *with_shared.hidden);
     float *want = TAKE(float, TOKENS *with_shared.hidden);
     for (int precision = 0; precision <= MOEKIT_PRECISION_REFERENCE; precision++) {
