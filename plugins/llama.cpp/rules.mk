@@ -38,7 +38,7 @@ llama.cpp:
 	$(if $(LLAMA_CPP),,$(error Name your source tree: make llama.cpp LLAMA_CPP=FOLDER))
 	@scripts/need build
 	@$(call plugin,$(patsubst ~/%,$(HOME)/%,$(LLAMA_CPP)),$(PLUGIN),$(GGML_VERSION))
-	@echo "Now run: $(PLUGIN)/with-moekit llama-server -m MODEL"
+	@echo "Now run: $(PLUGIN)/with-moekit $(LLAMA_CPP)/build/bin/llama-server -m MODEL"
 
 # `posing` has the other host's headers under this host's version number.
 test-llama.cpp: other = $(filter-out $(LLAMA_HOST),conda pinned)
