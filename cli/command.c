@@ -41,7 +41,7 @@ static const struct {
     [FLAG_EXACT_TAIL] = {"exact-tail", "N", "last tokens that they leave alone"},
     [FLAG_PRECISION] = {"precision", "P", "fast (default), f32, bf16 or reference"},
     [FLAG_QUANTIZE] = {"quantize", "Q", "int8 or int4: narrow the experts as they load"},
-    [FLAG_THREADS] = {"threads", "N", "default: one for each CPU"},
+    [FLAG_THREADS] = {"threads", "N", "at most this many (default: one for each usable CPU)"},
     [FLAG_ISA] = {"isa", "NAME", "instruction set (default: the fastest); see --version"},
     [FLAG_DEVICE] = {"device", "NAME", "cpu (default), cuda or opencl; cuda:1 is the second"},
     [FLAG_DEVICE_MEMORY] = {"device-memory", "2G",

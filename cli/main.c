@@ -1,4 +1,5 @@
 #include "base/numbers.h"
+#include "checkpoint/paths.h"
 #include "command.h"
 #include "device.h"
 #include "launcher.h"
@@ -7,9 +8,16 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 static const struct command *const commands[] = {&run_command, &inspect_command, &bench_command,
                                                  &check_command, &report_command};
+
+static const struct command *command_named(const char *name) {
+    for (int i = 0; i < MK_COUNT(commands); i++)
+        if (!strcmp(name, commands[i]->name)) return commands[i];
+    return NULL;
+}
 
 static void print_help(FILE *stream) {
     fputs(
@@ -32,6 +40,20 @@ static void print_version(void) {
     putchar('\n');
 }
 
+/* Python takes `owner/name` from the Hugging Face Hub, so people try that here too. */
+static bool looks_like_model_id(const char *model) {
+    static const char WORD[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
+    char owner[128];
+    size_t length = strspn(model, WORD);
+    if (length == 0 || length >= sizeof owner || model[length] != '/') return false;
+    const char *name = model + length + 1;
+    static const char *const endings[] = {".gguf", ".safetensors", ".json"};
+    for (int i = 0; i < MK_COUNT(endings); i++)
+        if (mk_has_suffix(name, endings[i])) return false;
+    snprintf(owner, sizeof owner, "%.*s", (int)length, model);
+    return *name && !name[strspn(name, WORD)] && access(owner, F_OK) != 0;
+}
+
 static int run(const struct command *command, const struct team *team, int argc, char **argv) {
     moekit_error error;
     struct arguments arguments;
@@ -45,6 +67,9 @@ static int run(const struct command *command, const struct team *team, int argc,
     progress_clear();
     fflush(stdout);
     fprintf(stderr, "moekit: %s\n", error.message);
+    if (!command->operand && arguments.model && looks_like_model_id(arguments.model))
+        fprintf(stderr, "For a Hugging Face model, name the folder that 'hf download %s' gives.\n",
+                arguments.model);
     return EXIT_FAILURE;
 }
 
@@ -53,12 +78,14 @@ static int dispatch(const struct team *team, int argc, char **argv) {
         print_help(stderr);
         return EXIT_USAGE;
     }
-    for (int i = 0; i < MK_COUNT(commands); i++)
-        if (!strcmp(argv[1], commands[i]->name)) return run(commands[i], team, argc - 1, argv + 1);
+    const struct command *command = command_named(argv[1]);
+    if (command) return run(command, team, argc - 1, argv + 1);
     if (!strcmp(argv[1], "--version")) {
         print_version();
     } else if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
-        print_help(stdout);
+        command = argc > 2 ? command_named(argv[2]) : NULL;
+        if (command) print_command_help(command);
+        else print_help(stdout);
     } else {
         moekit_error error;
         mk_set_error(&error, MOEKIT_ERR_ARGUMENT, "unknown command '%s'", argv[1]);

@@ -13,6 +13,7 @@ from conftest import LAYER, TOKENS
 from hf_models import FAMILIES, Model
 from oracle import worst_error
 
+MODEL_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"
 RUN = ["run", "model", "--layer", "1", "--input", "x.npy", "--output", "y.npy"]
 
 
@@ -63,6 +64,15 @@ def test_help(moekit, command):
     done = moekit(command, "--help")
     assert done.returncode == 0
     assert done.stdout.startswith(f"usage: moekit {command} MODEL")
+    assert moekit("help", command).stdout == done.stdout
+
+
+@pytest.mark.parametrize("path", [MODEL_ID, "nowhere", "./no", "a/b/c", "models/a.gguf"])
+def test_only_a_model_id_is_explained_as_one(moekit, path):
+    done = moekit("inspect", path)
+    assert done.returncode == 1
+    assert done.stderr.startswith(f"moekit: {path}: No such file")
+    assert (f"'hf download {path}'" in done.stderr) == (path == MODEL_ID)
 
 
 def test_routing_is_written_best_first(moekit, model, path):
