@@ -42,6 +42,11 @@ class _Routed(nn.Module):
         )
 
 
+def _require_tensor(x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a torch tensor, not {type(x).__name__}")
+
+
 class MoE(_Routed):
     """An MoE layer whose weights are ordinary parameters, which every call reads in place.
 
@@ -116,6 +121,7 @@ class MoE(_Routed):
     @torch.compiler.disable
     def forward(self, x: Tensor, token_ids: Any = None, *, return_routes: bool = False) -> Any:
         """y in the shape and dtype of x [..., hidden]; with `return_routes`, y and its `Routes`."""
+        _require_tensor(x)
         _torch.check_on_cpu("x", x)
         keywords = {
             name: getattr(self, name) for name in ("routing", "activation", "limit", "shared_limit")
@@ -158,6 +164,7 @@ class FrozenMoE(_Routed):
     @torch.compiler.disable
     def forward(self, x: Tensor, token_ids: Any = None, *, return_routes: bool = False) -> Any:
         """As `MoE.forward`."""
+        _require_tensor(x)
         bias = None if self.router_bias is None else self.router_bias.float()
         with torch.autocast("cpu", enabled=False):
             logits = nn.functional.linear(x.float(), self.router.float(), bias)

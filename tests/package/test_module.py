@@ -288,6 +288,7 @@ def test_a_trainable_router_over_quantised_experts(path):
         (lambda: MoE(8, 8, RULE, shared_router=True), ValueError, "need a shared_width"),
         (lambda: make()(torch.ones(3, 31)), ValueError, r"x must have the shape \[3, 32\]"),
         (lambda: make()(torch.ones(3, 32).long()), TypeError, "x must hold floats"),
+        (lambda: make()(torch.ones(3, 32).numpy()), TypeError, "x must be a torch tensor"),
         (lambda: balance_loss(torch.ones(3, 4), 5), ValueError, "per token is 5"),
         (lambda: balance_loss(torch.ones(3, 4), 2, torch.ones(2)), ValueError, "mask must have"),
     ],
