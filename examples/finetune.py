@@ -76,7 +76,7 @@ def positive(text: str) -> int:
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", type=Path, help="a file of text to learn")
     parser.add_argument("--quantize", choices=["int8", "int4"], default="int4")
-    parser.add_argument("--precision", choices=["fast", "f32"], default="fast")
+    parser.add_argument("--precision", choices=["f32", "fast"], default="f32")
     parser.add_argument("--steps", type=positive, default=40)
     parser.add_argument("--length", type=positive, default=128, help="tokens a step")
     parser.add_argument("--rank", type=positive, default=8)

@@ -160,12 +160,21 @@ def test_adapters_on_torchs_own_experts(folder):
     assert_same_logits(*(model.eval() for model in models))
 
 
+def test_an_adapter_on_the_embeddings_needs_torchs(folder):
+    with pytest.raises(ValueError, match='load with dense="torch"'):
+        adapted(from_pretrained(folder), ["embed_tokens"])
+    model = adapted(from_pretrained(folder, dense="torch"), ["embed_tokens"])
+    assert any(gradient.any() for gradient in gradients_of(model).values())
+
+
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 def test_an_adapter_for_packed_experts_is_refused(folder, tmp_path):
     adapted(plain(folder), "all-linear").save_pretrained(tmp_path)
     with pytest.raises(moekit.UnsupportedError, match="experts are frozen"):
         peft.PeftModel.from_pretrained(from_pretrained(folder), tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:.*missing adapter keys")  # plain transformers' for the experts
 @pytest.mark.parametrize(
     ("targets", "keywords"),
     [

@@ -16,6 +16,7 @@ _WITHOUT_VALUES = {
     *(getattr(torch.Tensor, name).__get__ for name in ("device", "dtype", "ndim", "shape")),
     *(getattr(torch.Tensor, name).__get__ for name in ("is_cuda", "is_meta", "requires_grad")),
     *(torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.size),
+    *(torch.Tensor.element_size, torch.Tensor.is_floating_point),
 }
 
 
@@ -152,4 +153,6 @@ class Embedding(_StandIn):
         )
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, {self.weight.dtype}"
+        # peft's refusal to adapt a module quotes this.
+        sizes = f"{self.num_embeddings}, {self.embedding_dim}, {self.weight.dtype}"
+        return sizes + ', frozen: load with dense="torch" to change it'

@@ -153,7 +153,8 @@ class Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         logging.get_logger("transformers").warning(
             "This model's experts are packed in moekit and are not parameters, so it cannot be "
-            "saved. Keep the checkpoint that it came from."
+            "saved whole. Keep the checkpoint that it came from, and save an adapter or its "
+            "state_dict()."
         )
         return False
 
