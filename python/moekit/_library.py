@@ -10,10 +10,23 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
+from . import __path__ as package_folders
 from . import _structs
 from ._errors import exception_for
 
-library = CDLL(str(Path(__file__).with_name("libmoekit.so")))
+
+def _load() -> CDLL:
+    """An editable install keeps the library in another of the package's folders than this file."""
+    for folder in package_folders:
+        if (path := Path(folder, "libmoekit.so")).exists():
+            return CDLL(str(path))
+    raise ImportError(
+        f"{Path(__file__).parent} has no libmoekit.so: build and install the package with "
+        "'pip install .' or 'pip install -e .' in the repository's root"
+    )
+
+
+library: CDLL = _load()
 
 
 class Handle(c_void_p):

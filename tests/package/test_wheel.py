@@ -47,3 +47,25 @@ def test_it_needs_no_json_c_and_shows_none(environment):
         assert "json" not in output_of("readelf", "--dynamic", binary)
     exported = output_of("nm", "-Dj", "--defined-only", package / "libmoekit.so").split()
     assert {name.partition("_")[0] for name in exported} == {"moekit"}
+
+
+def test_the_sources_find_a_library_that_is_installed_apart(environment):
+    """That is how `pip install -e` lays out the package."""
+    (package,) = environment.glob("lib/*/site-packages/moekit")
+    sources = ROOT / "python/moekit"
+    code = """
+        import sys
+        from importlib.util import module_from_spec, spec_from_file_location
+        folders = {}
+        spec = spec_from_file_location(
+            "moekit", folders[0] + "/__init__.py", submodule_search_locations=folders
+        )
+        sys.modules["moekit"] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules["moekit"])
+            print(sys.modules["moekit"].instruction_sets())
+        except ImportError as error:
+            print(error)
+    """
+    assert "portable" in run_python(code.format([str(sources), str(package)]))
+    assert "pip install" in run_python(code.format([str(sources)]))
