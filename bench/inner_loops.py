@@ -45,7 +45,6 @@ ROWS = (
     ("Q4_0, Q8_0, MXFP4", ("many_terms_32",), True),
     ("NVFP4", ("many_terms_16",), True),
     ("floats", ("many_widened",), True),
-    ("training", ("multiply",), True),
     ("Q4_K, one token", ("few_sub_u4_32",), False),
     ("Q8_0, one token", ("few_s8_32",), False),
     ("BF16, one token", ("few_bf16",), False),

@@ -18,8 +18,8 @@ static inline const char *isa_under_test(int index) {
 
 static inline double paired_value(const struct mk_q8_pairs *steps, int64_t column) {
     const struct mk_q8_pairs *at = steps + column / MK_STEP;
-    return (double)at->step.scale * at->multipliers[column % MK_STEP / 2] *
-           at->step.codes[column % MK_STEP];
+    int64_t pair = column % MK_STEP / 2;
+    return (double)at->step.scale * at->multipliers[pair] * at->step.codes[column % MK_STEP];
 }
 
 #endif
