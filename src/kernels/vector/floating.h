@@ -4,33 +4,7 @@
 #ifndef MK_KERNELS_VECTOR_FLOATING_H
 #define MK_KERNELS_VECTOR_FLOATING_H
 
-#include "kernels/vector/terms.h"
-
-enum { SPAN = 16, BLOCK_STEPS = 4, PLANES = 4, PLANE_COLUMNS = MK_STEP / PLANES };
-
-struct block {
-    const uint8_t *codes;
-    int64_t plane_stride;
-    const struct terms *terms;
-    int64_t first_step, steps;
-    mk_floats (*weights)[MK_PARTS]; /* by column */
-};
-
-/* A column of a plane's step. FP8 comes 256 times too small, which its scales make up for. */
-MK_INLINE mk_floats widen_column(enum mk_values kind, const uint8_t *plane,
-                                 const struct terms *terms, int64_t column, int64_t part) {
-    const uint8_t *bytes =
-        plane + (column - column % mk_lane_columns(kind)) * MK_PANEL * mk_float_bits(kind) / 8;
-    if (kind == MK_FLOAT32) return mk_load_floats(bytes + part * MK_VECTOR_BYTES);
-    if (kind == MK_BFLOAT16) {
-        mk_words pairs = (mk_words)mk_load_bytes(bytes + part * MK_VECTOR_BYTES);
-        return (mk_floats)(column % 2 ? pairs & 0xFFFF0000 : pairs << 16);
-    }
-    mk_halves halves = mk_load_halves(bytes, part);
-    if (kind == MK_FLOAT16) return mk_widen_f16(halves, part);
-    return mk_widen_f16(mk_e4m3_halves(column % 2 ? halves : halves << 8), part) *
-           terms->scales[part];
-}
+#include "kernels/vector/widening.h"
 
 /* The compile-time shape of a loop. */
 struct tile {
@@ -59,16 +33,6 @@ MK_INLINE void multiply_plane(struct tile tile, const uint8_t *plane, const stru
         x[t] += PLANE_COLUMNS;
         MK_KEEP_POINTER(x[t]);
     }
-}
-
-/* A block's nth run of PLANE_COLUMNS columns. */
-MK_INLINE const uint8_t *plane_at(enum mk_values kind, const struct block *block, uint64_t index) {
-    return block->codes + index / PLANES * mk_step_bytes(mk_float_bits(kind)) +
-           index % PLANES * block->plane_stride;
-}
-
-MK_INLINE const struct terms *terms_at(const struct block *block, uint64_t index) {
-    return block->terms + index * PLANE_COLUMNS / SPAN;
 }
 
 MK_INLINE void multiply_tile(struct tile tile, const struct block *block, const void *const *rows,
@@ -117,18 +81,6 @@ static void multiply_widened(const struct mk_packed *w, const struct block *bloc
     }
 }
 
-MK_INLINE void widen_floats(enum mk_values kind, const struct block *block) {
-    for (int64_t index = 0; index < block->steps * PLANES; index++) {
-        const uint8_t *plane = plane_at(kind, block, index);
-        struct terms terms;
-        if (kind == MK_FLOAT8) terms = *terms_at(block, index);
-        MK_UNROLL
-        for (int i = 0; i < PLANE_COLUMNS * MK_PARTS; i++)
-            block->weights[index * PLANE_COLUMNS + i / MK_PARTS][i % MK_PARTS] =
-                widen_column(kind, plane, &terms, i / MK_PARTS, i % MK_PARTS);
-    }
-}
-
 #define PACKED_TILE(n) multiply_tile((struct tile){kind, false, n}, block, x, sums)
 #define DEFINE_FEW(name, values)                                                                   \
     static __attribute__((noinline)) void name(const struct block *block, const void *const *x,    \
@@ -141,50 +93,6 @@ DEFINE_FEW(few_f16, MK_FLOAT16)
 DEFINE_FEW(few_bf16, MK_BFLOAT16)
 DEFINE_FEW(few_fp8, MK_FLOAT8)
 
-MK_INLINE void widen_integers(int bits, const int8_t *values_by_code, const struct block *block) {
-    mk_bytes table = values_by_code ? mk_table(values_by_code) : (mk_bytes){0};
-    int64_t plane_stride = block->plane_stride;
-    for (int64_t i = 0; i < block->steps * MK_PARTS; i++) {
-        int64_t step = i / MK_PARTS;
-        int64_t part = i % MK_PARTS;
-        const uint8_t *codes = block->codes + step * mk_step_bytes(bits);
-        MK_UNROLL
-        for (int quad = 0; quad < MK_QUADS; quad++) {
-            const struct terms *terms = &block->terms[2 * step + quad * MK_QUAD / SPAN];
-            mk_floats scale = terms->scales[part];
-            mk_floats minimum = terms->minimums[part];
-            mk_bytes values = mk_part_codes(codes, plane_stride, bits, quad, part);
-            if (values_by_code) values = mk_look_up(table, values);
-            MK_UNROLL
-            for (int j = 0; j < MK_QUAD; j++) {
-                mk_ints value = (mk_ints)((mk_words)values << (24 - 8 * j)) >> 24;
-                block->weights[step * MK_STEP + quad * MK_QUAD + j][part] =
-                    mk_fma(mk_to_floats(value), scale, minimum);
-            }
-        }
-    }
-}
-
-static void widen_block(const struct mk_layout *layout, const struct block *given) {
-    const struct block copy = *given; /* which the stores cannot alias */
-    const struct block *block = &copy;
-    switch (layout->values) {
-    case MK_FLOAT32: widen_floats(MK_FLOAT32, block); return;
-    case MK_FLOAT16: widen_floats(MK_FLOAT16, block); return;
-    case MK_BFLOAT16: widen_floats(MK_BFLOAT16, block); return;
-    case MK_FLOAT8: widen_floats(MK_FLOAT8, block); return;
-    default: break;
-    }
-    switch (layout->bits) {
-    case 2: widen_integers(2, NULL, block); break;
-    case 3: widen_integers(3, layout->table, block); break;
-    case 4: widen_integers(4, layout->table, block); break;
-    case 5: widen_integers(5, NULL, block); break;
-    case 6: widen_integers(6, NULL, block); break;
-    default: widen_integers(8, NULL, block);
-    }
-}
-
 static void multiply_block(const struct mk_packed *w, const struct block *block,
                            const void *const *x, int64_t tokens, mk_panel_sums *sums) {
     enum mk_values kind = w->layout.values;
@@ -195,45 +103,6 @@ static void multiply_block(const struct mk_packed *w, const struct block *block,
     else if (kind == MK_FLOAT16) few_f16(block, x, tokens, sums);
     else if (kind == MK_BFLOAT16) few_bf16(block, x, tokens, sums);
     else few_fp8(block, x, tokens, sums);
-}
-
-/* For the MK_SUPER columns from `step` on. */
-static void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor, int64_t step,
-                       struct terms *terms) {
-    if (w->layout.scaling == MK_SCALE_NONE) return;
-    int64_t count = 2 * mk_min(MK_SUPER_STEPS, w->steps - step);
-    next_terms(&w->layout, cursor, (struct spans){SPAN, count, w->layout.zero}, terms);
-    for (int64_t i = 0; w->layout.values == MK_FLOAT8 && i < count; i++)
-        for (int part = 0; part < MK_PARTS; part++) terms[i].scales[part] *= 256;
-}
-
-static void multiply_floating(const struct mk_packed *w, int64_t panel, const void *const *x,
-                              int64_t tokens, mk_panel_sums *sums) {
-    struct terms terms[MK_SUPER / SPAN];
-    mk_floats weights[BLOCK_STEPS * MK_STEP][MK_PARTS];
-    struct block block = {.plane_stride = w->plane_stride, .weights = weights};
-    struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
-    memset(sums, 0, tokens * sizeof *sums);
-    for (int64_t step = 0; step < w->steps; step += BLOCK_STEPS) {
-        if (step % MK_SUPER_STEPS == 0) load_terms(w, &cursor, step, terms);
-        block.codes = mk_step_codes(w, panel, step);
-        block.terms = terms + step % MK_SUPER_STEPS * 2;
-        block.first_step = step;
-        block.steps = mk_min(BLOCK_STEPS, w->steps - step);
-        multiply_block(w, &block, x, tokens, sums);
-    }
-}
-
-static void widen_run(const struct mk_packed *w, int64_t panel, int64_t first, float *out) {
-    struct terms terms[MK_SUPER / SPAN];
-    struct mk_scale_cursor cursor = mk_scales_from(w, panel, first);
-    load_terms(w, &cursor, first, terms);
-    struct block block = {.codes = mk_step_codes(w, panel, first),
-                          .plane_stride = w->plane_stride,
-                          .terms = terms,
-                          .steps = mk_min(MK_SUPER_STEPS, w->steps - first),
-                          .weights = (void *)out};
-    widen_block(&w->layout, &block);
 }
 
 #endif

@@ -14,10 +14,8 @@ MK_INLINE mk_floats widen_scales(enum mk_scaling scaling, const uint8_t *bytes, 
     case MK_SCALE_F32: return mk_load_floats(bytes + part * MK_VECTOR_BYTES);
     case MK_SCALE_F16: return mk_widen_f16(mk_load_halves(bytes, part), part);
     case MK_SCALE_BF16: return (mk_floats)(mk_widen_u16(mk_load_halves(bytes, part), part) << 16);
-    case MK_SCALE_E8M0: {
-        mk_ints bits = mk_widen_u8(bytes, part) << 23;
-        return (mk_floats)(bits | ((bits == 0) & 0x400000));
-    }
+    case MK_SCALE_E8M0:
+        return mk_at_least(0x1p-127F, (mk_floats)((mk_words)mk_widen_u8(bytes, part) << 23));
     case MK_SCALE_E4M3: {
         mk_halves halves = mk_e4m3_halves(mk_widen_u8_to_halves(bytes, part) << 8);
         return mk_widen_f16(halves | ((halves & INT16_MAX) == 0x3F80), part) * 256; /* NaN */

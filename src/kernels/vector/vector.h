@@ -12,7 +12,7 @@
  *     MK_FEW_TOKENS       the most that multiply integer weights as they are unpacked
  *     MK_TILE_TOKENS      the widest tile of integers
  *     MK_TILE_DOTS        sums that a tile may have under way
- *     MK_FEW_FLOAT_TOKENS and MK_FLOAT_TOKENS, the same for floats, unless MK_INTEGERS_ONLY */
+ *     MK_FEW_FLOAT_TOKENS and MK_FLOAT_TOKENS, the same for floats */
 #ifndef MK_KERNELS_VECTOR_VECTOR_H
 #define MK_KERNELS_VECTOR_VECTOR_H
 
@@ -60,14 +60,12 @@ MK_INLINE mk_halves mk_e4m3_halves(mk_halves words) { return words >> 1 & (int16
 MK_INLINE mk_floats mk_splat(float value);
 MK_INLINE mk_floats mk_fma(mk_floats a, mk_floats b, mk_floats sum);
 
-#ifndef MK_INTEGERS_ONLY
 /* a * x[index] + sum, where x has whole fours. */
 MK_INLINE mk_floats mk_fma_by(mk_floats a, const float *x, int64_t index, mk_floats sum);
 
 /* A NaN among the values stays. */
 MK_INLINE mk_floats mk_at_most(float limit, mk_floats values);
 MK_INLINE mk_floats mk_at_least(float limit, mk_floats values);
-#endif
 
 /* These take a panel's 16 numbers, and give a part's. */
 MK_INLINE mk_ints mk_widen_u8(const uint8_t *panel, int64_t part);
@@ -80,6 +78,7 @@ MK_INLINE mk_floats mk_widen_f16(mk_halves halves, int64_t part);
 MK_INLINE mk_bytes mk_table(const int8_t *values);
 MK_INLINE mk_bytes mk_look_up(mk_bytes table, mk_bytes codes);
 
+#ifndef MK_WITHOUT_DOTS
 /* Adds each lane's four weights times a quad of a step's activations. */
 MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *step, int64_t quad);
 
@@ -89,6 +88,7 @@ MK_INLINE mk_ints mk_add_product(mk_ints sum, mk_ints a, mk_ints b);
  * x has whole fours. */
 MK_INLINE mk_shorts mk_pair(mk_ints first, mk_ints second);
 MK_INLINE mk_ints mk_dot_pair(mk_ints sum, mk_shorts numbers, const int16_t *x, int64_t pair);
+#endif
 
 /* The codes of a part of a quad. */
 MK_INLINE mk_bytes mk_part_codes(const uint8_t *step, int64_t plane_stride, int bits, int quad,

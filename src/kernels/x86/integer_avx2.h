@@ -49,7 +49,7 @@ MK_INLINE __m256i raise_signed(__m256i values) { return values ^ _mm256_set1_epi
 
 MK_INLINE __m256i unpack(struct mk_coding coding, const uint8_t *step, int64_t plane_stride,
                          __m256i table, int quad, int64_t half) {
-    __m256i codes = mk_quad_codes(step + half * MK_HALF, plane_stride, quad, coding.bits);
+    __m256i codes = (__m256i)mk_part_codes(step, plane_stride, coding.bits, quad, half);
     if (coding.table) return _mm256_shuffle_epi8(table, codes);
     return coding.chain ? codes : raise_signed(codes);
 }
@@ -73,7 +73,7 @@ MK_INLINE void load_quad(struct tile tile, const struct block *block, int64_t st
         values[half] = tile.unpacked ? block->values[step][quad][half]
                                      : unpack(tile.coding, step_codes(tile.coding, block, step),
                                               block->plane_stride, block->table, quad, half);
-        MK_PIN(values[half]);
+        MK_KEEP(values[half]);
         if (!tile.unpacked && tile.tokens == TILE_TOKENS)
             block->values[step][quad][half] = values[half];
     }
@@ -141,7 +141,7 @@ MK_INLINE void multiply_panel(struct mk_coding coding, struct scales *scales,
     struct block block;
     block.values = values;
     block.plane_stride = w->plane_stride;
-    block.table = coding.table ? mk_load_table(w->layout.table) : _mm256_setzero_si256();
+    block.table = coding.table ? (__m256i)mk_table(w->layout.table) : _mm256_setzero_si256();
     if (!coding.chain) block.table = raise_signed(block.table);
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
     memset(sums, 0, tokens * sizeof *sums);

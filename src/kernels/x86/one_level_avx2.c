@@ -4,15 +4,18 @@
  *     x.scale * the sum of (scale * grade * dot  +  minimum * grade * the codes' sum) */
 #include "kernels/x86/integer_avx2.h"
 
+#include "kernels/vector/terms.h"
+
 struct scales {
     int largest; /* of the values */
-    struct mk_terms spans[MK_SUPER / 16];
+    struct terms spans[MK_SUPER / 16];
 };
 
 MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layout,
                            struct mk_scale_cursor *cursor, int64_t steps, struct scales *scales) {
     scales->largest = layout->largest;
-    mk_next_terms_avx2(layout, cursor, coding.span, steps * MK_STEP / coding.span, scales->spans);
+    struct spans spans = {coding.span, steps * MK_STEP / coding.span, layout->zero};
+    next_terms(layout, cursor, spans, scales->spans);
 }
 
 MK_INLINE void multiply_span(struct tile tile, const struct block *block, int64_t step, int span,
@@ -38,14 +41,14 @@ MK_INLINE void multiply_span(struct tile tile, const struct block *block, int64_
     }
 }
 
-MK_INLINE void add_span(struct tile tile, const struct mk_terms *terms, int sum_index,
+MK_INLINE void add_span(struct tile tile, const struct terms *terms, int sum_index,
                         const struct mk_graded_step *const *steps, __m256i totals[][2],
                         __m256 partial[][2]) {
     __m256 dots[TILE_TOKENS][2];
     convert_totals(tile, totals, dots);
     __m256 scales[2] = {terms->scales[0], terms->scales[1]};
     __m256 minimums[2] = {terms->minimums[0], terms->minimums[1]};
-    if (tile.tokens > 2) MK_HIDE_POINTER(partial); /* there are no registers for them */
+    if (tile.tokens > 2) MK_KEEP_POINTER(partial); /* there are no registers for them */
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++) {
         __m256 code_sum = _mm256_set1_ps(steps[t]->sums[sum_index]);
@@ -77,7 +80,7 @@ MK_INLINE void multiply_block(struct tile tile, const struct block *block,
                      totals, partial);
         }
     }
-    MK_HIDE_POINTER(sums);
+    MK_KEEP_POINTER(sums);
     MK_UNROLL
     for (int64_t i = 0; i < (int64_t)2 * tile.tokens; i++) {
         float *sum = sums[i / 2] + i % 2 * 8;

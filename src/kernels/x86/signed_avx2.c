@@ -2,15 +2,16 @@
  * mk_q8_pairs, whose multipliers go into the instruction that widens each quad's sums. */
 #include "kernels/x86/integer_avx2.h"
 
+#include "kernels/vector/terms.h"
+
 struct scales {
-    struct mk_terms spans[MK_SUPER / 16];
+    struct terms spans[MK_SUPER / 16];
 };
 
 MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layout,
                            struct mk_scale_cursor *cursor, int64_t steps, struct scales *scales) {
-    struct mk_layout raised = *layout;
-    raised.zero += SIGNED_RAISE;
-    mk_next_terms_avx2(&raised, cursor, coding.span, steps * MK_STEP / coding.span, scales->spans);
+    struct spans spans = {coding.span, steps * MK_STEP / coding.span, layout->zero + SIGNED_RAISE};
+    next_terms(layout, cursor, spans, scales->spans);
 }
 
 MK_INLINE void multiply_pairs(struct tile tile, const struct block *block, int64_t step, int span,
@@ -35,7 +36,7 @@ MK_INLINE void multiply_pairs(struct tile tile, const struct block *block, int64
     }
 }
 
-MK_INLINE void add_span(struct tile tile, const struct mk_terms *terms, int sum_index,
+MK_INLINE void add_span(struct tile tile, const struct terms *terms, int sum_index,
                         const struct mk_q8_pairs *const *x, __m256i totals[][2],
                         mk_panel_sums *sums) {
     __m256 dots[TILE_TOKENS][2];
@@ -46,7 +47,7 @@ MK_INLINE void add_span(struct tile tile, const struct mk_terms *terms, int sum_
         __m256 code_sum = _mm256_set1_ps(token->sums[sum_index]);
         __m256 scale = _mm256_set1_ps(token->scale);
         float *sum = sums[t];
-        MK_HIDE_POINTER(sum);
+        MK_KEEP_POINTER(sum);
         MK_UNROLL
         for (int64_t half = 0; half < 2; half++) {
             __m256 dot = _mm256_fmadd_ps(dots[t][half], terms->scales[half],

@@ -156,6 +156,6 @@ static void multiply(const struct mk_tiles *t) {
 }
 
 void mk_training_kernels_avx2(struct mk_training_kernels *kernels) {
-    *kernels = (struct mk_training_kernels){multiply, mk_fill_panel_avx2, mk_widen_avx2,
-                                            mk_differentiate_avx2};
+    kernels->multiply = multiply;
+    kernels->fill_panel = mk_fill_panel_avx2;
 }

@@ -23,12 +23,12 @@ MK_INLINE __m256i spread_bytes(__m256i bytes, int half, int place) {
 
 MK_INLINE void load_group(enum mk_scaling scaling, const uint8_t *record, int half, __m256i *scale,
                           __m256i *minimum) {
-    __m256i bytes = mk_load_table((const int8_t *)record);
+    __m256i bytes = (__m256i)mk_table((const int8_t *)record);
     if (scaling == MK_SCALE_SUB_I8) {
         *scale = *minimum = _mm256_srai_epi16(spread_bytes(bytes, half, 1), 8);
     } else if (scaling == MK_SCALE_SUB_U8) {
         *scale = spread_bytes(bytes, half, 0);
-        *minimum = spread_bytes(mk_load_table((const int8_t *)record + MK_PANEL), half, 0);
+        *minimum = spread_bytes((__m256i)mk_table((const int8_t *)record + MK_PANEL), half, 0);
     } else {
         *scale = spread_bytes(bytes, half, 0) & _mm256_set1_epi16(15);
         *minimum = _mm256_srli_epi16(spread_bytes(bytes, half, 0), 4);
@@ -87,8 +87,8 @@ MK_INLINE void multiply_step(struct tile tile, const struct block *block,
         multiply_chain(tile, block, step, quad, x, sums);
         int64_t group = step * (MK_STEP / tile.coding.span) + quad * MK_QUAD / tile.coding.span;
         __m256i scale[2] = {scales->groups[group][0], scales->groups[group][1]};
-        MK_PIN(scale[0]);
-        MK_PIN(scale[1]);
+        MK_KEEP(scale[0]);
+        MK_KEEP(scale[1]);
         MK_UNROLL
         for (int i = 0; i < 2 * tile.tokens; i++) {
             __m256i sum = _mm256_madd_epi16(sums[i / 2][i % 2], scale[i % 2]);
@@ -130,7 +130,7 @@ MK_INLINE void sum_offsets(struct tile tile, const struct scales *scales,
 
 MK_INLINE void finish_token(const struct scales *scales, float scale, const __m256i totals[2],
                             const __m256i offsets[2], float *sums) {
-    MK_HIDE_POINTER(sums);
+    MK_KEEP_POINTER(sums);
     MK_UNROLL
     for (int64_t half = 0; half < 2; half++) {
         __m256 dot = _mm256_fmadd_ps(_mm256_cvtepi32_ps(offsets[half]), scales->m[half],
@@ -159,7 +159,7 @@ MK_INLINE void multiply_block(struct tile tile, const struct block *block,
     }
 
     __m256i offsets[TILE_TOKENS][2];
-    MK_HIDE_POINTER(scales);
+    MK_KEEP_POINTER(scales);
     sum_offsets(tile, scales, tokens, offsets);
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++)
