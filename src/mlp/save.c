@@ -51,8 +51,8 @@ static void write_entry(FILE *stream, const struct mk_mlp_tensor *tensor) {
     fprintf(stream, ",\"%s\":{\"dtype\":\"F32\",\"shape\":[%" PRId64, parameter->name,
             parameter->rows);
     if (parameter->columns) fprintf(stream, ",%" PRId64, parameter->columns);
-    fprintf(stream, "],\"data_offsets\":[%zu,%zu]}", tensor->place * sizeof(float),
-            (tensor->place + parameter->count) * sizeof(float));
+    fprintf(stream, "],\"data_offsets\":[%zu,%zu]}", (size_t)tensor->place * sizeof(float),
+            (size_t)(tensor->place + parameter->count) * sizeof(float));
 }
 
 static bool write_weights(FILE *stream, const void *context) {
