@@ -134,9 +134,16 @@ MK_INLINE void prefetch_step(struct tile tile, const struct block *block, int64_
     mk_prefetch_step(step_codes(tile.coding, block, step), block->plane_stride, tile.coding.bits);
 }
 
-MK_INLINE void multiply_panel(struct mk_coding coding, struct scales *scales,
-                              const struct mk_packed *w, int64_t panel, const void *const *x,
-                              int64_t tokens, mk_panel_sums *sums) {
+/* Under the sanitizers all codings share one copy. */
+#ifdef MK_ROLLED
+#define FOR_EACH_CODING static __attribute__((noinline))
+#else
+#define FOR_EACH_CODING MK_INLINE
+#endif
+
+FOR_EACH_CODING void multiply_panel(struct mk_coding coding, struct scales *scales,
+                                    const struct mk_packed *w, int64_t panel, const void *const *x,
+                                    int64_t tokens, mk_panel_sums *sums) {
     __m256i values[MK_SUPER_STEPS][MK_QUADS][2];
     struct block block;
     block.values = values;
