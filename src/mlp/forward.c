@@ -78,7 +78,7 @@ static moekit_status run(const moekit_mlp *mlp, moekit_workspace *workspace, moe
                          const float *x, int64_t tokens, float *y, float *gates,
                          moekit_error *error) {
     const moekit_mlp_spec *spec = &mlp->spec;
-    struct forward pass = {.span = {mlp, workspace}, .tape = tape};
+    struct forward pass = {.span = {.mlp = mlp, .workspace = workspace}, .tape = tape};
     pass.chunk = tape ? tokens : mk_chunk_tokens(tokens, mk_mlp_routes_bytes(spec));
     pass.capacity = mk_mlp_span_capacity(spec, pass.chunk * spec->slots);
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve, &pass, error));

@@ -72,7 +72,7 @@ static void try_mlp(const char *path, const moekit_options *options) {
     if (!fuzz_succeeded(moekit_mlp_open(path, options, &mlp, &error), &error)) return;
     moekit_mlp_spec spec = moekit_default_mlp_spec();
     moekit_mlp_describe(mlp, &spec);
-    moekit_workspace *workspace;
+    moekit_workspace *workspace = NULL;
     float *x = calloc(TOKENS * (spec.input + spec.output), sizeof *x);
     fuzz_require(x && moekit_workspace_create(&workspace, NULL) == MOEKIT_OK, "memory for a run");
     float *y = x + TOKENS * spec.input;
