@@ -1,4 +1,4 @@
-"""What the manual points at exists: files, headings and make targets."""
+"""What the manual points at exists: files, headings, make targets and their variables."""
 
 import re
 from pathlib import Path
@@ -58,10 +58,13 @@ def test_named_files_exist(page):
 
 
 @each_page
-def test_make_knows_the_named_targets(page):
+def test_make_knows_its_targets_and_variables(page):
     rules = makefiles()
     known = set(" ".join(re.findall(r"^\.PHONY:(.+)", rules, re.M)).split())
-    named = set(re.findall(r"\bmake ([a-z][\w.-]*)", code(page)))
+    known |= set(re.findall(r"\$\((\w+)\)", rules))
+    named = set()
+    for target, rest in re.findall(r"\bmake ([a-z][\w.-]*)([^`\n]*)", code(page)):
+        named |= {target, *re.findall(r"\b([A-Z_]+)=", rest)}
     assert not sorted(named - known)
 
 
