@@ -166,7 +166,9 @@ static void check_bytes(const char *format, moekit_precision precision, int64_t 
 
 static void sends_a_token_once_and_in_its_smallest_form(void **state) {
     check_bytes("Q4_K", MOEKIT_PRECISION_FAST, 320, 1024);
-    check_bytes("Q4_0", MOEKIT_PRECISION_FAST, strcmp(best_isa(), "avx2") ? 384 : 400, 1024);
+    bool avx2 = !strcmp(best_isa(), "avx2"); /* which has forms of activations of its own */
+    check_bytes("Q4_0", MOEKIT_PRECISION_FAST, avx2 ? 400 : 384, 1024);
+    check_bytes("Q8_0", MOEKIT_PRECISION_FAST, avx2 ? 640 : 384, 1024);
     check_bytes("Q8_0", MOEKIT_PRECISION_F32, 1024, 1024);
     check_bytes("Q8_0", MOEKIT_PRECISION_BF16, 512, 512);
 }
