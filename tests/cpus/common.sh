@@ -3,6 +3,7 @@ set -euo pipefail
 build=$1
 cases=${2:-}
 options=("${@:3}")
+mapfile -t patterns <"$(dirname "$0")/../conformance-patterns"
 
 offers() { # LEVELS COMMAND...
     local got
@@ -13,5 +14,5 @@ offers() { # LEVELS COMMAND...
 conforms() { # LEVEL PROGRAM OPTION...
     [ -n "$cases" ] || return 0
     echo "Conformance on $1:"
-    "$cases/run" "$2" "${options[@]}" "${@:3}" --extra="--isa $1" | grep -v '^ok '
+    "$cases/run" "$2" "${patterns[@]}" "${options[@]}" "${@:3}" --extra="--isa $1" | grep -v '^ok '
 }
