@@ -1,10 +1,10 @@
 /* Times a layer beside busy processes, and with more threads than CPUs. Prints a Markdown table.
  * The argument, if any, is the seconds of each turn. */
-#include "base/clock.h"
 #include "base/numbers.h"
-#include "base/threads.h"
 #include "bench/calls.h"
 #include "duel.h"
+#include "os/clock.h"
+#include "threads/parallel.h"
 #include <omp.h>
 #include <pthread.h>
 #include <signal.h>

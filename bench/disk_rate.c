@@ -1,9 +1,9 @@
 #include "disk_rate.h"
 
-#include "base/clock.h"
 #include "base/numbers.h"
-#include "base/system.h"
 #include "bench/synthetic.h"
+#include "os/clock.h"
+#include "os/system.h"
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -23,9 +23,9 @@ static void *read_until_the_end(void *context) {
     struct trial *trial = context;
     uint64_t random = trial->seed++;
     void *buffer = mk_direct_buffer(mk_round_up(trial->request, MK_HUGE_PAGE));
-    int64_t blocks = (trial->file->bytes - trial->request) / MK_BLOCK;
+    int64_t blocks = (trial->file->bytes - trial->request) / MK_DISK_BLOCK;
     while (buffer && mk_seconds_now() < trial->end) {
-        int64_t offset = (int64_t)(mk_random_bits(&random) % blocks) * MK_BLOCK;
+        int64_t offset = (int64_t)(mk_random_bits(&random) % blocks) * MK_DISK_BLOCK;
         trial->bytes += mk_file_read_direct(trial->file, offset, trial->request, buffer);
     }
     free(buffer);
@@ -47,7 +47,7 @@ moekit_status measure_disk_rate(const char *path, double *rate, moekit_error *er
     struct mk_file file;
     MK_TRY(mk_file_open(&file, path, error));
     double best = 0;
-    int64_t best_request = MK_BLOCK;
+    int64_t best_request = MK_DISK_BLOCK;
     int best_depth = 1;
     for (int64_t request = 1 << 20; request <= 4 << 20; request *= 4)
         for (int depth = 1; depth <= MOST_DEPTH; depth *= 4) {

@@ -1,6 +1,6 @@
 #include "ggml_peer.h"
 
-#include "base/file.h"
+#include "os/file.h"
 #include <fcntl.h>
 #include <ggml-alloc.h>
 #include <ggml-backend.h>
@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 
 enum { ROUTER, GATE, UP, DOWN, MATRICES };
-enum { GRAPH_NODES = 128, MOST_SLOTS = 16, TRIAL_TOKENS = 512 };
+enum { GRAPH_NODES = 128, MAX_TOP_K = 16, TRIAL_TOKENS = 512 };
 
 typedef struct ggml_tensor tensor;
 
@@ -36,7 +36,7 @@ struct peer {
     struct ggml_context *shapes;
     ggml_backend_t backend;
     ggml_threadpool_t pool;
-    int slots, layers, variant_count;
+    int top_k, layers, variant_count;
     struct variant variants[PEER_MOST_VARIANTS];
 };
 
@@ -61,8 +61,8 @@ static bool takes_experts(const struct peer *peer, ggml_backend_buffer_type_t ty
     experts->buffer = ggml_backend_buft_alloc_buffer(type, 0);
     tensor *product = ggml_mul_mat_id(
         context, experts,
-        ggml_new_tensor_3d(context, GGML_TYPE_F32, shape->ne[0], peer->slots, TRIAL_TOKENS),
-        ggml_new_tensor_2d(context, GGML_TYPE_I32, peer->slots, TRIAL_TOKENS));
+        ggml_new_tensor_3d(context, GGML_TYPE_F32, shape->ne[0], peer->top_k, TRIAL_TOKENS),
+        ggml_new_tensor_2d(context, GGML_TYPE_I32, peer->top_k, TRIAL_TOKENS));
     bool taken = ggml_backend_supports_op(peer->backend, product);
     ggml_backend_buffer_free(experts->buffer);
     ggml_free(context);
@@ -131,9 +131,9 @@ static moekit_status open_header(const char *path, int threads, struct peer **op
     peer->gguf = gguf_init_from_file(
         path, (struct gguf_init_params){.no_alloc = true, .ctx = &peer->shapes});
     if (!peer->gguf) return mk_fail(error, MOEKIT_ERR_FORMAT, "ggml cannot read %s", path);
-    peer->slots =
+    peer->top_k =
         (int)gguf_get_val_u32(peer->gguf, gguf_find_key(peer->gguf, "qwen3moe.expert_used_count"));
-    MK_TRY(mk_check_range("experts per token", peer->slots, 1, MOST_SLOTS, error));
+    MK_TRY(mk_check_range("experts per token", peer->top_k, 1, MAX_TOP_K, error));
     while (peer->layers < PEER_MOST_LAYERS && shape_of(peer, peer->layers, ROUTER)) peer->layers++;
 
     struct ggml_threadpool_params pool = ggml_threadpool_params_default(threads);
@@ -176,7 +176,7 @@ static moekit_status peer_open(const char *path, int threads, struct peer **open
     return MOEKIT_OK;
 }
 
-static void build_graph(struct layer *layer, int slots, int64_t tokens) {
+static void build_graph(struct layer *layer, int top_k, int64_t tokens) {
     tensor **w = layer->weights;
     int64_t hidden = w[ROUTER]->ne[0];
     struct ggml_context *c = layer->context = context_for(GRAPH_NODES);
@@ -185,11 +185,11 @@ static void build_graph(struct layer *layer, int slots, int64_t tokens) {
     ggml_set_input(layer->x);
 
     tensor *scores = ggml_soft_max(c, ggml_mul_mat(c, w[ROUTER], layer->x));
-    tensor *ids = ggml_argsort_top_k(c, scores, slots);
+    tensor *ids = ggml_argsort_top_k(c, scores, top_k);
     tensor *chosen = ggml_get_rows(c, ggml_reshape_3d(c, scores, 1, scores->ne[0], tokens), ids);
-    chosen = ggml_reshape_2d(c, chosen, slots, tokens);
+    chosen = ggml_reshape_2d(c, chosen, top_k, tokens);
     chosen = ggml_div(c, chosen, ggml_clamp(c, ggml_sum_rows(c, chosen), 0x1p-14F, 1e30F));
-    chosen = ggml_reshape_3d(c, chosen, 1, slots, tokens);
+    chosen = ggml_reshape_3d(c, chosen, 1, top_k, tokens);
     ggml_build_forward_expand(layer->graph, chosen);
 
     tensor *column = ggml_reshape_3d(c, layer->x, hidden, 1, tokens);
@@ -198,13 +198,13 @@ static void build_graph(struct layer *layer, int slots, int64_t tokens) {
     tensor *weighed = ggml_mul(c, ggml_mul_mat_id(c, w[DOWN], h, ids), chosen);
     ggml_build_forward_expand(layer->graph, weighed);
 
-    tensor *views[MOST_SLOTS] = {0};
-    for (int k = 0; k < slots; k++) {
+    tensor *views[MAX_TOP_K] = {0};
+    for (int k = 0; k < top_k; k++) {
         views[k] = ggml_view_2d(c, weighed, hidden, tokens, weighed->nb[2], k * weighed->nb[1]);
         ggml_build_forward_expand(layer->graph, views[k]);
     }
     layer->y = views[0];
-    for (int k = 1; k < slots; k++) layer->y = ggml_add(c, layer->y, views[k]);
+    for (int k = 1; k < top_k; k++) layer->y = ggml_add(c, layer->y, views[k]);
     ggml_set_output(layer->y);
     ggml_build_forward_expand(layer->graph, layer->y);
 }
@@ -222,7 +222,7 @@ static moekit_status peer_set_tokens(struct peer *peer, int64_t tokens, moekit_e
         variant->allocator = ggml_gallocr_new(ggml_backend_cpu_buffer_type());
         bool allocated = true;
         for (int i = 0; i < peer->layers; i++) {
-            build_graph(&variant->layers[i], peer->slots, tokens);
+            build_graph(&variant->layers[i], peer->top_k, tokens);
             allocated &= ggml_gallocr_alloc_graph(variant->allocator, variant->layers[i].graph);
         }
         if (!allocated) return mk_fail_memory(error, "ggml's activations");

@@ -38,16 +38,16 @@ LEVELS = (
 
 # A label, the functions that may serve it, and whether to take their widest loop or narrowest.
 ROWS = (
-    ("Q4_K", ("many_integers_32",), True),
-    ("Q5_K, IQ4_XS", ("many_floats_32", "many_integers_32"), True),
-    ("Q6_K", ("many_floats_16", "many_integers_16"), True),
-    ("Q2_K, Q3_K", ("many_folded",), True),
-    ("Q4_0, Q8_0, MXFP4", ("many_terms_32",), True),
-    ("NVFP4", ("many_terms_16",), True),
-    ("floats", ("many_widened",), True),
-    ("Q4_K, one token", ("few_sub_u4_32",), False),
-    ("Q8_0, one token", ("few_s8_32",), False),
-    ("BF16, one token", ("few_bf16",), False),
+    ("Q4_K", ("gemm_integers_32",), True),
+    ("Q5_K, IQ4_XS", ("gemm_floats_32", "gemm_integers_32"), True),
+    ("Q6_K", ("gemm_floats_16", "gemm_integers_16"), True),
+    ("Q2_K, Q3_K", ("gemm_folded",), True),
+    ("Q4_0, Q8_0, MXFP4", ("gemm_terms_32",), True),
+    ("NVFP4", ("gemm_terms_16",), True),
+    ("floats", ("gemm_widened",), True),
+    ("Q4_K, one token", ("gemv_sub_u4_32",), False),
+    ("Q8_0, one token", ("gemv_s8_32",), False),
+    ("BF16, one token", ("gemv_bf16",), False),
 )
 
 

@@ -25,7 +25,7 @@ static bool write_header(const char *path, const moekit_matrix *const *matrices,
     gguf_set_val_u32(gguf, "qwen3moe.block_count", layers);
     gguf_set_val_u32(gguf, "qwen3moe.embedding_length", (uint32_t)preset->hidden);
     gguf_set_val_u32(gguf, "qwen3moe.expert_count", (uint32_t)preset->experts);
-    gguf_set_val_u32(gguf, "qwen3moe.expert_used_count", (uint32_t)preset->slots);
+    gguf_set_val_u32(gguf, "qwen3moe.expert_used_count", (uint32_t)preset->top_k);
     struct ggml_context *context = ggml_init((struct ggml_init_params){
         .mem_size = ggml_tensor_overhead() * layers * MATRICES, .no_alloc = true});
     for (int i = 0; i < layers * MATRICES; i++) {

@@ -1,9 +1,9 @@
 /* Times the gated residual's fused forms beside their separate steps, on qwen4_exp's shape at 512
  * tokens. Prints a Markdown table. */
 #include "residual/residual.h"
-#include "base/threads.h"
 #include "bench/synthetic.h"
 #include "duel.h"
+#include "threads/parallel.h"
 
 #include <stdio.h>
 
@@ -13,10 +13,10 @@ enum {
     HIDDEN = 2560,
     WIDTH = STREAMS * HIDDEN,
     RANK = 320,
-    SLOTS = 10,
+    TOP_K = 10,
     EXPERTS = 512
 };
-enum { REQUESTS = TOKENS * SLOTS, ALL_SLOTS = SLOTS + 1 };
+enum { REQUESTS = TOKENS * TOP_K, ALL_REQUESTS = TOP_K + 1 };
 
 static moekit_workspace *workspace;
 static moekit_residual *fused, *stepwise;
@@ -27,8 +27,8 @@ static uint64_t state;
 static struct {
     float streams[TOKENS * WIDTH], normed[TOKENS * WIDTH], next_weight[WIDTH];
     float x[TOKENS * HIDDEN], gates[TOKENS * STREAMS];
-    float rows[(REQUESTS + TOKENS) * HIDDEN], weights[TOKENS * ALL_SLOTS];
-    int64_t positions[TOKENS * ALL_SLOTS];
+    float rows[(REQUESTS + TOKENS) * HIDDEN], weights[TOKENS * ALL_REQUESTS];
+    int64_t positions[TOKENS * ALL_REQUESTS];
 } data;
 
 static void fresh_streams(void *unused) {
@@ -43,7 +43,7 @@ static moekit_status read_step(void *residual, moekit_error *error) {
 
 static moekit_status write_fused(void *residual, moekit_error *error) {
     moekit_expert_outputs outputs = {sizeof outputs, data.rows,      REQUESTS + TOKENS,
-                                     ALL_SLOTS,      data.positions, .weights = data.weights};
+                                     ALL_REQUESTS,   data.positions, .weights = data.weights};
     return moekit_residual_combine(residual, workspace, &outputs, data.gates, TOKENS, data.streams,
                                    data.next_weight, data.normed, error);
 }
@@ -53,9 +53,9 @@ static moekit_status combine_tokens(const void *unused, struct mk_range tokens,
                                     moekit_error *error) {
     (void)unused;
     return moekit_combine(data.rows, REQUESTS + TOKENS, HIDDEN,
-                          data.positions + tokens.begin * ALL_SLOTS,
-                          data.weights + tokens.begin * ALL_SLOTS, tokens.end - tokens.begin,
-                          ALL_SLOTS, data.x + tokens.begin * HIDDEN, error);
+                          data.positions + tokens.begin * ALL_REQUESTS,
+                          data.weights + tokens.begin * ALL_REQUESTS, tokens.end - tokens.begin,
+                          ALL_REQUESTS, data.x + tokens.begin * HIDDEN, error);
 }
 
 static moekit_status write_stepwise(void *residual, moekit_error *error) {
@@ -88,15 +88,15 @@ static moekit_status make_residuals(moekit_error *error) {
 }
 
 static moekit_status make_expert_outputs(moekit_error *error) {
-    static int32_t ids[TOKENS * ALL_SLOTS];
-    static int64_t requests[TOKENS * ALL_SLOTS];
+    static int32_t ids[TOKENS * ALL_REQUESTS];
+    static int64_t requests[TOKENS * ALL_REQUESTS];
     static int64_t offsets[EXPERTS + 2];
     for (int i = 0; i < MK_COUNT(ids); i++)
-        ids[i] = i % ALL_SLOTS == SLOTS ? EXPERTS : (int32_t)(mk_random_bits(&state) % EXPERTS);
+        ids[i] = i % ALL_REQUESTS == TOP_K ? EXPERTS : (int32_t)(mk_random_bits(&state) % EXPERTS);
     fill_random(&state, 1, data.rows, MK_COUNT(data.rows));
     fill_random(&state, 0.1F, data.weights, MK_COUNT(data.weights));
     fill_random(&state, 1, data.next_weight, WIDTH);
-    return moekit_sort(ids, TOKENS, ALL_SLOTS, EXPERTS + 1, offsets, requests, data.positions,
+    return moekit_sort(ids, TOKENS, ALL_REQUESTS, EXPERTS + 1, offsets, requests, data.positions,
                        error);
 }
 

@@ -4,14 +4,14 @@
  *
  * It holds all other free memory itself, so turn swap off, or start it in a cgroup of that size.
  * The two take turns with that memory, and get the same tokens. Prints a Markdown table. */
-#include "base/clock.h"
 #include "base/numbers.h"
-#include "base/system.h"
-#include "base/threads.h"
 #include "disk_rate.h"
 #include "duel.h"
 #include "ggml_peer.h"
+#include "os/clock.h"
+#include "os/system.h"
 #include "random_gguf.h"
+#include "threads/parallel.h"
 #include <fcntl.h>
 #include <moekit/moekit.h>
 #include <stdio.h>
@@ -169,8 +169,8 @@ static moekit_status prepare(struct match *match, int64_t memory, struct mk_page
     const struct preset *preset = preset_at(0);
     struct recipe recipe;
     MK_TRY(find_recipe(preset->format, &recipe, error));
-    int64_t bytes =
-        3 * preset->experts * preset->width * moekit_row_bytes(recipe.weights, preset->hidden);
+    int64_t bytes = 3 * preset->experts * preset->intermediate_size *
+                    moekit_row_bytes(recipe.weights, preset->hidden);
     MK_TRY(mk_check_range("MEMORY", memory, 512 << 20, bytes * PEER_MOST_LAYERS / 4, error));
     match->memory = memory;
     match->hidden = preset->hidden;

@@ -5,13 +5,13 @@
  * Prints a line of JSON for each skew and token count. An engine's time is its fastest variant's.
  */
 #include "base/numbers.h"
-#include "base/threads.h"
 #include "bench/ceilings.h"
 #include "difference.h"
 #include "duel.h"
 #include "ggml_peer.h"
 #include "json.h"
 #include "random_gguf.h"
+#include "threads/parallel.h"
 #include <dlfcn.h>
 #include <moekit/moekit.h>
 #include <stdlib.h>
@@ -201,7 +201,7 @@ static moekit_status open_all(struct match *match, moekit_error *error) {
     match->exact = match->y + MOST_TOKENS * preset->hidden;
 
     int64_t row_bytes = moekit_row_bytes(match->recipe.weights, preset->hidden);
-    int64_t bytes = mk_max(1, 3 * preset->experts * preset->width * row_bytes);
+    int64_t bytes = mk_max(1, 3 * preset->experts * preset->intermediate_size * row_bytes);
     match->layer_count = (int)mk_min(PEER_MOST_LAYERS, mk_ceil_div(uncached_bytes(), bytes));
     MK_TRY(write_random_gguf(match->path, preset, &match->recipe, match->layer_count, error));
     moekit_model *model = NULL;

@@ -31,13 +31,13 @@ static moekit_status sample_bytes(struct calls *calls, double *bytes, moekit_err
         calls_advance(calls);
         const moekit_layer_info *info = &calls_layer(calls)->info;
         MK_TRY(calls_route(calls, error));
-        MK_TRY(moekit_sort(calls->ids, calls->tokens, info->slots, info->experts, calls->offsets,
+        MK_TRY(moekit_sort(calls->ids, calls->tokens, info->top_k, info->experts, calls->offsets,
                            calls->requests, NULL, error));
         int64_t unused = 0;
         for (int64_t e = 0; e < info->experts; e++)
             unused += calls->offsets[e] == calls->offsets[e + 1];
         int64_t expert_bytes = (info->packed_bytes - info->packed_bytes_per_token) /
-                               mk_max(1, info->experts - info->slots);
+                               mk_max(1, info->experts - info->top_k);
         *bytes += (double)(info->packed_bytes - unused * expert_bytes) / SAMPLED_CALLS;
     }
     return MOEKIT_OK;
@@ -69,7 +69,9 @@ static moekit_status measure(struct calls *calls, const struct ceilings *ceiling
     MK_TRY(sample_bytes(calls, &bytes, error));
     const moekit_layer_info *info = &calls->subject.info;
     int64_t projections = info->activation == MOEKIT_RELU_SQUARED ? 2 : 3;
-    int64_t rows = projections * (info->slots * info->width + info->shared_width) + info->experts;
+    int64_t rows =
+        projections * (info->top_k * info->intermediate_size + info->shared_intermediate_size) +
+        info->experts;
     result->bytes_per_second = bytes / result->seconds;
     result->operations_per_second =
         2.0 * (double)(tokens * info->hidden) * (double)rows / result->seconds;
@@ -126,10 +128,10 @@ static void print_json_row(const struct calls *calls, const struct result *resul
 
 static moekit_status time_resident(struct calls *calls, const struct arguments *arguments,
                                    double verified_error, moekit_error *error) {
-    const struct mk_engine *engine = &calls->subject.layers[0]->engine;
+    const struct mk_settings *settings = &calls->subject.layers[0]->settings;
     struct ceilings ceilings = {NAN, NAN, NAN};
     if (has_ceilings(calls))
-        MK_TRY(measure_ceilings(engine->isa, engine->threads, &ceilings, error));
+        MK_TRY(measure_ceilings(settings->isa, settings->threads, &ceilings, error));
     progress_clear();
     if (!arguments->flags[FLAG_JSON]) {
         print_subject(&calls->subject, arguments, verified_error);
@@ -169,8 +171,9 @@ static void print_choices(void) {
     const struct preset *preset = NULL;
     for (int i = 0; (preset = preset_at(i)) != NULL; i++)
         printf("  %-19s%" PRId64 " x %" PRId64 ", %" PRId64 " of %" PRId64 " experts%s, %s\n",
-               preset->name, preset->hidden, preset->width, preset->slots, preset->experts,
-               preset->shared_width ? " and a shared one" : "", preset->format);
+               preset->name, preset->hidden, preset->intermediate_size, preset->top_k,
+               preset->experts, preset->shared_intermediate_size ? " and a shared one" : "",
+               preset->format);
     printf("\nFormats:");
     struct recipe recipe;
     for (int i = 0, column = 80; recipe_at(i, &recipe); i++) {

@@ -51,7 +51,7 @@ moekit_status read_cache_options(const struct arguments *arguments, moekit_cache
 moekit_status caching_open(struct caching *caching, const struct arguments *arguments,
                            moekit_error *error) {
     *caching = (struct caching){arguments->options, arguments->team,
-                                .departure = moekit_default_departure()};
+                                .routing_stats = moekit_default_routing_stats()};
     MK_TRY(parse_rule(arguments, &caching->rule, error));
     const char *const *flags = arguments->flags;
     if (!flags[FLAG_MEMORY] && !flags[FLAG_PROFILE] && !flags[FLAG_TRACE] &&
@@ -112,7 +112,7 @@ moekit_status caching_route(struct caching *caching, const moekit_layer *layer,
         rule.resident = resident;
     }
     return moekit_route_resident(layer, workspace, &rule, x, token_ids, tokens, ids, weights,
-                                 &caching->departure, error);
+                                 &caching->routing_stats, error);
 }
 
 moekit_status caching_forward(struct caching *caching, const moekit_layer *layer,
@@ -122,7 +122,7 @@ moekit_status caching_forward(struct caching *caching, const moekit_layer *layer
     rule.exact_tail = mk_max(0, rule.exact_tail - later);
     if (caching_has_rule(caching)) {
         call.rule = &rule;
-        call.departure = &caching->departure;
+        call.routing_stats = &caching->routing_stats;
     }
     return moekit_device_forward(layer, workspace, &call, error);
 }

@@ -13,7 +13,7 @@ struct caching {
     moekit_options options; /* the command's, with the cache if a flag asks for one */
     const struct team *team;
     moekit_resident_rule rule;
-    moekit_departure departure;
+    moekit_routing_stats routing_stats;
 };
 
 moekit_status check_caching_flags(const struct arguments *arguments, moekit_error *error);

@@ -25,20 +25,20 @@ static double error_at_rank(const struct comparison *c, int64_t rank) {
 }
 
 static void print_only_in(const char *whose, const int32_t *ids, const int32_t *others,
-                          int64_t slots) {
+                          int64_t top_k) {
     printf("%s", whose);
-    for (int64_t k = 0; k < slots; k++)
-        if (!has_expert(others, slots, ids[k])) printf(" %d", ids[k]);
+    for (int64_t k = 0; k < top_k; k++)
+        if (!has_expert(others, top_k, ids[k])) printf(" %d", ids[k]);
 }
 
 static void print_token(const struct comparison *c, int64_t t) {
-    int64_t slots = c->job.info.slots;
+    int64_t top_k = c->job.info.top_k;
     if (isfinite(c->errors[t])) printf("%7" PRId64 " %10.2e", t, c->errors[t]);
     else printf("%7" PRId64 " not finite", t);
     if (c->verdicts[t] != ROUTING_SAME) {
         printf("   %s:", verdict_names[c->verdicts[t]]);
-        print_only_in(" theirs", c->ids + t * slots, c->our_ids + t * slots, slots);
-        print_only_in(", ours", c->our_ids + t * slots, c->ids + t * slots, slots);
+        print_only_in(" theirs", c->ids + t * top_k, c->our_ids + t * top_k, top_k);
+        print_only_in(", ours", c->our_ids + t * top_k, c->ids + t * top_k, top_k);
     }
     putchar('\n');
 }

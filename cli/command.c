@@ -2,7 +2,7 @@
 
 #include "base/numbers.h"
 #include "device.h"
-#include "layer/engine.h"
+#include "options/settings.h"
 #include <errno.h>
 #include <getopt.h>
 #include <stdio.h>

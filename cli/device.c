@@ -55,5 +55,5 @@ void print_device_counters(FILE *file, const moekit_device *device) {
     fprintf(file,
             "device: %s; %" PRId64 " launches, %" PRId64 " tokens few at a time, %" PRId64
             " in tiles, %" PRId64 " requests left to the CPU\n",
-            info.name, info.launches, info.few_tokens, info.tiled_tokens, info.cpu_requests);
+            info.name, info.launches, info.gemv_tokens, info.gemm_tokens, info.cpu_requests);
 }

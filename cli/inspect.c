@@ -35,9 +35,9 @@ static moekit_status take_survey(struct survey *survey, const char *path, moekit
 
 static bool alike(const moekit_layer_info *a, const moekit_layer_info *b) {
 #define SAME(field) (a->field == b->field)
-    return SAME(size) && SAME(bytes) && SAME(width) && SAME(shared_width) && SAME(experts) &&
-           SAME(slots) && SAME(vocabulary) && SAME(limit) && SAME(shared_limit) && SAME(scale) &&
-           SAME(score) && SAME(groups) && SAME(groups_used) && SAME(renormalize) &&
+    return SAME(size) && SAME(bytes) && SAME(intermediate_size) && SAME(shared_intermediate_size) &&
+           SAME(experts) && SAME(top_k) && SAME(vocabulary) && SAME(limit) && SAME(shared_limit) &&
+           SAME(scale) && SAME(score) && SAME(groups) && SAME(groups_used) && SAME(renormalize) &&
            SAME(has_correction_bias) && SAME(router_format) &&
            !memcmp(a->formats, b->formats, sizeof a->formats) &&
            !memcmp(a->shared_formats, b->shared_formats, sizeof a->shared_formats);
@@ -71,10 +71,10 @@ static void print_text(struct survey *survey) {
         if (survey->infos[i].size) print_alike(survey, i);
 }
 
-static json_object *expert_json(const moekit_layer_info *info, int64_t width,
+static json_object *expert_json(const moekit_layer_info *info, int64_t intermediate_size,
                                 const moekit_format formats[3], float limit) {
     json_object *object = json_object_new_object();
-    put_integer(object, "width", width);
+    put_integer(object, "width", intermediate_size);
     put_real(object, "limit", limit > 0 ? limit : NAN);
     put_text(object, "gate",
              info->activation == MOEKIT_RELU_SQUARED ? NULL : moekit_format_name(formats[0]));
@@ -90,7 +90,7 @@ static json_object *routing_json(const moekit_layer_info *info) {
     put_bool(object, "correction_bias", info->has_correction_bias);
     put_integer(object, "groups", info->groups);
     put_integer(object, "groups_used", info->groups_used);
-    const char *rank = info->group_rank == MOEKIT_GROUP_BEST ? "best" : "best-two";
+    const char *rank = info->group_score == MOEKIT_GROUP_BEST ? "best" : "best-two";
     put_text(object, "group_rank", info->groups ? rank : NULL);
     put_bool(object, "by_token_id", info->vocabulary > 0);
     put_bool(object, "renormalize", info->renormalize);
@@ -104,14 +104,15 @@ static json_object *layer_json(int64_t index, const moekit_layer_info *info) {
     put_integer(object, "layer", index);
     put_integer(object, "hidden", info->hidden);
     put_integer(object, "experts", info->experts);
-    put_integer(object, "experts_per_token", info->slots);
+    put_integer(object, "experts_per_token", info->top_k);
     put_text(object, "activation", activation_name(info->activation));
     json_object_object_add(object, "routing", routing_json(info));
     json_object_object_add(object, "routed",
-                           expert_json(info, info->width, info->formats, info->limit));
+                           expert_json(info, info->intermediate_size, info->formats, info->limit));
     json_object *shared = NULL;
-    if (info->shared_width) {
-        shared = expert_json(info, info->shared_width, info->shared_formats, info->shared_limit);
+    if (info->shared_intermediate_size) {
+        shared = expert_json(info, info->shared_intermediate_size, info->shared_formats,
+                             info->shared_limit);
         put_bool(shared, "gated", info->has_shared_router);
     }
     json_object_object_add(object, "shared", shared);

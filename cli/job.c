@@ -1,6 +1,6 @@
 #include "job.h"
 
-#include "layer/route.h"
+#include "layer/routing_spec.h"
 #include <stdlib.h>
 
 moekit_status job_open_layer(struct job *job, const struct team *team,
@@ -16,7 +16,7 @@ moekit_status job_open_layer(struct job *job, const struct team *team,
 moekit_status read_rows(const char *path, enum mk_npy_kind kind, int64_t width, const char *meaning,
                         struct mk_npy *array, moekit_error *error) {
     MK_TRY(mk_npy_read(path, kind, array, error));
-    int64_t found = array->rank ? array->shape[array->rank - 1] : 0;
+    int64_t found = array->ndim ? array->shape[array->ndim - 1] : 0;
     if (found == width) return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                    "%s: its shape ends in a width of %" PRId64 ", but %s is %" PRId64, path, found,
@@ -49,7 +49,7 @@ moekit_status job_read_input(struct job *job, const struct arguments *arguments,
 
 moekit_status allocate_array(struct mk_npy *array, moekit_error *error) {
     array->count = 1;
-    for (int i = 0; i < array->rank; i++) array->count *= array->shape[i];
+    for (int i = 0; i < array->ndim; i++) array->count *= array->shape[i];
     array->data = calloc(array->count + 1, sizeof(float));
     return array->data ? MOEKIT_OK : mk_fail_memory(error, "an array");
 }

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
-#include "base/system.h"
+#include "os/system.h"
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>

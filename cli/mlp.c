@@ -48,8 +48,8 @@ static moekit_status run_chunks(const struct mlp_run *run, int64_t tokens, moeki
         int64_t count = mk_min(CHUNK, tokens - first);
         const float *x = (const float *)run->x.data + first * spec->input;
         float *y = (float *)outputs[OUTPUT_Y].array.data + first * spec->output;
-        int32_t *ids = (int32_t *)outputs[OUTPUT_IDS].array.data + first * spec->slots;
-        float *weights = (float *)outputs[OUTPUT_WEIGHTS].array.data + first * spec->slots;
+        int32_t *ids = (int32_t *)outputs[OUTPUT_IDS].array.data + first * spec->top_k;
+        float *weights = (float *)outputs[OUTPUT_WEIGHTS].array.data + first * spec->top_k;
         MK_TRY(moekit_mlp_forward(run->mlp, run->workspace, x, count, y, NULL, error));
         if (outputs[OUTPUT_IDS].path || outputs[OUTPUT_WEIGHTS].path)
             MK_TRY(moekit_mlp_route(run->mlp, run->workspace, x, count, ids, weights, error));
@@ -73,9 +73,9 @@ static moekit_status run_model(struct mlp_run *run, const struct arguments *argu
     int64_t tokens = run->x.count / run->spec.input;
     struct mk_npy *y = &run->outputs[OUTPUT_Y].array;
     *y = run->x;
-    y->shape[y->rank - 1] = run->spec.output;
+    y->shape[y->ndim - 1] = run->spec.output;
     MK_TRY(allocate_array(y, error));
-    MK_TRY(allocate_routing(run->outputs, tokens, run->spec.slots, error));
+    MK_TRY(allocate_routing(run->outputs, tokens, run->spec.top_k, error));
     MK_TRY(run_chunks(run, tokens, error));
     return write_outputs(run->outputs, NULL, error);
 }
@@ -92,12 +92,12 @@ moekit_status run_mlp(const struct arguments *arguments, moekit_error *error) {
 }
 
 static int64_t floats_per_token(const moekit_mlp_spec *spec) {
-    return mk_mlp_floats(spec) - (spec->experts - spec->slots) * mk_mlp_expert_floats(spec);
+    return mk_mlp_floats(spec) - (spec->experts - spec->top_k) * mk_mlp_expert_floats(spec);
 }
 
 static void print_text(const moekit_mlp_spec *spec, int64_t bytes) {
     printf(MK_MLP_MODEL_TYPE " (safetensors): an MLP model, which 'run' takes as layer 0\n");
-    printf("  routing  %" PRId64 " of %" PRId64 " by softmax%s\n", spec->slots, spec->experts,
+    printf("  routing  %" PRId64 " of %" PRId64 " by softmax%s\n", spec->top_k, spec->experts,
            spec->renormalize ? ", renormalised" : "");
     printf("  experts  %" PRId64 " inputs, %" PRId64 " x (linear to %" PRId64
            ", LayerNorm, GELU), linear to %" PRId64 "\n",
@@ -119,7 +119,7 @@ static void print_as_json(const moekit_mlp_spec *spec, int64_t bytes) {
     put_integer(object, "output", spec->output);
     put_integer(object, "hidden_layers", spec->hidden_layers);
     put_integer(object, "experts", spec->experts);
-    put_integer(object, "experts_per_token", spec->slots);
+    put_integer(object, "experts_per_token", spec->top_k);
     put_bool(object, "renormalize", spec->renormalize);
     put_real(object, "epsilon", spec->epsilon);
     print_json(object);

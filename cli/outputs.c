@@ -3,7 +3,7 @@
 #include "signals.h"
 #include <moekit/cache.h>
 
-static struct mk_draft drafts[MAX_OUTPUTS]; /* static, for the signal handler */
+static struct mk_atomic_file atomic_files[MAX_OUTPUTS]; /* static, for the signal handler */
 
 void name_outputs(struct output outputs[MAX_OUTPUTS], const struct arguments *arguments) {
     outputs[OUTPUT_Y].path = arguments->flags[FLAG_OUTPUT];
@@ -11,12 +11,12 @@ void name_outputs(struct output outputs[MAX_OUTPUTS], const struct arguments *ar
     outputs[OUTPUT_WEIGHTS].path = arguments->flags[FLAG_WEIGHTS_OUT];
 }
 
-moekit_status allocate_routing(struct output outputs[MAX_OUTPUTS], int64_t tokens, int64_t slots,
+moekit_status allocate_routing(struct output outputs[MAX_OUTPUTS], int64_t tokens, int64_t top_k,
                                moekit_error *error) {
     for (int i = OUTPUT_IDS; i <= OUTPUT_WEIGHTS; i++) {
         outputs[i].array = (struct mk_npy){.kind = i == OUTPUT_IDS ? MK_NPY_INT32 : MK_NPY_FLOAT32,
-                                           .rank = 2,
-                                           .shape = {tokens, slots}};
+                                           .ndim = 2,
+                                           .shape = {tokens, top_k}};
         MK_TRY(allocate_array(&outputs[i].array, error));
     }
     return MOEKIT_OK;
@@ -25,9 +25,9 @@ moekit_status allocate_routing(struct output outputs[MAX_OUTPUTS], int64_t token
 moekit_status check_outputs(const struct output outputs[MAX_OUTPUTS], moekit_error *error) {
     for (int i = 0; i < MAX_OUTPUTS; i++) {
         if (!outputs[i].path) continue;
-        MK_TRY(mk_draft_locate(&drafts[i], outputs[i].path, error));
-        for (int j = 0; j < i && !drafts[i].direct; j++)
-            if (!strcmp(drafts[i].path, drafts[j].path))
+        MK_TRY(mk_atomic_file_locate(&atomic_files[i], outputs[i].path, error));
+        for (int j = 0; j < i && !atomic_files[i].direct; j++)
+            if (!strcmp(atomic_files[i].path, atomic_files[j].path))
                 return mk_fail(error, MOEKIT_ERR_ARGUMENT, "two outputs would both go to %s",
                                outputs[i].path);
     }
@@ -47,16 +47,16 @@ static moekit_status write_all(const struct output *outputs, moekit_cache *cache
     MK_TRY(check_outputs(outputs, error));
     for (int i = 0; i < MAX_OUTPUTS; i++)
         if (outputs[i].path)
-            MK_TRY(mk_draft_write(&drafts[i], write_array, &outputs[i].array, error));
+            MK_TRY(mk_atomic_file_write(&atomic_files[i], write_array, &outputs[i].array, error));
     if (cache) MK_TRY(moekit_cache_save(cache, error));
-    for (int i = 0; i < MAX_OUTPUTS; i++) MK_TRY(mk_draft_publish(&drafts[i], error));
+    for (int i = 0; i < MAX_OUTPUTS; i++) MK_TRY(mk_atomic_file_commit(&atomic_files[i], error));
     return MOEKIT_OK;
 }
 
 moekit_status write_outputs(const struct output outputs[MAX_OUTPUTS], moekit_cache *cache,
                             moekit_error *error) {
-    discard_on_signals(drafts, MAX_OUTPUTS);
+    discard_on_signals(atomic_files, MAX_OUTPUTS);
     moekit_status status = write_all(outputs, cache, error);
-    for (int i = 0; i < MAX_OUTPUTS; i++) mk_draft_discard(&drafts[i]);
+    for (int i = 0; i < MAX_OUTPUTS; i++) mk_atomic_file_discard(&atomic_files[i]);
     return status;
 }

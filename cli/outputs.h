@@ -14,7 +14,7 @@ struct output {
 void name_outputs(struct output outputs[MAX_OUTPUTS], const struct arguments *arguments);
 
 /* Gives the ids and the weights memory, for the caller to free. */
-moekit_status allocate_routing(struct output outputs[MAX_OUTPUTS], int64_t tokens, int64_t slots,
+moekit_status allocate_routing(struct output outputs[MAX_OUTPUTS], int64_t tokens, int64_t top_k,
                                moekit_error *error);
 
 /* Finds most of what would make writing fail, before the work is done. */

@@ -1,6 +1,6 @@
 #include "progress.h"
 
-#include "base/clock.h"
+#include "os/clock.h"
 #include <inttypes.h>
 #include <stdbool.h>
 #include <stdio.h>

@@ -1,12 +1,12 @@
-#include "base/draft.h"
-#include "base/file.h"
 #include "base/numbers.h"
-#include "base/threads.h"
 #include "command.h"
+#include "os/atomic_file.h"
+#include "os/file.h"
 #include "progress.h"
 #include "report/page.h"
 #include "report/terminal.h"
 #include "signals.h"
+#include "threads/parallel.h"
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -34,7 +34,7 @@ static char *name_page(const struct arguments *arguments) {
     return asprintf(&name, "%.*s.html", (int)(ending - trace), trace) < 0 ? NULL : name;
 }
 
-static struct mk_draft draft; /* static, for the signal handler */
+static struct mk_atomic_file atomic_file; /* static, for the signal handler */
 
 static moekit_status locate_page(const struct arguments *arguments, const char *page,
                                  moekit_error *error) {
@@ -48,8 +48,8 @@ static moekit_status locate_page(const struct arguments *arguments, const char *
     if (same)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                        "%s is the trace itself: give --output another name", page);
-    MK_TRY(mk_draft_locate(&draft, page, error));
-    if (draft.standard_output && arguments->flags[FLAG_JSON])
+    MK_TRY(mk_atomic_file_locate(&atomic_file, page, error));
+    if (atomic_file.standard_output && arguments->flags[FLAG_JSON])
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                        "the page and --json would both go to standard output");
     return MOEKIT_OK;
@@ -67,10 +67,10 @@ static bool write_report(FILE *stream, const void *context) {
 }
 
 static moekit_status save_page(const struct report *report, moekit_error *error) {
-    discard_on_signals(&draft, 1);
-    moekit_status status = mk_draft_write(&draft, write_report, report, error);
-    if (status == MOEKIT_OK) status = mk_draft_publish(&draft, error);
-    mk_draft_discard(&draft);
+    discard_on_signals(&atomic_file, 1);
+    moekit_status status = mk_atomic_file_write(&atomic_file, write_report, report, error);
+    if (status == MOEKIT_OK) status = mk_atomic_file_commit(&atomic_file, error);
+    mk_atomic_file_discard(&atomic_file);
     return status;
 }
 
@@ -86,7 +86,7 @@ static moekit_status make_report(struct report *report, const struct arguments *
     progress_clear();
     MK_TRY(save_page(report, error));
     if (arguments->flags[FLAG_JSON]) print_json_report(&report->analysis, arguments->model, page);
-    else if (!draft.standard_output) print_report(&report->analysis, arguments->model, page);
+    else if (!atomic_file.standard_output) print_report(&report->analysis, arguments->model, page);
     return MOEKIT_OK;
 }
 

@@ -1,4 +1,3 @@
-#include "base/clock.h"
 #include "base/numbers.h"
 #include "caching.h"
 #include "device.h"
@@ -6,6 +5,7 @@
 #include "layer/layer.h"
 #include "mlp.h"
 #include "mlp/open.h"
+#include "os/clock.h"
 #include "outputs.h"
 #include "progress.h"
 #include "summary.h"
@@ -25,12 +25,12 @@ struct run {
 static moekit_status run_chunk(struct run *run, int64_t first, int64_t tokens,
                                moekit_error *error) {
     const struct job *job = &run->job;
-    int64_t slots = job->info.slots;
+    int64_t top_k = job->info.top_k;
     float *rows = (float *)job->x.data + first * job->width;
     float *x = run->residual ? run->inputs.data : rows;
     const int32_t *token_ids = job->token_ids.data;
-    int32_t *ids = (int32_t *)run->outputs[OUTPUT_IDS].array.data + first * slots;
-    float *weights = (float *)run->outputs[OUTPUT_WEIGHTS].array.data + first * slots;
+    int32_t *ids = (int32_t *)run->outputs[OUTPUT_IDS].array.data + first * top_k;
+    float *weights = (float *)run->outputs[OUTPUT_WEIGHTS].array.data + first * top_k;
     if (job->layer->offloaded) {
         moekit_device_call call =
             mk_host_call(rows, token_ids ? token_ids + first : NULL, tokens, rows);
@@ -47,7 +47,7 @@ static moekit_status run_chunk(struct run *run, int64_t first, int64_t tokens,
                          token_ids ? token_ids + first : NULL, tokens, job->tokens - first - tokens,
                          ids, weights, error));
     MK_TRY(run->caching.team->experts(job->layer, job->workspace, MOEKIT_ALL_EXPERTS, x, tokens,
-                                      ids, weights, slots, x, error));
+                                      ids, weights, top_k, x, error));
     if (!run->residual) return MOEKIT_OK;
     return moekit_residual_write(run->residual, x, run->gates.data, tokens, rows, error);
 }
@@ -55,14 +55,14 @@ static moekit_status run_chunk(struct run *run, int64_t first, int64_t tokens,
 static moekit_status open_residual(struct run *run, const struct arguments *arguments,
                                    int64_t *width, moekit_error *error) {
     moekit_options options = arguments->options;
-    options.threads = run->job.layer->engine.threads; /* a rank's share of the CPUs */
+    options.threads = run->job.layer->settings.threads; /* a rank's share of the CPUs */
     MK_TRY(
         moekit_model_residual(run->job.model, arguments->layer, &options, &run->residual, error));
     moekit_residual_info info = moekit_default_residual_info();
     moekit_residual_describe(run->residual, &info);
     *width = info.streams * info.hidden;
-    run->inputs = (struct mk_npy){.rank = 2, .shape = {0, info.hidden}};
-    run->gates = (struct mk_npy){.rank = 2, .shape = {0, info.gates}};
+    run->inputs = (struct mk_npy){.ndim = 2, .shape = {0, info.hidden}};
+    run->gates = (struct mk_npy){.ndim = 2, .shape = {0, info.gates}};
     return MOEKIT_OK;
 }
 
@@ -98,7 +98,7 @@ static void tell_counters(const struct run *run) {
         fprintf(stderr, "ranks: %d, which sent %" PRId64 " bytes for %" PRId64 " tokens\n",
                 team->ranks, totals.bytes_sent, totals.tokens);
     print_device_counters(stderr, run->caching.options.device);
-    if (caching_has_rule(&run->caching)) print_departure(stderr, &run->caching.departure);
+    if (caching_has_rule(&run->caching)) print_routing_stats(stderr, &run->caching.routing_stats);
 }
 
 static moekit_status run_job(struct run *run, const struct arguments *arguments,
@@ -113,7 +113,7 @@ static moekit_status run_job(struct run *run, const struct arguments *arguments,
     MK_TRY(job_read_input(job, arguments, width, error));
     MK_TRY(check_outputs(outputs, error));
     outputs[OUTPUT_Y].array = job->x;
-    MK_TRY(allocate_routing(outputs, job->tokens, job->info.slots, error));
+    MK_TRY(allocate_routing(outputs, job->tokens, job->info.top_k, error));
     MK_TRY(run_chunks(run, error));
     if (arguments->flags[FLAG_COUNTERS]) tell_counters(run);
     return write_outputs(outputs, run->caching.options.cache, error);

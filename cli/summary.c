@@ -24,9 +24,10 @@ const char *activation_name(moekit_activation activation) {
     return names[activation];
 }
 
-static void print_matrices(const moekit_layer_info *info, int64_t width,
+static void print_matrices(const moekit_layer_info *info, int64_t intermediate_size,
                            const moekit_format formats[3], float limit) {
-    printf("%" PRId64 " x %" PRId64 ", %s", info->hidden, width, activation_name(info->activation));
+    printf("%" PRId64 " x %" PRId64 ", %s", info->hidden, intermediate_size,
+           activation_name(info->activation));
     if (limit > 0) printf(" limited to %g", limit);
     if (info->activation != MOEKIT_RELU_SQUARED)
         printf(", gate %s", moekit_format_name(formats[0]));
@@ -34,14 +35,14 @@ static void print_matrices(const moekit_layer_info *info, int64_t width,
 }
 
 static void print_routing(const moekit_layer_info *info) {
-    printf("  routing  %" PRId64 " of %" PRId64 " by %s", info->slots, info->experts,
+    printf("  routing  %" PRId64 " of %" PRId64 " by %s", info->top_k, info->experts,
            info->vocabulary ? "token id, weighed by " : "");
     printf("%s", score_name(info->score));
     if (info->temperature != 1) printf(" at temperature %g", info->temperature);
     if (info->has_correction_bias) printf(" + correction bias");
     if (info->groups)
         printf(", within %" PRId64 " of %" PRId64 " groups (by their best%s)", info->groups_used,
-               info->groups, info->group_rank == MOEKIT_GROUP_BEST ? "" : " two");
+               info->groups, info->group_score == MOEKIT_GROUP_BEST ? "" : " two");
     if (info->renormalize) printf(", renormalised");
     if (info->scale != 1) printf(", times %g", info->scale);
     printf("; router %s\n", moekit_format_name(info->router_format));
@@ -50,10 +51,11 @@ static void print_routing(const moekit_layer_info *info) {
 void print_layer_summary(const moekit_layer_info *info) {
     print_routing(info);
     printf("  experts  ");
-    print_matrices(info, info->width, info->formats, info->limit);
-    if (info->shared_width) {
+    print_matrices(info, info->intermediate_size, info->formats, info->limit);
+    if (info->shared_intermediate_size) {
         printf("  shared   %s", info->has_shared_router ? "gated, " : "");
-        print_matrices(info, info->shared_width, info->shared_formats, info->shared_limit);
+        print_matrices(info, info->shared_intermediate_size, info->shared_formats,
+                       info->shared_limit);
     }
     printf("  weights  %s a layer (%s in memory), %s a token\n", bytes_text(info->bytes).text,
            bytes_text(info->packed_bytes).text, bytes_text(info->bytes_per_token).text);
@@ -68,11 +70,12 @@ void print_counters(FILE *stream, const moekit_cache_counters *counters) {
             bytes_text(counters->resident_bytes).text, bytes_text(counters->budget).text);
 }
 
-void print_departure(FILE *stream, const moekit_departure *departure) {
+void print_routing_stats(FILE *stream, const moekit_routing_stats *routing_stats) {
     fprintf(stream,
             "routing: %" PRId64 " of %" PRId64 " tokens changed; of %" PRId64 " picks, %" PRId64
             " replaced and %" PRId64 " skipped, with %.2f%% of the weight\n",
-            departure->changed_tokens, departure->tokens, departure->picks, departure->replaced,
-            departure->skipped,
-            departure->tokens ? 100 * departure->lost_weight / (double)departure->tokens : 0);
+            routing_stats->changed_tokens, routing_stats->tokens, routing_stats->picks,
+            routing_stats->replaced, routing_stats->skipped,
+            routing_stats->tokens ? 100 * routing_stats->lost_weight / (double)routing_stats->tokens
+                                  : 0);
 }

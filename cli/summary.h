@@ -21,6 +21,6 @@ void print_layer_summary(const moekit_layer_info *info);
 
 /* One line each. */
 void print_counters(FILE *stream, const moekit_cache_counters *counters);
-void print_departure(FILE *stream, const moekit_departure *departure);
+void print_routing_stats(FILE *stream, const moekit_routing_stats *routing_stats);
 
 #endif

@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { PIXELS = 64, DIGITS = 10, EXPERTS = 4, SLOTS = 2 };
+enum { PIXELS = 64, DIGITS = 10, EXPERTS = 4, TOP_K = 2 };
 enum { MOST_ROWS = 8192, BATCH = 32, EPOCHS = 20, HELD_OUT_EVERY = 5 };
 
 struct rows {
@@ -100,10 +100,10 @@ static float learn(const struct trainer *trainer, const struct rows *rows, const
     /* These two keep all experts in use, and the router's logits small. */
     float logits[BATCH * EXPERTS];
     float dlogits[BATCH * EXPERTS] = {0};
-    int32_t ids[BATCH * SLOTS];
+    int32_t ids[BATCH * TOP_K];
     check(moekit_mlp_tape_routing(trainer->tape, BATCH, logits, ids, NULL, &error));
     check(
-        moekit_balance_loss(logits, ids, NULL, BATCH, EXPERTS, SLOTS, 0.1F, NULL, dlogits, &error));
+        moekit_balance_loss(logits, ids, NULL, BATCH, EXPERTS, TOP_K, 0.1F, NULL, dlogits, &error));
     check(moekit_z_loss(logits, NULL, BATCH, EXPERTS, 0.001F, NULL, dlogits, &error));
 
     check(moekit_mlp_backward(trainer->mlp, trainer->workspace, trainer->tape, *dy, NULL, dlogits,
@@ -140,7 +140,7 @@ static void evaluate(const struct trainer *trainer, const struct rows *rows, flo
         for (int e = 0; e < EXPERTS; e++) uses[e] += gates[row][e] > 0;
     }
     printf("held out %5.1f%% (%d of %d)  experts", 100.0 * right / rows->count, right, rows->count);
-    for (int e = 0; e < EXPERTS; e++) printf(" %2.0f%%", 100.0 * uses[e] / SLOTS / rows->count);
+    for (int e = 0; e < EXPERTS; e++) printf(" %2.0f%%", 100.0 * uses[e] / TOP_K / rows->count);
     putchar('\n');
     fflush(stdout);
 }
@@ -177,7 +177,7 @@ int main(int argc, char **argv) {
     spec.hidden_layers = 2;
     spec.output = DIGITS;
     spec.experts = EXPERTS;
-    spec.slots = SLOTS;
+    spec.top_k = TOP_K;
     struct trainer trainer = {.adamw = moekit_default_adamw()};
     check(moekit_mlp_create(&spec, 1, NULL, &trainer.mlp, &error));
     check(moekit_workspace_create(&trainer.workspace, &error));

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { TOKENS = 512, BLOCK = 256, WIDTH = 16 };
+enum { TOKENS = 512, BLOCK = 256, INTERMEDIATE = 16 };
 
 static moekit_mpi *mpi;
 static moekit_workspace *workspace;
@@ -28,10 +28,10 @@ static moekit_status count(const moekit_layer *layer, float *x, int64_t floats, 
 
 static moekit_status count_precisions(const struct preset *preset, struct preset_weights *weights,
                                       float *x, moekit_error *error) {
-    for (int64_t i = 0; i < 2 * preset->experts; i++) weights->experts[i].rows = WIDTH;
+    for (int64_t i = 0; i < 2 * preset->experts; i++) weights->experts[i].rows = INTERMEDIATE;
     for (int64_t i = 2 * preset->experts; i < 3 * preset->experts; i++)
-        weights->experts[i] =
-            moekit_dense_matrix(MOEKIT_F32, preset->hidden, WIDTH, weights->router.weights.data);
+        weights->experts[i] = moekit_dense_matrix(MOEKIT_F32, preset->hidden, INTERMEDIATE,
+                                                  weights->router.weights.data);
     if (rank == 0) printf("%-18s", preset->name);
     moekit_options options = moekit_default_options();
     for (; options.precision <= MOEKIT_PRECISION_BF16; options.precision++) {
@@ -52,10 +52,10 @@ static moekit_status count_preset(const char *name, moekit_error *error) {
     struct recipe recipe;
     MK_TRY(find_preset(name, &found, error));
     MK_TRY(find_recipe(found->format, &recipe, error));
-    MK_TRY(mk_check_range("the number of experts", found->experts, WIDTH, INT32_MAX, error));
+    MK_TRY(mk_check_range("the number of experts", found->experts, INTERMEDIATE, INT32_MAX, error));
     struct preset preset = *found;
-    preset.width = BLOCK;
-    preset.shared_width = 0;
+    preset.intermediate_size = BLOCK;
+    preset.shared_intermediate_size = 0;
     struct preset_weights weights;
     float *x = malloc(TOKENS * preset.hidden * sizeof *x);
     moekit_status status = make_preset_weights(&preset, &recipe, &weights, error);

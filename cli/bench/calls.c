@@ -53,10 +53,10 @@ static void carve(void *object, struct mk_arena *arena) {
     calls->x = MK_TAKE(arena, float, calls->tokens * info->hidden);
     calls->y = MK_TAKE(arena, float, calls->tokens * info->hidden);
     calls->token_ids = MK_TAKE(arena, int32_t, calls->tokens);
-    calls->ids = MK_TAKE(arena, int32_t, calls->tokens * info->slots);
-    calls->weights = MK_TAKE(arena, float, calls->tokens * info->slots);
+    calls->ids = MK_TAKE(arena, int32_t, calls->tokens * info->top_k);
+    calls->weights = MK_TAKE(arena, float, calls->tokens * info->top_k);
     calls->offsets = MK_TAKE(arena, int64_t, info->experts + 1);
-    calls->requests = MK_TAKE(arena, int64_t, calls->tokens * info->slots);
+    calls->requests = MK_TAKE(arena, int64_t, calls->tokens * info->top_k);
 }
 
 static int64_t input_bytes(const struct calls *calls) {
@@ -120,7 +120,7 @@ moekit_status calls_route(struct calls *calls, moekit_error *error) {
 static moekit_status run_experts(const struct calls *calls, const struct team *team,
                                  const moekit_layer *layer, float *y, moekit_error *error) {
     return team->experts(layer, calls->workspace, MOEKIT_ALL_EXPERTS, calls->x, calls->tokens,
-                         calls->ids, calls->weights, calls->subject.info.slots, y, error);
+                         calls->ids, calls->weights, calls->subject.info.top_k, y, error);
 }
 
 moekit_status calls_forward(void *context, moekit_error *error) {

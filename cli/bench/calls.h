@@ -2,9 +2,9 @@
 #ifndef MK_CLI_BENCH_CALLS_H
 #define MK_CLI_BENCH_CALLS_H
 
-#include "base/memory.h"
 #include "bench/subject.h"
 #include "caching.h"
+#include "os/pages.h"
 
 enum { MOST_COUNTS = 64 };
 

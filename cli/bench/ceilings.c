@@ -1,9 +1,9 @@
 #include "bench/ceilings.h"
 
-#include "base/clock.h"
 #include "base/numbers.h"
-#include "base/system.h"
-#include "base/threads.h"
+#include "os/clock.h"
+#include "os/system.h"
+#include "threads/parallel.h"
 
 enum {
     UNIT_BYTES = 1 << 20,

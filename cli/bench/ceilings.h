@@ -2,7 +2,7 @@
 #ifndef MK_CLI_BENCH_CEILINGS_H
 #define MK_CLI_BENCH_CEILINGS_H
 
-#include "base/memory.h"
+#include "os/pages.h"
 
 /* Per second. The last two are NaN for an instruction set that has no probe. */
 struct ceilings {

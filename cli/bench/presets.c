@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 static const struct preset presets[] = {
-    {"qwen3-30b-a3b", "Q4_K", 2048, 768, 128, 8, .shared_width = 0},
+    {"qwen3-30b-a3b", "Q4_K", 2048, 768, 128, 8, .shared_intermediate_size = 0},
     {"qwen3-next", "Q4_K", 2048, 512, 512, 10, 512, .shared_router = true},
     {"qwen4-exp", "Q4_0", 2560, 640, 512, 10, 640, .shared_router = true},
     {"gpt-oss-20b", "MXFP4", 2880, 2880, 32, 4, 0, MOEKIT_SCORE_WINNERS_SOFTMAX, MOEKIT_GPT_OSS_GLU,
@@ -12,9 +12,9 @@ static const struct preset presets[] = {
     {"deepseek-v4-flash", "MXFP4", 4096, 2048, 256, 6, 2048, MOEKIT_SCORE_SQRT_SOFTPLUS,
      .limit = 10},
     {"glm-5.2", "Q4_K", 6144, 2048, 256, 8, 2048, .score = MOEKIT_SCORE_SIGMOID},
-    {"mixtral-8x7b", "Q4_K", 4096, 14336, 8, 2, .shared_width = 0},
-    {"olmoe", "Q4_K", 2048, 1024, 64, 8, .shared_width = 0},
-    {"granite-1b", "Q8_0", 1024, 512, 32, 8, .shared_width = 0},
+    {"mixtral-8x7b", "Q4_K", 4096, 14336, 8, 2, .shared_intermediate_size = 0},
+    {"olmoe", "Q4_K", 2048, 1024, 64, 8, .shared_intermediate_size = 0},
+    {"granite-1b", "Q8_0", 1024, 512, 32, 8, .shared_intermediate_size = 0},
 };
 
 const struct preset *preset_at(int index) {
@@ -27,14 +27,14 @@ moekit_status find_preset(const char *name, const struct preset **preset, moekit
     return mk_fail(error, MOEKIT_ERR_ARGUMENT, "unknown preset '%s'", name);
 }
 
-static moekit_status random_expert(const struct recipe *recipe, int64_t hidden, int64_t width,
-                                   uint64_t *state, moekit_matrix matrices[3],
-                                   moekit_error *error) {
+static moekit_status random_expert(const struct recipe *recipe, int64_t hidden,
+                                   int64_t intermediate_size, uint64_t *state,
+                                   moekit_matrix matrices[3], moekit_error *error) {
     struct recipe down = *recipe;
     if (recipe->down) MK_TRY(find_recipe(recipe->down, &down, error));
-    MK_TRY(random_matrix(recipe, width, hidden, state, &matrices[0], error));
-    MK_TRY(random_matrix(recipe, width, hidden, state, &matrices[1], error));
-    return random_matrix(&down, hidden, width, state, &matrices[2], error);
+    MK_TRY(random_matrix(recipe, intermediate_size, hidden, state, &matrices[0], error));
+    MK_TRY(random_matrix(recipe, intermediate_size, hidden, state, &matrices[1], error));
+    return random_matrix(&down, hidden, intermediate_size, state, &matrices[2], error);
 }
 
 moekit_status make_preset_weights(const struct preset *preset, const struct recipe *recipe,
@@ -45,15 +45,15 @@ moekit_status make_preset_weights(const struct preset *preset, const struct reci
     *weights = (struct preset_weights){.experts = calloc(3 * experts, sizeof *weights->experts)};
     if (!weights->experts) return mk_fail_memory(error, "the list of experts");
     for (int i = 0; i < PRESET_VARIANTS; i++)
-        MK_TRY(random_expert(recipe, preset->hidden, preset->width, &state, weights->variants[i],
-                             error));
+        MK_TRY(random_expert(recipe, preset->hidden, preset->intermediate_size, &state,
+                             weights->variants[i], error));
     for (int64_t i = 0; i < 3 * experts; i++)
         weights->experts[i] = weights->variants[i % experts % PRESET_VARIANTS][i / experts];
     MK_TRY(random_matrix(&floats, experts, preset->hidden, &state, &weights->router, error));
 
     weights->routing = (moekit_routing){.size = sizeof weights->routing,
                                         .experts = experts,
-                                        .slots = preset->slots,
+                                        .top_k = preset->top_k,
                                         .score = preset->score,
                                         .renormalize = true};
     weights->spec = (moekit_layer_spec){.size = sizeof weights->spec,
@@ -65,9 +65,9 @@ moekit_status make_preset_weights(const struct preset *preset, const struct reci
                                         .limit = preset->limit,
                                         .shared_limit = preset->limit,
                                         .activation = preset->activation};
-    if (!preset->shared_width) return MOEKIT_OK;
-    MK_TRY(random_expert(recipe, preset->hidden, preset->shared_width, &state, weights->shared,
-                         error));
+    if (!preset->shared_intermediate_size) return MOEKIT_OK;
+    MK_TRY(random_expert(recipe, preset->hidden, preset->shared_intermediate_size, &state,
+                         weights->shared, error));
     weights->spec.shared_gate = &weights->shared[0];
     weights->spec.shared_up = &weights->shared[1];
     weights->spec.shared_down = &weights->shared[2];

@@ -7,7 +7,7 @@
 
 struct preset {
     const char *name, *format;
-    int64_t hidden, width, experts, slots, shared_width;
+    int64_t hidden, intermediate_size, experts, top_k, shared_intermediate_size;
     moekit_score score;
     moekit_activation activation;
     float limit;

@@ -1,11 +1,11 @@
 #include "bench/streaming.h"
 
-#include "base/clock.h"
 #include "bench/timing.h"
 #include "bench/traffic.h"
 #include "cache/trace.h"
 #include "json.h"
 #include "layer/layer.h"
+#include "os/clock.h"
 #include "progress.h"
 #include "summary.h"
 
@@ -41,7 +41,7 @@ static moekit_status measure(struct calls *calls, int64_t tokens, struct tally *
     } while (!now.evictions && now.resident_bytes < now.expert_bytes &&
              warming.seconds < LONGEST_WARMING * calls->plan.seconds);
     *tally = (struct tally){.before = calls_totals(calls)};
-    calls->caching.departure = moekit_default_departure();
+    calls->caching.routing_stats = moekit_default_routing_stats();
     do {
         MK_TRY(time_one_call(calls, tally, error));
         progress_show("seconds timed", (int64_t)tally->seconds, (int64_t)calls->plan.seconds);
@@ -74,15 +74,15 @@ static moekit_status replay(struct calls *calls, const struct mk_recording *reco
          call++, tally->calls++) {
         progress_show("calls", tally->calls, recording->call_count);
         MK_TRY(find_layer(&calls->subject, &recording->layers[call->layer], &layer, error));
-        int64_t slots = calls->subject.info.slots; /* what the arrays have room for, a token */
-        MK_TRY(calls_set_tokens(calls, call->tokens * mk_max(1, mk_ceil_div(call->slots, slots)),
+        int64_t top_k = calls->subject.info.top_k; /* what the arrays have room for, a token */
+        MK_TRY(calls_set_tokens(calls, call->tokens * mk_max(1, mk_ceil_div(call->top_k, top_k)),
                                 error));
         calls_fill_input(calls);
-        for (int64_t i = 0; i < call->tokens * call->slots; i++) calls->weights[i] = 1;
+        for (int64_t i = 0; i < call->tokens * call->top_k; i++) calls->weights[i] = 1;
         double start = mk_seconds_now();
         MK_TRY(calls->subject.team->experts(
             layer, calls->workspace, call->shared ? MOEKIT_ALL_EXPERTS : MOEKIT_ROUTED_EXPERTS,
-            calls->x, call->tokens, call->ids, calls->weights, call->slots, calls->y, error));
+            calls->x, call->tokens, call->ids, calls->weights, call->top_k, calls->y, error));
         tally->seconds += mk_seconds_now() - start;
         tally->tokens += call->tokens;
     }
@@ -109,7 +109,8 @@ static void print_row(const struct calls *calls, const struct tally *tally, bool
                100 * hit_rate, read_rate, 100 * waiting, bytes_text(now.resident_bytes).text);
         if (spread) print_traffic(traffic, tokens);
         putchar('\n');
-        if (caching_has_rule(&calls->caching)) print_departure(stdout, &calls->caching.departure);
+        if (caching_has_rule(&calls->caching))
+            print_routing_stats(stdout, &calls->caching.routing_stats);
         return;
     }
     json_object *object = subject_json_row(&calls->subject, tokens, milliseconds, verified_error);
@@ -124,9 +125,9 @@ static void print_row(const struct calls *calls, const struct tally *tally, bool
     put_integer(object, "resident_bytes", now.resident_bytes);
     put_integer(object, "expert_bytes", now.expert_bytes);
     if (spread) put_traffic(object, traffic, tokens);
-    const moekit_departure *departure = &calls->caching.departure;
-    if (departure->tokens)
-        put_real(object, "lost_weight", departure->lost_weight / (double)departure->tokens);
+    const moekit_routing_stats *routing_stats = &calls->caching.routing_stats;
+    if (routing_stats->tokens)
+        put_real(object, "lost_weight", routing_stats->lost_weight / (double)routing_stats->tokens);
     print_json(object);
 }
 

@@ -39,7 +39,7 @@ static moekit_status add_layer(struct subject *subject, int64_t index,
     if (subject->model && subject->count)
         MK_TRY(moekit_model_describe_layer(subject->model, index, &info, error));
     if (info.hidden != subject->info.hidden || info.experts != subject->info.experts ||
-        info.width != subject->info.width || info.slots != subject->info.slots)
+        info.width != subject->info.width || info.top_k != subject->info.top_k)
         return MOEKIT_OK; /* its time would be another shape's */
     moekit_layer *layer = NULL;
     MK_TRY(make_layer(subject, subject->team, index, options, &layer, error));
@@ -102,18 +102,18 @@ void subject_close(struct subject *subject) {
 
 void print_subject(const struct subject *subject, const struct arguments *arguments,
                    double verified_error) {
-    const struct mk_engine *engine = &subject->layers[0]->engine;
+    const struct mk_settings *settings = &subject->layers[0]->settings;
     progress_clear();
     printf("%s%s: %" PRId64 " layer%s in turn, precision %s, %s, %d thread%s\n",
            subject->model ? moekit_model_family(subject->model) : arguments->flags[FLAG_PRESET],
            subject->model ? "" : " with random weights", subject->count,
-           subject->count == 1 ? "" : "s", precision_name(engine->precision), engine->isa,
-           engine->threads, engine->threads == 1 ? "" : "s");
+           subject->count == 1 ? "" : "s", precision_name(settings->precision), settings->isa,
+           settings->threads, settings->threads == 1 ? "" : "s");
     const struct team *team = subject->team;
     if (team->ranks > 1)
         printf("  ranks    %d on %d machine%s; rank 0 brings all tokens\n", team->ranks,
                team->machines, team->machines == 1 ? "" : "s");
-    if (engine->device) printf("  device   %s\n", device_info(engine->device).name);
+    if (settings->device) printf("  device   %s\n", device_info(settings->device).name);
     print_layer_summary(&subject->info);
     if (!isnan(verified_error))
         printf("  verified the worst token differs from the scalar reference by %.2g%%\n",
@@ -122,15 +122,15 @@ void print_subject(const struct subject *subject, const struct arguments *argume
 
 json_object *subject_json_row(const struct subject *subject, int64_t tokens, double milliseconds,
                               double verified_error) {
-    const struct mk_engine *engine = &subject->layers[0]->engine;
+    const struct mk_settings *settings = &subject->layers[0]->settings;
     json_object *object = json_object_new_object();
     put_integer(object, "tokens", tokens);
     put_real(object, "ms_per_layer", milliseconds);
     put_real(object, "error", verified_error);
-    put_text(object, "precision", precision_name(engine->precision));
-    put_text(object, "isa", engine->isa);
-    put_text(object, "device", engine->device ? device_info(engine->device).name : "cpu");
-    put_integer(object, "threads", engine->threads);
+    put_text(object, "precision", precision_name(settings->precision));
+    put_text(object, "isa", settings->isa);
+    put_text(object, "device", settings->device ? device_info(settings->device).name : "cpu");
+    put_integer(object, "threads", settings->threads);
     put_integer(object, "layers", subject->count);
     put_integer(object, "ranks", subject->team->ranks);
     return object;

@@ -99,11 +99,11 @@ static bool is_plausible(const float *weights, int count, float deviation) {
 static void fill_blocks(const struct mk_format *format, uint64_t *state, float deviation,
                         uint8_t *bytes, int64_t count) {
     enum { POOL = 64 };
-    uint8_t pool[POOL][2 * MK_SUPER];
-    uint8_t parts[3][MK_SUPER];
-    uint16_t supers[2];
-    struct mk_row row = {parts[0], parts[1], parts[2], supers};
-    float weights[MK_SUPER];
+    uint8_t pool[POOL][2 * MK_SUPERBLOCK];
+    uint8_t parts[3][MK_SUPERBLOCK];
+    uint16_t super_scales[2];
+    struct mk_row row = {parts[0], parts[1], parts[2], super_scales};
+    float weights[MK_SUPERBLOCK];
     for (int64_t kept = 0; kept < mk_min(POOL, count);) {
         fill_bytes(state, pool[kept], format->block_bytes);
         format->split(pool[kept], &row);
@@ -154,9 +154,9 @@ moekit_status random_matrix(const struct recipe *recipe, int64_t rows, int64_t c
     MK_TRY(mk_matrix_complete(matrix, parts, false, error));
     for (int part = 0; part < MK_PART_COUNT; part++) {
         if (!mk_has_part(parts, part)) continue;
-        moekit_grid *grid = mk_matrix_part(matrix, part);
-        grid->data = calloc(1, mk_part_bytes(matrix, part));
-        if (!grid->data) return mk_fail_memory(error, "random weights");
+        moekit_strided_view *view = mk_matrix_part(matrix, part);
+        view->data = calloc(1, mk_part_bytes(matrix, part));
+        if (!view->data) return mk_fail_memory(error, "random weights");
     }
 
     uint8_t *bytes = (uint8_t *)matrix->weights.data;

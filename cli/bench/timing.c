@@ -1,7 +1,7 @@
 #include "bench/timing.h"
 
-#include "base/clock.h"
 #include "bench/synthetic.h"
+#include "os/clock.h"
 #include <math.h>
 #include <stdlib.h>
 

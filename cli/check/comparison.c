@@ -2,9 +2,9 @@
 
 #include "base/numbers.h"
 #include "difference.h"
-#include "layer/dispatch.h"
-#include "layer/route.h"
+#include "experts/permute.h"
 #include "progress.h"
+#include "routing/top_k.h"
 #include <stdlib.h>
 
 enum { BATCH_TOKENS = 512 };
@@ -17,15 +17,15 @@ static void carve(void *object, struct mk_arena *arena) {
     const moekit_layer_info *info = &c->job.info;
     int64_t tokens = c->job.tokens;
     c->logits = MK_TAKE(arena, float, info->experts *tokens);
-    c->our_ids = MK_TAKE(arena, int32_t, info->slots * tokens);
-    c->ids = MK_TAKE(arena, int32_t, info->slots * tokens);
+    c->our_ids = MK_TAKE(arena, int32_t, info->top_k * tokens);
+    c->ids = MK_TAKE(arena, int32_t, info->top_k * tokens);
     c->verdicts = MK_TAKE(arena, enum routing_verdict, tokens);
     c->errors = MK_TAKE(arena, double, tokens);
     c->worst_first = MK_TAKE(arena, int64_t, tokens);
     c->x = MK_TAKE(arena, float, info->hidden *BATCH_TOKENS);
     c->y = MK_TAKE(arena, float, info->hidden *BATCH_TOKENS);
-    c->weights = MK_TAKE(arena, float, info->slots *BATCH_TOKENS);
-    c->batch_ids = MK_TAKE(arena, int32_t, info->slots * BATCH_TOKENS);
+    c->weights = MK_TAKE(arena, float, info->top_k *BATCH_TOKENS);
+    c->batch_ids = MK_TAKE(arena, int32_t, info->top_k * BATCH_TOKENS);
     c->scores = MK_TAKE(arena, float, info->experts);
     c->ranks = MK_TAKE(arena, float, info->experts);
 }
@@ -48,20 +48,20 @@ moekit_status measure_errors(struct comparison *c, const moekit_layer *layer, bo
                              moekit_error *error) {
     const moekit_routing *routing = moekit_layer_routing(layer);
     int64_t hidden = c->job.info.hidden;
-    int64_t slots = routing->slots;
+    int64_t top_k = routing->top_k;
     for (int64_t done = 0; done < count; done += BATCH_TOKENS) {
         progress_show("tokens compared", done, count);
         int64_t batch = mk_min(BATCH_TOKENS, count - done);
         for (int64_t i = 0; i < batch; i++) {
             int64_t t = tokens[done + i];
             memcpy(c->x + i * hidden, (float *)c->job.x.data + t * hidden, hidden * sizeof(float));
-            memcpy(c->batch_ids + i * slots, c->ids + t * slots, slots * sizeof(int32_t));
+            memcpy(c->batch_ids + i * top_k, c->ids + t * top_k, top_k * sizeof(int32_t));
             mk_score_token(routing, c->logits + t * routing->experts, c->scores, c->ranks);
-            mk_weigh(routing, weigh_by_rank ? c->ranks : c->scores, c->ids + t * slots,
-                     c->weights + i * slots);
+            mk_routing_weights(routing, weigh_by_rank ? c->ranks : c->scores, c->ids + t * top_k,
+                               c->weights + i * top_k);
         }
         MK_TRY(moekit_experts(layer, c->job.workspace, MOEKIT_ALL_EXPERTS, c->x, batch,
-                              c->batch_ids, c->weights, slots, c->y, error));
+                              c->batch_ids, c->weights, top_k, c->y, error));
         for (int64_t i = 0; i < batch; i++)
             errors[done + i] = relative_error((float *)c->theirs.data + tokens[done + i] * hidden,
                                               c->y + i * hidden, hidden);
@@ -69,15 +69,15 @@ moekit_status measure_errors(struct comparison *c, const moekit_layer *layer, bo
     return MOEKIT_OK;
 }
 
-bool has_expert(const int32_t *ids, int64_t slots, int32_t id) {
-    for (int64_t k = 0; k < slots; k++)
+bool has_expert(const int32_t *ids, int64_t top_k, int32_t id) {
+    for (int64_t k = 0; k < top_k; k++)
         if (ids[k] == id) return true;
     return false;
 }
 
-static bool same_experts(const int32_t *a, const int32_t *b, int64_t slots) {
-    for (int64_t k = 0; k < slots; k++)
-        if (!has_expert(a, slots, b[k]) || !has_expert(b, slots, a[k])) return false;
+static bool same_experts(const int32_t *a, const int32_t *b, int64_t top_k) {
+    for (int64_t k = 0; k < top_k; k++)
+        if (!has_expert(a, top_k, b[k]) || !has_expert(b, top_k, a[k])) return false;
     return true;
 }
 
@@ -103,35 +103,35 @@ static moekit_status route_nudged(struct comparison *c, int64_t t, const int32_t
 }
 
 static moekit_status judge_routing(struct comparison *c, int64_t t, moekit_error *error) {
-    int64_t slots = c->job.info.slots;
-    int32_t *ours = c->our_ids + t * slots;
+    int64_t top_k = c->job.info.top_k;
+    int32_t *ours = c->our_ids + t * top_k;
     MK_TRY(route_token(c, t, c->logits + t * c->job.info.experts, ours, error));
-    const int32_t *theirs = c->their_ids.data ? (int32_t *)c->their_ids.data + t * slots : ours;
-    memcpy(c->ids + t * slots, theirs, slots * sizeof *theirs);
+    const int32_t *theirs = c->their_ids.data ? (int32_t *)c->their_ids.data + t * top_k : ours;
+    memcpy(c->ids + t * top_k, theirs, top_k * sizeof *theirs);
     c->verdicts[t] = ROUTING_SAME;
     /* A token that is not finite has no right choice. */
     bool finite = isfinite(c->logits[t * c->job.info.experts]);
-    if (!finite || same_experts(ours, theirs, slots)) return MOEKIT_OK;
-    MK_TRY(route_nudged(c, t, theirs, slots, 1, c->batch_ids, error));
+    if (!finite || same_experts(ours, theirs, top_k)) return MOEKIT_OK;
+    MK_TRY(route_nudged(c, t, theirs, top_k, 1, c->batch_ids, error));
     c->verdicts[t] =
-        same_experts(c->batch_ids, theirs, slots) ? ROUTING_NEAR_TIE : ROUTING_DIFFERENT;
+        same_experts(c->batch_ids, theirs, top_k) ? ROUTING_NEAR_TIE : ROUTING_DIFFERENT;
     return MOEKIT_OK;
 }
 
 /* Without their ids: would they be closer if our last pick had just lost? */
 static moekit_status try_near_tie(struct comparison *c, int64_t t, moekit_error *error) {
-    int64_t slots = c->job.info.slots;
-    const int32_t *ours = c->our_ids + t * slots;
-    int32_t *ids = c->ids + t * slots;
-    MK_TRY(route_nudged(c, t, ours + slots - 1, 1, -1, ids, error));
+    int64_t top_k = c->job.info.top_k;
+    const int32_t *ours = c->our_ids + t * top_k;
+    int32_t *ids = c->ids + t * top_k;
+    MK_TRY(route_nudged(c, t, ours + top_k - 1, 1, -1, ids, error));
     double other = INFINITY;
-    if (!same_experts(ids, ours, slots))
+    if (!same_experts(ids, ours, top_k))
         MK_TRY(measure_errors(c, c->job.layer, false, &t, 1, &other, error));
     if (other < c->errors[t] / 2) {
         c->errors[t] = other;
         c->verdicts[t] = ROUTING_NEAR_TIE;
     } else {
-        memcpy(ids, ours, slots * sizeof *ids);
+        memcpy(ids, ours, top_k * sizeof *ids);
     }
     return MOEKIT_OK;
 }
@@ -161,7 +161,7 @@ moekit_status comparison_make(struct comparison *c, const struct arguments *argu
     MK_TRY(read_theirs(c, FLAG_AGAINST, MK_NPY_FLOAT32, job->width, "the layer's hidden size",
                        &c->theirs, error));
     if (arguments->flags[FLAG_EXPERTS])
-        MK_TRY(read_theirs(c, FLAG_EXPERTS, MK_NPY_INT32, job->info.slots,
+        MK_TRY(read_theirs(c, FLAG_EXPERTS, MK_NPY_INT32, job->info.top_k,
                            "the number of experts per token", &c->their_ids, error));
     MK_TRY(mk_pages_carve(&c->pages, carve, c, error));
 

@@ -2,8 +2,8 @@
 #ifndef MK_CLI_CHECK_COMPARISON_H
 #define MK_CLI_CHECK_COMPARISON_H
 
-#include "base/memory.h"
 #include "job.h"
+#include "os/pages.h"
 
 enum routing_verdict {
     ROUTING_SAME,     /* or not known */
@@ -44,6 +44,6 @@ moekit_status measure_errors(struct comparison *comparison, const moekit_layer *
                              double *errors, moekit_error *error);
 
 /* Whether `id` is among a token's experts. */
-bool has_expert(const int32_t *ids, int64_t slots, int32_t id);
+bool has_expert(const int32_t *ids, int64_t top_k, int32_t id);
 
 #endif

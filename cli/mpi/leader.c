@@ -47,10 +47,10 @@ static moekit_status layer_resident(const moekit_layer *layer, bool *resident,
 
 static moekit_status experts(const moekit_layer *layer, moekit_workspace *workspace,
                              moekit_experts_part part, const float *x, int64_t tokens,
-                             const int32_t *ids, const float *weights, int64_t slots, float *y,
+                             const int32_t *ids, const float *weights, int64_t top_k, float *y,
                              moekit_error *error) {
-    MK_TRY(order(ORDER_EXPERTS, layer, slots, error));
-    return moekit_mpi_experts(group, layer, workspace, part, x, tokens, ids, weights, slots, y,
+    MK_TRY(order(ORDER_EXPERTS, layer, top_k, error));
+    return moekit_mpi_experts(group, layer, workspace, part, x, tokens, ids, weights, top_k, y,
                               error);
 }
 

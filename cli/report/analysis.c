@@ -1,9 +1,9 @@
 #include "report/analysis.h"
 
 #include "base/numbers.h"
-#include "base/threads.h"
 #include "progress.h"
 #include "report/words.h"
+#include "threads/parallel.h"
 #include <stdatomic.h>
 
 static const int target_percents[TARGET_COUNT] = {50, 90, 95, 99};

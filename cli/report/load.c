@@ -42,7 +42,7 @@ static void count_call(struct load *load, const struct mk_trace_call *call) {
     struct layer_load *layer = &load->layers[call->layer];
     load->calls++;
     layer->tokens += call->tokens;
-    for (int64_t i = 0; i < call->tokens * call->slots; i++)
+    for (int64_t i = 0; i < call->tokens * call->top_k; i++)
         if (call->ids[i] >= 0) count_picks(&layer->experts[call->ids[i]], 1, load->calls);
     if (call->shared) count_picks(&layer->experts[layer->shape.experts], call->tokens, load->calls);
 }

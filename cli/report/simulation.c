@@ -38,16 +38,17 @@ static int32_t expert_at(const struct cache *cache, int32_t demand) {
     return workload_expert(cache->workload, cache->step, demand);
 }
 
-static void tell_policy(struct cache *cache, int32_t demand, enum mk_standing standing) {
-    mk_usage_stand(&cache->usages[cache->step->layer], cache->workload->demands[demand].expert,
-                   standing);
+static void tell_policy(struct cache *cache, int32_t demand, enum mk_eviction_priority priority) {
+    mk_usage_set_priority(&cache->usages[cache->step->layer],
+                          cache->workload->demands[demand].expert, priority);
 }
 
 static int32_t take_policy_victim(struct cache *cache, bool even_wanted) {
     struct mk_usage *usage = mk_policy_victim(&cache->policy);
-    if (!usage || (usage->standings[usage->weakest] == MK_WANTED && !even_wanted)) return NO_VICTIM;
+    if (!usage || (usage->priorities[usage->weakest] == MK_NEEDED && !even_wanted))
+        return NO_VICTIM;
     int32_t victim = cache->workload->firsts[usage - cache->usages] + (int32_t)usage->weakest;
-    mk_usage_stand(usage, usage->weakest, MK_FIXED);
+    mk_usage_set_priority(usage, usage->weakest, MK_UNEVICTABLE);
     return victim;
 }
 
@@ -88,7 +89,7 @@ static void begin_call(struct cache *cache, const struct step *step) {
         const struct slot *slot = &cache->slots[expert_at(cache, i)];
         if (!slot->resident) continue;
         if (cache->ranking) rank_set_remove(&cache->spare, slot->rank);
-        else tell_policy(cache, i, MK_WANTED);
+        else tell_policy(cache, i, MK_NEEDED);
     }
 }
 
@@ -106,7 +107,7 @@ static void hold_more(struct cache *cache, int64_t read_ahead) {
         } else {
             cache->hits++;
             cache->hit_file_bytes += (double)expert->file_bytes;
-            if (!cache->ranking) tell_policy(cache, cache->held, MK_FIXED);
+            if (!cache->ranking) tell_policy(cache, cache->held, MK_UNEVICTABLE);
         }
     }
 }
@@ -120,7 +121,7 @@ static void release_ready(struct cache *cache) {
             slot->rank = cache->ranking->ranks[cache->released];
             rank_set_add(&cache->spare, slot->rank);
         } else {
-            tell_policy(cache, cache->released, MK_SPARE);
+            tell_policy(cache, cache->released, MK_IDLE);
         }
     } while (++cache->released < cache->held &&
              !cache->slots[expert_at(cache, cache->released)].missed);

@@ -1,4 +1,4 @@
-/* The cache of src/cache/claim.c without its memory and threads. Reads end in the order in which
+/* The cache of src/cache/lease.c without its memory and threads. Reads end in the order in which
  * they began, and take longer than computing does. */
 #ifndef MK_CLI_REPORT_SIMULATION_H
 #define MK_CLI_REPORT_SIMULATION_H

@@ -71,7 +71,7 @@ static void add_step(struct workload *workload, const struct mk_trace_call *call
     struct mk_demand *demands = workload->demands + begin;
     int32_t count = 0;
     bool idle = !call->shared;
-    for (int64_t i = 0; i < call->tokens * call->slots; i++) {
+    for (int64_t i = 0; i < call->tokens * call->top_k; i++) {
         if (call->ids[i] < 0) continue;
         idle = false;
         int32_t number = numbers[call->ids[i]];

@@ -17,6 +17,17 @@ extern "C" {
 
 #define MOEKIT_API __attribute__((visibility("default")))
 
+/* Declares a field that also answers to an earlier name. The two names share their bytes through an
+ * anonymous union. Compilers would ask for braces around it in a positional initializer, so that
+ * warning is turned off. Define MOEKIT_NO_EARLIER_FIELD_NAMES to get plain fields and keep it. */
+#ifdef MOEKIT_NO_EARLIER_FIELD_NAMES
+#define MOEKIT_RENAMED(type, name, earlier_name) __typeof__(type) name
+#else
+#pragma GCC diagnostic ignored "-Wmissing-braces"
+#define MOEKIT_RENAMED(type, name, earlier_name)                                                   \
+    __extension__ union { __typeof__(type) name, earlier_name; }
+#endif
+
 /* The body of a moekit_default_*() call: zero is the default of every field. */
 #define MOEKIT_RETURN_DEFAULTS(type)                                                               \
     type defaults;                                                                                 \
@@ -44,8 +55,10 @@ typedef struct moekit_error {
 
 #define MOEKIT_MAX_DIMENSION 1048576 /* rows or columns of one matrix */
 #define MOEKIT_MAX_EXPERTS 65536
-#define MOEKIT_MAX_SLOTS 1024 /* experts a token */
+#define MOEKIT_MAX_TOP_K 1024 /* experts a token */
 #define MOEKIT_MAX_THREADS 1024
+
+#define MOEKIT_MAX_SLOTS MOEKIT_MAX_TOP_K /* its earlier name */
 
 typedef enum moekit_precision {
     MOEKIT_PRECISION_FAST = 0,      /* int8 activations, in blocks, against integer weights */

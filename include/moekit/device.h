@@ -53,8 +53,9 @@ typedef struct moekit_device_info {
 
     /* Since it was opened. */
     int64_t launches, allocations, uploads, downloads;
-    int64_t few_tokens, tiled_tokens; /* through the experts, by the form of the kernels */
-    int64_t cpu_requests;             /* slots that a budget left to the CPU */
+    MOEKIT_RENAMED(int64_t, gemv_tokens, few_tokens);   /* through the GEMV kernels */
+    MOEKIT_RENAMED(int64_t, gemm_tokens, tiled_tokens); /* through the GEMM kernels */
+    int64_t cpu_requests;                               /* slots that a budget left to the CPU */
 } moekit_device_info;
 
 static inline moekit_device_info moekit_default_device_info(void) {
@@ -93,18 +94,18 @@ typedef struct moekit_device_call {
     moekit_device_array x, y; /* may be the same; without y the call only routes */
     moekit_device_array token_ids;
 
-    /* With `routed`, your own routing, of `slots` a token. Otherwise they get the layer's. */
+    /* With `routed`, your own routing, of `top_k` a token. Otherwise they get the layer's. */
     moekit_device_array ids, weights;
-    int64_t slots;
+    MOEKIT_RENAMED(int64_t, top_k, slots);
     moekit_experts_part part;
     bool routed;
 
     bool on_host; /* every array's `memory` is a host pointer, and the call returns finished */
     int16_t padding;
 
-    const moekit_resident_rule
-        *rule;                   /* or NULL; without a list, the device's experts are resident */
-    moekit_departure *departure; /* or NULL */
+    /* Either may be NULL. If the rule has no list, the device's experts are the resident ones. */
+    const moekit_resident_rule *rule;
+    MOEKIT_RENAMED(moekit_routing_stats *, routing_stats, departure);
 
     /* On the same device, or NULL. x is then the streams, which are updated in place, and y is not
      * used. The rest is as in moekit_residual_read() and moekit_residual_combine(). */
@@ -120,7 +121,8 @@ static inline moekit_device_call moekit_default_device_call(void) {
  * work, so give each stream its own.
  *
  * Once a workspace has seen a call, the same call only launches kernels, and a CUDA graph can
- * capture it. That excludes `on_host`, a departure, a rule's list, and experts left to the CPU. */
+ * capture it. That excludes `on_host`, `routing_stats`, a rule's list, and experts left to the CPU.
+ */
 MOEKIT_API moekit_status moekit_device_forward(const moekit_layer *layer,
                                                moekit_workspace *workspace,
                                                const moekit_device_call *call, moekit_error *error);

@@ -19,21 +19,23 @@ typedef enum moekit_score {
 typedef enum moekit_group_rank {
     MOEKIT_GROUP_BEST_TWO = 0, /* a group is worth the sum of its two best ranks */
     MOEKIT_GROUP_BEST = 1,
-} moekit_group_rank;
+} moekit_group_score;
+
+typedef moekit_group_score moekit_group_rank; /* its earlier name */
 
 /* How logits become experts and weights. */
 typedef struct moekit_routing {
     size_t size;
     int64_t experts;
-    int64_t slots; /* experts a token */
+    MOEKIT_RENAMED(int64_t, top_k, slots); /* experts a token */
     moekit_score score;
-    moekit_group_rank group_rank;
+    MOEKIT_RENAMED(moekit_group_score, group_score, group_rank);
     int64_t groups, groups_used;  /* only the best groups' experts can win; 0: no groups */
     float temperature;            /* divides the logits; 0 means 1 */
     float scale;                  /* multiplies the weights last; 0 means 1 */
     bool renormalize;             /* divide the winners' scores by their sum */
     const float *correction_bias; /* [experts] or NULL: added to the scores for ranking only */
-    const int32_t *token_experts; /* [vocabulary, slots] or NULL: the token id picks the experts */
+    const int32_t *token_experts; /* [vocabulary, top_k] or NULL: the token id picks the experts */
     int64_t vocabulary;
 } moekit_routing;
 
@@ -84,12 +86,15 @@ static inline moekit_layer_spec moekit_default_layer_spec(void) {
 
 typedef struct moekit_layer_info {
     size_t size;
-    int64_t hidden, width;
-    int64_t shared_width; /* 0 without a shared expert */
-    int64_t experts, slots, groups, groups_used;
+    int64_t hidden;
+    MOEKIT_RENAMED(int64_t, intermediate_size, width);
+    MOEKIT_RENAMED(int64_t, shared_intermediate_size, shared_width); /* 0 if there is none */
+    int64_t experts;
+    MOEKIT_RENAMED(int64_t, top_k, slots);
+    int64_t groups, groups_used;
     int64_t vocabulary; /* above 0 where token ids pick the experts */
     moekit_score score;
-    moekit_group_rank group_rank;
+    MOEKIT_RENAMED(moekit_group_score, group_score, group_rank);
     moekit_activation activation;
     float temperature, scale, limit, shared_limit;
     bool renormalize, has_correction_bias, has_shared_router;

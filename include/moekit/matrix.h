@@ -52,7 +52,7 @@ typedef enum moekit_format {
     MOEKIT_UINT6 = 34,
     MOEKIT_UINT8 = 35,
 
-    /* 4-bit codes in 32-bit words, with `scales` and zero points. The grid's elements are words. */
+    /* 4-bit codes in 32-bit words, with `scales` and zero points. The view's elements are words. */
     MOEKIT_GPTQ4 = 36,    /* a word holds 8 columns of a row; zero points are stored less one */
     MOEKIT_GPTQ4_V2 = 37, /* the same, with zero points as they are */
     MOEKIT_AWQ4 = 38,     /* a word holds 8 rows of a column, as 0 2 4 6 1 3 5 7; zero points too */
@@ -65,30 +65,32 @@ typedef struct moekit_grid {
     const void *data;
     moekit_format format;
     int64_t row_stride, column_stride;
-} moekit_grid;
+} moekit_strided_view;
+
+typedef moekit_strided_view moekit_grid; /* its earlier name */
 
 typedef struct moekit_matrix {
     size_t size;
     int64_t rows, columns;
-    moekit_grid weights;
+    moekit_strided_view weights;
 
     /* One scale (F32, F16, BF16, E8M0 or FP8_E4M3) for each block of group_rows x group_columns
      * weights; the last blocks may be short. 0 means one row, and all columns. */
-    moekit_grid scales;
+    moekit_strided_view scales;
     int64_t group_rows, group_columns;
 
     /* For unsigned codes, one of two things. In the format of `scales` and of their shape:
      * weight = code * scale + offset. As I32: zero points as wide as the codes, those of
      * neighbouring rows sharing a word, and weight = (code - zero point) * scale. */
-    moekit_grid offsets;
+    moekit_strided_view offsets;
 
     /* I32 [1, columns]: each column's group, where groups are scattered. None may have more than
      * group_columns. */
-    moekit_grid column_groups;
+    moekit_strided_view column_groups;
 
-    moekit_grid factor;  /* one float that multiplies every weight */
-    moekit_grid divisor; /* one float that divides every weight */
-    moekit_grid bias;    /* floats [1, rows], added to the product */
+    moekit_strided_view factor;  /* one float that multiplies every weight */
+    moekit_strided_view divisor; /* one float that divides every weight */
+    moekit_strided_view bias;    /* floats [1, rows], added to the product */
 } moekit_matrix;
 
 static inline moekit_matrix moekit_default_matrix(void) { MOEKIT_RETURN_DEFAULTS(moekit_matrix); }

@@ -23,9 +23,9 @@ typedef struct moekit_mlp_spec {
     int64_t input, hidden, output;
     int64_t hidden_layers; /* may be 0 */
     int64_t experts;
-    int64_t slots;    /* experts a token */
-    float epsilon;    /* LayerNorm's; 0 means 1e-5 */
-    bool renormalize; /* divide the winners' scores by their sum */
+    MOEKIT_RENAMED(int64_t, top_k, slots); /* experts a token */
+    float epsilon;                         /* LayerNorm's; 0 means 1e-5 */
+    bool renormalize;                      /* divide the winners' scores by their sum */
     bool padding[3];
 } moekit_mlp_spec;
 
@@ -62,7 +62,7 @@ MOEKIT_API moekit_status moekit_mlp_forward(const moekit_mlp *mlp, moekit_worksp
                                             const float *x, int64_t tokens, float *y, float *gates,
                                             moekit_error *error);
 
-/* The router alone: `ids` and `weights` [tokens, slots], best first. */
+/* The router alone: `ids` and `weights` [tokens, top_k], best first. */
 MOEKIT_API moekit_status moekit_mlp_route(const moekit_mlp *mlp, moekit_workspace *workspace,
                                           const float *x, int64_t tokens, int32_t *ids,
                                           float *weights, moekit_error *error);
@@ -86,7 +86,7 @@ MOEKIT_API moekit_status moekit_mlp_tape_forward(const moekit_mlp *mlp, moekit_w
                                                  moekit_error *error);
 
 /* Copies out how the taped pass routed, as moekit_balance_loss() and moekit_z_loss() take it:
- * `logits` [tokens, experts], and `ids` and `weights` [tokens, slots]. Each may be NULL. */
+ * `logits` [tokens, experts], and `ids` and `weights` [tokens, top_k]. Each may be NULL. */
 MOEKIT_API moekit_status moekit_mlp_tape_routing(const moekit_mlp_tape *tape, int64_t tokens,
                                                  float *logits, int32_t *ids, float *weights,
                                                  moekit_error *error);

@@ -61,7 +61,7 @@ MOEKIT_API moekit_status moekit_mpi_forward(moekit_mpi *mpi, const moekit_layer 
 MOEKIT_API moekit_status moekit_mpi_experts(moekit_mpi *mpi, const moekit_layer *layer,
                                             moekit_workspace *workspace, moekit_experts_part part,
                                             const float *x, int64_t tokens, const int32_t *ids,
-                                            const float *weights, int64_t slots, float *y,
+                                            const float *weights, int64_t top_k, float *y,
                                             moekit_error *error);
 
 /* Collective. Which experts are in memory on any rank, [experts], for a moekit_resident_rule. */
@@ -71,11 +71,12 @@ MOEKIT_API moekit_status moekit_mpi_resident(moekit_mpi *mpi, const moekit_layer
 /* Of this rank, over all its calls of moekit_mpi_forward() and moekit_mpi_experts(). */
 typedef struct moekit_mpi_counters {
     size_t size;
-    int64_t rounds;                    /* times that tokens went out and came back */
-    int64_t tokens, guests;            /* its own, and other ranks' that it served */
-    int64_t token_bytes, result_bytes; /* sent for the one kind and for the other */
-    int64_t bytes_sent;                /* both, and the counts that precede them */
-    int64_t scratch_bytes;             /* reserved now, beside the workspace's */
+    int64_t rounds;                                 /* times that tokens went out and came back */
+    int64_t tokens;                                 /* its own */
+    MOEKIT_RENAMED(int64_t, remote_tokens, guests); /* other ranks' tokens that it computed */
+    int64_t token_bytes, result_bytes;              /* sent for the one kind and for the other */
+    int64_t bytes_sent;                             /* both, and the counts that precede them */
+    int64_t scratch_bytes;                          /* reserved now, beside the workspace's */
 } moekit_mpi_counters;
 
 static inline moekit_mpi_counters moekit_default_mpi_counters(void) {

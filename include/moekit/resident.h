@@ -33,25 +33,29 @@ typedef struct moekit_departure {
     int64_t picks;             /* of plain routing */
     int64_t replaced, skipped; /* of those: given to another expert, or left empty */
     double lost_weight;        /* the share of each token's plain weights that they had, summed */
-} moekit_departure;
+} moekit_routing_stats;
 
-static inline moekit_departure moekit_default_departure(void) {
-    MOEKIT_RETURN_DEFAULTS(moekit_departure);
+static inline moekit_routing_stats moekit_default_routing_stats(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_routing_stats);
 }
 
-/* moekit_route() under a rule. `departure` may be NULL. */
-MOEKIT_API moekit_status moekit_route_resident(const moekit_layer *layer,
-                                               moekit_workspace *workspace,
-                                               const moekit_resident_rule *rule, const float *x,
-                                               const int32_t *token_ids, int64_t tokens,
-                                               int32_t *ids, float *weights,
-                                               moekit_departure *departure, moekit_error *error);
+/* Their earlier names. */
+typedef moekit_routing_stats moekit_departure;
+static inline moekit_departure moekit_default_departure(void) {
+    return moekit_default_routing_stats();
+}
+
+/* moekit_route() under a rule. `routing_stats` may be NULL. */
+MOEKIT_API moekit_status moekit_route_resident(
+    const moekit_layer *layer, moekit_workspace *workspace, const moekit_resident_rule *rule,
+    const float *x, const int32_t *token_ids, int64_t tokens, int32_t *ids, float *weights,
+    moekit_routing_stats *routing_stats, moekit_error *error);
 
 /* moekit_route_logits() under a rule, which must list what is resident. */
 MOEKIT_API moekit_status moekit_route_logits_resident(
     const moekit_routing *routing, moekit_workspace *workspace, const moekit_resident_rule *rule,
     const float *logits, const int32_t *token_ids, int64_t tokens, int32_t *ids, float *weights,
-    moekit_departure *departure, moekit_error *error);
+    moekit_routing_stats *routing_stats, moekit_error *error);
 
 #ifdef __cplusplus
 }

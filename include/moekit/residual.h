@@ -103,9 +103,10 @@ MOEKIT_API moekit_status moekit_residual_norm(const moekit_residual *residual, c
 typedef struct moekit_expert_outputs {
     size_t size;
     const float *rows; /* [row_count, D] */
-    int64_t row_count, slots;
-    const int64_t *positions;    /* [tokens, slots] */
-    const float *weights;        /* [tokens, slots] */
+    int64_t row_count;
+    MOEKIT_RENAMED(int64_t, top_k, slots);
+    const int64_t *positions;    /* [tokens, top_k] */
+    const float *weights;        /* [tokens, top_k] */
     const float *shared;         /* [tokens, D] or NULL */
     const float *shared_weights; /* [tokens]; NULL means 1 */
 } moekit_expert_outputs;

@@ -1,4 +1,4 @@
-/* The steps of moekit_forward(), each callable alone. `ids` and `weights` are [tokens, slots], and
+/* The steps of moekit_forward(), each callable alone. `ids` and `weights` are [tokens, top_k], and
  * an id of -1 is an empty slot. */
 #ifndef MOEKIT_STAGES_H
 #define MOEKIT_STAGES_H
@@ -27,7 +27,7 @@ MOEKIT_API moekit_status moekit_route_logits(const moekit_routing *routing,
 
 /* Every expert's score, and its rank: the score plus the correction bias. All [tokens, experts]. */
 MOEKIT_API moekit_status moekit_scores(const moekit_routing *routing, const float *logits,
-                                       int64_t tokens, float *scores, float *ranks,
+                                       int64_t tokens, float *scores, float *selection_scores,
                                        moekit_error *error);
 
 /* What the shared expert's output is multiplied by, [tokens]: its router's sigmoid, or 1. */
@@ -37,23 +37,23 @@ MOEKIT_API moekit_status moekit_shared_weights(const moekit_layer *layer,
 
 /* A stable sort of the requests by expert. Request r is slot r % slots of token r / slots.
  *   offsets   [experts + 1]     expert e owns sorted positions offsets[e] to offsets[e + 1]
- *   requests  [tokens * slots]  the request at each sorted position, up to offsets[experts]
- *   positions [tokens * slots]  each request's sorted position, or -1; may be NULL */
-MOEKIT_API moekit_status moekit_sort(const int32_t *ids, int64_t tokens, int64_t slots,
+ *   requests  [tokens * top_k]  the request at each sorted position, up to offsets[experts]
+ *   positions [tokens * top_k]  each request's sorted position, or -1; may be NULL */
+MOEKIT_API moekit_status moekit_sort(const int32_t *ids, int64_t tokens, int64_t top_k,
                                      int64_t experts, int64_t *offsets, int64_t *requests,
                                      int64_t *positions, moekit_error *error);
 
 typedef enum moekit_experts_part {
     MOEKIT_ALL_EXPERTS = 0,
     MOEKIT_ROUTED_EXPERTS = 1,
-    MOEKIT_SHARED_EXPERT = 2, /* `ids`, `weights` and `slots` are not used */
+    MOEKIT_SHARED_EXPERT = 2, /* `ids`, `weights` and `top_k` are not used */
 } moekit_experts_part;
 
 /* Everything after routing, with routing of your own: any number of slots, and an expert may repeat
  * within a token. x and y may be the same array. */
 MOEKIT_API moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *workspace,
                                         moekit_experts_part part, const float *x, int64_t tokens,
-                                        const int32_t *ids, const float *weights, int64_t slots,
+                                        const int32_t *ids, const float *weights, int64_t top_k,
                                         float *y, moekit_error *error);
 
 typedef enum moekit_projection {
@@ -63,6 +63,13 @@ typedef enum moekit_projection {
 } moekit_projection;
 
 /* Multiplies rows offsets[e] to offsets[e + 1] of x by that projection of expert e, for every e. */
+MOEKIT_API moekit_status moekit_grouped_matmul(const moekit_layer *layer,
+                                               moekit_workspace *workspace,
+                                               moekit_projection projection, const float *x,
+                                               const int64_t *offsets, float *y,
+                                               moekit_error *error);
+
+/* The earlier name of moekit_grouped_matmul(). */
 MOEKIT_API moekit_status moekit_grouped_product(const moekit_layer *layer,
                                                 moekit_workspace *workspace,
                                                 moekit_projection projection, const float *x,
@@ -75,10 +82,10 @@ MOEKIT_API moekit_status moekit_activate(const moekit_layer *layer, const float 
                                          moekit_error *error);
 
 /* y[t] = the sum over slots of weights[t, k] * rows[positions[t, k]], in ascending position.
- * `rows` is [row_count, width] and y [tokens, width]. */
-MOEKIT_API moekit_status moekit_combine(const float *rows, int64_t row_count, int64_t width,
+ * `rows` is [row_count, columns] and y [tokens, columns]. */
+MOEKIT_API moekit_status moekit_combine(const float *rows, int64_t row_count, int64_t columns,
                                         const int64_t *positions, const float *weights,
-                                        int64_t tokens, int64_t slots, float *y,
+                                        int64_t tokens, int64_t top_k, float *y,
                                         moekit_error *error);
 
 #ifdef __cplusplus

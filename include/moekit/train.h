@@ -42,11 +42,11 @@ MOEKIT_API moekit_status moekit_tape_forward(const moekit_layer *layer, moekit_w
 MOEKIT_API moekit_status moekit_tape_experts(const moekit_layer *layer, moekit_workspace *workspace,
                                              moekit_tape *tape, moekit_experts_part part,
                                              const float *x, int64_t tokens, const int32_t *ids,
-                                             const float *weights, int64_t slots, float *y,
+                                             const float *weights, int64_t top_k, float *y,
                                              moekit_error *error);
 
 /* Copies out how moekit_tape_forward() routed: `logits` [tokens, experts], before the temperature,
- * and `ids` and `weights` [tokens, slots]. Each may be NULL. */
+ * and `ids` and `weights` [tokens, top_k]. Each may be NULL. */
 MOEKIT_API moekit_status moekit_tape_routing(const moekit_tape *tape, int64_t tokens, float *logits,
                                              int32_t *ids, float *weights, moekit_error *error);
 
@@ -67,7 +67,7 @@ typedef struct moekit_matrix_gradient {
 typedef struct moekit_gradients {
     size_t size;
     float *x;               /* [tokens, hidden]; may be the same array as `dy` */
-    float *routing_weights; /* [tokens, slots]; 0 for an empty slot */
+    float *routing_weights; /* [tokens, top_k]; 0 for an empty slot */
     moekit_matrix_gradient router, gate, up, down;
     moekit_matrix_gradient shared_router, shared_gate, shared_up, shared_down;
 
@@ -100,7 +100,7 @@ MOEKIT_API moekit_status moekit_linear_backward(const moekit_linear *linear,
 
 /* The next three run on the calling thread, and ADD to `dlogits`, which is [tokens, experts]. */
 
-/* The backward of moekit_route_logits(), from `dweights` [tokens, slots]. The choice of experts has
+/* The backward of moekit_route_logits(), from `dweights` [tokens, top_k]. The choice of experts has
  * no gradient. */
 MOEKIT_API moekit_status moekit_route_backward(const moekit_routing *routing, const float *logits,
                                                const int32_t *ids, const float *dweights,
@@ -111,11 +111,11 @@ MOEKIT_API moekit_status moekit_route_backward(const moekit_routing *routing, co
  * coefficient * loss. Either may be NULL. */
 
 /* Switch Transformer's load-balancing loss as transformers defines it: `experts` times the sum over
- * experts of (its slots a token) * (its mean softmax probability). `ids` is [tokens, slots], or
+ * experts of (its slots a token) * (its mean softmax probability). `ids` is [tokens, top_k], or
  * NULL for each token's highest logits. For several layers, put their tokens one after another. */
 MOEKIT_API moekit_status moekit_balance_loss(const float *logits, const int32_t *ids,
                                              const float *mask, int64_t tokens, int64_t experts,
-                                             int64_t slots, float coefficient, float *loss,
+                                             int64_t top_k, float coefficient, float *loss,
                                              float *dlogits, moekit_error *error);
 
 /* ST-MoE's router z-loss: the mean of logsumexp(a token's logits) squared. */

@@ -78,7 +78,7 @@ struct sorted {
 static moekit_status sort_rows(struct worker *worker, const struct ggml_tensor *node,
                                struct sorted *sorted, moekit_error *error) {
     const struct ggml_tensor *x = node->src[1];
-    int64_t experts = node->src[0]->ne[2], slots = node->ne[1], count = ggml_nrows(node);
+    int64_t experts = node->src[0]->ne[2], top_k = node->ne[1], count = ggml_nrows(node);
     *sorted = (struct sorted){
         .node = node,
         .experts = experts,
@@ -90,11 +90,11 @@ static moekit_status sort_rows(struct worker *worker, const struct ggml_tensor *
     const int32_t *ids = dense_copy(worker, IDS, node->src[2]);
     if (!sorted->offsets || !sorted->requests || !sorted->inputs || !sorted->outputs || !ids)
         return out_of_memory(error);
-    TRY(moekit_sort(ids, node->ne[2], slots, experts, sorted->offsets, sorted->requests, NULL,
+    TRY(moekit_sort(ids, node->ne[2], top_k, experts, sorted->offsets, sorted->requests, NULL,
                     error));
 #pragma omp parallel for num_threads(worker->threads)
     for (int64_t i = 0; i < sorted->offsets[experts]; i++) {
-        int64_t token = sorted->requests[i] / slots, slot = sorted->requests[i] % slots;
+        int64_t token = sorted->requests[i] / top_k, slot = sorted->requests[i] % top_k;
         memcpy(sorted->inputs + i * x->ne[0], row_at(x, token * x->ne[1] + slot % x->ne[1]),
                x->ne[0] * sizeof(float));
     }
@@ -114,8 +114,8 @@ static void write_bare_product(float *row, const float *product, const moekit_ma
 static moekit_status multiply_by_layer(struct worker *worker, const struct sorted *sorted,
                                        const struct block *block, moekit_projection projection,
                                        moekit_error *error) {
-    TRY(moekit_grouped_product(block->layer, worker->workspace, projection, sorted->inputs,
-                               sorted->offsets, sorted->outputs, error));
+    TRY(moekit_grouped_matmul(block->layer, worker->workspace, projection, sorted->inputs,
+                              sorted->offsets, sorted->outputs, error));
 #pragma omp parallel for num_threads(worker->threads) schedule(dynamic)
     for (int64_t e = 0; e < sorted->experts; e++) {
         moekit_matrix matrix = expert_matrix(block, projection, e);

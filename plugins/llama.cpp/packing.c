@@ -109,7 +109,7 @@ static moekit_status make_layer(struct block *block, const moekit_options *optio
 
     moekit_routing routing = moekit_default_routing();
     routing.experts = experts;
-    routing.slots = 1;
+    routing.top_k = 1;
     moekit_layer_spec spec = moekit_default_layer_spec();
     spec.routing = &routing;
     spec.gate = gated ? matrices + MOEKIT_GATE * experts : NULL;

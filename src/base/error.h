@@ -44,6 +44,17 @@ static inline moekit_status mk_check_equal(const char *what, int64_t value, cons
                    other_what, other);
 }
 
+/* Refuses a negative count, and one so large that an index into its arrays could overflow. */
+static inline moekit_status mk_check_tokens(int64_t tokens, moekit_error *error) {
+    return mk_check_range("the number of tokens", tokens, 0, (int64_t)1 << 40, error);
+}
+
+/* Refuses NULL for an array that has elements. */
+#define MK_REQUIRE_IF(count, pointer, error)                                                       \
+    do {                                                                                           \
+        if ((count) > 0) MK_REQUIRE(pointer, error);                                               \
+    } while (0)
+
 moekit_status mk_check_finite(const char *what, const float *values, int64_t count,
                               moekit_error *error);
 

@@ -1,6 +1,6 @@
 /* How large a cache is: as a user says, or as the machine allows. */
 #include "base/numbers.h"
-#include "base/system.h"
+#include "os/system.h"
 #include <ctype.h>
 #include <moekit/cache.h>
 #include <strings.h>

@@ -1,4 +1,4 @@
-/* The expert cache's state, which one lock guards. Slots are filled outside it. */
+/* The expert cache's state, which one lock guards. Buffers are filled outside it. */
 #ifndef MK_CACHE_CACHE_H
 #define MK_CACHE_CACHE_H
 
@@ -15,13 +15,13 @@ TAILQ_HEAD(mk_queue, mk_entry);
 
 /* One expert. */
 struct mk_entry {
-    struct mk_tenant *tenant;
+    struct mk_cached_layer *cached_layer;
     struct mk_weights *weights; /* [MK_PROJECTIONS] */
-    int64_t bytes;              /* of its slot; 0 for a shared expert that is not there */
-    struct mk_pages slot;
+    int64_t bytes;              /* of its buffer; 0 for a shared expert that is not there */
+    struct mk_pages buffer;
     enum mk_residence residence;
     int holds, wants; /* by running calls: those that use it now, and those that will */
-    bool pinned, expected;
+    bool pinned, prefetched;
 
     /* While loading. */
     struct mk_queue *queue; /* NULL once readers have taken all its matrices */
@@ -31,7 +31,7 @@ struct mk_entry {
 };
 
 /* A layer's place in a cache. */
-struct mk_tenant {
+struct mk_cached_layer {
     struct mk_usage usage; /* first, so that the policy's victim leads back here */
     moekit_cache *cache;
     int64_t index, serial;
@@ -44,9 +44,9 @@ struct mk_tenant {
 struct moekit_cache {
     pthread_mutex_t lock;
     pthread_cond_t work;    /* readers wait here */
-    pthread_cond_t changed; /* a load has ended, or a slot has come free */
+    pthread_cond_t changed; /* a load has ended, or a buffer has come free */
     pid_t process;
-    int64_t references; /* the caller's, and one for each tenant */
+    int64_t references; /* the caller's, and one for each cached layer */
     int64_t serials;
     moekit_cache_counters counters;
     atomic_bool streaming; /* its experts do not all fit */
@@ -62,7 +62,7 @@ struct moekit_cache {
 };
 
 static inline int64_t mk_entry_expert(const struct mk_entry *entry) {
-    return entry - entry->tenant->entries;
+    return entry - entry->cached_layer->entries;
 }
 
 /* Takes the lock, unless this is a forked child, which has no readers. */

@@ -7,15 +7,15 @@
 enum { HALF_LIFE = 32, LONGEST_STEP = 2 * HALF_LIFE };
 
 static const float seeded_weight = 0.5F;
-static const float least_share = 1e-9F; /* keeps shares from becoming denormal */
+static const float least_frequency = 1e-9F; /* keeps shares from becoming denormal */
 
 moekit_status mk_policy_add(struct mk_policy *policy, struct mk_usage *usage, int64_t experts,
                             moekit_error *error) {
-    float *shares = calloc(experts, sizeof *usage->shares + sizeof *usage->standings);
-    if (!shares) return mk_fail_memory(error, "a layer's usage");
+    float *frequencies = calloc(experts, sizeof *usage->frequencies + sizeof *usage->priorities);
+    if (!frequencies) return mk_fail_memory(error, "a layer's usage");
     *usage = (struct mk_usage){.experts = experts,
-                               .shares = shares,
-                               .standings = (uint8_t *)(shares + experts),
+                               .frequencies = frequencies,
+                               .priorities = (uint8_t *)(frequencies + experts),
                                .last_turn = policy->turn++,
                                .weakest = -1};
     LIST_INSERT_HEAD(&policy->layers, usage, link);
@@ -26,7 +26,7 @@ moekit_status mk_policy_add(struct mk_policy *policy, struct mk_usage *usage, in
 void mk_policy_remove(struct mk_policy *policy, struct mk_usage *usage) {
     LIST_REMOVE(usage, link);
     policy->layer_count--;
-    free(usage->shares);
+    free(usage->frequencies);
 }
 
 void mk_policy_observe(struct mk_policy *policy, struct mk_usage *usage,
@@ -36,23 +36,27 @@ void mk_policy_observe(struct mk_policy *policy, struct mk_usage *usage,
     float kept = exp2f(-(float)mk_min(tokens, LONGEST_STEP) / HALF_LIFE);
     usage->weight = usage->weight * kept + (1 - kept);
     for (int64_t e = 0; e < usage->experts; e++)
-        usage->shares[e] = usage->shares[e] > least_share ? usage->shares[e] * kept : 0;
+        usage->frequencies[e] =
+            usage->frequencies[e] > least_frequency ? usage->frequencies[e] * kept : 0;
     for (int64_t i = 0; i < count; i++)
-        usage->shares[demands[i].expert] += (1 - kept) * (float)demands[i].tokens / (float)tokens;
+        usage->frequencies[demands[i].expert] +=
+            (1 - kept) * (float)demands[i].tokens / (float)tokens;
     usage->stale = true;
 }
 
-void mk_usage_seed(struct mk_usage *usage, int64_t expert, float share) {
+void mk_usage_seed(struct mk_usage *usage, int64_t expert, float frequency) {
     usage->weight = seeded_weight;
-    usage->shares[expert] = share * seeded_weight;
+    usage->frequencies[expert] = frequency * seeded_weight;
 }
 
 /* That the layer's next turn uses the expert. Above 1 it is needed now, the lower ids first. */
 static double chance(const struct mk_usage *usage, int64_t expert) {
-    if (usage->standings[expert] == MK_WANTED) return (double)(2 + usage->experts - expert);
-    if (usage->standings[expert] == MK_EXPECTED) return 1;
-    float share = usage->shares[expert] + least_share;
-    return share < usage->weight ? share / usage->weight : usage->weight > 0 ? 1 : least_share;
+    if (usage->priorities[expert] == MK_NEEDED) return (double)(2 + usage->experts - expert);
+    if (usage->priorities[expert] == MK_PREFETCHED) return 1;
+    float frequency = usage->frequencies[expert] + least_frequency;
+    return frequency < usage->weight ? frequency / usage->weight
+           : usage->weight > 0       ? 1
+                                     : least_frequency;
 }
 
 static void find_weakest(struct mk_usage *usage) {
@@ -60,7 +64,7 @@ static void find_weakest(struct mk_usage *usage) {
     usage->weakest = -1;
     usage->stale = false;
     for (int64_t e = 0; e < usage->experts; e++) {
-        if (usage->standings[e] == MK_FIXED || chance(usage, e) >= least) continue;
+        if (usage->priorities[e] == MK_UNEVICTABLE || chance(usage, e) >= least) continue;
         least = chance(usage, e);
         usage->weakest = e;
     }
@@ -88,6 +92,6 @@ struct mk_usage *mk_policy_victim(struct mk_policy *policy) {
 }
 
 int64_t mk_read_ahead(int64_t budget, int64_t bytes) {
-    enum { FEWEST = 2, MOST = 16, SHARE_OF_BUDGET = 8 };
-    return mk_max(FEWEST, mk_min(MOST, budget / SHARE_OF_BUDGET / bytes));
+    enum { FEWEST = 2, MOST = 16, FRACTION_OF_BUDGET = 8 };
+    return mk_max(FEWEST, mk_min(MOST, budget / FRACTION_OF_BUDGET / bytes));
 }

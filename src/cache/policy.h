@@ -9,19 +9,19 @@
 #include "base/error.h"
 #include <sys/queue.h>
 
-enum mk_standing {
-    MK_FIXED,    /* absent, on its way, in use or pinned: no candidate */
-    MK_SPARE,    /* resident */
-    MK_EXPECTED, /* prefetched for its layer's next turn */
-    MK_WANTED,   /* a running call has yet to use it */
+enum mk_eviction_priority {
+    MK_UNEVICTABLE, /* absent, on its way, in use or pinned: no candidate */
+    MK_IDLE,        /* resident */
+    MK_PREFETCHED,  /* prefetched for its layer's next turn */
+    MK_NEEDED,      /* a running call has yet to use it */
 };
 
 /* One layer's experts. */
 struct mk_usage {
     int64_t experts;
-    float *shares; /* of recent tokens, times `weight` */
-    float weight;  /* from 0 to 1, as tokens are seen */
-    uint8_t *standings;
+    float *frequencies; /* of recent tokens, times `weight` */
+    float weight;       /* from 0 to 1, as tokens are seen */
+    uint8_t *priorities;
     int64_t last_turn;
     int64_t weakest; /* the layer's own candidate or -1, unless `stale` */
     bool stale;
@@ -34,7 +34,7 @@ struct mk_policy {
     int64_t layer_count, turn;
 };
 
-/* Every expert starts as MK_FIXED. After a failure the usage is not in the policy. */
+/* Every expert starts as MK_UNEVICTABLE. After a failure the usage is not in the policy. */
 moekit_status mk_policy_add(struct mk_policy *policy, struct mk_usage *usage, int64_t experts,
                             moekit_error *error);
 void mk_policy_remove(struct mk_policy *policy, struct mk_usage *usage);
@@ -48,15 +48,15 @@ void mk_policy_observe(struct mk_policy *policy, struct mk_usage *usage,
                        const struct mk_demand *demands, int64_t count, int64_t tokens);
 
 /* Before the first call: what an earlier run knew of one expert. */
-void mk_usage_seed(struct mk_usage *usage, int64_t expert, float share);
+void mk_usage_seed(struct mk_usage *usage, int64_t expert, float frequency);
 
-static inline void mk_usage_stand(struct mk_usage *usage, int64_t expert,
-                                  enum mk_standing standing) {
-    usage->stale |= usage->standings[expert] != standing;
-    usage->standings[expert] = (uint8_t)standing;
+static inline void mk_usage_set_priority(struct mk_usage *usage, int64_t expert,
+                                         enum mk_eviction_priority priority) {
+    usage->stale |= usage->priorities[expert] != priority;
+    usage->priorities[expert] = (uint8_t)priority;
 }
 
-/* The layer whose `weakest` should go, or NULL if every expert is MK_FIXED. */
+/* The layer whose `weakest` should go, or NULL if every expert is MK_UNEVICTABLE. */
 struct mk_usage *mk_policy_victim(struct mk_policy *policy);
 
 /* How many absent experts of `bytes` a call reads ahead of its work. More would keep a disk no

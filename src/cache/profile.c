@@ -1,8 +1,8 @@
 #include "cache/profile.h"
 
-#include "base/draft.h"
 #include "base/numbers.h"
 #include "cache/records.h"
+#include "os/atomic_file.h"
 #include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -68,10 +68,10 @@ static double mark_warm(const struct mk_profile *profile, float least, double ro
     for (int ties = 0; ties < 2; ties++)
         for (struct mk_profile_layer *layer = profile->layers; layer; layer = layer->next)
             for (int64_t e = 0; e <= layer->shape.experts; e++) {
-                float share = mk_profile_share(layer, e);
+                float frequency = mk_profile_frequency(layer, e);
                 double bytes = (double)layer->shape.bytes[e == layer->shape.experts];
-                if (ties && (share != least || share == 0)) continue;
-                layer->warm[e] = ties ? bytes <= room : share > least;
+                if (ties && (frequency != least || frequency == 0)) continue;
+                layer->warm[e] = ties ? bytes <= room : frequency > least;
                 if (layer->warm[e]) room -= bytes;
             }
     return room;

@@ -33,7 +33,7 @@ moekit_status mk_profile_find(struct mk_profile *profile, const struct mk_layer_
 void mk_profile_observe(struct mk_profile_layer *layer, const struct mk_demand *demands,
                         int64_t count, int64_t tokens);
 
-static inline float mk_profile_share(const struct mk_profile_layer *layer, int64_t expert) {
+static inline float mk_profile_frequency(const struct mk_profile_layer *layer, int64_t expert) {
     return layer->tokens ? (float)layer->uses[expert] / (float)layer->tokens : 0;
 }
 

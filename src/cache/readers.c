@@ -1,7 +1,7 @@
 #include "cache/readers.h"
 
-#include "base/threads.h"
-#include "cache/slots.h"
+#include "cache/entry.h"
+#include "threads/parallel.h"
 #include <signal.h>
 
 /* A disk needs several requests at once, and a large machine can pack with more. */
@@ -9,7 +9,7 @@ enum { FEWEST_READERS = 8, MOST_READERS = 32 };
 
 /* Readers share an expert matrix by matrix, so that even one miss has several requests out. */
 static void read_next_matrix(moekit_cache *cache, struct mk_entry *entry,
-                             struct mk_window *window) {
+                             struct mk_file_window *window) {
     struct mk_weights *weights = &entry->weights[entry->next_matrix];
     bool last = entry->next_matrix + 1 == MK_PROJECTIONS;
     int count = !last && mk_sources_interleave(&weights[0].source, &weights[1].source) ? 2 : 1;
@@ -28,8 +28,8 @@ static void read_next_matrix(moekit_cache *cache, struct mk_entry *entry,
     cache->counters.bytes_read += window->bytes_read;
     if (status != MOEKIT_OK) {
         mk_add_context(&error, "expert %" PRId64 " of layer %" PRId64, mk_entry_expert(entry),
-                       entry->tenant->index);
-        entry->tenant->failure = error;
+                       entry->cached_layer->index);
+        entry->cached_layer->failure = error;
         entry->failed = true;
     }
     entry->reading--;
@@ -38,7 +38,7 @@ static void read_next_matrix(moekit_cache *cache, struct mk_entry *entry,
 
 static void *serve(void *context) {
     moekit_cache *cache = context;
-    struct mk_window window = {0};
+    struct mk_file_window window = {0};
     pthread_mutex_lock(&cache->lock);
     while (!cache->closing) {
         struct mk_entry *entry = TAILQ_FIRST(&cache->urgent);
@@ -47,7 +47,7 @@ static void *serve(void *context) {
         else pthread_cond_wait(&cache->work, &cache->lock);
     }
     pthread_mutex_unlock(&cache->lock);
-    mk_window_free(&window);
+    mk_file_window_free(&window);
     return NULL;
 }
 

@@ -1,14 +1,14 @@
 #include "cache/records.h"
 
 #include "base/numbers.h"
-#include "base/window.h"
+#include "os/file_window.h"
 #include <moekit/base.h>
 
 enum { MOST_LINE_BYTES = 64 << 20, FIRST_LINE_BYTES = 4096, NESTING = 4 };
 
 struct lines {
     struct mk_file file;
-    struct mk_window window;
+    struct mk_file_window window;
     json_tokener *tokener;
     int64_t position, number;
 };
@@ -30,8 +30,8 @@ static moekit_status parse_line(struct lines *lines, int64_t most_bytes, json_ob
                            most_bytes);
         int64_t bytes = mk_min(PIECE, lines->file.bytes - lines->position);
         const uint8_t *piece = NULL;
-        MK_TRY(mk_window_view(&lines->window, &lines->file, lines->position, bytes,
-                              lines->file.bytes, &piece, error));
+        MK_TRY(mk_file_window_view(&lines->window, &lines->file, lines->position, bytes,
+                                   lines->file.bytes, &piece, error));
         const uint8_t *end = memchr(piece, '\n', bytes);
         if (end) bytes = end - piece + 1;
         int64_t used = 0;
@@ -104,7 +104,7 @@ moekit_status mk_records_read(const char *path, const char *format, int version,
     if (status != MOEKIT_OK && error) error->status = status;
     if (status != MOEKIT_OK) mk_add_context(error, "%s: line %" PRId64, path, lines.number);
     if (lines.tokener) json_tokener_free(lines.tokener);
-    mk_window_free(&lines.window);
+    mk_file_window_free(&lines.window);
     mk_file_close(&lines.file);
     return status;
 }

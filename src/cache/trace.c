@@ -1,8 +1,8 @@
 #include "cache/trace.h"
 
-#include "base/draft.h"
 #include "base/numbers.h"
 #include "cache/records.h"
+#include "os/atomic_file.h"
 #include <errno.h>
 #include <stdlib.h>
 
@@ -33,7 +33,7 @@ void mk_trace_call(struct mk_trace *trace, const struct mk_trace_call *call) {
     flockfile(trace->spool);
     fprintf(trace->spool, "{\"layer\":%" PRId64 ",\"tokens\":%" PRId64 ",\"shared\":%s,\"ids\":[",
             call->layer, call->tokens, call->shared ? "true" : "false");
-    for (int64_t i = 0; i < call->tokens * call->slots; i++)
+    for (int64_t i = 0; i < call->tokens * call->top_k; i++)
         fprintf(trace->spool, "%s%d", i ? "," : "", call->ids[i]);
     fputs("]}\n", trace->spool);
     fflush(trace->spool);
@@ -82,12 +82,12 @@ static moekit_status read_layer(json_object *record, struct mk_recording *record
 static moekit_status read_ids(json_object *list, int64_t experts, struct mk_trace_call *call,
                               moekit_error *error) {
     int64_t count = mk_json_length(list);
-    call->slots = count / call->tokens;
+    call->top_k = count / call->tokens;
     if (!json_object_is_type(list, json_type_array) || count % call->tokens ||
-        call->slots > MOEKIT_MAX_SLOTS)
+        call->top_k > MOEKIT_MAX_TOP_K)
         return mk_fail(error, MOEKIT_ERR_FORMAT,
                        "'ids' wants a list with as many for each of %" PRId64 " tokens, %d at most",
-                       call->tokens, MOEKIT_MAX_SLOTS);
+                       call->tokens, MOEKIT_MAX_TOP_K);
     int32_t *ids = malloc((count + 1) * sizeof *ids);
     call->ids = ids;
     if (!ids) return mk_fail_memory(error, "a trace");

@@ -14,8 +14,8 @@ struct mk_trace {
 
 struct mk_trace_call {
     int64_t layer; /* counts the layers in the order that they were declared */
-    int64_t tokens, slots;
-    const int32_t *ids; /* [tokens, slots] */
+    int64_t tokens, top_k;
+    const int32_t *ids; /* [tokens, top_k] */
     bool shared;
 };
 

@@ -7,7 +7,7 @@ enum {
     MK_MAX_SHARDS = 4096,
     MK_MAX_TENSORS = 1 << 21,
     MK_MAX_NAME_BYTES = 255, /* of a tensor or a GGUF key */
-    MK_MAX_RANK = 16,
+    MK_MAX_NDIM = 16,
     MK_MAX_LAYERS = 4096,
     MK_MAX_GGUF_KEYS = 65536,
     MK_MAX_CONFIG_BYTES = 32 << 20,

@@ -1,7 +1,7 @@
 #ifndef MK_CHECKPOINT_FOREIGN_H
 #define MK_CHECKPOINT_FOREIGN_H
 
-#include "base/file.h"
+#include "os/file.h"
 
 /* For a file that is not what it should be (`expected`, such as "a GGUF file"): writes a message
  * that says what it is instead, where its first bytes tell. */

@@ -24,7 +24,7 @@ enum value_type {
 };
 static const int value_bytes[VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
-enum { GGUF_MAX_RANK = 4, DEFAULT_ALIGNMENT = 32, LARGEST_BLOCK = MK_SUPER };
+enum { GGUF_MAX_NDIM = 4, DEFAULT_ALIGNMENT = 32, LARGEST_BLOCK = MK_SUPERBLOCK };
 
 #define BLOCK_TYPE(id, definition, gguf_type) {gguf_type, id},
 static const struct {
@@ -208,7 +208,7 @@ static moekit_status set_bytes(struct mk_tensor *tensor, moekit_error *error) {
     if (tensor->format == MK_NO_FORMAT || tensor->elements == 0) return MOEKIT_OK;
     /* In two steps, since a tensor that no layer uses may be wider than any matrix. */
     moekit_format format = (moekit_format)tensor->format;
-    int64_t columns = tensor->rank ? tensor->shape[tensor->rank - 1] : 1;
+    int64_t columns = tensor->ndim ? tensor->shape[tensor->ndim - 1] : 1;
     int64_t rest = columns % LARGEST_BLOCK ? moekit_row_bytes(format, columns % LARGEST_BLOCK) : 0;
     if (rest < 0)
         return mk_fail(error, MOEKIT_ERR_FORMAT,
@@ -222,20 +222,20 @@ static moekit_status set_bytes(struct mk_tensor *tensor, moekit_error *error) {
 
 static moekit_status take_tensor(struct cursor *cursor, struct mk_tensors *tensors) {
     struct string name;
-    uint64_t rank;
+    uint64_t ndim;
     MK_TRY(take_name(cursor, "tensor", &name));
-    MK_TRY(take_unsigned(cursor, 4, &rank));
-    if (rank > GGUF_MAX_RANK)
+    MK_TRY(take_unsigned(cursor, 4, &ndim));
+    if (ndim > GGUF_MAX_NDIM)
         return mk_fail(cursor->error, MOEKIT_ERR_LIMIT,
                        "%s: tensor '%s' has %" PRIu64 " dimensions, past GGUF's limit of %d",
-                       cursor->file->path, name.text, rank, GGUF_MAX_RANK);
-    int64_t shape[GGUF_MAX_RANK];
-    for (int i = (int)rank - 1; i >= 0; i--) MK_TRY(take(cursor, &shape[i], 8));
+                       cursor->file->path, name.text, ndim, GGUF_MAX_NDIM);
+    int64_t shape[GGUF_MAX_NDIM];
+    for (int i = (int)ndim - 1; i >= 0; i--) MK_TRY(take(cursor, &shape[i], 8));
     struct mk_tensor tensor = {.name = name.text, .file = cursor->file, .format = MK_NO_FORMAT};
     uint64_t type;
     MK_TRY(take_unsigned(cursor, 4, &type));
     MK_TRY(take(cursor, &tensor.offset, 8));
-    MK_TRY(mk_tensor_set_shape(&tensor, shape, (int)rank, cursor->error));
+    MK_TRY(mk_tensor_set_shape(&tensor, shape, (int)ndim, cursor->error));
     set_type(&tensor, type);
     MK_TRY(set_bytes(&tensor, cursor->error));
     return mk_tensors_add(tensors, &tensor, cursor->error);

@@ -3,7 +3,7 @@
 #ifndef MK_CHECKPOINT_JSON_H
 #define MK_CHECKPOINT_JSON_H
 
-#include "base/file.h"
+#include "os/file.h"
 #include <json-c/json.h>
 
 /* A text and a position in it. */

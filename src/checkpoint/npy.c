@@ -41,14 +41,14 @@ static moekit_status parse_shape(const char *path, const char *at, struct mk_npy
     array->count = 1;
     for (at = skip_spaces(at + 1); *at != ')'; at = skip_spaces(at + (*at == ','))) {
         if (*at < '0' || *at > '9') return fail_header(path, "shape", error);
-        if (array->rank == MK_NPY_MAX_RANK)
+        if (array->ndim == MK_NPY_MAX_NDIM)
             return mk_fail(error, MOEKIT_ERR_LIMIT, "%s: more dimensions than the limit of %d",
-                           path, MK_NPY_MAX_RANK);
+                           path, MK_NPY_MAX_NDIM);
         char *end;
         int64_t size = strtoll(at, &end, 10);
         if (__builtin_mul_overflow(extent, mk_max(size, 1), &extent) || extent > INT64_MAX / 16)
             return mk_fail(error, MOEKIT_ERR_FORMAT, "%s: the array's shape overflows", path);
-        array->shape[array->rank++] = size;
+        array->shape[array->ndim++] = size;
         array->count *= size;
         at = skip_spaces(end + (*end == 'L')); /* Python 2's long integers */
         if (*at != ',' && *at != ')') return fail_header(path, "shape", error);
@@ -138,7 +138,7 @@ static int64_t position_of(const struct mk_npy *array, const struct storage *sto
                            int64_t stored) {
     if (!storage->column_major) return stored;
     int64_t position = 0;
-    for (int axis = 0; axis < array->rank; axis++) {
+    for (int axis = 0; axis < array->ndim; axis++) {
         position = position * array->shape[axis] + stored % array->shape[axis];
         stored /= array->shape[axis];
     }
@@ -208,10 +208,10 @@ size_t mk_npy_header(const struct mk_npy *array, char header[MK_NPY_HEADER_BYTES
     end += snprintf(header + end, MK_NPY_HEADER_BYTES - end,
                     "{'descr': '<%c4', 'fortran_order': False, 'shape': (",
                     array->kind == MK_NPY_FLOAT32 ? 'f' : 'i');
-    for (int axis = 0; axis < array->rank; axis++)
+    for (int axis = 0; axis < array->ndim; axis++)
         end += snprintf(header + end, MK_NPY_HEADER_BYTES - end, "%s%" PRId64, axis ? ", " : "",
                         array->shape[axis]);
-    end += snprintf(header + end, MK_NPY_HEADER_BYTES - end, "%s), }", array->rank == 1 ? "," : "");
+    end += snprintf(header + end, MK_NPY_HEADER_BYTES - end, "%s), }", array->ndim == 1 ? "," : "");
     int64_t total = mk_round_up(end + 1, HEADER_ALIGNMENT);
     memset(header + end, ' ', total - end);
     header[total - 1] = '\n';

@@ -4,15 +4,15 @@
 
 #include "base/error.h"
 
-enum { MK_NPY_MAX_RANK = 32, MK_NPY_HEADER_BYTES = 1024 };
+enum { MK_NPY_MAX_NDIM = 32, MK_NPY_HEADER_BYTES = 1024 };
 
 enum mk_npy_kind { MK_NPY_FLOAT32, MK_NPY_INT32 };
 
 /* Row-major and in the machine's byte order. */
 struct mk_npy {
     enum mk_npy_kind kind;
-    int rank;
-    int64_t shape[MK_NPY_MAX_RANK];
+    int ndim;
+    int64_t shape[MK_NPY_MAX_NDIM];
     int64_t count; /* of elements */
     void *data;    /* from malloc; not NULL after a read, even with no elements */
 };

@@ -61,12 +61,12 @@ static moekit_status add_tensor(const struct shard *shard, const char *name,
                                 const json_object *entry, moekit_error *error) {
     struct mk_tensor tensor = {.name = name, .file = shard->file, .format = MK_NO_FORMAT};
     const json_object *dimensions = mk_json_member(entry, "shape");
-    if (mk_json_length(dimensions) > MK_MAX_RANK)
+    if (mk_json_length(dimensions) > MK_MAX_NDIM)
         return mk_fail(error, MOEKIT_ERR_LIMIT,
                        "%s: tensor '%.255s' has more dimensions than the limit of %d",
-                       shard->file->path, name, MK_MAX_RANK);
-    int64_t shape[MK_MAX_RANK];
-    if (!read_sizes(dimensions, shape, MK_MAX_RANK)) return fail_field(&tensor, "shape", error);
+                       shard->file->path, name, MK_MAX_NDIM);
+    int64_t shape[MK_MAX_NDIM];
+    if (!read_sizes(dimensions, shape, MK_MAX_NDIM)) return fail_field(&tensor, "shape", error);
     MK_TRY(mk_tensor_set_shape(&tensor, shape, (int)mk_json_length(dimensions), error));
     int64_t range[2] = {0, -1};
     if (!read_sizes(mk_json_member(entry, "data_offsets"), range, 2) || range[1] < range[0])

@@ -3,12 +3,12 @@
 #include "checkpoint/bounds.h"
 #include <stdlib.h>
 
-moekit_status mk_tensor_set_shape(struct mk_tensor *tensor, const int64_t *shape, int rank,
+moekit_status mk_tensor_set_shape(struct mk_tensor *tensor, const int64_t *shape, int ndim,
                                   moekit_error *error) {
-    tensor->rank = rank;
+    tensor->ndim = ndim;
     tensor->elements = 1;
-    for (int i = 0; i < rank; i++) {
-        if (i < MK_KEPT_RANK) tensor->shape[i] = shape[i];
+    for (int i = 0; i < ndim; i++) {
+        if (i < MK_KEPT_NDIM) tensor->shape[i] = shape[i];
         /* The margin lets callers multiply by the bits of any element. */
         if (shape[i] < 0 || __builtin_mul_overflow(tensor->elements, shape[i], &tensor->elements) ||
             tensor->elements > INT64_MAX / 64)
@@ -20,16 +20,16 @@ moekit_status mk_tensor_set_shape(struct mk_tensor *tensor, const int64_t *shape
 }
 
 /* The slot that holds `name`, or the empty one where it belongs. */
-static int32_t *find_slot(const struct mk_tensors *table, const char *name) {
+static int32_t *find_bucket(const struct mk_tensors *table, const char *name) {
     /* Seeded by a randomised address, so that no file can be made to collide. */
-    uint64_t hash = (uintptr_t)table->slots;
+    uint64_t hash = (uintptr_t)table->buckets;
     for (const char *at = name; *at; at++) {
         hash = (hash ^ (uint8_t)*at) * 0x9E3779B97F4A7C15U;
         hash ^= hash >> 32;
     }
     for (;; hash++) {
-        int32_t *slot = &table->slots[hash & (2 * table->capacity - 1)];
-        if (!*slot || strcmp(table->items[*slot - 1].name, name) == 0) return slot;
+        int32_t *bucket = &table->buckets[hash & (2 * table->capacity - 1)];
+        if (!*bucket || strcmp(table->items[*bucket - 1].name, name) == 0) return bucket;
     }
 }
 
@@ -38,12 +38,12 @@ static moekit_status grow(struct mk_tensors *table, moekit_error *error) {
     struct mk_tensor *items = realloc(table->items, capacity * sizeof *items);
     if (!items) return mk_fail_memory(error, "the tensor table");
     table->items = items;
-    int32_t *slots = calloc(2 * capacity, sizeof *slots);
-    if (!slots) return mk_fail_memory(error, "the tensor table");
-    free(table->slots);
-    table->slots = slots;
+    int32_t *buckets = calloc(2 * capacity, sizeof *buckets);
+    if (!buckets) return mk_fail_memory(error, "the tensor table");
+    free(table->buckets);
+    table->buckets = buckets;
     table->capacity = capacity;
-    for (int32_t i = 0; i < table->count; i++) *find_slot(table, items[i].name) = i + 1;
+    for (int32_t i = 0; i < table->count; i++) *find_bucket(table, items[i].name) = i + 1;
     return MOEKIT_OK;
 }
 
@@ -58,15 +58,15 @@ moekit_status mk_tensors_add(struct mk_tensors *table, const struct mk_tensor *t
                        "%s: the tensor name '%.60s...' is longer than the limit of %d bytes", path,
                        tensor->name, MK_MAX_NAME_BYTES);
     if (table->count == table->capacity) MK_TRY(grow(table, error));
-    int32_t *slot = find_slot(table, tensor->name);
-    if (*slot)
+    int32_t *bucket = find_bucket(table, tensor->name);
+    if (*bucket)
         return mk_fail(error, MOEKIT_ERR_FORMAT, "%s: duplicate tensor '%s', already seen in %s",
-                       path, tensor->name, table->items[*slot - 1].file->path);
+                       path, tensor->name, table->items[*bucket - 1].file->path);
     struct mk_tensor *item = &table->items[table->count];
     *item = *tensor;
     item->name = strdup(tensor->name);
     if (!item->name) return mk_fail_memory(error, "a tensor name");
-    *slot = (int32_t)++table->count;
+    *bucket = (int32_t)++table->count;
     return MOEKIT_OK;
 }
 
@@ -121,13 +121,13 @@ moekit_status mk_tensors_place(struct mk_tensors *table, int64_t first, int64_t 
 }
 
 const struct mk_tensor *mk_tensors_find(const struct mk_tensors *table, const char *name) {
-    int32_t slot = table->count ? *find_slot(table, name) : 0;
-    return slot ? &table->items[slot - 1] : NULL;
+    int32_t bucket = table->count ? *find_bucket(table, name) : 0;
+    return bucket ? &table->items[bucket - 1] : NULL;
 }
 
 void mk_tensors_free(struct mk_tensors *table) {
     for (int64_t i = 0; i < table->count; i++) free((void *)table->items[i].name);
     free(table->items);
-    free(table->slots);
+    free(table->buckets);
     *table = (struct mk_tensors){0};
 }

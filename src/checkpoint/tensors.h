@@ -2,31 +2,31 @@
 #ifndef MK_CHECKPOINT_TENSORS_H
 #define MK_CHECKPOINT_TENSORS_H
 
-#include "base/file.h"
+#include "os/file.h"
 #include <moekit/matrix.h>
 
-enum { MK_KEPT_RANK = 4, MK_NO_FORMAT = -1 };
+enum { MK_KEPT_NDIM = 4, MK_NO_FORMAT = -1 };
 
 struct mk_tensor {
     const char *name;
     const struct mk_file *file;
     int64_t offset, bytes;       /* in the file; 0 bytes for a GGUF type of unknown size */
-    int64_t shape[MK_KEPT_RANK]; /* slowest first; no layer uses a tensor of a higher rank */
+    int64_t shape[MK_KEPT_NDIM]; /* slowest first; no layer uses a tensor of a higher rank */
     int64_t elements;
     char type[16]; /* in the container's own words */
     int format;    /* the moekit_format that the type means by itself, or MK_NO_FORMAT */
-    int rank;
+    int ndim;
 };
 
 /* A zeroed table is empty. */
 struct mk_tensors {
     struct mk_tensor *items;
     int64_t count, capacity;
-    int32_t *slots; /* 2 * capacity of them, each an item's index + 1, or 0 */
+    int32_t *buckets; /* 2 * capacity of them, each an item's index + 1, or 0 */
 };
 
 /* Sets the rank, the shape and the number of elements, for a tensor with a name and a file. */
-moekit_status mk_tensor_set_shape(struct mk_tensor *tensor, const int64_t *shape, int rank,
+moekit_status mk_tensor_set_shape(struct mk_tensor *tensor, const int64_t *shape, int ndim,
                                   moekit_error *error);
 
 /* Copies the tensor and its name. Earlier pointers into the table go stale. */

@@ -34,15 +34,17 @@ static void read_run(struct mk_scope *scope, const struct run *run,
     const struct mk_ffn_names *names = ffn->names;
     struct mk_stack stacks[MK_PROJECTIONS] = {0};
     if (names->fused) {
-        struct mk_stack both = read_stack(scope, run, names->up, 2 * ffn->width, ffn->hidden);
+        struct mk_stack both =
+            read_stack(scope, run, names->up, 2 * ffn->intermediate_size, ffn->hidden);
         stacks[MOEKIT_GATE] = mk_stack_half(scope, &both, 0, ffn->interleaved);
         stacks[MOEKIT_UP] = mk_stack_half(scope, &both, 1, ffn->interleaved);
     } else {
         if (run->activation != MOEKIT_RELU_SQUARED)
-            stacks[MOEKIT_GATE] = read_stack(scope, run, names->gate, ffn->width, ffn->hidden);
-        stacks[MOEKIT_UP] = read_stack(scope, run, names->up, ffn->width, ffn->hidden);
+            stacks[MOEKIT_GATE] =
+                read_stack(scope, run, names->gate, ffn->intermediate_size, ffn->hidden);
+        stacks[MOEKIT_UP] = read_stack(scope, run, names->up, ffn->intermediate_size, ffn->hidden);
     }
-    stacks[MOEKIT_DOWN] = read_stack(scope, run, names->down, ffn->hidden, ffn->width);
+    stacks[MOEKIT_DOWN] = read_stack(scope, run, names->down, ffn->hidden, ffn->intermediate_size);
     for (int64_t i = 0; i < mk_max(run->stacked, 1) && mk_scope_ok(scope); i++)
         for (int projection = 0; projection < MK_PROJECTIONS; projection++)
             experts[run->first + i].projections[projection] =
@@ -69,14 +71,14 @@ void mk_read_shared_expert(struct mk_scope *scope, const struct mk_ffn *ffn,
     if (mk_scope_ok(scope)) read_run(scope, &run, description->experts);
 }
 
-void mk_read_counts(struct mk_keys keys, const char *experts_key, const char *slots_key,
+void mk_read_counts(struct mk_keys keys, const char *experts_key, const char *top_k_key,
                     moekit_routing *routing) {
     routing->experts = mk_key_size(keys, experts_key, MOEKIT_MAX_EXPERTS);
-    routing->slots = mk_key_size(keys, slots_key, MOEKIT_MAX_SLOTS);
-    if (routing->slots > routing->experts)
+    routing->top_k = mk_key_size(keys, top_k_key, MOEKIT_MAX_TOP_K);
+    if (routing->top_k > routing->experts)
         mk_refuse(keys.scope, MOEKIT_ERR_FORMAT,
                   "key '%s%s' asks for %" PRId64 " experts per token, but there are only %" PRId64,
-                  keys.prefix, slots_key, routing->slots, routing->experts);
+                  keys.prefix, top_k_key, routing->top_k, routing->experts);
 }
 
 void mk_read_groups(struct mk_keys keys, const char *count_key, int64_t default_count,
@@ -89,11 +91,11 @@ void mk_read_groups(struct mk_keys keys, const char *count_key, int64_t default_
                   "key '%s%s' is %" PRId64 ", which does not divide %" PRId64
                   " experts into equal groups",
                   keys.prefix, count_key, count, routing->experts);
-    if (used > count || routing->experts / count * used < routing->slots)
+    if (used > count || routing->experts / count * used < routing->top_k)
         mk_refuse(keys.scope, MOEKIT_ERR_FORMAT,
                   "key '%s%s' keeps %" PRId64 " of %" PRId64 " groups, which cannot give %" PRId64
                   " experts per token",
-                  keys.prefix, used_key, used, count, routing->slots);
+                  keys.prefix, used_key, used, count, routing->top_k);
     routing->groups = count;
     routing->groups_used = used;
 }
@@ -101,11 +103,11 @@ void mk_read_groups(struct mk_keys keys, const char *count_key, int64_t default_
 void mk_read_token_experts(struct mk_scope *scope, const struct mk_tensor *table,
                            struct mk_description *description) {
     if (!table) return;
-    int64_t slots = description->routing.slots;
-    int64_t vocabulary = mk_max(table->rank == 2 ? table->shape[0] : table->elements / slots, 1);
-    struct mk_stack stack = mk_stack_start(mk_name("%s", table->name), 0, vocabulary, slots);
+    int64_t top_k = description->routing.top_k;
+    int64_t vocabulary = mk_max(table->ndim == 2 ? table->shape[0] : table->elements / top_k, 1);
+    struct mk_stack stack = mk_stack_start(mk_name("%s", table->name), 0, vocabulary, top_k);
     mk_check_type(scope, table, "I32 or I64");
-    mk_attach(scope, &stack, MK_WEIGHTS, table, (moekit_format)table->format, vocabulary, slots);
+    mk_attach(scope, &stack, MK_WEIGHTS, table, (moekit_format)table->format, vocabulary, top_k);
     description->token_experts = stack.first;
     description->routing.vocabulary = vocabulary;
 }

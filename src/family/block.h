@@ -15,7 +15,7 @@ struct mk_ffn_names {
 struct mk_ffn {
     const char *block; /* goes before each stem */
     const struct mk_ffn_names *names;
-    int64_t hidden, width;
+    int64_t hidden, intermediate_size;
     bool transposed, interleaved;
 };
 
@@ -29,7 +29,7 @@ void mk_read_shared_expert(struct mk_scope *scope, const struct mk_ffn *ffn,
                            struct mk_description *description);
 
 /* Sets the number of experts, and of those that a token uses. */
-void mk_read_counts(struct mk_keys keys, const char *experts_key, const char *slots_key,
+void mk_read_counts(struct mk_keys keys, const char *experts_key, const char *top_k_key,
                     moekit_routing *routing);
 
 /* A count of 0 or 1 means no groups. */

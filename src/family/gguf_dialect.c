@@ -118,7 +118,7 @@ static void read_routing(struct mk_scope *scope, const struct architecture *arch
                    routing);
     /* As DeepSeek-V2's own code does. llama.cpp sums the best two for every model. */
     if (routing->groups && routing->score == MOEKIT_SCORE_SOFTMAX)
-        routing->group_rank = MOEKIT_GROUP_BEST;
+        routing->group_score = MOEKIT_GROUP_BEST;
 }
 
 static void read_router(struct mk_scope *scope, const struct architecture *architecture,
@@ -147,19 +147,20 @@ static const struct mk_tensor *peek_down(const struct mk_scope *scope,
 /* The width comes from the tensors, since architectures keep it under different keys. */
 static struct mk_ffn find_ffn(struct mk_scope *scope, const struct mk_ffn_names *names,
                               int64_t hidden) {
-    struct mk_ffn ffn = {.block = BLOCK, .names = names, .hidden = hidden, .width = 1};
+    struct mk_ffn ffn = {.block = BLOCK, .names = names, .hidden = hidden, .intermediate_size = 1};
     const struct mk_tensor *down = peek_down(scope, names);
     if (!down) {
         struct mk_name stem = mk_ffn_stem(BLOCK, names->down, 0);
         mk_require(scope, stem.text, ".weight");
         return ffn;
     }
-    int64_t width = down->rank ? down->shape[down->rank - 1] : 1;
-    if (width >= 1 && width <= MOEKIT_MAX_DIMENSION) ffn.width = width;
+    int64_t intermediate_size = down->ndim ? down->shape[down->ndim - 1] : 1;
+    if (intermediate_size >= 1 && intermediate_size <= MOEKIT_MAX_DIMENSION)
+        ffn.intermediate_size = intermediate_size;
     else
         mk_refuse(scope, MOEKIT_ERR_LIMIT,
                   "tensor '%s' has rows of %" PRId64 " weights: none, or past the limit of %d",
-                  down->name, width, MOEKIT_MAX_DIMENSION);
+                  down->name, intermediate_size, MOEKIT_MAX_DIMENSION);
     return ffn;
 }
 

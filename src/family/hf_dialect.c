@@ -135,10 +135,10 @@ static moekit_score read_score(struct mk_keys keys, const struct mk_hf_family *f
     return family->score;
 }
 
-static bool read_renormalize(struct mk_keys keys, enum mk_renormalize rule, int64_t slots) {
+static bool read_renormalize(struct mk_keys keys, enum mk_renormalize rule, int64_t top_k) {
     if (rule == MK_ALWAYS || rule == MK_NEVER) return rule == MK_ALWAYS;
     bool wanted = mk_key_flag(keys, "norm_topk_prob", rule != MK_BY_KEY_ELSE_NO);
-    return wanted && (rule != MK_BY_KEY_UNLESS_ONE_SLOT || slots > 1);
+    return wanted && (rule != MK_BY_KEY_UNLESS_TOP_1 || top_k > 1);
 }
 
 static void read_groups(struct mk_keys keys, const struct mk_hf_family *family,
@@ -146,7 +146,7 @@ static void read_groups(struct mk_keys keys, const struct mk_hf_family *family,
     if (family->group_rule == MK_GROUPS_BY_METHOD) {
         if (mk_key_choice(keys, "topk_method", MK_CHOICES("greedy", "group_limited_greedy")) == 0)
             return;
-        routing->group_rank = MOEKIT_GROUP_BEST;
+        routing->group_score = MOEKIT_GROUP_BEST;
         mk_read_groups(keys, "n_group", MK_NO_FALLBACK, "topk_group", MK_NO_FALLBACK, routing);
         return;
     }
@@ -160,7 +160,7 @@ static void read_routing(struct mk_keys keys, const struct mk_hf_family *family,
                          moekit_routing *routing) {
     mk_read_counts(keys, experts_key(keys), "num_experts_per_tok", routing);
     routing->score = read_score(keys, family);
-    routing->renormalize = read_renormalize(keys, family->renormalize, routing->slots);
+    routing->renormalize = read_renormalize(keys, family->renormalize, routing->top_k);
     read_groups(keys, family, routing);
     if (family->scale > 0)
         routing->scale = mk_key_positive(keys, "routed_scaling_factor", family->scale);
@@ -230,19 +230,19 @@ static const struct mk_ffn_names *find_arrangement(const struct mk_scope *scope,
 static bool is_transposed(const struct mk_scope *scope, const struct mk_ffn *ffn, int64_t experts) {
     const struct mk_tensor *up = mk_peek(scope, ffn->block, ffn->names->up);
     const struct mk_tensor *down = mk_peek(scope, ffn->block, ffn->names->down);
-    if (ffn->hidden == 2 * ffn->width)
-        return mk_has_shape(down, MK_AXES(experts, ffn->width, ffn->hidden));
-    return mk_has_shape(up, MK_AXES(experts, ffn->hidden, 2 * ffn->width));
+    if (ffn->hidden == 2 * ffn->intermediate_size)
+        return mk_has_shape(down, MK_AXES(experts, ffn->intermediate_size, ffn->hidden));
+    return mk_has_shape(up, MK_AXES(experts, ffn->hidden, 2 * ffn->intermediate_size));
 }
 
-static int64_t read_shared_width(struct mk_keys keys, const struct mk_hf_family *family,
-                                 int64_t width) {
-    if (family->shared_width_key)
-        return mk_key_integer(keys, family->shared_width_key,
+static int64_t read_shared_size(struct mk_keys keys, const struct mk_hf_family *family,
+                                int64_t intermediate_size) {
+    if (family->shared_intermediate_key)
+        return mk_key_integer(keys, family->shared_intermediate_key,
                               family->shared_experts ? MK_NO_FALLBACK : 0, 0, MOEKIT_MAX_DIMENSION);
     if (!family->shared_experts) return 0;
-    return width * mk_key_integer(keys, "n_shared_experts", family->shared_experts, 0,
-                                  MOEKIT_MAX_DIMENSION / width);
+    return intermediate_size * mk_key_integer(keys, "n_shared_experts", family->shared_experts, 0,
+                                              MOEKIT_MAX_DIMENSION / intermediate_size);
 }
 
 static void read_shared(struct mk_scope *scope, const struct mk_hf_family *family,
@@ -251,8 +251,9 @@ static void read_shared(struct mk_scope *scope, const struct mk_hf_family *famil
     struct mk_ffn ffn = {.block = names->shared_block,
                          .names = &names->shared,
                          .hidden = routed->hidden,
-                         .width = read_shared_width(mk_keys_of(scope), family, routed->width)};
-    if (ffn.width > 0) {
+                         .intermediate_size = read_shared_size(mk_keys_of(scope), family,
+                                                               routed->intermediate_size)};
+    if (ffn.intermediate_size > 0) {
         mk_read_shared_expert(scope, &ffn, description);
         description->shared_limit = description->limit;
         if (names->shared_router)
@@ -265,12 +266,13 @@ static void read_shared(struct mk_scope *scope, const struct mk_hf_family *famil
 static void describe(struct mk_scope *scope, struct mk_description *description) {
     const struct mk_hf_family *family = scope->catalog->family;
     struct mk_keys keys = mk_keys_of(scope);
-    const char *width_key = family->width_key ? family->width_key : "moe_intermediate_size";
+    const char *intermediate_key =
+        family->intermediate_key ? family->intermediate_key : "moe_intermediate_size";
     struct mk_ffn ffn = {.block = family->names->block,
                          .names = find_arrangement(scope, family),
                          .interleaved = family->activation == MOEKIT_GPT_OSS_GLU};
     ffn.hidden = mk_key_size(keys, "hidden_size", MOEKIT_MAX_DIMENSION);
-    ffn.width = mk_key_size(keys, width_key, MOEKIT_MAX_DIMENSION);
+    ffn.intermediate_size = mk_key_size(keys, intermediate_key, MOEKIT_MAX_DIMENSION);
     mk_refuse_latent_experts(keys);
     read_routing(keys, family, &description->routing);
     read_activation(keys, family, description);

@@ -65,9 +65,9 @@ static const struct mk_hf_names nemotron = {.block = "mixer.",
                                             .shared_block = "mixer.shared_experts.",
                                             .shared = PROJ("")};
 
-#define ONE_WIDTH .width_key = "intermediate_size"
+#define ONE_SIZE .intermediate_key = "intermediate_size"
 #define QWEN_SHARED                                                                                \
-    .names = &qwen_shared, .shared_width_key = "shared_expert_intermediate_size",                  \
+    .names = &qwen_shared, .shared_intermediate_key = "shared_expert_intermediate_size",           \
     .shared_experts = 1
 #define V3_ROUTING                                                                                 \
     .score = MOEKIT_SCORE_SIGMOID, .renormalize = MK_BY_KEY_ELSE_YES,                              \
@@ -78,12 +78,12 @@ static const struct mk_hf_names nemotron = {.block = "mixer.",
     .score_key = true, .scale = 1.5F, .limit = 10
 
 static const struct mk_hf_family families[] = {
-    {"mixtral", .names = &mixtral, ONE_WIDTH},
-    {"minimax_m2", .names = &minimax, ONE_WIDTH, .score = MOEKIT_SCORE_SIGMOID},
-    {"olmoe", .names = &qwen, ONE_WIDTH, .renormalize = MK_BY_KEY_ELSE_NO},
-    {"granitemoe", .names = &granite, ONE_WIDTH},
-    {"granitemoeshared", .names = &granite, ONE_WIDTH,
-     .shared_width_key = "shared_intermediate_size"},
+    {"mixtral", .names = &mixtral, ONE_SIZE},
+    {"minimax_m2", .names = &minimax, ONE_SIZE, .score = MOEKIT_SCORE_SIGMOID},
+    {"olmoe", .names = &qwen, ONE_SIZE, .renormalize = MK_BY_KEY_ELSE_NO},
+    {"granitemoe", .names = &granite, ONE_SIZE},
+    {"granitemoeshared", .names = &granite, ONE_SIZE,
+     .shared_intermediate_key = "shared_intermediate_size"},
     {"qwen2_moe", QWEN_SHARED, .layers = MK_SPARSE_STEP, .renormalize = MK_BY_KEY_ELSE_NO},
     {"qwen3_moe", .names = &qwen, .layers = MK_SPARSE_STEP, .renormalize = MK_BY_KEY_ELSE_NO},
     {"qwen3_vl_moe", .names = &qwen, .layers = MK_SPARSE_STEP},
@@ -98,13 +98,14 @@ static const struct mk_hf_family families[] = {
     {"glm_moe_dsa", LIKE_V3, .dense_layers = 3, .groups = 1, .groups_used = 1, .scale = 2.5F,
      .colibri = true},
     {"deepseek_v4", LIKE_V4, .hash_layers = 3},
-    {"deepseek_v41", LIKE_V4, .renormalize = MK_BY_KEY_UNLESS_ONE_SLOT, .temperature = 1,
+    {"deepseek_v41", LIKE_V4, .renormalize = MK_BY_KEY_UNLESS_TOP_1, .temperature = 1,
      .fp8_block = 32},
-    {"gpt_oss", .names = &gpt_oss, ONE_WIDTH, .score = MOEKIT_SCORE_WINNERS_SOFTMAX,
+    {"gpt_oss", .names = &gpt_oss, ONE_SIZE, .score = MOEKIT_SCORE_WINNERS_SOFTMAX,
      .renormalize = MK_NEVER, .activation = MOEKIT_GPT_OSS_GLU, .limit = 7},
-    {"nemotron_h", .names = &nemotron, .shared_width_key = "moe_shared_expert_intermediate_size",
-     .shared_experts = 1, .layers = MK_BLOCK_TYPES, V3_ROUTING, .groups = 1, .groups_used = 1,
-     .scale = 1, .activation = MOEKIT_RELU_SQUARED},
+    {"nemotron_h", .names = &nemotron,
+     .shared_intermediate_key = "moe_shared_expert_intermediate_size", .shared_experts = 1,
+     .layers = MK_BLOCK_TYPES, V3_ROUTING, .groups = 1, .groups_used = 1, .scale = 1,
+     .activation = MOEKIT_RELU_SQUARED},
 };
 
 const struct mk_hf_family *mk_hf_family_find(const char *model_type) {

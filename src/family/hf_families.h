@@ -26,7 +26,7 @@ enum mk_renormalize {
     MK_NEVER,
     MK_BY_KEY_ELSE_NO,
     MK_BY_KEY_ELSE_YES,
-    MK_BY_KEY_UNLESS_ONE_SLOT,
+    MK_BY_KEY_UNLESS_TOP_1,
 };
 
 enum mk_group_rule {
@@ -40,9 +40,9 @@ enum mk_group_rule {
 struct mk_hf_family {
     const char *model_type;
     const struct mk_hf_names *names;
-    const char *width_key;        /* NULL: moe_intermediate_size */
-    const char *shared_width_key; /* NULL: n_shared_experts times the width */
-    int shared_experts;           /* with a key for the width: 1 if that key is required */
+    const char *intermediate_key;        /* NULL: moe_intermediate_size */
+    const char *shared_intermediate_key; /* NULL: n_shared_experts times the width */
+    int shared_experts;                  /* with a key for the width: 1 if that key is required */
     enum mk_layer_rule layers;
     int dense_layers, hash_layers;
     moekit_score score;

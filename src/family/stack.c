@@ -9,36 +9,36 @@ struct mk_stack mk_stack_start(struct mk_name stem, int64_t count, int64_t rows,
 }
 
 bool mk_has_shape(const struct mk_tensor *tensor, struct mk_axes shape) {
-    if (!tensor || tensor->rank > MK_KEPT_RANK) return false;
+    if (!tensor || tensor->ndim > MK_KEPT_NDIM) return false;
     int axis = 0;
-    for (int i = 0; i < MK_KEPT_RANK; i++) {
+    for (int i = 0; i < MK_KEPT_NDIM; i++) {
         if (shape.sizes[i] <= 1) continue;
-        while (axis < tensor->rank && tensor->shape[axis] == 1) axis++;
-        if (axis == tensor->rank || tensor->shape[axis++] != shape.sizes[i]) return false;
+        while (axis < tensor->ndim && tensor->shape[axis] == 1) axis++;
+        if (axis == tensor->ndim || tensor->shape[axis++] != shape.sizes[i]) return false;
     }
-    while (axis < tensor->rank && tensor->shape[axis] == 1) axis++;
-    return axis == tensor->rank;
+    while (axis < tensor->ndim && tensor->shape[axis] == 1) axis++;
+    return axis == tensor->ndim;
 }
 
 /* In the order in which the container's own tools list the axes. */
-static struct mk_name show_shape(const struct mk_scope *scope, const int64_t *sizes, int rank) {
-    if (rank > MK_KEPT_RANK) return mk_name("%d axes", rank);
+static struct mk_name show_shape(const struct mk_scope *scope, const int64_t *sizes, int ndim) {
+    if (ndim > MK_KEPT_NDIM) return mk_name("%d axes", ndim);
     bool fastest_first = scope->catalog->checkpoint.container == MK_GGUF;
     struct mk_name shown = {""};
-    for (int i = 0; i < rank; i++)
+    for (int i = 0; i < ndim; i++)
         shown = mk_name("%s%s%" PRId64, shown.text, i ? ", " : "",
-                        sizes[fastest_first ? rank - 1 - i : i]);
+                        sizes[fastest_first ? ndim - 1 - i : i]);
     return shown;
 }
 
 bool mk_check_shape(struct mk_scope *scope, const struct mk_tensor *tensor, struct mk_axes shape) {
     if (!tensor) return false;
     if (mk_has_shape(tensor, shape)) return true;
-    int rank = 0;
-    for (int i = 0; i < MK_KEPT_RANK; i++)
-        if (shape.sizes[i]) shape.sizes[rank++] = shape.sizes[i];
-    struct mk_name found = show_shape(scope, tensor->shape, tensor->rank);
-    struct mk_name wanted = show_shape(scope, shape.sizes, rank);
+    int ndim = 0;
+    for (int i = 0; i < MK_KEPT_NDIM; i++)
+        if (shape.sizes[i]) shape.sizes[ndim++] = shape.sizes[i];
+    struct mk_name found = show_shape(scope, tensor->shape, tensor->ndim);
+    struct mk_name wanted = show_shape(scope, shape.sizes, ndim);
     mk_refuse(scope, MOEKIT_ERR_FORMAT,
               "tensor '%s' has shape [%s], but the model's configuration calls for [%s]",
               tensor->name, found.text, wanted.text);
@@ -72,7 +72,7 @@ void mk_set_part(struct mk_stack *stack, enum mk_part part, const struct mk_tens
     stack->steps[part] = tensor->bytes / mk_max(stack->count, 1);
     stack->first.places[part] = (struct mk_place){tensor->file, tensor->offset};
     *mk_matrix_part(&stack->first.matrix, part) =
-        (moekit_grid){.format = format, .row_stride = stack->steps[part] / rows};
+        (moekit_strided_view){.format = format, .row_stride = stack->steps[part] / rows};
 }
 
 void mk_attach(struct mk_scope *scope, struct mk_stack *stack, enum mk_part part,
@@ -87,9 +87,9 @@ void mk_attach_transposed(struct mk_scope *scope, struct mk_stack *stack, enum m
                           int64_t columns) {
     if (!mk_check_shape(scope, tensor, MK_AXES(stack->count, columns, rows))) return;
     mk_set_part(stack, part, tensor, format, columns);
-    moekit_grid *grid = mk_matrix_part(&stack->first.matrix, part);
-    grid->column_stride = grid->row_stride;
-    grid->row_stride /= rows;
+    moekit_strided_view *view = mk_matrix_part(&stack->first.matrix, part);
+    view->column_stride = view->row_stride;
+    view->row_stride /= rows;
 }
 
 void mk_attach_floats(struct mk_scope *scope, struct mk_stack *stack, enum mk_part part,
@@ -122,7 +122,7 @@ static int64_t rows_covered(const moekit_matrix *matrix, enum mk_part part) {
 static void halve_rows(struct mk_scope *scope, struct mk_stack *stack, enum mk_part part, int half,
                        bool interleaved) {
     moekit_matrix *matrix = &stack->first.matrix;
-    moekit_grid *grid = mk_matrix_part(matrix, part);
+    moekit_strided_view *view = mk_matrix_part(matrix, part);
     int64_t covered = rows_covered(matrix, part);
     bool one_for_all = part == MK_SCALES && covered >= matrix->rows;
     if (!stack->first.places[part].file || one_for_all) return;
@@ -133,8 +133,8 @@ static void halve_rows(struct mk_scope *scope, struct mk_stack *stack, enum mk_p
                   "the gate and up rows of '%s' share quantisation blocks of %" PRId64 " rows",
                   name.text, covered);
     }
-    stack->first.places[part].offset += half * (first_row / covered) * grid->row_stride;
-    if (interleaved) grid->row_stride *= 2;
+    stack->first.places[part].offset += half * (first_row / covered) * view->row_stride;
+    if (interleaved) view->row_stride *= 2;
 }
 
 struct mk_stack mk_stack_half(struct mk_scope *scope, const struct mk_stack *stack, int half,

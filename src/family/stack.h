@@ -19,7 +19,7 @@ struct mk_stack mk_stack_start(struct mk_name stem, int64_t count, int64_t rows,
 
 /* Unused axes are 0. */
 struct mk_axes {
-    int64_t sizes[MK_KEPT_RANK];
+    int64_t sizes[MK_KEPT_NDIM];
 };
 #define MK_AXES(...) ((struct mk_axes){{__VA_ARGS__}})
 

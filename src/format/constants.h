@@ -3,7 +3,9 @@
 #ifndef MK_FORMAT_CONSTANTS_H
 #define MK_FORMAT_CONSTANTS_H
 
-enum { MK_SUPER = 256 }; /* columns that share the half-precision factors of two-level scales */
+enum {
+    MK_SUPERBLOCK = 256
+}; /* columns that share the half-precision factors of two-level scales */
 
 enum mk_values {
     MK_UNSIGNED, /* 0 to `largest` */
@@ -32,7 +34,7 @@ enum mk_offset {
     MK_OFFSET_ZERO_POINT, /* uint8 */
 };
 
-enum { MK_PANEL = 16, MK_STEP = 32, MK_QUAD = 4, MK_QUADS = MK_STEP / MK_QUAD, MK_LINE = 64 };
+enum { MK_PANEL = 16, MK_KBLOCK = 32, MK_QUAD = 4, MK_QUADS = MK_KBLOCK / MK_QUAD, MK_LINE = 64 };
 
 /* `width` bits of a quad's codes, from bit `to` up, lie in a plane's bytes from bit `from` up. */
 struct mk_piece {

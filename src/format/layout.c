@@ -12,17 +12,19 @@ float mk_load_scale(enum mk_scaling scaling, const uint8_t *bytes) {
 }
 
 struct mk_affine mk_group_affine(const struct mk_layout *layout, const uint8_t *scale,
-                                 const uint8_t *offset, const uint16_t supers[2]) {
+                                 const uint8_t *offset, const uint16_t super_scales[2]) {
     struct mk_affine affine = {.zero = layout->zero};
     switch (layout->scaling) {
-    case MK_SCALE_SUB_I8: affine.scale = mk_from_f16(supers[0]) * (float)(int8_t)*scale; break;
+    case MK_SCALE_SUB_I8:
+        affine.scale = mk_from_f16(super_scales[0]) * (float)(int8_t)*scale;
+        break;
     case MK_SCALE_SUB_U8:
-        affine.scale = mk_from_f16(supers[0]) * (float)*scale;
-        affine.minimum = -mk_from_f16(supers[1]) * (float)*offset;
+        affine.scale = mk_from_f16(super_scales[0]) * (float)*scale;
+        affine.minimum = -mk_from_f16(super_scales[1]) * (float)*offset;
         break;
     case MK_SCALE_SUB_U4:
-        affine.scale = mk_from_f16(supers[0]) * (float)(*scale & 15);
-        affine.minimum = -mk_from_f16(supers[1]) * (float)(*scale >> 4);
+        affine.scale = mk_from_f16(super_scales[0]) * (float)(*scale & 15);
+        affine.minimum = -mk_from_f16(super_scales[1]) * (float)(*scale >> 4);
         break;
     default:
         affine.scale = mk_load_scale(layout->scaling, scale);
@@ -48,9 +50,10 @@ void mk_decode_row(const struct mk_layout *layout, const struct mk_row *row, con
     int64_t run = groups ? 1 : layout->group;
     for (int64_t first = 0; first < columns; first += run) {
         int64_t group = groups ? groups[first] : first / run;
-        struct mk_affine affine = mk_group_affine(
-            layout, row->scales + group * mk_scale_bytes(layout->scaling),
-            row->offsets + group * mk_offset_bytes(layout), row->supers + first / MK_SUPER * 2);
+        struct mk_affine affine =
+            mk_group_affine(layout, row->scales + group * mk_scale_bytes(layout->scaling),
+                            row->offsets + group * mk_offset_bytes(layout),
+                            row->super_scales + first / MK_SUPERBLOCK * 2);
         /* A loop for each kind of value, since quantising at load spends its time here. */
 #define DECODE(values, bytes)                                                                      \
     decode_as(values, layout->table, bytes, layout->unit, affine, row->codes + first * (bytes),    \

@@ -24,10 +24,10 @@ struct mk_layout {
 
 /* One row, or one block of it, taken apart. Nothing is converted, so nothing is lost. */
 struct mk_row {
-    uint8_t *codes;   /* a byte each, or the float's own bytes */
-    uint8_t *scales;  /* one a group */
-    uint8_t *offsets; /* one a group */
-    uint16_t *supers; /* d and m for every MK_SUPER columns */
+    uint8_t *codes;         /* a byte each, or the float's own bytes */
+    uint8_t *scales;        /* one a group */
+    uint8_t *offsets;       /* one a group */
+    uint16_t *super_scales; /* d and m for every MK_SUPERBLOCK columns */
 };
 
 static inline bool mk_is_integer(const struct mk_layout *layout) {
@@ -50,12 +50,12 @@ static inline int64_t mk_offset_bytes(const struct mk_layout *layout) {
 }
 
 /* How many of d and m there are. */
-static inline int64_t mk_super_count(enum mk_scaling scaling) {
+static inline int64_t mk_super_scale_count(enum mk_scaling scaling) {
     return (scaling >= MK_SCALE_SUB_I8) + (scaling >= MK_SCALE_SUB_U8);
 }
 
 static inline bool mk_is_two_level(const struct mk_layout *layout) {
-    return mk_super_count(layout->scaling) > 0;
+    return mk_super_scale_count(layout->scaling) > 0;
 }
 
 struct mk_affine {
@@ -64,7 +64,7 @@ struct mk_affine {
 
 /* A group's terms from its stored scale and offset. */
 struct mk_affine mk_group_affine(const struct mk_layout *layout, const uint8_t *scale,
-                                 const uint8_t *offset, const uint16_t supers[2]);
+                                 const uint8_t *offset, const uint16_t super_scales[2]);
 
 /* A number of one of the single-level scalings. */
 float mk_load_scale(enum mk_scaling scaling, const uint8_t *bytes);

@@ -87,18 +87,18 @@ static moekit_status check_weights(const moekit_matrix *matrix, mk_parts parts, 
 }
 
 static moekit_status complete_part(moekit_matrix *matrix, enum mk_part part, moekit_error *error) {
-    moekit_grid *grid = mk_matrix_part(matrix, part);
-    if (!part_fits(matrix, part, grid->format)) {
-        const char *name = moekit_format_name(grid->format);
+    moekit_strided_view *view = mk_matrix_part(matrix, part);
+    if (!part_fits(matrix, part, view->format)) {
+        const char *name = moekit_format_name(view->format);
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "%s weights cannot have their %s in %s",
                        moekit_format_name(matrix->weights.format), part_names[part],
                        name ? name : "an unknown format");
     }
-    MK_TRY(mk_check_range("a row stride", grid->row_stride, 0, LARGEST_STRIDE, error));
-    MK_TRY(mk_check_range("a column stride", grid->column_stride, 0, LARGEST_STRIDE, error));
+    MK_TRY(mk_check_range("a row stride", view->row_stride, 0, LARGEST_STRIDE, error));
+    MK_TRY(mk_check_range("a column stride", view->column_stride, 0, LARGEST_STRIDE, error));
     struct mk_shape shape = mk_part_shape(matrix, part);
-    if (!grid->column_stride) grid->column_stride = shape.element_bytes;
-    if (!grid->row_stride) grid->row_stride = shape.columns * shape.element_bytes;
+    if (!view->column_stride) view->column_stride = shape.element_bytes;
+    if (!view->row_stride) view->row_stride = shape.columns * shape.element_bytes;
     return MOEKIT_OK;
 }
 

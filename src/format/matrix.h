@@ -17,11 +17,11 @@ enum mk_part {
     MK_PART_COUNT
 };
 
-static inline moekit_grid *mk_matrix_part(moekit_matrix *matrix, enum mk_part part) {
-    moekit_grid *grids[] = {&matrix->weights,       &matrix->scales, &matrix->offsets,
-                            &matrix->column_groups, &matrix->factor, &matrix->divisor,
-                            &matrix->bias};
-    return grids[part];
+static inline moekit_strided_view *mk_matrix_part(moekit_matrix *matrix, enum mk_part part) {
+    moekit_strided_view *views[] = {&matrix->weights,       &matrix->scales, &matrix->offsets,
+                                    &matrix->column_groups, &matrix->factor, &matrix->divisor,
+                                    &matrix->bias};
+    return views[part];
 }
 
 /* A set of parts: bit p for part p. A part may be present before its bytes are at hand. */
@@ -43,13 +43,14 @@ static inline int64_t mk_part_bytes(const moekit_matrix *matrix, enum mk_part pa
 }
 
 /* The bytes from a grid's first element to the end of its last. */
-static inline int64_t mk_grid_span(const moekit_grid *grid, struct mk_shape shape) {
-    return (shape.rows - 1) * grid->row_stride + (shape.columns - 1) * grid->column_stride +
+static inline int64_t mk_view_extent(const moekit_strided_view *view, struct mk_shape shape) {
+    return (shape.rows - 1) * view->row_stride + (shape.columns - 1) * view->column_stride +
            shape.element_bytes;
 }
 
-static inline const uint8_t *mk_grid_at(const moekit_grid *grid, int64_t row, int64_t column) {
-    return (const uint8_t *)grid->data + row * grid->row_stride + column * grid->column_stride;
+static inline const uint8_t *mk_view_at(const moekit_strided_view *view, int64_t row,
+                                        int64_t column) {
+    return (const uint8_t *)view->data + row * view->row_stride + column * view->column_stride;
 }
 
 /* Refuses a matrix that cannot be read, and fills in the strides and groups that zeros stand for.

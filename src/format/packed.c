@@ -2,20 +2,21 @@
 
 #define ONE_LEVEL(name, ...) {__VA_ARGS__, false},
 #define TWO_LEVEL(name, ...) {__VA_ARGS__, true},
-const struct mk_coding mk_codings[] = {MK_ONE_LEVEL_CODINGS(ONE_LEVEL)
-                                           MK_TWO_LEVEL_CODINGS(TWO_LEVEL)};
+const struct mk_variant mk_variants[] = {MK_ONE_LEVEL_VARIANTS(ONE_LEVEL)
+                                             MK_TWO_LEVEL_VARIANTS(TWO_LEVEL)};
 
 /* Keeps planes that would be a multiple of 4 KiB apart out of each other's cache sets. */
 enum { PLANE_SKEW = 9 * MK_LINE, PAGE = 4096 };
 
-static bool coding_suits(const struct mk_coding *coding, const struct mk_layout *layout) {
+static bool variant_suits(const struct mk_variant *variant, const struct mk_layout *layout) {
     /* Each 16-bit sum takes two products of a quad, and an activation reaches 127. */
     bool sums_fit = layout->values == MK_SIGNED
-                        ? coding->chain == 0
-                        : coding->chain * 2 * layout->largest * INT8_MAX <= INT16_MAX;
-    return sums_fit && coding->bits == layout->bits && coding->table == (layout->table != NULL) &&
-           coding->two_level == mk_is_two_level(layout) &&
-           (coding->two_level ? layout->group == coding->span : layout->group % coding->span == 0);
+                        ? variant->chain == 0
+                        : variant->chain * 2 * layout->largest * INT8_MAX <= INT16_MAX;
+    return sums_fit && variant->bits == layout->bits && variant->table == (layout->table != NULL) &&
+           variant->two_level == mk_is_two_level(layout) &&
+           (variant->two_level ? layout->group == variant->span
+                               : layout->group % variant->span == 0);
 }
 
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
@@ -23,32 +24,32 @@ void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *req
     struct mk_layout layout = request->layout;
     int64_t groups = mk_ceil_div(request->columns, layout.group);
     bool reordered = groups > 1 && (request->scattered || layout.group % 16);
-    layout.group = mk_round_up(layout.group, groups > 1 ? 16 : MK_STEP);
+    layout.group = mk_round_up(layout.group, groups > 1 ? 16 : MK_KBLOCK);
     *packed = (struct mk_packed){
         .layout = layout,
         .rows = request->rows,
         .columns = request->columns,
         .panels = mk_ceil_div(request->rows, MK_PANEL),
-        .steps = mk_ceil_div(reordered ? groups * layout.group : request->columns, MK_STEP),
+        .kblocks = mk_ceil_div(reordered ? groups * layout.group : request->columns, MK_KBLOCK),
         .factor = layout.unit,
         .reordered = reordered,
     };
-    while (mk_is_integer(&layout) && packed->coding + 1 < MK_CODING_COUNT &&
-           !coding_suits(&mk_codings[packed->coding], &layout))
-        packed->coding++;
+    while (mk_is_integer(&layout) && packed->variant + 1 < MK_VARIANT_COUNT &&
+           !variant_suits(&mk_variants[packed->variant], &layout))
+        packed->variant++;
 
-    int64_t last_group = (packed->steps * MK_STEP - 1) / layout.group;
+    int64_t last_group = (packed->kblocks * MK_KBLOCK - 1) / layout.group;
     packed->panel_scale_bytes =
         mk_group_place(&layout, last_group).offsets + MK_PANEL * mk_offset_bytes(&layout);
-    int64_t plane_bytes = packed->panels * packed->steps * mk_step_bytes(layout.bits);
+    int64_t plane_bytes = packed->panels * packed->kblocks * mk_kblock_bytes(layout.bits);
     int64_t skew = plane_bytes >= PAGE && plane_bytes % (PAGE / 2) == 0 ? PLANE_SKEW : 0;
     packed->plane_stride = plane_bytes + skew;
-    /* Room for the skew either way, so that more steps never take less. */
+    /* Room for the skew either way, so that more K-blocks never take less. */
     int64_t plane_room = plane_bytes + (plane_bytes >= PAGE ? PLANE_SKEW : 0);
     packed->codes = MK_TAKE(arena, uint8_t, plane_room * mk_plane_count(layout.bits));
     packed->scales = MK_TAKE(arena, uint8_t, packed->panels * packed->panel_scale_bytes);
     if (request->has_bias) packed->bias = MK_TAKE(arena, float, packed->panels *MK_PANEL);
-    if (reordered) packed->column_order = MK_TAKE(arena, int32_t, packed->steps * MK_STEP);
+    if (reordered) packed->column_order = MK_TAKE(arena, int32_t, packed->kblocks * MK_KBLOCK);
 }
 
 void mk_pack_padding(const struct mk_packed *packed) {
@@ -56,15 +57,15 @@ void mk_pack_padding(const struct mk_packed *packed) {
     int64_t panel = packed->panels - 1;
     int bits = packed->layout.bits;
     for (int plane = 0; plane < mk_plane_count(bits); plane++)
-        memset((uint8_t *)mk_step_codes(packed, panel, 0) + plane * packed->plane_stride, 0,
-               packed->steps * mk_step_bytes(bits));
+        memset((uint8_t *)mk_kblock_codes(packed, panel, 0) + plane * packed->plane_stride, 0,
+               packed->kblocks * mk_kblock_bytes(bits));
     memset(packed->scales + panel * packed->panel_scale_bytes, 0, packed->panel_scale_bytes);
     if (packed->bias) memset(packed->bias + panel * MK_PANEL, 0, MK_PANEL * sizeof(float));
 }
 
 void mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
                           const int32_t *places, int64_t group) {
-    for (int64_t i = 0; i < packed->steps * MK_STEP; i++) packed->column_order[i] = -1;
+    for (int64_t i = 0; i < packed->kblocks * MK_KBLOCK; i++) packed->column_order[i] = -1;
     for (int32_t column = 0; column < packed->columns; column++) {
         int64_t index = groups ? groups[column] : column / group;
         int64_t place = groups ? places[column] : column % group;
@@ -75,7 +76,7 @@ void mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
 MK_INLINE void pack_narrow(const struct mk_packed *w, uint8_t *lane, const uint8_t *codes,
                            int bits) {
     int64_t stride = w->plane_stride;
-    for (int64_t steps = w->steps; steps > 0; steps--, lane += MK_LINE) {
+    for (int64_t kblocks = w->kblocks; kblocks > 0; kblocks--, lane += MK_LINE) {
         uint32_t words[6] = {0};
 #pragma GCC unroll 8
         for (int quad = 0; quad < MK_QUADS; quad++, codes += MK_QUAD)
@@ -91,16 +92,17 @@ MK_INLINE void pack_narrow(const struct mk_packed *w, uint8_t *lane, const uint8
 MK_INLINE void pack_wide(const struct mk_packed *w, uint8_t *panel, int64_t row,
                          const uint8_t *codes, int64_t code_bytes, int64_t lane_bytes) {
     int64_t stride = w->plane_stride;
-    int64_t lanes = code_bytes * 2 * MK_QUAD / lane_bytes; /* of a row, in a plane's step */
-    uint8_t *step = panel + row * lane_bytes;
-    for (int64_t steps = w->steps; steps > 0; steps--, step += lanes * lane_bytes * MK_PANEL)
+    int64_t lanes = code_bytes * 2 * MK_QUAD / lane_bytes; /* of a row, in a plane's K-block */
+    uint8_t *kblock = panel + row * lane_bytes;
+    for (int64_t kblocks = w->kblocks; kblocks > 0;
+         kblocks--, kblock += lanes * lane_bytes * MK_PANEL)
         for (int plane = 0; plane < 4; plane++)
             for (int64_t i = 0; i < lanes; i++, codes += lane_bytes)
-                memcpy(step + plane * stride + i * lane_bytes * MK_PANEL, codes, lane_bytes);
+                memcpy(kblock + plane * stride + i * lane_bytes * MK_PANEL, codes, lane_bytes);
 }
 
 static void pack_codes(const struct mk_packed *w, int64_t index, const uint8_t *codes) {
-    uint8_t *panel = (uint8_t *)mk_step_codes(w, index / MK_PANEL, 0);
+    uint8_t *panel = (uint8_t *)mk_kblock_codes(w, index / MK_PANEL, 0);
     int64_t row = index % MK_PANEL;
     uint8_t *lane = panel + row * MK_QUAD;
     switch (w->layout.values == MK_UNSIGNED || w->layout.table ? w->layout.bits : 0) {
@@ -137,14 +139,14 @@ static void pack_scales(const struct mk_packed *w, int64_t index, const struct m
     int64_t lane = index % MK_PANEL;
     int64_t scale_bytes = mk_scale_bytes(layout->scaling);
     int64_t offset_bytes = mk_offset_bytes(layout);
-    int64_t supers = mk_super_count(layout->scaling);
+    int64_t super_scales = mk_super_scale_count(layout->scaling);
     int64_t record = MK_PANEL * (scale_bytes + offset_bytes);
-    int64_t groups = mk_ceil_div(w->steps * MK_STEP, layout->group);
-    int64_t run = supers ? MK_SUPER / layout->group : groups;
-    const uint16_t *halves = row->supers;
+    int64_t groups = mk_ceil_div(w->kblocks * MK_KBLOCK, layout->group);
+    int64_t run = super_scales ? MK_SUPERBLOCK / layout->group : groups;
+    const uint16_t *halves = row->super_scales;
     for (int64_t first = 0; first < groups; first += run, halves += 2) {
         int64_t count = mk_min(run, groups - first);
-        for (int64_t i = 0; i < supers; i++, panel += MK_PANEL * sizeof *halves)
+        for (int64_t i = 0; i < super_scales; i++, panel += MK_PANEL * sizeof *halves)
             memcpy(panel + lane * 2, halves + i, 2);
         spread(panel + lane * scale_bytes, record, row->scales + first * scale_bytes, count,
                scale_bytes);
@@ -168,7 +170,7 @@ static void keep_fp8_nan(const struct mk_packed *w, const struct mk_row *row) {
 void mk_pack_row(const struct mk_packed *packed, int64_t index, const struct mk_row *row,
                  uint8_t *spare) {
     const int32_t *order = packed->column_order;
-    for (int64_t i = 0; order && i < packed->steps * MK_STEP; i++)
+    for (int64_t i = 0; order && i < packed->kblocks * MK_KBLOCK; i++)
         spare[i] = order[i] < 0 ? 0 : row->codes[order[i]];
     pack_codes(packed, index, order ? spare : row->codes);
     if (packed->layout.values == MK_FLOAT8) keep_fp8_nan(packed, row);

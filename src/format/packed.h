@@ -1,28 +1,28 @@
 /* The compute layout: rows in lanes.
  *
- * A panel is 16 rows, a step 32 columns of it, and a quad 4 columns. An unpacked quad is 64 bytes,
- * four for each row in turn, so a kernel multiplies it by four broadcast activations with no
+ * A panel is 16 rows, a K-block 32 columns of it, and a quad 4 columns. An unpacked quad is 64
+ * bytes, four for each row in turn, so a kernel multiplies it by four broadcast activations with no
  * shuffle and no horizontal sum.
  *
- * A step's bytes are dealt out over several planes, each running through all steps and panels,
- * because a core reads several streams from memory faster than one.
+ * A K-block's bytes are dealt out over several planes, each running through all K-blocks and
+ * panels, because a core reads several streams from memory faster than one.
  *   - Codes of up to 6 bits: one 64-byte line a plane, whose bits mk_code_piece() deals out.
  *   - Bytes and floats: four planes of two quads. Floats go column by column, but bf16 and FP8 in
  * pairs of columns, which shifts and masks take apart.
  *
  * The scales are a stream of their own. For each panel and group: 16 scales, then 16 offsets. With
- * two levels, 16 d and 16 m precede the groups of each MK_SUPER columns. */
+ * two levels, 16 d and 16 m precede the groups of each MK_SUPERBLOCK columns. */
 #ifndef MK_FORMAT_PACKED_H
 #define MK_FORMAT_PACKED_H
 
-#include "base/memory.h"
+#include "base/arena.h"
 #include "format/layout.h"
 
 /* What integer kernels are specialised for, fastest first: X(name, bits, table, span, chain).
  * A span is the columns that one scale is applied to. A chain is how many quads can be summed in 16
  * bits, and 0 marks signed values. */
-#define MK_ONE_LEVEL_CODINGS(X) MK_UNSIGNED_ONE_LEVEL_CODINGS(X) MK_SIGNED_CODINGS(X)
-#define MK_UNSIGNED_ONE_LEVEL_CODINGS(X)                                                           \
+#define MK_ONE_LEVEL_VARIANTS(X) MK_UNSIGNED_ONE_LEVEL_VARIANTS(X) MK_SIGNED_VARIANTS(X)
+#define MK_UNSIGNED_ONE_LEVEL_VARIANTS(X)                                                          \
     X(u2_16, 2, false, 16, 4)                                                                      \
     X(u3_16, 3, false, 16, 4)                                                                      \
     X(u4_32, 4, false, 32, 8)                                                                      \
@@ -32,13 +32,13 @@
     X(u6_16, 6, false, 16, 2)                                                                      \
     X(small_table4_32, 4, true, 32, 4)                                                             \
     X(small_table4_16, 4, true, 16, 4)
-#define MK_SIGNED_CODINGS(X)                                                                       \
+#define MK_SIGNED_VARIANTS(X)                                                                      \
     X(s8_32, 8, false, 32, 0) X(s8_16, 8, false, 16, 0) X(signed_table4_32, 4, true, 32, 0)
 
 /* The same for two levels of scales, where the span is the group. */
-#define MK_TWO_LEVEL_CODINGS(X)                                                                    \
-    MK_UNSIGNED_TWO_LEVEL_CODINGS(X) X(sub_signed_table4_32, 4, true, 32, 0)
-#define MK_UNSIGNED_TWO_LEVEL_CODINGS(X)                                                           \
+#define MK_TWO_LEVEL_VARIANTS(X)                                                                   \
+    MK_UNSIGNED_TWO_LEVEL_VARIANTS(X) X(sub_signed_table4_32, 4, true, 32, 0)
+#define MK_UNSIGNED_TWO_LEVEL_VARIANTS(X)                                                          \
     X(sub_u2_32, 2, false, 32, 8)                                                                  \
     X(sub_u2_16, 2, false, 16, 4)                                                                  \
     X(sub_u3_16, 3, false, 16, 4)                                                                  \
@@ -50,24 +50,24 @@
     X(sub_table3_16, 3, true, 16, 1)                                                               \
     X(sub_table4_32, 4, true, 32, 1)
 
-struct mk_coding {
+struct mk_variant {
     int bits;
     bool table;
     int span, chain;
     bool two_level;
 };
 
-#define MK_CODING_ID(name, ...) mk_coding_##name,
-enum mk_coding_id {
-    MK_ONE_LEVEL_CODINGS(MK_CODING_ID) MK_TWO_LEVEL_CODINGS(MK_CODING_ID) MK_CODING_COUNT
+#define MK_VARIANT_ID(name, ...) mk_variant_##name,
+enum mk_variant_id {
+    MK_ONE_LEVEL_VARIANTS(MK_VARIANT_ID) MK_TWO_LEVEL_VARIANTS(MK_VARIANT_ID) MK_VARIANT_COUNT
 };
 
-extern const struct mk_coding mk_codings[MK_CODING_COUNT];
+extern const struct mk_variant mk_variants[MK_VARIANT_COUNT];
 
 struct mk_packed {
-    struct mk_layout layout;  /* its group counts packed columns, and is a multiple of 16 */
-    enum mk_coding_id coding; /* for integers */
-    int64_t rows, columns, panels, steps;
+    struct mk_layout layout;    /* its group counts packed columns, and is a multiple of 16 */
+    enum mk_variant_id variant; /* for integers */
+    int64_t rows, columns, panels, kblocks;
     int64_t plane_stride, panel_scale_bytes;
     uint8_t *codes, *scales;
     float *bias;  /* [panels * MK_PANEL] or NULL */
@@ -81,12 +81,12 @@ struct mk_packed {
 
 static inline int mk_plane_count(int bits) { return bits < 8 ? bits : 4; }
 
-/* A step's bytes in each plane. */
-static inline int64_t mk_step_bytes(int bits) {
+/* A K-block's bytes in each plane. */
+static inline int64_t mk_kblock_bytes(int bits) {
     return (int64_t)MK_LINE * bits / mk_plane_count(bits);
 }
 
-/* From a step's start to one of its quads, for bytes and floats. */
+/* From a K-block's start to one of its quads, for bytes and floats. */
 static inline int64_t mk_wide_quad_offset(int64_t plane_stride, int bits, int64_t quad) {
     return quad / 2 * plane_stride + quad % 2 * MK_LINE * bits / 8;
 }
@@ -106,8 +106,9 @@ static inline int mk_lane_columns(enum mk_values values) {
     return values == MK_BFLOAT16 || values == MK_FLOAT8 ? 2 : 1;
 }
 
-static inline const uint8_t *mk_step_codes(const struct mk_packed *w, int64_t panel, int64_t step) {
-    return w->codes + (panel * w->steps + step) * mk_step_bytes(w->layout.bits);
+static inline const uint8_t *mk_kblock_codes(const struct mk_packed *w, int64_t panel,
+                                             int64_t kblock) {
+    return w->codes + (panel * w->kblocks + kblock) * mk_kblock_bytes(w->layout.bits);
 }
 
 /* How far ahead of their work kernels fetch each plane. */
@@ -118,22 +119,22 @@ static inline void mk_prefetch_panel(const struct mk_packed *w, int64_t panel) {
     for (int64_t at = 0; at < MK_PREFETCH_BYTES; at += MK_LINE) {
         __builtin_prefetch(w->scales + panel * w->panel_scale_bytes + at);
         for (int plane = 0; plane < mk_plane_count(w->layout.bits); plane++)
-            __builtin_prefetch(mk_step_codes(w, panel, 0) + plane * w->plane_stride + at);
+            __builtin_prefetch(mk_kblock_codes(w, panel, 0) + plane * w->plane_stride + at);
     }
 }
 
 /* Where a panel's scales lie. */
 struct mk_scale_place {
-    int64_t supers, scales, offsets;
+    int64_t super_scales, scales, offsets;
 };
 
 static inline struct mk_scale_place mk_group_place(const struct mk_layout *layout, int64_t group) {
     int64_t scales = MK_PANEL * mk_scale_bytes(layout->scaling);
     int64_t record = scales + MK_PANEL * mk_offset_bytes(layout);
-    int64_t header = mk_super_count(layout->scaling) * MK_PANEL * 2;
-    int64_t super = header ? group * layout->group / MK_SUPER : 0;
+    int64_t header = mk_super_scale_count(layout->scaling) * MK_PANEL * 2;
+    int64_t super = header ? group * layout->group / MK_SUPERBLOCK : 0;
     int64_t at = (super + 1) * header + group * record;
-    return (struct mk_scale_place){super * (header + MK_SUPER / layout->group * record), at,
+    return (struct mk_scale_place){super * (header + MK_SUPERBLOCK / layout->group * record), at,
                                    at + scales};
 }
 

@@ -3,7 +3,7 @@
 #include "format/format.h"
 #include <float.h>
 
-enum { GROUP = 32, GROUPS = MK_SUPER / GROUP };
+enum { GROUP = 32, GROUPS = MK_SUPERBLOCK / GROUP };
 
 /* 8.5 bits a weight. bf16 scales cannot underflow as halves would. */
 static const struct mk_layout int8_layout = {
@@ -108,8 +108,8 @@ static void quantize_int4(const float *w, const struct mk_row *out) {
         scales[g] = grid.scale;
         depths[g] = fabsf(grid.minimum);
     }
-    out->supers[0] = to_two_levels(scales, out->scales);
-    out->supers[1] = to_two_levels(depths, out->offsets);
+    out->super_scales[0] = to_two_levels(scales, out->scales);
+    out->super_scales[1] = to_two_levels(depths, out->offsets);
     for (int64_t g = 0; g < GROUPS; g++) {
         int32_t codes[GROUP];
         round_to_grid(w + g * GROUP, (struct grid){scales[g], -depths[g]}, 15, codes);
@@ -124,8 +124,8 @@ void mk_quantize_row(const struct mk_layout *layout, const float *weights, int64
             quantize_int8(weights + i, out->codes + i, out->scales + i / GROUP * 2);
         return;
     }
-    for (int64_t i = 0; i < columns; i += MK_SUPER)
-        quantize_int4(weights + i,
-                      &(struct mk_row){out->codes + i, out->scales + i / GROUP,
-                                       out->offsets + i / GROUP, out->supers + i / MK_SUPER * 2});
+    for (int64_t i = 0; i < columns; i += MK_SUPERBLOCK)
+        quantize_int4(weights + i, &(struct mk_row){out->codes + i, out->scales + i / GROUP,
+                                                    out->offsets + i / GROUP,
+                                                    out->super_scales + i / MK_SUPERBLOCK * 2});
 }

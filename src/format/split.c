@@ -6,13 +6,13 @@
 static const int awq_nibble[8] = {0, 4, 1, 5, 2, 6, 3, 7};
 
 struct mk_row mk_row_take(struct mk_arena *arena, const struct mk_layout *layout, int64_t columns) {
-    int64_t padded = mk_round_up(columns, MK_SUPER);
+    int64_t padded = mk_round_up(columns, MK_SUPERBLOCK);
     int64_t groups = mk_ceil_div(padded, layout->group) + 1;
     struct mk_row row;
     row.codes = MK_TAKE(arena, uint8_t, padded * mk_code_bytes(layout));
     row.scales = MK_TAKE(arena, uint8_t, groups * mk_scale_bytes(layout->scaling));
     row.offsets = MK_TAKE(arena, uint8_t, groups * mk_offset_bytes(layout));
-    row.supers = MK_TAKE(arena, uint16_t, padded / MK_SUPER * 2);
+    row.super_scales = MK_TAKE(arena, uint16_t, padded / MK_SUPERBLOCK * 2);
     return row;
 }
 
@@ -26,12 +26,12 @@ static void split_blocks(const struct mk_format *format, const uint8_t *blocks, 
     int64_t groups = format->block_weights / layout->group;
     int64_t scale_bytes = groups * mk_scale_bytes(layout->scaling);
     int64_t offset_bytes = groups * mk_offset_bytes(layout);
-    int64_t supers = format->block_weights == MK_SUPER ? 2 : 0;
+    int64_t super_scales = format->block_weights == MK_SUPERBLOCK ? 2 : 0;
     for (int64_t done = 0; done < columns; done += format->block_weights) {
         format->split(blocks, &out);
         blocks += format->block_bytes;
         out = (struct mk_row){out.codes + format->block_weights, out.scales + scale_bytes,
-                              out.offsets + offset_bytes, out.supers + supers};
+                              out.offsets + offset_bytes, out.super_scales + super_scales};
     }
 }
 
@@ -99,16 +99,16 @@ static void split_scales(const moekit_matrix *matrix, const struct mk_layout *la
                          const struct mk_row *out) {
     int64_t groups = mk_ceil_div(matrix->columns, layout->group);
     int64_t bytes = mk_scale_bytes(layout->scaling);
-    const moekit_grid *offsets = &matrix->offsets;
+    const moekit_strided_view *offsets = &matrix->offsets;
     row /= matrix->group_rows;
-    gather(out->scales, mk_grid_at(&matrix->scales, row, 0), matrix->scales.column_stride, groups,
+    gather(out->scales, mk_view_at(&matrix->scales, row, 0), matrix->scales.column_stride, groups,
            bytes);
     if (layout->offset == MK_OFFSET_MINIMUM)
-        gather(out->offsets, mk_grid_at(offsets, row, 0), offsets->column_stride, groups, bytes);
+        gather(out->offsets, mk_view_at(offsets, row, 0), offsets->column_stride, groups, bytes);
     if (layout->offset == MK_OFFSET_ZERO_POINT) {
         int per_word = 32 / layout->bits;
         int field = (int)(row % per_word);
-        gather_fields(out->offsets, mk_grid_at(offsets, row / per_word, 0), offsets->column_stride,
+        gather_fields(out->offsets, mk_view_at(offsets, row / per_word, 0), offsets->column_stride,
                       groups, matrix->weights.format == MOEKIT_AWQ4 ? awq_nibble[field] : field,
                       layout->bits);
     }

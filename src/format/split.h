@@ -1,7 +1,7 @@
 #ifndef MK_FORMAT_SPLIT_H
 #define MK_FORMAT_SPLIT_H
 
-#include "base/memory.h"
+#include "base/arena.h"
 #include "format/matrix.h"
 
 /* Takes room for a row of `columns` in that layout, and for the group that may pad it. */

@@ -1,9 +1,10 @@
 #include "gpu/call.h"
 
 #include "base/sized.h"
-#include "layer/dispatch.h"
-#include "layer/resident_rule.h"
+#include "experts/permute.h"
 #include "residual/residual.h"
+#include "routing/resident_rule.h"
+#include "routing/router.h"
 
 static moekit_status check_residual(const moekit_layer *layer, moekit_device_call *call,
                                     moekit_error *error) {
@@ -12,7 +13,7 @@ static moekit_status check_residual(const moekit_layer *layer, moekit_device_cal
         if (!call->carried.memory && !call->next_weight.memory) return MOEKIT_OK;
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "carried and next_weight need a residual");
     }
-    if (residual->engine.device != layer->engine.device)
+    if (residual->settings.device != layer->settings.device)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the residual is not on the layer's device");
     MK_TRY(mk_check_equal("the layer's width", layer->info.hidden, "a stream's",
                           residual->info.hidden, error));
@@ -26,7 +27,7 @@ static moekit_status check_own_routing(const moekit_layer *layer, moekit_device_
                                        moekit_error *error) {
     if (call->rule || call->departure)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "a call that is routed already takes no rule");
-    MK_TRY(mk_check_range("the number of slots", call->slots, 0, MOEKIT_MAX_SLOTS, error));
+    MK_TRY(mk_check_range("the number of slots", call->slots, 0, MOEKIT_MAX_TOP_K, error));
     MK_REQUIRE_IF(call->tokens * call->slots, call->ids.memory, error);
     MK_REQUIRE_IF(call->tokens * call->slots, call->weights.memory, error);
     MK_REQUIRE_IF(call->residual ? 0 : call->tokens, call->y.memory, error);

@@ -1,7 +1,8 @@
 /* The routed scale is in the shares, which both sides read, so it is applied once. */
-#include "base/workspace.h"
 #include "cache/cache.h"
+#include "experts/experts.h"
 #include "gpu/pass.h"
+#include "options/workspace.h"
 
 static void carve(void *object, struct mk_arena *arena) {
     struct mk_cpu_share *share = object;
@@ -14,12 +15,13 @@ static void carve(void *object, struct mk_arena *arena) {
 }
 
 /* A cache sees only the CPU's requests, but its profile must know of all. */
-static moekit_status tell_profile(const struct mk_tenant *tenant, const struct mk_demand *demands,
-                                  int64_t count, moekit_error *error) {
-    if (!tenant || !tenant->profiled) return MOEKIT_OK;
-    MK_TRY(mk_cache_lock(tenant->cache, error));
-    mk_profile_observe(tenant->profiled, demands, count, 0);
-    mk_cache_unlock(tenant->cache);
+static moekit_status tell_profile(const struct mk_cached_layer *cached_layer,
+                                  const struct mk_demand *demands, int64_t count,
+                                  moekit_error *error) {
+    if (!cached_layer || !cached_layer->profiled) return MOEKIT_OK;
+    MK_TRY(mk_cache_lock(cached_layer->cache, error));
+    mk_profile_observe(cached_layer->profiled, demands, count, 0);
+    mk_cache_unlock(cached_layer->cache);
     return MOEKIT_OK;
 }
 
@@ -44,7 +46,7 @@ moekit_status mk_fetch_cpu_share(const struct mk_device_pass *pass, struct mk_cp
         if (valid) share->demands[taken++] = (struct mk_demand){id, 1};
         share->ids[i] = -1;
     }
-    MK_TRY(tell_profile(layer->tenant, share->demands, taken, error));
+    MK_TRY(tell_profile(layer->cached_layer, share->demands, taken, error));
     if (!share->requests) return MOEKIT_OK;
     MK_TRY(moekit_device_download(on.device, on.stream, share->shares, pass->shares, count * 4,
                                   error));

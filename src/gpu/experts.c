@@ -28,7 +28,7 @@ struct mk_device_experts mk_cut_experts(const struct mk_device_pass *pass, int64
 static struct mk_gpu_product product_for(const struct mk_device_pass *pass, enum mk_gpu_mode mode,
                                          const struct mk_device_rows *input, int64_t columns,
                                          int64_t block_rows) {
-    const struct mk_gating *gating = &pass->layer->classes[MK_ROUTED].gating;
+    const struct mk_gating *gating = &pass->layer->kinds[MK_ROUTED].gating;
     return (struct mk_gpu_product){
         .requests = pass->requests,
         .mode = mode,
@@ -40,7 +40,7 @@ static struct mk_gpu_product product_for(const struct mk_device_pass *pass, enum
         .slope = gating->slope,
         .shift = gating->shift,
         .limit = gating->limit,
-        .shared_limit = pass->layer->classes[MK_SHARED].gating.limit,
+        .shared_limit = pass->layer->kinds[MK_SHARED].gating.limit,
     };
 }
 
@@ -63,7 +63,7 @@ static moekit_status run_few(const struct mk_device_pass *pass, const struct mk_
     const struct mk_device_rows *x = &pass->rows;
     int64_t tokens = pass->requests.tokens;
     int64_t per_token = pass->requests.per_token;
-    struct mk_gpu_product a = product_for(pass, MK_GPU_GATE_UP, x, h->steps * MK_STEP, MK_PANEL);
+    struct mk_gpu_product a = product_for(pass, MK_GPU_GATE_UP, x, h->steps * MK_KBLOCK, MK_PANEL);
     a.parts = MK_GPU_WARPS / 2;
     bool four_bits = x->form == MK_GPU_INT8 && pass->layer->offloaded->four_bits;
     enum mk_kernel kernel = four_bits ? mk_kernel_multiply_few_4_bits : mk_kernel_multiply_few;
@@ -92,7 +92,7 @@ static moekit_status run_tiles(const struct mk_device_pass *pass, const struct m
         x->form == MK_GPU_BF16 ? mk_kernel_multiply_tile_bf16 : mk_kernel_multiply_tile_f32;
     int64_t tiles = most_tiles(&requests, requests.tokens);
     struct mk_gpu_product a =
-        product_for(pass, MK_GPU_GATE_UP, x, h->steps * MK_STEP, MK_GPU_TILE_ROWS / 2);
+        product_for(pass, MK_GPU_GATE_UP, x, h->steps * MK_KBLOCK, MK_GPU_TILE_ROWS / 2);
     MK_TRY(MK_LAUNCH(pass->on, kernel, tiles * a.row_blocks, a, error, weights, x->floats,
                      x->narrow, h->floats, h->narrow, MK_NO_ARRAY, e->tiles, e->sorted));
     a = product_for(pass, MK_GPU_WEIGHING, h, x->columns, MK_GPU_TILE_ROWS);

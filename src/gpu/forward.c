@@ -25,7 +25,7 @@ struct forward {
 static void list_arguments(struct forward *f) {
     const moekit_device_call *call = &f->call;
     const moekit_residual *residual = call->residual;
-    int64_t row = 4 * (residual ? mk_streams_width(residual) : f->pass.layer->info.hidden);
+    int64_t row = 4 * (residual ? mk_streams_size(residual) : f->pass.layer->info.hidden);
     int routing = call->routed ? MK_IN : MK_OUT;
     const struct mk_argument list[ARGUMENTS] = {
         [X] = {call->x, row, .flow = residual ? MK_IN | MK_OUT : MK_IN},
@@ -33,7 +33,7 @@ static void list_arguments(struct forward *f) {
         [TOKEN_IDS] = {call->token_ids, 4, .flow = MK_IN},
         [IDS] = {call->ids, 4 * call->slots, .flow = routing},
         [SHARES] = {call->weights, 4 * call->slots, .flow = routing},
-        [CARRIED] = {call->carried, residual ? mk_carried_width(residual) * 4 : 0, .flow = MK_IN},
+        [CARRIED] = {call->carried, residual ? mk_carried_size(residual) * 4 : 0, .flow = MK_IN},
         [NEXT_WEIGHT] = {call->next_weight, row, .flow = MK_IN | MK_WHOLE},
         [NEXT_NORMED] = {call->next_normed, row, .flow = MK_OUT},
     };
@@ -53,7 +53,7 @@ static void cut(void *object, int64_t tokens, struct mk_cutter *cutter) {
     const moekit_layer *layer = pass->layer;
     const moekit_residual *residual = f->call.residual;
     int64_t dense_bytes = tokens * layer->info.hidden * 4;
-    bool fast = f->computes && layer->engine.precision == MOEKIT_PRECISION_FAST;
+    bool fast = f->computes && layer->settings.precision == MOEKIT_PRECISION_FAST;
     bool shared = pass->requests.per_token > pass->requests.slots;
     pass->few = takes_few_form(&pass->requests, tokens);
     enum mk_gpu_narrow form = !fast ? MK_GPU_NO_NARROW : pass->few ? MK_GPU_INT8 : MK_GPU_BF16;
@@ -163,7 +163,7 @@ moekit_status moekit_device_forward(const moekit_layer *layer, moekit_workspace 
     struct forward f = {.pass = {.layer = layer, .workspace = workspace}};
     MK_TRY(mk_call_read(layer, call, &f.call, &f.routing.rule, error));
     MK_REQUIRE(workspace, error);
-    moekit_departure total;
+    moekit_routing_stats total;
     if (f.call.departure) {
         MK_TRY(mk_sized_read(&total, sizeof total, f.call.departure, "the departure", error));
         f.routing.departure = &total;

@@ -25,7 +25,7 @@ static inline moekit_device_array mk_pass_weights(const struct mk_device_pass *p
 
 struct mk_device_routing {
     moekit_resident_rule rule;
-    moekit_departure *departure; /* or NULL */
+    moekit_routing_stats *departure; /* or NULL */
     moekit_device_array logits, keys, resident, changes;
 };
 

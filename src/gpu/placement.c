@@ -1,7 +1,7 @@
 #include "gpu/placement.h"
 
-#include "base/threads.h"
 #include "cache/cache.h"
+#include "threads/parallel.h"
 #include <stdlib.h>
 
 _Static_assert((int)MK_GPU_PROJECTIONS == MK_PROJECTIONS && (int)MK_GPU_GATE == MOEKIT_GATE &&
@@ -28,7 +28,7 @@ static moekit_status choose(const moekit_layer *layer, const int64_t *uses, moek
     for (int64_t e = 0; e < experts; e++)
         order[e] = (struct candidate){uses ? uses[e] : placed->uses[e], e};
     qsort(order, experts, sizeof *order, most_used_first);
-    int64_t room = layer->engine.device_memory ? layer->engine.device_memory : INT64_MAX;
+    int64_t room = layer->settings.device_memory ? layer->settings.device_memory : INT64_MAX;
     memset(placed->chosen, true, layer->store.count);
     placed->split = false;
     for (int64_t i = 0; i < experts; i++) {
@@ -44,21 +44,21 @@ static moekit_status choose(const moekit_layer *layer, const int64_t *uses, moek
 }
 
 static moekit_status count_profiled_uses(const moekit_layer *layer, moekit_error *error) {
-    const struct mk_tenant *tenant = layer->tenant;
-    if (!tenant || !tenant->profiled) return MOEKIT_OK;
-    MK_TRY(mk_cache_lock(tenant->cache, error));
+    const struct mk_cached_layer *cached_layer = layer->cached_layer;
+    if (!cached_layer || !cached_layer->profiled) return MOEKIT_OK;
+    MK_TRY(mk_cache_lock(cached_layer->cache, error));
     for (int64_t e = 0; e < layer->info.experts; e++)
-        layer->offloaded->uses[e] = tenant->profiled->uses[e];
-    mk_cache_unlock(tenant->cache);
+        layer->offloaded->uses[e] = cached_layer->profiled->uses[e];
+    mk_cache_unlock(cached_layer->cache);
     return MOEKIT_OK;
 }
 
 static bool has_four_bits(const moekit_layer *layer) {
-    for (int64_t i = 0; i < layer->store.count - MK_CLASSES; i++) {
+    for (int64_t i = 0; i < layer->store.count - MK_EXPERT_KINDS; i++) {
         const struct mk_weights *weights = &layer->store.weights[i];
         struct mk_packed plan;
         if (mk_source_plan(&weights->source, weights->quantize, &plan) &&
-            (plan.layout.bits != 4 || plan.layout.group % MK_STEP || plan.reordered))
+            (plan.layout.bits != 4 || plan.layout.group % MK_KBLOCK || plan.reordered))
             return false;
     }
     return true;
@@ -70,8 +70,8 @@ moekit_status mk_adopt_layer(moekit_layer *layer, moekit_error *error) {
     struct mk_device_layer *placed = layer->offloaded = malloc(sizeof *placed);
     if (!placed) return mk_fail_memory(error, "a layer");
     *placed =
-        (struct mk_device_layer){mk_device_retain(layer->engine.device), PTHREAD_MUTEX_INITIALIZER,
-                                 .chosen = malloc(layer->store.count),
+        (struct mk_device_layer){mk_device_retain(layer->settings.device),
+                                 PTHREAD_MUTEX_INITIALIZER, .chosen = malloc(layer->store.count),
                                  .uses = calloc(layer->info.experts, sizeof *placed->uses)};
     if (!placed->chosen || !placed->uses) return mk_fail_memory(error, "the list of experts");
     placed->four_bits = has_four_bits(layer);
@@ -96,11 +96,11 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
     struct mk_upload upload = {
         &layer->store,
         placed->chosen,
-        .first_loaded = layer->store.count - MK_CLASSES,
+        .first_loaded = layer->store.count - MK_EXPERT_KINDS,
         .tables = {[MK_CORRECTION_BIAS] = {routing->correction_bias, routing->experts * 4},
                    [MK_TOKEN_EXPERTS] = {routing->token_experts,
                                          routing->vocabulary * routing->slots * 4}},
-        .threads = layer->engine.threads,
+        .threads = layer->settings.threads,
         .what = "a layer",
     };
     pthread_mutex_lock(&placed->loading);
@@ -120,8 +120,8 @@ static moekit_status load_on_host(const void *context, struct mk_range range, mo
 
 moekit_status mk_load_layer(const moekit_layer *layer, moekit_error *error) {
     MK_TRY(mk_upload_layer(layer, error));
-    if (layer->tenant) return MOEKIT_OK;
-    return mk_parallel_try(layer->engine.threads, layer->store.count, load_on_host, layer, error);
+    if (layer->cached_layer) return MOEKIT_OK;
+    return mk_parallel_try(layer->settings.threads, layer->store.count, load_on_host, layer, error);
 }
 
 moekit_status moekit_device_place(moekit_layer *layer, const int64_t *uses, moekit_error *error) {
@@ -132,7 +132,7 @@ moekit_status moekit_device_place(moekit_layer *layer, const int64_t *uses, moek
     MK_TRY(choose(layer, uses, error));
     placed->loaded = false;
     mk_buffer_free(placed->device, &placed->weights.buffer);
-    for (int64_t i = 0; !layer->tenant && i < layer->info.experts * MK_PROJECTIONS; i++)
+    for (int64_t i = 0; !layer->cached_layer && i < layer->info.experts * MK_PROJECTIONS; i++)
         if (placed->chosen[i]) mk_weights_unload(&layer->store.weights[i]);
     return mk_upload_layer(layer, error);
 }

@@ -3,10 +3,10 @@
 struct mk_device_rows mk_cut_rows(struct mk_cutter *cutter, int64_t rows, int64_t columns,
                                   enum mk_gpu_narrow form, bool floats) {
     static const int64_t step_bytes[] = {
-        [MK_GPU_INT8] = sizeof(struct mk_gpu_step), [MK_GPU_BF16] = MK_STEP * sizeof(uint16_t)};
-    struct mk_device_rows cut = {(int32_t)columns, (int32_t)mk_ceil_div(columns, MK_STEP),
+        [MK_GPU_INT8] = sizeof(struct mk_gpu_step), [MK_GPU_BF16] = MK_KBLOCK * sizeof(uint16_t)};
+    struct mk_device_rows cut = {(int32_t)columns, (int32_t)mk_ceil_div(columns, MK_KBLOCK),
                                  .form = form};
-    cut.floats = mk_cut(cutter, floats * rows * cut.steps * MK_STEP * (int64_t)sizeof(float));
+    cut.floats = mk_cut(cutter, floats * rows * cut.steps * MK_KBLOCK * (int64_t)sizeof(float));
     cut.narrow = mk_cut(cutter, rows * cut.steps * step_bytes[form]);
     return cut;
 }
@@ -25,7 +25,7 @@ static struct mk_gpu_target target_for(struct mk_target target, int64_t block_ro
         .matrix = (int32_t)target.matrix,
         .row_blocks = target.out.memory ? (int32_t)mk_ceil_div(target.columns, block_rows) : 0,
         .columns = (int32_t)target.columns,
-        .factor_columns = factors ? factors->steps * MK_STEP : 0,
+        .factor_columns = factors ? factors->steps * MK_KBLOCK : 0,
         .epilogue = target.epilogue,
         .divisor = target.divisor,
     };

@@ -1,12 +1,12 @@
-#include "base/workspace.h"
 #include "gpu/pass.h"
-#include "layer/resident_rule.h"
+#include "options/workspace.h"
+#include "routing/resident_rule.h"
 
 _Static_assert((int)MK_GPU_SOFTMAX == MOEKIT_SCORE_SOFTMAX &&
                    (int)MK_GPU_SIGMOID == MOEKIT_SCORE_SIGMOID &&
                    (int)MK_GPU_SQRT_SOFTPLUS == MOEKIT_SCORE_SQRT_SOFTPLUS &&
                    (int)MK_GPU_WINNERS_SOFTMAX == MOEKIT_SCORE_WINNERS_SOFTMAX &&
-                   MK_GPU_MOST_SLOTS == MOEKIT_MAX_SLOTS,
+                   MK_GPU_MOST_SLOTS == MOEKIT_MAX_TOP_K,
                "kernels read a routing rule as it is");
 
 static int32_t room_for(int64_t keys) { return (int32_t)mk_round_up(keys, MK_GPU_KEY_RUN); }
@@ -39,8 +39,8 @@ static moekit_status add_changes(const struct mk_device_pass *pass,
                                   changes.tokens * (int64_t)sizeof *changes.list, error));
     for (int64_t t = 0; t < changes.tokens; t++) {
         struct mk_gpu_change c = changes.list[t];
-        mk_add_change(routing->departure,
-                      (struct mk_change){c.picks, c.replaced, c.skipped, c.lost_weight});
+        mk_add_token_stats(routing->departure,
+                           (struct mk_token_stats){c.picks, c.replaced, c.skipped, c.lost_weight});
     }
     return MOEKIT_OK;
 }

@@ -2,8 +2,8 @@
 #ifndef MK_GPU_SCRATCH_H
 #define MK_GPU_SCRATCH_H
 
-#include "base/workspace.h"
 #include "gpu/device.h"
+#include "options/workspace.h"
 
 /* Takes the arrays that `object` needs for this many tokens. It runs to measure, then to place. */
 typedef void mk_cut_for(void *object, int64_t tokens, struct mk_cutter *cutter);

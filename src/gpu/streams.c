@@ -22,9 +22,9 @@ static bool is_gated(const moekit_residual *residual) {
 moekit_status mk_adopt_residual(moekit_residual *residual, moekit_error *error) {
     struct mk_device_residual *placed = residual->offloaded = calloc(1, sizeof *placed);
     if (!placed) return mk_fail_memory(error, "a residual");
-    placed->device = mk_device_retain(residual->engine.device);
+    placed->device = mk_device_retain(residual->settings.device);
     placed->rank = residual->store.weights[MK_RESIDUAL_DOWN].source.matrix.rows;
-    int64_t norm = is_gated(residual) ? mk_streams_width(residual) : residual->info.hidden;
+    int64_t norm = is_gated(residual) ? mk_streams_size(residual) : residual->info.hidden;
     float *const *vectors = residual->vectors;
     struct mk_upload upload = {
         &residual->store,
@@ -32,7 +32,7 @@ moekit_status mk_adopt_residual(moekit_residual *residual, moekit_error *error) 
         .tables = {[NORM] = {vectors[MK_RESIDUAL_NORM], norm * 4},
                    [MIX_BASE] = {vectors[MK_RESIDUAL_MIX_BASE], residual->info.gates * 4},
                    [MIX_SCALE] = {vectors[MK_RESIDUAL_MIX_SCALE], 3 * sizeof(float)}},
-        .threads = residual->engine.threads,
+        .threads = residual->settings.threads,
         .what = "a residual",
     };
     return mk_upload(placed->device, &upload, &placed->weights, error);
@@ -58,7 +58,7 @@ struct mk_gpu_streams mk_streams_of(const moekit_residual *residual) {
 
 struct mk_device_reading mk_cut_reading(const moekit_residual *residual, int64_t tokens,
                                         struct mk_cutter *cutter) {
-    int64_t width = mk_streams_width(residual);
+    int64_t width = mk_streams_size(residual);
     struct mk_device_reading reading;
     reading.normed = mk_cut_rows(cutter, tokens, width, MK_GPU_NO_NARROW, true);
     reading.low = mk_cut_rows(cutter, tokens, residual->offloaded->rank, MK_GPU_NO_NARROW, true);
@@ -72,7 +72,7 @@ static moekit_status norm(struct mk_stream on, const moekit_residual *residual,
                           const struct mk_device_rows *normed, moekit_error *error) {
     bool gated = is_gated(residual);
     int32_t runs = gated ? (int32_t)residual->info.streams : 1;
-    struct mk_gpu_norm a = {runs, normed->columns / runs, normed->steps * MK_STEP,
+    struct mk_gpu_norm a = {runs, normed->columns / runs, normed->steps * MK_KBLOCK,
                             residual->spec.epsilon};
     return MK_LAUNCH(on, mk_kernel_norm_streams, tokens * runs, a, error, streams,
                      gated ? residual->offloaded->weights.tables[NORM] : MK_NO_ARRAY,
@@ -99,7 +99,7 @@ moekit_status mk_read_streams(struct mk_stream on, const moekit_residual *residu
     }
     float count = (float)a.streams;
     const struct mk_device_rows *low = &reading->low;
-    struct mk_target down = {MK_RESIDUAL_DOWN, low->steps * MK_STEP, MK_GPU_SILU, count,
+    struct mk_target down = {MK_RESIDUAL_DOWN, low->steps * MK_KBLOCK, MK_GPU_SILU, count,
                              low->floats};
     struct mk_target inject = {MK_RESIDUAL_INJECT, a.gates, MK_GPU_TWICE_SIGMOID, count, gates};
     struct mk_target up = {MK_RESIDUAL_UP, normed->columns, MK_GPU_SIGMOID_TIMES, 1,
@@ -129,8 +129,8 @@ moekit_status mk_read_host_streams(const moekit_residual *residual, moekit_works
     if (tokens == 0) return MOEKIT_OK;
     struct mk_stream on = {residual->offloaded->device, NULL};
     struct mk_argument list[ARGUMENTS] = {
-        [STREAMS] = {mk_host_array(streams), mk_streams_width(residual) * 4, .flow = MK_IN},
-        [CARRIED] = {mk_host_array(carried), mk_carried_width(residual) * 4, .flow = MK_IN},
+        [STREAMS] = {mk_host_array(streams), mk_streams_size(residual) * 4, .flow = MK_IN},
+        [CARRIED] = {mk_host_array(carried), mk_carried_size(residual) * 4, .flow = MK_IN},
         [X] = {mk_host_array(x), residual->info.hidden * 4, .flow = MK_OUT},
         [GATES] = {mk_host_array(gates), residual->info.gates * 4, .flow = MK_OUT},
     };

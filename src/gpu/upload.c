@@ -1,7 +1,7 @@
 #include "gpu/upload.h"
 
-#include "base/threads.h"
-#include <sanitizer/asan_interface.h>
+#include "base/sanitizer.h"
+#include "threads/parallel.h"
 #include <stdlib.h>
 
 struct job {
@@ -18,7 +18,7 @@ static struct mk_gpu_matrix describe(const struct mk_weights *weights, int64_t s
     const struct mk_layout *layout = &w->layout;
     struct mk_scale_place first = mk_group_place(layout, 0);
     int64_t record = first.offsets - first.scales + MK_PANEL * mk_offset_bytes(layout);
-#define PLACE(part) ((part) ? start + ((const uint8_t *)(part)-weights->slot) : 0)
+#define PLACE(part) ((part) ? start + ((const uint8_t *)(part)-weights->buffer) : 0)
     struct mk_gpu_matrix matrix = {
         .codes = PLACE(w->codes),
         .scales = PLACE(w->scales),
@@ -26,7 +26,7 @@ static struct mk_gpu_matrix describe(const struct mk_weights *weights, int64_t s
         .order = PLACE(w->column_order),
         .plane_stride = (uint32_t)w->plane_stride,
         .rows = (int32_t)w->rows,
-        .steps = (int32_t)w->steps,
+        .steps = (int32_t)w->kblocks,
         .values = layout->values,
         .bits = layout->bits,
         .has_table = layout->table != NULL,
@@ -36,7 +36,8 @@ static struct mk_gpu_matrix describe(const struct mk_weights *weights, int64_t s
         .panel_scale_bytes = (int32_t)w->panel_scale_bytes,
         .header_bytes = (int32_t)first.scales,
         .record_bytes = (int32_t)record,
-        .super_bytes = (int32_t)mk_group_place(layout, mk_ceil_div(MK_SUPER, layout->group)).supers,
+        .super_bytes =
+            (int32_t)mk_group_place(layout, mk_ceil_div(MK_SUPERBLOCK, layout->group)).super_scales,
         .zero = layout->zero,
         .factor = w->factor,
     };
@@ -48,15 +49,15 @@ static moekit_status send(const struct job *job, int64_t index, const struct mk_
                           moekit_error *error) {
     job->matrices[index] = describe(weights, job->starts[index]);
     int64_t bytes = mk_source_plan(&weights->source, weights->quantize, NULL);
-    ASAN_UNPOISON_MEMORY_REGION(weights->slot, bytes); /* the gaps between its parts go too */
+    MK_UNPOISON(weights->buffer, bytes); /* the gaps between its parts go too */
     return moekit_device_upload(job->device, NULL, mk_array_at(job->whole, job->starts[index]),
-                                weights->slot, bytes, error);
+                                weights->buffer, bytes, error);
 }
 
 static moekit_status send_range(const void *context, struct mk_range range, moekit_error *error) {
     const struct job *job = context;
     struct mk_pages slot = {0};
-    struct mk_window window = {0};
+    struct mk_file_window window = {0};
     moekit_status status = MOEKIT_OK;
     for (int64_t i = range.begin; status == MOEKIT_OK && i < range.end; i++) {
         const struct mk_weights *stored = &job->upload->store->weights[i];
@@ -70,11 +71,11 @@ static moekit_status send_range(const void *context, struct mk_range range, moek
             mk_pages_free(&slot);
             status = mk_pages_create(&slot, bytes, "a matrix on its way to the device", error);
         }
-        struct mk_weights packed = {stored->source, stored->quantize, .slot = slot.data};
+        struct mk_weights packed = {stored->source, stored->quantize, .buffer = slot.data};
         if (status == MOEKIT_OK) status = mk_weights_pack(&packed, 1, &window, error);
         if (status == MOEKIT_OK) status = send(job, i, &packed, error);
     }
-    mk_window_free(&window);
+    mk_file_window_free(&window);
     mk_pages_free(&slot);
     return status;
 }

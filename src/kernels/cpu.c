@@ -1,6 +1,6 @@
 #include "kernels/cpu.h"
 
-#include "base/system.h"
+#include "os/system.h"
 #include <pthread.h>
 
 #define BIT(n) (1U << (n))

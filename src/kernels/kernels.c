@@ -6,7 +6,7 @@
 struct level {
     const char *name;
     unsigned needs;
-    mk_panel_kernel *integer;                 /* one kernel for all codings, or NULL */
+    mk_panel_kernel *integer;                 /* one kernel for all variants, or NULL */
     void (*init)(struct mk_kernels *kernels); /* for the other slots, or NULL */
 };
 
@@ -48,11 +48,11 @@ static moekit_status refuse_isa(const char *isa, moekit_error *error) {
 }
 
 static void override(struct mk_kernels *kernels, const struct level *level) {
-    for (int i = 0; level->integer && i < MK_CODING_COUNT; i++)
+    for (int i = 0; level->integer && i < MK_VARIANT_COUNT; i++)
         kernels->integer[i] = level->integer;
     if (level->integer) { /* dot instructions sum in 32 bits */
         kernels->quantize_pairs = NULL;
-        kernels->quantize_graded = NULL;
+        kernels->quantize_subscaled = NULL;
     }
     if (level->init) level->init(kernels);
 }

@@ -3,15 +3,16 @@
 #ifndef MK_KERNELS_KERNELS_H
 #define MK_KERNELS_KERNELS_H
 
+#include "base/error.h"
 #include "kernels/norm.h"
 #include "kernels/training.h"
 #include <float.h>
 
 enum { MK_MAX_TOKENS = 48 }; /* in one call of a panel kernel */
 
-/* One step of a token's activations: value = scale * code. */
+/* One K-block of a token's activations: value = scale * code. */
 struct mk_q8 {
-    int8_t codes[MK_STEP];
+    int8_t codes[MK_KBLOCK];
     float scale;
     float sums[3]; /* of the codes: the first 16, the last 16, all */
 };
@@ -20,17 +21,17 @@ struct mk_q8 {
  * overflow. Each pair of codes has a multiplier of its own, and adds up to 128 at most either way:
  * value = scale * multiplier * code. That rounds more finely than struct mk_q8 does. */
 struct mk_q8_pairs {
-    struct mk_q8 step; /* its sums are of multiplier * code */
-    int16_t multipliers[MK_STEP / 2];
+    struct mk_q8 kblock; /* its sums are of multiplier * code */
+    int16_t multipliers[MK_KBLOCK / 2];
 };
 
-enum { MK_SUPER_STEPS = MK_SUPER / MK_STEP };
+enum { MK_SUPER_KBLOCKS = MK_SUPERBLOCK / MK_KBLOCK };
 
-/* The same for MK_SUPER columns. Sharing a scale with all the groups of a two-level weight block
- * lets their sums stay integers to its end. */
-struct mk_q8_super {
-    _Alignas(MK_CACHE_LINE) int8_t codes[MK_SUPER];
-    int16_t sums_by_16[MK_SUPER / 16], sums_by_32[MK_SUPER / 32];
+/* The same for MK_SUPERBLOCK columns. Sharing a scale with all the groups of a two-level weight
+ * block lets their sums stay integers to its end. */
+struct mk_q8_superblock {
+    _Alignas(MK_CACHE_LINE) int8_t codes[MK_SUPERBLOCK];
+    int16_t sums_by_16[MK_SUPERBLOCK / 16], sums_by_32[MK_SUPERBLOCK / 32];
 
     /* For chains of 2, 4 and 8 quads: no 16-bit sum meets positive codes, or negative ones, that
      * add up to more than this. Usually it is far below the worst case, which allows a longer
@@ -39,29 +40,29 @@ struct mk_q8_super {
     float scale;
 };
 
-/* MK_SUPER columns whose steps each have a scale of their own, as in struct mk_q8, but as a whole
- * multiple of the block's: value = scale * grade * code. The instruction that widens 16-bit sums
- * applies the grade at no cost. */
-struct mk_q8_graded {
+/* MK_SUPERBLOCK columns whose K-blocks each have a scale of their own, as in struct mk_q8, but as a
+ * whole multiple of the block's: value = scale * subscale * code. The instruction that widens
+ * 16-bit sums applies the subscale at no cost. */
+struct mk_q8_subscaled {
     int16_t peaks[3]; /* as above */
     float scale;
-    _Alignas(16) struct mk_graded_step {
-        int8_t codes[MK_STEP];
-        int16_t grade[2]; /* twice */
-        float sums[3];    /* of grade * code */
-    } steps[MK_SUPER_STEPS];
+    _Alignas(16) struct mk_subscaled_kblock {
+        int8_t codes[MK_KBLOCK];
+        int16_t subscale[2]; /* twice */
+        float sums[3];       /* of subscale * code */
+    } kblocks[MK_SUPER_KBLOCKS];
 };
 
-enum { MK_HIGHEST_GRADE = 1 << 14 }; /* which leaves a step's sum within 32 bits */
+enum { MK_MAX_SUBSCALE = 1 << 14 }; /* which leaves a K-block's sum within 32 bits */
 
-/* A step below this has no scale whose inverse is finite, and is taken as zero. */
+/* A K-block below this has no scale whose inverse is finite, and is taken as zero. */
 #define MK_LEAST_ACTIVATION (FLT_MIN * 128)
 
 typedef float mk_panel_sums[MK_PANEL];
 
 /* sums[t] = one panel of `w` times x[t], without the factor and the bias. Each x[t] covers
- * `w->steps` steps, as floats or in the form that mk_form_for() gives. `sums` is aligned to a cache
- * line. */
+ * `w->kblocks` K-blocks, as floats or in the form that mk_form_for() gives. `sums` is aligned to a
+ * cache line. */
 typedef void mk_panel_kernel(const struct mk_packed *w, int64_t panel, const void *const *x,
                              int64_t tokens, mk_panel_sums *sums);
 
@@ -78,18 +79,18 @@ struct mk_gating {
 };
 
 struct mk_kernels {
-    mk_panel_kernel *integer[MK_CODING_COUNT]; /* int8 activations */
-    mk_panel_kernel *floating;                 /* f32 activations, any layout */
+    mk_panel_kernel *integer[MK_VARIANT_COUNT]; /* int8 activations */
+    mk_panel_kernel *floating;                  /* f32 activations, any layout */
 
-    /* A step with a value that is not finite gets a scale that is not. */
-    void (*quantize)(const float *x, int64_t steps, struct mk_q8 *out);
+    /* A K-block with a value that is not finite gets a scale that is not. */
+    void (*quantize)(const float *x, int64_t kblocks, struct mk_q8 *out);
 
-    /* The same for one block, of up to MK_SUPER_STEPS steps. The rest of it becomes zeros. */
-    void (*quantize_super)(const float *x, int64_t steps, struct mk_q8_super *out);
+    /* The same for one block, of up to MK_SUPER_KBLOCKS K-blocks. The rest of it becomes zeros. */
+    void (*quantize_superblock)(const float *x, int64_t kblocks, struct mk_q8_superblock *out);
 
     /* NULL unless the integer kernels sum in 16 bits, and so take these two forms. */
-    void (*quantize_pairs)(const float *x, int64_t steps, struct mk_q8_pairs *out);
-    void (*quantize_graded)(const float *x, int64_t steps, struct mk_q8_graded *out);
+    void (*quantize_pairs)(const float *x, int64_t kblocks, struct mk_q8_pairs *out);
+    void (*quantize_subscaled)(const float *x, int64_t kblocks, struct mk_q8_subscaled *out);
 
     /* totals[rows[t]] += weights[t] * sums[t], rounding the product. NULL weights are 1. */
     void (*accumulate)(mk_panel_sums *sums, const float *weights, const int32_t *rows,
@@ -103,14 +104,15 @@ struct mk_kernels {
     struct mk_norm_kernels norm;
 };
 
-/* The forms of int8 activations: the first two go by steps, the others by MK_SUPER columns. */
-enum mk_form { MK_FORM_STEPS, MK_FORM_PAIRS, MK_FORM_SUPERS, MK_FORM_GRADED, MK_FORMS };
+/* The forms of int8 activations: the first two go by K-blocks, the others by MK_SUPERBLOCK columns.
+ */
+enum mk_form { MK_FORM_KBLOCKS, MK_FORM_PAIRS, MK_FORM_SUPERBLOCKS, MK_FORM_SUBSCALED, MK_FORMS };
 
 static inline enum mk_form mk_form_for(const struct mk_kernels *kernels,
                                        const struct mk_layout *layout) {
     if (layout->values == MK_SIGNED && kernels->quantize_pairs) return MK_FORM_PAIRS;
-    if (mk_is_two_level(layout)) return MK_FORM_SUPERS;
-    return kernels->quantize_pairs ? MK_FORM_GRADED : MK_FORM_STEPS;
+    if (mk_is_two_level(layout)) return MK_FORM_SUPERBLOCKS;
+    return kernels->quantize_pairs ? MK_FORM_SUBSCALED : MK_FORM_KBLOCKS;
 }
 
 /* Fills every slot: `isa` overrides what it does better than the levels it builds on. NULL is the

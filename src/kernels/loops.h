@@ -19,12 +19,12 @@ MK_INLINE int mk_float_bits(enum mk_values kind) {
     return kind == MK_FLOAT8 ? 8 : 16;
 }
 
-MK_INLINE void mk_prefetch_step(const uint8_t *step, int64_t plane_stride, int bits) {
+MK_INLINE void mk_prefetch_kblock(const uint8_t *kblock, int64_t plane_stride, int bits) {
     MK_UNROLL
     for (int plane = 0; plane < mk_plane_count(bits); plane++) {
         MK_UNROLL
-        for (int64_t line = 0; line < mk_step_bytes(bits); line += MK_LINE)
-            __builtin_prefetch(step + plane * plane_stride + line + MK_PREFETCH_BYTES);
+        for (int64_t line = 0; line < mk_kblock_bytes(bits); line += MK_LINE)
+            __builtin_prefetch(kblock + plane * plane_stride + line + MK_PREFETCH_BYTES);
     }
 }
 
@@ -38,13 +38,13 @@ MK_INLINE struct mk_scale_cursor mk_panel_scales(const struct mk_packed *w, int6
     return (struct mk_scale_cursor){w->scales + panel * w->panel_scale_bytes, w->layout.group};
 }
 
-/* `step` begins a run of MK_SUPER columns. */
+/* `kblock` begins a run of MK_SUPERBLOCK columns. */
 MK_INLINE struct mk_scale_cursor mk_scales_from(const struct mk_packed *w, int64_t panel,
-                                                int64_t step) {
+                                                int64_t kblock) {
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
-    struct mk_scale_place place = mk_group_place(&w->layout, step * MK_STEP / w->layout.group);
-    cursor.record += mk_is_two_level(&w->layout) ? place.supers : place.scales;
-    cursor.columns_left -= step * MK_STEP % w->layout.group;
+    struct mk_scale_place place = mk_group_place(&w->layout, kblock * MK_KBLOCK / w->layout.group);
+    cursor.record += mk_is_two_level(&w->layout) ? place.super_scales : place.scales;
+    cursor.columns_left -= kblock * MK_KBLOCK % w->layout.group;
     return cursor;
 }
 

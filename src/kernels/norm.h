@@ -6,7 +6,7 @@
 
 struct mk_layer_norm {
     const float *gain, *shift;
-    int64_t width;
+    int64_t columns;
     float epsilon;
 };
 

@@ -56,11 +56,11 @@ MK_INLINE double mean_of(const float *a, const float *b, int64_t count) {
 /* Gives GELU's argument in `z`. */
 MK_INLINE float normalize(const struct mk_layer_norm *norm, float *restrict row,
                           float *restrict z) {
-    int64_t width = norm->width;
-    double mean = mean_of(row, NULL, width);
-    for (int64_t i = 0; i < width; i++) row[i] = (float)(row[i] - mean);
-    float scale = (float)(1 / sqrt(mean_of(row, row, width) + norm->epsilon));
-    for (int64_t i = 0; i < width; i++) {
+    int64_t columns = norm->columns;
+    double mean = mean_of(row, NULL, columns);
+    for (int64_t i = 0; i < columns; i++) row[i] = (float)(row[i] - mean);
+    float scale = (float)(1 / sqrt(mean_of(row, row, columns) + norm->epsilon));
+    for (int64_t i = 0; i < columns; i++) {
         row[i] *= scale;
         z[i] = row[i] * norm->gain[i] + norm->shift[i];
     }
@@ -70,14 +70,14 @@ MK_INLINE float normalize(const struct mk_layer_norm *norm, float *restrict row,
 MK_INLINE void normalize_backward(const struct mk_layer_norm *norm, const float *restrict normed,
                                   float scale, const float *restrict dz, float *restrict dgain,
                                   float *restrict drow) {
-    int64_t width = norm->width;
-    for (int64_t i = 0; i < width; i++) {
+    int64_t columns = norm->columns;
+    for (int64_t i = 0; i < columns; i++) {
         dgain[i] = dz[i] * normed[i];
         drow[i] = dz[i] * norm->gain[i];
     }
-    float mean = (float)mean_of(drow, NULL, width);
-    float along = (float)mean_of(drow, normed, width);
-    for (int64_t i = 0; i < width; i++) drow[i] = (drow[i] - mean - normed[i] * along) * scale;
+    float mean = (float)mean_of(drow, NULL, columns);
+    float along = (float)mean_of(drow, normed, columns);
+    for (int64_t i = 0; i < columns; i++) drow[i] = (drow[i] - mean - normed[i] * along) * scale;
 }
 
 MK_INLINE float gelu_slope(float z, struct normal normal) {
@@ -87,13 +87,13 @@ MK_INLINE float gelu_slope(float z, struct normal normal) {
 static float forward(const struct mk_layer_norm *norm, float *restrict row,
                      float *restrict active) {
     float scale = normalize(norm, row, active);
-    for (int64_t i = 0; i < norm->width; i++) active[i] *= normal_at(active[i]).below;
+    for (int64_t i = 0; i < norm->columns; i++) active[i] *= normal_at(active[i]).below;
     return scale;
 }
 
 static void backward(const struct mk_layer_norm *norm, const float *restrict normed, float scale,
                      float *restrict dshift, float *restrict dgain, float *restrict drow) {
-    for (int64_t i = 0; i < norm->width; i++) {
+    for (int64_t i = 0; i < norm->columns; i++) {
         float z = normed[i] * norm->gain[i] + norm->shift[i];
         dshift[i] *= gelu_slope(z, normal_at(z));
     }

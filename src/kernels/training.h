@@ -29,9 +29,10 @@ MK_INLINE void mk_fetch_ahead(struct mk_lookahead *ahead) {
 struct mk_tiles {
     int64_t rows, panels, depth;
     const float *a;
-    int64_t a_stride, a_step;  /* in floats: to the next row, and along the depth */
-    float *b;                  /* [panels, depth, MK_PANEL], aligned to a cache line */
-    const moekit_grid *source; /* if not NULL, b is one panel, and is first filled from this */
+    int64_t a_stride, a_step; /* in floats: to the next row, and along the depth */
+    float *b;                 /* [panels, depth, MK_PANEL], aligned to a cache line */
+    const moekit_strided_view
+        *source; /* if not NULL, b is one panel, and is first filled from this */
     float *c;
     int64_t c_stride;
     bool add;
@@ -43,10 +44,11 @@ struct mk_training_kernels {
 
     /* panel[depth, MK_PANEL] from the first rows and `columns` columns of F32, F16 or BF16 numbers,
      * with zeros past those. */
-    void (*fill_panel)(const moekit_grid *from, int64_t depth, int64_t columns, float *panel);
+    void (*fill_panel)(const moekit_strided_view *from, int64_t depth, int64_t columns,
+                       float *panel);
 
-    /* out[columns, MK_PANEL] = a panel's weights, without the factor, for the MK_SUPER columns from
-     * step `first` on or as many as there are. `out` is aligned to a cache line. */
+    /* out[columns, MK_PANEL] = a panel's weights, without the factor, for the MK_SUPERBLOCK columns
+     * from step `first` on or as many as there are. `out` is aligned to a cache line. */
     void (*widen)(const struct mk_packed *w, int64_t panel, int64_t first, float *out);
 
     /* Turns `gate` and `up` into their gradients, given that of the activation as scale * dh. A
@@ -61,9 +63,11 @@ void mk_training_kernels_avx512(struct mk_training_kernels *kernels);
 void mk_training_kernels_neon(struct mk_training_kernels *kernels);
 
 /* For the strides and edges that an instruction set has no better way for. */
-void mk_fill_panel_portable(const moekit_grid *from, int64_t depth, int64_t columns, float *panel);
+void mk_fill_panel_portable(const moekit_strided_view *from, int64_t depth, int64_t columns,
+                            float *panel);
 
-void mk_fill_panel_avx2(const moekit_grid *from, int64_t depth, int64_t columns, float *panel);
+void mk_fill_panel_avx2(const moekit_strided_view *from, int64_t depth, int64_t columns,
+                        float *panel);
 
 /* One of F32, F16 or BF16. */
 MK_INLINE float mk_load_number(moekit_format format, const uint8_t *bytes) {

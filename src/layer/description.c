@@ -1,7 +1,7 @@
 #include "layer/description.h"
 
 #include "base/sized.h"
-#include "layer/route.h"
+#include "layer/routing_spec.h"
 
 static moekit_status complete_optional(struct mk_source *source, int64_t rows, int64_t columns,
                                        bool indices, const char *name, moekit_error *error) {
@@ -21,14 +21,15 @@ static moekit_status complete_expert(struct mk_description *description, int64_t
     static const moekit_projection order[] = {MOEKIT_UP, MOEKIT_GATE, MOEKIT_DOWN};
     bool shared = expert == description->routing.experts;
     int64_t hidden = up_matrix(description, 0)->columns;
-    int64_t width = up_matrix(description, shared ? expert : 0)->rows;
+    int64_t intermediate_size = up_matrix(description, shared ? expert : 0)->rows;
     for (int i = 0; i < MK_PROJECTIONS; i++) {
         moekit_projection p = order[i];
         struct mk_source *source = &description->experts[expert].projections[p];
         moekit_status status = MOEKIT_OK;
         if (p != MOEKIT_GATE || description->activation != MOEKIT_RELU_SQUARED)
-            status = mk_source_complete(source, p == MOEKIT_DOWN ? hidden : width,
-                                        p == MOEKIT_DOWN ? width : hidden, false, error);
+            status =
+                mk_source_complete(source, p == MOEKIT_DOWN ? hidden : intermediate_size,
+                                   p == MOEKIT_DOWN ? intermediate_size : hidden, false, error);
         else if (mk_source_exists(source))
             status = mk_fail(error, MOEKIT_ERR_ARGUMENT, "squared ReLU has no gate");
         if (status == MOEKIT_OK) continue;
@@ -65,7 +66,7 @@ moekit_status mk_description_complete(struct mk_description *description, moekit
                              "the shared expert's router", error));
     MK_TRY(complete_optional(&description->correction_bias, 1, routing->experts, false,
                              "the correction bias", error));
-    return complete_optional(&description->token_experts, routing->vocabulary, routing->slots, true,
+    return complete_optional(&description->token_experts, routing->vocabulary, routing->top_k, true,
                              "the table of experts by token id", error);
 }
 
@@ -91,7 +92,7 @@ static void count_bytes(const struct mk_description *description, moekit_quantiz
     add_sizes(&always, &description->shared_router, MOEKIT_QUANTIZE_NONE);
     info->bytes = always.stored + routed.stored;
     info->packed_bytes = always.packed + routed.packed;
-    double share = (double)info->slots / (double)info->experts;
+    double share = (double)info->top_k / (double)info->experts;
     info->bytes_per_token = always.stored + llround((double)routed.stored * share);
     info->packed_bytes_per_token = always.packed + llround((double)routed.packed * share);
 }
@@ -114,15 +115,15 @@ void mk_description_summarize(const struct mk_description *description, moekit_q
     moekit_layer_info whole = {
         .size = sizeof whole,
         .hidden = up_matrix(description, 0)->columns,
-        .width = up_matrix(description, 0)->rows,
-        .shared_width = up_matrix(description, routing->experts)->rows,
+        .intermediate_size = up_matrix(description, 0)->rows,
+        .shared_intermediate_size = up_matrix(description, routing->experts)->rows,
         .experts = routing->experts,
-        .slots = routing->slots,
+        .top_k = routing->top_k,
         .groups = routing->groups,
         .groups_used = routing->groups_used,
         .vocabulary = routing->vocabulary,
         .score = routing->score,
-        .group_rank = routing->group_rank,
+        .group_score = routing->group_score,
         .activation = description->activation,
         .temperature = routing->temperature,
         .scale = routing->scale,

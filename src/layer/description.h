@@ -2,6 +2,7 @@
 #ifndef MK_LAYER_DESCRIPTION_H
 #define MK_LAYER_DESCRIPTION_H
 
+#include "base/owner.h"
 #include "store/source.h"
 #include <moekit/stages.h>
 
@@ -40,7 +41,7 @@ struct mk_description {
     float limit, shared_limit;
     struct mk_source router;          /* [experts, hidden] */
     struct mk_source correction_bias; /* floats [1, experts] */
-    struct mk_source token_experts;   /* I32 or I64 [vocabulary, slots] */
+    struct mk_source token_experts;   /* I32 or I64 [vocabulary, top_k] */
     struct mk_source shared_router;   /* [1, hidden] */
     struct mk_expert_sources
         *experts; /* from calloc: routing.experts of them, then the shared one */

@@ -2,8 +2,8 @@
 #include "layer/layer.h"
 
 #include "base/sized.h"
-#include "base/workspace.h"
-#include "cache/tenant.h"
+#include "cache/cached_layer.h"
+#include "options/workspace.h"
 #include "store/reader.h"
 #include <stdlib.h>
 
@@ -19,7 +19,7 @@ static moekit_status read_tables(moekit_layer *layer, const struct mk_descriptio
         MK_TRY(mk_read_floats(&description->correction_bias, bias, error));
     }
     if (!mk_source_exists(&description->token_experts)) return MOEKIT_OK;
-    int32_t *table = malloc(routing->vocabulary * routing->slots * sizeof *table);
+    int32_t *table = malloc(routing->vocabulary * routing->top_k * sizeof *table);
     routing->token_experts = table;
     if (!table) return mk_fail_memory(error, "the table of experts by token id");
     moekit_status status = mk_read_indices(&description->token_experts, -1,
@@ -46,49 +46,51 @@ static void add_traits(moekit_layer *layer, const struct mk_source *source,
         traits->down_bias |= mk_has_part(mk_source_parts(source), MK_BIAS);
         return;
     }
-    struct mk_needs alone = {0};
-    mk_needs_add(&alone, plan, &layer->engine);
-    mk_needs_add(&traits->input_needs, plan, &layer->engine);
+    struct mk_input_needs alone = {0};
+    mk_input_needs_add(&alone, plan, &layer->settings);
+    mk_input_needs_add(&traits->input_needs, plan, &layer->settings);
     traits->reads_floats |= plan->reordered || !alone.forms;
 }
 
 static void adopt_experts(moekit_layer *layer, const struct mk_description *description) {
     const moekit_layer_info *info = &layer->info;
-    layer->classes[MK_ROUTED] = (struct mk_expert_class){
-        .width = info->width, .gating = gating_of(info->activation, info->limit)};
-    layer->classes[MK_SHARED] = (struct mk_expert_class){
-        .width = info->shared_width, .gating = gating_of(info->activation, info->shared_limit)};
+    layer->kinds[MK_ROUTED] =
+        (struct mk_expert_kind){.intermediate_size = info->intermediate_size,
+                                .gating = gating_of(info->activation, info->limit)};
+    layer->kinds[MK_SHARED] =
+        (struct mk_expert_kind){.intermediate_size = info->shared_intermediate_size,
+                                .gating = gating_of(info->activation, info->shared_limit)};
     for (int64_t expert = 0; expert <= info->experts; expert++)
         for (int projection = 0; projection < MK_PROJECTIONS; projection++) {
             struct mk_weights *weights = mk_expert_weights(layer, expert, projection);
             const struct mk_source *source = &description->experts[expert].projections[projection];
             if (mk_layer_holds(layer, expert)) weights->source = *source;
-            weights->quantize = layer->engine.quantize;
+            weights->quantize = layer->settings.quantize;
             struct mk_packed plan;
             if (!mk_source_plan(source, weights->quantize, &plan)) continue;
             if (expert < info->experts) add_traits(layer, source, projection, &plan);
-            struct mk_expert_class *class = &layer->classes[expert == info->experts];
-            mk_needs_add(projection == MOEKIT_DOWN ? &class->needs : &layer->input_needs, &plan,
-                         &layer->engine);
+            struct mk_expert_kind *kind = &layer->kinds[expert == info->experts];
+            mk_input_needs_add(projection == MOEKIT_DOWN ? &kind->needs : &layer->input_needs,
+                               &plan, &layer->settings);
         }
 }
 
 static bool can_stay_in_place(const struct mk_weights *weights) {
-    const moekit_grid *grid = &weights->source.matrix.weights;
-    return grid->data && grid->format <= MOEKIT_BF16 && !weights->quantize &&
+    const moekit_strided_view *view = &weights->source.matrix.weights;
+    return view->data && view->format <= MOEKIT_BF16 && !weights->quantize &&
            !(mk_source_parts(&weights->source) & ~(1U << MK_WEIGHTS | 1U << MK_BIAS)) &&
            !weights->source.places[MK_BIAS].file;
 }
 
 /* Reference precision reads every matrix at each call anyway. */
 static moekit_status leave_in_place(moekit_layer *layer, moekit_error *error) {
-    const struct mk_engine *engine = &layer->engine;
-    if (engine->device || engine->precision == MOEKIT_PRECISION_BF16)
+    const struct mk_settings *settings = &layer->settings;
+    if (settings->device || settings->precision == MOEKIT_PRECISION_BF16)
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "a trainable layer takes no %s",
-                       engine->device ? "device" : "bf16 precision: its sums are f32");
-    if (engine->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
-    int64_t routers = layer->store.count - MK_CLASSES;
-    for (int64_t i = engine->cache ? routers : 0; i < layer->store.count; i++) {
+                       settings->device ? "device" : "bf16 precision: its sums are f32");
+    if (settings->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
+    int64_t routers = layer->store.count - MK_EXPERT_KINDS;
+    for (int64_t i = settings->cache ? routers : 0; i < layer->store.count; i++) {
         struct mk_weights *weights = &layer->store.weights[i];
         weights->loaded = weights->in_place = can_stay_in_place(weights);
     }
@@ -100,31 +102,31 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     static _Atomic uint64_t layers_made;
     layer->identity = ++layers_made;
     layer->trainable = description->trainable;
-    MK_TRY(mk_engine_init_anywhere(&layer->engine, options, error));
+    MK_TRY(mk_settings_init_with_device(&layer->settings, options, error));
     MK_TRY(mk_description_complete(description, error));
     layer->info = moekit_default_layer_info();
-    mk_description_summarize(description, layer->engine.quantize, &layer->info);
+    mk_description_summarize(description, layer->settings.quantize, &layer->info);
     layer->routing = description->routing;
     layer->index = description->index;
     layer->shard = description->shard;
     MK_TRY(read_tables(layer, description, error));
 
-    int64_t matrices = (layer->info.experts + 1) * MK_PROJECTIONS + MK_CLASSES;
+    int64_t matrices = (layer->info.experts + 1) * MK_PROJECTIONS + MK_EXPERT_KINDS;
     MK_TRY(mk_store_create(&layer->store, matrices, error));
     adopt_experts(layer, description);
     mk_router_weights(layer, MK_ROUTED)->source = description->router;
     mk_router_weights(layer, MK_SHARED)->source = description->shared_router;
     if (layer->trainable) MK_TRY(leave_in_place(layer, error));
-    moekit_cache *cache = layer->engine.cache;
-    if (layer->engine.precision != MOEKIT_PRECISION_REFERENCE) {
-        MK_TRY(mk_store_reserve(&layer->store, cache ? matrices - MK_CLASSES : 0, error));
-        for (int class = 0; class < MK_CLASSES; class ++)
-            MK_TRY(mk_weights_load(mk_router_weights(layer, class), error));
+    moekit_cache *cache = layer->settings.cache;
+    if (layer->settings.precision != MOEKIT_PRECISION_REFERENCE) {
+        MK_TRY(mk_store_reserve(&layer->store, cache ? matrices - MK_EXPERT_KINDS : 0, error));
+        for (int kind = 0; kind < MK_EXPERT_KINDS; kind++)
+            MK_TRY(mk_weights_load(mk_router_weights(layer, kind), error));
     }
     if (cache)
-        MK_TRY(mk_tenant_join(cache, layer->store.weights, layer->info.experts, description->index,
-                              &layer->tenant, error));
-    return layer->engine.device ? mk_layer_offload(layer)->adopt_layer(layer, error) : MOEKIT_OK;
+        MK_TRY(mk_cached_layer_create(cache, layer->store.weights, layer->info.experts,
+                                      description->index, &layer->cached_layer, error));
+    return layer->settings.device ? mk_layer_offload(layer)->adopt_layer(layer, error) : MOEKIT_OK;
 }
 
 moekit_status mk_layer_create(struct mk_description *description, struct mk_owner owner,
@@ -155,7 +157,7 @@ moekit_status mk_check_held(const moekit_layer *layer, int64_t expert, moekit_er
 /* Each chunk reads its experts anew, so a layer that streams spends more scratch on larger ones. */
 int64_t mk_layer_chunk(const moekit_layer *layer, int64_t tokens, int64_t bytes_per_token) {
     enum { STREAMING_TOKENS = 1 << 16, STREAMING_BYTES = 1 << 30 };
-    if (!layer->tenant || !layer->tenant->cache->streaming)
+    if (!layer->cached_layer || !layer->cached_layer->cache->streaming)
         return mk_chunk_tokens(tokens, bytes_per_token);
     return mk_max(1, mk_min(mk_min(tokens, STREAMING_TOKENS), STREAMING_BYTES / bytes_per_token));
 }
@@ -171,7 +173,7 @@ const moekit_routing *moekit_layer_routing(const moekit_layer *layer) {
 void moekit_layer_free(moekit_layer *layer) {
     if (!layer) return;
     if (layer->offloaded) mk_layer_offload(layer)->release_layer(layer);
-    mk_tenant_leave(layer->tenant);
+    mk_cached_layer_free(layer->cached_layer);
     mk_store_free(&layer->store);
     if (!layer->trainable) free((void *)layer->routing.correction_bias);
     free((void *)layer->routing.token_experts);

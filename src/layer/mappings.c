@@ -20,16 +20,16 @@ static void close_files(void *object) {
 }
 
 /* A file is opened when a matrix first turns out to lie in it. */
-static moekit_status follow(struct mapped_files *files, moekit_grid *grid, struct mk_place *place,
-                            moekit_error *error) {
-    for (int64_t i = 0; grid->data && i < files->count; i++) {
+static moekit_status follow(struct mapped_files *files, moekit_strided_view *view,
+                            struct mk_place *place, moekit_error *error) {
+    for (int64_t i = 0; view->data && i < files->count; i++) {
         const moekit_mapping *mapping = &files->items[i].mapping;
-        uintptr_t distance = (uintptr_t)grid->data - (uintptr_t)mapping->address;
+        uintptr_t distance = (uintptr_t)view->data - (uintptr_t)mapping->address;
         if (distance >= (uintptr_t)mapping->bytes) continue;
         struct mk_file *file = &files->items[i].file;
         if (!file->path) MK_TRY(mk_file_open(file, mapping->path, error));
         *place = (struct mk_place){file, mapping->offset + (int64_t)distance};
-        grid->data = NULL;
+        view->data = NULL;
     }
     return MOEKIT_OK;
 }

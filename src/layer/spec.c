@@ -2,7 +2,7 @@
 #include "base/sized.h"
 #include "layer/description.h"
 #include "layer/mappings.h"
-#include "layer/route.h"
+#include "layer/routing_spec.h"
 #include <stdlib.h>
 
 /* An array's stride is the size that its caller was compiled with. */
@@ -52,7 +52,7 @@ moekit_status mk_spec_layer(const moekit_layer_spec *spec, struct mk_shard shard
             moekit_dense_matrix(MOEKIT_F32, 1, routing->experts, routing->correction_bias);
     if (routing->token_experts)
         description.token_experts.matrix = moekit_dense_matrix(
-            MOEKIT_I32, routing->vocabulary, routing->slots, routing->token_experts);
+            MOEKIT_I32, routing->vocabulary, routing->top_k, routing->token_experts);
 
     description.experts = calloc(routing->experts + 1, sizeof *description.experts);
     if (!description.experts) return mk_fail_memory(error, "the list of experts");

@@ -1,7 +1,7 @@
 /* AdamW, with the operations of torch.optim.AdamW in their order. */
 #include "base/sized.h"
-#include "base/threads.h"
 #include "mlp/pass.h"
+#include "threads/parallel.h"
 
 struct step {
     const moekit_mlp *mlp;

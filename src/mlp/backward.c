@@ -1,14 +1,14 @@
 /* The backward pass: the router's part, then each span from its last depth down. */
-#include "base/threads.h"
 #include "base/vectors.h"
 #include "mlp/tape.h"
+#include "threads/parallel.h"
 
 /* For one map: the gradients by its weight, its bias and its input, and by its norm's two vectors.
  */
 enum { GEMMS_A_MAP = 5 };
 
 struct backward {
-    struct mk_mlp_span span;
+    struct mk_mlp_segment segment;
     const moekit_mlp_tape *tape;
     float *gradients;
     const float *dy, *dgates, *given_dlogits;
@@ -29,15 +29,15 @@ static void carve(void *object, struct mk_arena *arena) {
     int64_t rows = pass->capacity;
     int64_t widest_input = mk_max(spec->input, spec->hidden);
     int64_t widest_result = mk_max(spec->hidden, spec->output);
-    pass->span.gemms = MK_TAKE(arena, struct mk_gemm, spec->experts * GEMMS_A_MAP);
-    pass->dweights = MK_TAKE(arena, float, tape->routes.tokens * spec->slots);
+    pass->segment.gemms = MK_TAKE(arena, struct mk_gemm, spec->experts * GEMMS_A_MAP);
+    pass->dweights = MK_TAKE(arena, float, tape->routes.tokens * spec->top_k);
     pass->dlogits = MK_TAKE(arena, float, tape->routes.tokens * spec->experts);
     pass->dresults = MK_TAKE(arena, float, rows *widest_result);
     pass->dinputs = MK_TAKE(arena, float, rows *widest_input);
     pass->dshifts = MK_TAKE(arena, float, rows *widest_input); /* the two trade places */
     pass->dgains = MK_TAKE(arena, float, rows * spec->hidden);
-    if (tape->recompute) mk_mlp_activations_carve(&pass->span.activations, spec, rows, arena);
-    else pass->span.activations = tape->activations;
+    if (tape->recompute) mk_mlp_activations_carve(&pass->segment.activations, spec, rows, arena);
+    else pass->segment.activations = tape->activations;
 }
 
 static struct mk_gemm adding(struct mk_gemm gemm) {
@@ -53,7 +53,8 @@ static int64_t list_map(const struct backward *pass, struct mk_mlp_map map, int6
     gemms[0] = adding(mk_gemm_weight_gradient(shape, dresult, input, pass->gradients + map.weight));
     gemms[1] = adding(mk_gemm_bias_gradient(shape, dresult, pass->gradients + map.bias));
     if (!dinput) return 2;
-    gemms[2] = mk_gemm_input_gradient(shape, dresult, pass->span.mlp->values + map.weight, dinput);
+    gemms[2] =
+        mk_gemm_input_gradient(shape, dresult, pass->segment.mlp->values + map.weight, dinput);
     return 3;
 }
 
@@ -62,7 +63,7 @@ static void weigh_outputs(const void *context, struct mk_range range) {
     const moekit_mlp_spec *spec = &pass->tape->spec;
     const struct mk_mlp_routes *routes = &pass->tape->routes;
     for (int64_t request = range.begin; request < range.end; request++) {
-        int64_t token = request / spec->slots;
+        int64_t token = request / spec->top_k;
         const float *dy = pass->dy + token * spec->output;
         const float *output = routes->outputs + routes->positions[request] * spec->output;
         double sum = pass->dgates ? pass->dgates[token * spec->experts + routes->ids[request]] : 0;
@@ -73,10 +74,10 @@ static void weigh_outputs(const void *context, struct mk_range range) {
 
 /* Writes dx, to which the experts then add. */
 static moekit_status run_router(const struct backward *pass, moekit_error *error) {
-    const moekit_mlp *mlp = pass->span.mlp;
-    moekit_workspace *workspace = pass->span.workspace;
+    const moekit_mlp *mlp = pass->segment.mlp;
+    moekit_workspace *workspace = pass->segment.workspace;
     const struct mk_mlp_routes *routes = &pass->tape->routes;
-    int64_t requests = routes->tokens * mlp->spec.slots;
+    int64_t requests = routes->tokens * mlp->spec.top_k;
     mk_parallel(mk_mlp_threads(mlp, workspace, requests * mlp->spec.output), requests,
                 weigh_outputs, pass);
     size_t bytes = routes->tokens * mlp->spec.experts * sizeof(float);
@@ -85,8 +86,8 @@ static moekit_status run_router(const struct backward *pass, moekit_error *error
     MK_TRY(moekit_route_backward(&mlp->routing, routes->logits, routes->ids, pass->dweights,
                                  routes->tokens, pass->dlogits, error));
     int64_t count = list_map(pass, mk_mlp_router(&mlp->spec), routes->tokens, pass->tape->x,
-                             pass->dlogits, pass->dx, pass->span.gemms);
-    return mk_gemms(&mlp->engine, workspace, pass->span.gemms, count, error);
+                             pass->dlogits, pass->dx, pass->segment.gemms);
+    return mk_gemms(&mlp->settings, workspace, pass->segment.gemms, count, error);
 }
 
 static void spread_dy(const void *context, struct mk_range range) {
@@ -94,8 +95,8 @@ static void spread_dy(const void *context, struct mk_range range) {
     const moekit_mlp_spec *spec = &pass->tape->spec;
     const struct mk_mlp_routes *routes = &pass->tape->routes;
     for (int64_t row = range.begin; row < range.end; row++) {
-        int64_t request = routes->requests[pass->span.begin + row];
-        const float *dy = pass->dy + request / spec->slots * spec->output;
+        int64_t request = routes->requests[pass->segment.begin + row];
+        const float *dy = pass->dy + request / spec->top_k * spec->output;
         float *doutput = pass->dresults + row * spec->output;
         for (int64_t i = 0; i < spec->output; i++) doutput[i] = routes->weights[request] * dy[i];
     }
@@ -103,53 +104,54 @@ static void spread_dy(const void *context, struct mk_range range) {
 
 static void deactivate(const void *context, struct mk_range range) {
     const struct backward *pass = context;
-    const struct mk_mlp_span *span = &pass->span;
+    const struct mk_mlp_segment *segment = &pass->segment;
     for (int64_t row = range.begin; row < range.end; row++) {
-        struct mk_layer_norm norm = mk_mlp_norm_at(span, span->begin + row);
-        int64_t kept = mk_mlp_row(span, span->begin + row);
-        int64_t at = row * norm.width;
-        span->mlp->engine.kernels.norm.backward(&norm, span->activations.normed + kept * norm.width,
-                                                span->activations.scales[kept], pass->dshifts + at,
-                                                pass->dgains + at, pass->dresults + at);
+        struct mk_layer_norm norm = mk_mlp_norm_at(segment, segment->begin + row);
+        int64_t kept = mk_mlp_row(segment, segment->begin + row);
+        int64_t at = row * norm.columns;
+        segment->mlp->settings.kernels.norm.backward(
+            &norm, segment->activations.normed + kept * norm.columns,
+            segment->activations.scales[kept], pass->dshifts + at, pass->dgains + at,
+            pass->dresults + at);
     }
 }
 
 static moekit_status multiply(const struct backward *pass, moekit_error *error) {
-    const struct mk_mlp_span *span = &pass->span;
-    const moekit_mlp *mlp = span->mlp;
-    bool needs_dinputs = span->depth > 0 || pass->dx;
+    const struct mk_mlp_segment *segment = &pass->segment;
+    const moekit_mlp *mlp = segment->mlp;
+    bool needs_dinputs = segment->depth > 0 || pass->dx;
     int64_t count = 0;
     for (int64_t expert = 0; expert < mlp->spec.experts; expert++) {
-        struct mk_mlp_share share = mk_mlp_share(span, expert);
-        if (!share.shape.tokens) continue;
-        struct mk_mlp_map map = share.map;
-        int64_t row = share.first - span->begin;
-        count +=
-            list_map(pass, map, share.shape.tokens, mk_mlp_map_input(span, share.first),
-                     pass->dresults + row * map.rows,
-                     needs_dinputs ? pass->dinputs + row * map.columns : NULL, span->gemms + count);
-        if (span->depth == mk_mlp_last(&mlp->spec)) continue;
-        span->gemms[count++] = adding(mk_gemm_bias_gradient(
-            share.shape, pass->dgains + row * map.rows, pass->gradients + map.gain));
-        span->gemms[count++] = adding(mk_gemm_bias_gradient(
-            share.shape, pass->dshifts + row * map.rows, pass->gradients + map.shift));
+        struct mk_mlp_batch batch = mk_mlp_batch(segment, expert);
+        if (!batch.shape.tokens) continue;
+        struct mk_mlp_map map = batch.map;
+        int64_t row = batch.first - segment->begin;
+        count += list_map(pass, map, batch.shape.tokens, mk_mlp_map_input(segment, batch.first),
+                          pass->dresults + row * map.rows,
+                          needs_dinputs ? pass->dinputs + row * map.columns : NULL,
+                          segment->gemms + count);
+        if (segment->depth == mk_mlp_last(&mlp->spec)) continue;
+        segment->gemms[count++] = adding(mk_gemm_bias_gradient(
+            batch.shape, pass->dgains + row * map.rows, pass->gradients + map.gain));
+        segment->gemms[count++] = adding(mk_gemm_bias_gradient(
+            batch.shape, pass->dshifts + row * map.rows, pass->gradients + map.shift));
     }
-    return mk_gemms(&mlp->engine, span->workspace, span->gemms, count, error);
+    return mk_gemms(&mlp->settings, segment->workspace, segment->gemms, count, error);
 }
 
-static moekit_status run_span(struct backward *pass, moekit_error *error) {
-    struct mk_mlp_span *span = &pass->span;
+static moekit_status run_segment(struct backward *pass, moekit_error *error) {
+    struct mk_mlp_segment *segment = &pass->segment;
     const moekit_mlp_spec *spec = &pass->tape->spec;
-    int64_t count = span->end - span->begin;
-    int threads = mk_mlp_threads(span->mlp, span->workspace, count * spec->hidden);
+    int64_t count = segment->end - segment->begin;
+    int threads = mk_mlp_threads(segment->mlp, segment->workspace, count * spec->hidden);
     if (pass->tape->recompute) {
-        span->activations.first = span->begin;
-        MK_TRY(mk_mlp_run_experts(span, NULL, error));
+        segment->activations.first = segment->begin;
+        MK_TRY(mk_mlp_run_experts(segment, NULL, error));
     }
-    span->depth = mk_mlp_last(spec);
+    segment->depth = mk_mlp_last(spec);
     mk_parallel(threads, count, spread_dy, pass);
     MK_TRY(multiply(pass, error));
-    while (span->depth-- > 0) {
+    while (segment->depth-- > 0) {
         float *dactive = pass->dinputs;
         pass->dinputs = pass->dshifts;
         pass->dshifts = dactive;
@@ -157,7 +159,7 @@ static moekit_status run_span(struct backward *pass, moekit_error *error) {
         MK_TRY(multiply(pass, error));
     }
     for (int64_t row = 0; pass->dx && row < count; row++) {
-        int64_t token = span->routes->requests[span->begin + row] / spec->slots;
+        int64_t token = segment->routes->requests[segment->begin + row] / spec->top_k;
         mk_add_scaled(pass->dx + token * spec->input, 1, pass->dinputs + row * spec->input,
                       spec->input);
     }
@@ -166,11 +168,12 @@ static moekit_status run_span(struct backward *pass, moekit_error *error) {
 
 static moekit_status run(void *context, moekit_error *error) {
     struct backward *pass = context;
-    int64_t positions = pass->tape->routes.tokens * pass->tape->spec.slots;
+    int64_t positions = pass->tape->routes.tokens * pass->tape->spec.top_k;
     MK_TRY(run_router(pass, error));
-    for (struct mk_mlp_span *span = &pass->span; span->begin < positions; span->begin = span->end) {
-        span->end = mk_min(span->begin + pass->capacity, positions);
-        MK_TRY(run_span(pass, error));
+    for (struct mk_mlp_segment *segment = &pass->segment; segment->begin < positions;
+         segment->begin = segment->end) {
+        segment->end = mk_min(segment->begin + pass->capacity, positions);
+        MK_TRY(run_segment(pass, error));
     }
     return MOEKIT_OK;
 }
@@ -194,14 +197,16 @@ moekit_status moekit_mlp_backward(moekit_mlp *mlp, moekit_workspace *workspace,
     MK_TRY(check_match(mlp, tape, tokens, error));
     if (tokens == 0) return MOEKIT_OK;
     MK_REQUIRE(dy, error);
-    struct backward pass = {.span = {mlp, workspace, &tape->routes, .x = tape->x},
+    struct backward pass = {.segment = {mlp, workspace, &tape->routes, .x = tape->x},
                             .tape = tape,
                             .gradients = mlp->gradients,
                             .dy = dy,
                             .dgates = dgates,
                             .given_dlogits = dlogits,
                             .dx = dx,
-                            .capacity = mk_mlp_span_capacity(&mlp->spec, tokens * mlp->spec.slots)};
+                            .capacity =
+                                mk_mlp_segment_capacity(&mlp->spec, tokens * mlp->spec.top_k)};
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve, &pass, error));
-    return mk_together(mk_workspace_threads(workspace, mlp->engine.threads), run, &pass, error);
+    return mk_parallel_region(mk_workspace_threads(workspace, mlp->settings.threads), run, &pass,
+                              error);
 }

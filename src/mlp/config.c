@@ -29,8 +29,8 @@ static void read_spec(struct mk_keys keys, moekit_mlp_spec *spec) {
     spec->hidden_layers =
         mk_key_integer(keys, "hidden_layers", MK_NO_FALLBACK, 0, MOEKIT_MLP_MAX_LAYERS);
     spec->experts = mk_key_size(keys, "num_experts", MOEKIT_MAX_EXPERTS);
-    spec->slots = mk_key_integer(keys, "num_experts_per_tok", MK_NO_FALLBACK, 1,
-                                 mk_min(spec->experts, MOEKIT_MAX_SLOTS));
+    spec->top_k = mk_key_integer(keys, "num_experts_per_tok", MK_NO_FALLBACK, 1,
+                                 mk_min(spec->experts, MOEKIT_MAX_TOP_K));
     spec->renormalize = mk_key_flag(keys, "norm_topk_prob", false);
     spec->epsilon = mk_key_positive(keys, "layer_norm_eps", 0);
     mk_key_choice(keys, "hidden_act", MK_CHOICES("gelu"));
@@ -67,7 +67,7 @@ moekit_status mk_mlp_config_make(const moekit_mlp_spec *spec, json_object **conf
         {"output_size", spec->output},
         {"hidden_layers", spec->hidden_layers},
         {"num_experts", spec->experts},
-        {"num_experts_per_tok", spec->slots},
+        {"num_experts_per_tok", spec->top_k},
     };
     json_object *object = *config = json_object_new_object();
     if (!object) return mk_fail_memory(error, "a config");

@@ -1,10 +1,10 @@
 /* The forward pass: in chunks of tokens in the workspace, or all at once on a tape. */
-#include "base/threads.h"
-#include "layer/dispatch.h"
+#include "experts/permute.h"
 #include "mlp/tape.h"
+#include "threads/parallel.h"
 
 struct forward {
-    struct mk_mlp_span span;
+    struct mk_mlp_segment segment;
     moekit_mlp_tape *tape; /* may be NULL */
     struct mk_mlp_routes routes;
     int64_t chunk, capacity; /* tokens, and a span's positions */
@@ -17,12 +17,12 @@ static bool keeps_activations(const struct forward *pass) {
 
 static void carve(void *object, struct mk_arena *arena) {
     struct forward *pass = object;
-    const moekit_mlp_spec *spec = &pass->span.mlp->spec;
-    pass->span.gemms = MK_TAKE(arena, struct mk_gemm, spec->experts);
+    const moekit_mlp_spec *spec = &pass->segment.mlp->spec;
+    pass->segment.gemms = MK_TAKE(arena, struct mk_gemm, spec->experts);
     if (pass->tape) pass->routes = pass->tape->routes;
     else mk_mlp_routes_carve(&pass->routes, spec, pass->chunk, arena);
-    if (keeps_activations(pass)) pass->span.activations = pass->tape->activations;
-    else mk_mlp_activations_carve(&pass->span.activations, spec, pass->capacity, arena);
+    if (keeps_activations(pass)) pass->segment.activations = pass->tape->activations;
+    else mk_mlp_activations_carve(&pass->segment.activations, spec, pass->capacity, arena);
 }
 
 static moekit_status route(const moekit_mlp *mlp, moekit_workspace *workspace, const float *x,
@@ -31,45 +31,45 @@ static moekit_status route(const moekit_mlp *mlp, moekit_workspace *workspace, c
     struct mk_gemm gemm =
         mk_gemm_forward((struct mk_linear_shape){routes->tokens, map.rows, map.columns}, x,
                         mlp->values + map.weight, mlp->values + map.bias, routes->logits);
-    MK_TRY(mk_gemms(&mlp->engine, workspace, &gemm, 1, error));
+    MK_TRY(mk_gemms(&mlp->settings, workspace, &gemm, 1, error));
     return moekit_route_logits(&mlp->routing, workspace, routes->logits, NULL, routes->tokens,
                                routes->ids, routes->weights, error);
 }
 
 static void combine(const void *context, struct mk_range range) {
     const struct forward *pass = context;
-    const moekit_mlp_spec *spec = &pass->span.mlp->spec;
+    const moekit_mlp_spec *spec = &pass->segment.mlp->spec;
     const struct mk_mlp_routes *routes = &pass->routes;
     struct mk_combination combination = {.rows = routes->outputs,
-                                         .width = spec->output,
+                                         .columns = spec->output,
                                          .positions = routes->positions,
                                          .weights = routes->weights,
-                                         .slots = spec->slots};
+                                         .top_k = spec->top_k};
     for (int64_t t = range.begin; t < range.end; t++) {
         mk_combine_token(&combination, t, pass->y + t * spec->output);
         if (!pass->gates) continue;
         float *gates = pass->gates + t * spec->experts;
         memset(gates, 0, spec->experts * sizeof *gates);
-        for (int64_t request = t * spec->slots; request < (t + 1) * spec->slots; request++)
+        for (int64_t request = t * spec->top_k; request < (t + 1) * spec->top_k; request++)
             gates[routes->ids[request]] = routes->weights[request];
     }
 }
 
 static moekit_status run_chunk(void *context, moekit_error *error) {
     struct forward *pass = context;
-    struct mk_mlp_span *span = &pass->span;
-    const struct mk_mlp_routes *routes = span->routes = &pass->routes;
-    const moekit_mlp_spec *spec = &span->mlp->spec;
-    int64_t positions = routes->tokens * spec->slots;
-    MK_TRY(route(span->mlp, span->workspace, span->x, routes, error));
-    MK_TRY(moekit_sort(routes->ids, routes->tokens, spec->slots, spec->experts, routes->offsets,
+    struct mk_mlp_segment *segment = &pass->segment;
+    const struct mk_mlp_routes *routes = segment->routes = &pass->routes;
+    const moekit_mlp_spec *spec = &segment->mlp->spec;
+    int64_t positions = routes->tokens * spec->top_k;
+    MK_TRY(route(segment->mlp, segment->workspace, segment->x, routes, error));
+    MK_TRY(moekit_sort(routes->ids, routes->tokens, spec->top_k, spec->experts, routes->offsets,
                        routes->requests, routes->positions, error));
-    for (span->begin = 0; span->begin < positions; span->begin = span->end) {
-        span->end = mk_min(span->begin + pass->capacity, positions);
-        if (!keeps_activations(pass)) span->activations.first = span->begin;
-        MK_TRY(mk_mlp_run_experts(span, routes->outputs, error));
+    for (segment->begin = 0; segment->begin < positions; segment->begin = segment->end) {
+        segment->end = mk_min(segment->begin + pass->capacity, positions);
+        if (!keeps_activations(pass)) segment->activations.first = segment->begin;
+        MK_TRY(mk_mlp_run_experts(segment, routes->outputs, error));
     }
-    mk_parallel(mk_mlp_threads(span->mlp, span->workspace, positions * spec->output),
+    mk_parallel(mk_mlp_threads(segment->mlp, segment->workspace, positions * spec->output),
                 routes->tokens, combine, pass);
     return MOEKIT_OK;
 }
@@ -78,17 +78,17 @@ static moekit_status run(const moekit_mlp *mlp, moekit_workspace *workspace, moe
                          const float *x, int64_t tokens, float *y, float *gates,
                          moekit_error *error) {
     const moekit_mlp_spec *spec = &mlp->spec;
-    struct forward pass = {.span = {.mlp = mlp, .workspace = workspace}, .tape = tape};
+    struct forward pass = {.segment = {.mlp = mlp, .workspace = workspace}, .tape = tape};
     pass.chunk = tape ? tokens : mk_chunk_tokens(tokens, mk_mlp_routes_bytes(spec));
-    pass.capacity = mk_mlp_span_capacity(spec, pass.chunk * spec->slots);
+    pass.capacity = mk_mlp_segment_capacity(spec, pass.chunk * spec->top_k);
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve, &pass, error));
-    int threads = mk_workspace_threads(workspace, mlp->engine.threads);
+    int threads = mk_workspace_threads(workspace, mlp->settings.threads);
     for (int64_t first = 0; first < tokens; first += pass.chunk) {
         pass.routes.tokens = mk_min(pass.chunk, tokens - first);
-        pass.span.x = x + first * spec->input;
+        pass.segment.x = x + first * spec->input;
         pass.y = y + first * spec->output;
         pass.gates = gates ? gates + first * spec->experts : NULL;
-        MK_TRY(mk_together(threads, run_chunk, &pass, error));
+        MK_TRY(mk_parallel_region(threads, run_chunk, &pass, error));
     }
     return MOEKIT_OK;
 }
@@ -144,8 +144,8 @@ moekit_status moekit_mlp_route(const moekit_mlp *mlp, moekit_workspace *workspac
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve_logits, &logits, error));
     for (int64_t first = 0; first < tokens; first += chunk) {
         struct mk_mlp_routes routes = {mk_min(chunk, tokens - first), logits.values,
-                                       ids + first * spec->slots,
-                                       .weights = weights + first * spec->slots};
+                                       ids + first * spec->top_k,
+                                       .weights = weights + first * spec->top_k};
         MK_TRY(route(mlp, workspace, x + first * spec->input, &routes, error));
     }
     return MOEKIT_OK;

@@ -3,7 +3,7 @@
 
 #include "base/random.h"
 #include "base/sized.h"
-#include "layer/route.h"
+#include "layer/routing_spec.h"
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -17,16 +17,16 @@ static void carve(void *object, struct mk_arena *arena) {
 }
 
 static moekit_status build(moekit_mlp *mlp, const moekit_options *options, moekit_error *error) {
-    MK_TRY(mk_engine_init(&mlp->engine, options, error));
-    if (mlp->engine.quantize || mlp->engine.cache)
+    MK_TRY(mk_settings_init(&mlp->settings, options, error));
+    if (mlp->settings.quantize || mlp->settings.cache)
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
                        "an MLP model stays in memory as f32: it takes no %s",
-                       mlp->engine.cache ? "cache" : "quantize");
-    mlp->engine = mk_exact_engine(&mlp->engine);
-    if (mlp->engine.precision == MOEKIT_PRECISION_REFERENCE)
-        mlp->engine.kernels.norm = mk_norm_reference;
+                       mlp->settings.cache ? "cache" : "quantize");
+    mlp->settings = mk_unquantized_settings(&mlp->settings);
+    if (mlp->settings.precision == MOEKIT_PRECISION_REFERENCE)
+        mlp->settings.kernels.norm = mk_norm_reference;
     mlp->routing = (moekit_routing){.experts = mlp->spec.experts,
-                                    .slots = mlp->spec.slots,
+                                    .top_k = mlp->spec.top_k,
                                     .renormalize = mlp->spec.renormalize};
     MK_TRY(mk_routing_complete(&mlp->routing, error));
     return mk_pages_carve(&mlp->pages, carve, mlp, error);

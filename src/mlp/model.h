@@ -1,14 +1,14 @@
 #ifndef MK_MLP_MODEL_H
 #define MK_MLP_MODEL_H
 
-#include "base/memory.h"
-#include "layer/engine.h"
 #include "mlp/layout.h"
+#include "options/settings.h"
+#include "os/pages.h"
 
 struct moekit_mlp {
     moekit_mlp_spec spec;
     moekit_routing routing;
-    struct mk_engine engine;
+    struct mk_settings settings;
     int64_t serial; /* unlike an address, never that of an earlier model */
     int64_t steps;  /* of AdamW */
 

@@ -59,21 +59,21 @@ static moekit_status open_checkpoint(const char *path, struct mk_checkpoint **ch
 
 static bool is_double(const struct mk_tensor *tensor) { return !strcmp(tensor->type, "F64"); }
 
-static struct mk_name shape_text(const int64_t *shape, int rank) {
-    if (rank == 1) return mk_name("the shape [%" PRId64 "]", shape[0]);
-    if (rank == 2) return mk_name("the shape [%" PRId64 ", %" PRId64 "]", shape[0], shape[1]);
-    return mk_name("%d dimensions", rank);
+static struct mk_name shape_text(const int64_t *shape, int ndim) {
+    if (ndim == 1) return mk_name("the shape [%" PRId64 "]", shape[0]);
+    if (ndim == 2) return mk_name("the shape [%" PRId64 ", %" PRId64 "]", shape[0], shape[1]);
+    return mk_name("%d dimensions", ndim);
 }
 
 static moekit_status check_tensor(const struct mk_tensor *tensor,
                                   const moekit_mlp_parameter *wanted, moekit_error *error) {
     if (!tensor) return mk_fail(error, MOEKIT_ERR_FORMAT, "tensor '%s' is missing", wanted->name);
     int64_t shape[2] = {wanted->rows, wanted->columns};
-    int rank = wanted->columns ? 2 : 1;
-    if (tensor->rank != rank || memcmp(tensor->shape, shape, rank * sizeof *shape) != 0)
+    int ndim = wanted->columns ? 2 : 1;
+    if (tensor->ndim != ndim || memcmp(tensor->shape, shape, ndim * sizeof *shape) != 0)
         return mk_fail(error, MOEKIT_ERR_FORMAT,
                        "tensor '%s' has %s, but the sizes in config.json give it %s", wanted->name,
-                       shape_text(tensor->shape, tensor->rank).text, shape_text(shape, rank).text);
+                       shape_text(tensor->shape, tensor->ndim).text, shape_text(shape, ndim).text);
     if (tensor->format == MOEKIT_F32 || tensor->format == MOEKIT_F16 ||
         tensor->format == MOEKIT_BF16 || is_double(tensor))
         return MOEKIT_OK;

@@ -1,10 +1,10 @@
 /* A model is two files, and a rename moves one name. So a save looks at what is there, and picks a
  * way in which a single rename takes a reader from the old model, or none, to the new one. */
-#include "base/draft.h"
-#include "base/system.h"
 #include "checkpoint/paths.h"
 #include "mlp/config.h"
 #include "mlp/model.h"
+#include "os/atomic_file.h"
+#include "os/system.h"
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -102,11 +102,11 @@ static void remove_model(const char *folder) {
     rmdir(folder);
 }
 
-static moekit_status publish_folder(const struct save *save, const char *draft, bool replacing,
+static moekit_status publish_folder(const struct save *save, const char *temporary, bool replacing,
                                     moekit_error *error) {
     const char *folder = save->folder.text;
-    if (!replacing) return rename(draft, folder) == 0 ? MOEKIT_OK : fail_saving(save, error);
-    if (chmod(draft, save->facts.st_mode & 07777) == 0 && mk_exchange_paths(draft, folder))
+    if (!replacing) return rename(temporary, folder) == 0 ? MOEKIT_OK : fail_saving(save, error);
+    if (chmod(temporary, save->facts.st_mode & 07777) == 0 && mk_exchange_paths(temporary, folder))
         return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_IO,
                    "cannot save to %s: it holds a model with another config, so the whole folder "
@@ -116,13 +116,14 @@ static moekit_status publish_folder(const struct save *save, const char *draft, 
 
 /* Writes a folder beside the place, and renames it into the place or swaps the two. */
 static moekit_status write_folder(const struct save *save, bool replacing, moekit_error *error) {
-    struct mk_path draft;
-    if (!mk_draft_folder(save->folder.text, draft.text)) return fail_saving(save, error);
-    moekit_status status = write_both_in(save, draft.text, error);
+    struct mk_path temporary;
+    if (!mk_make_temporary_folder(save->folder.text, temporary.text))
+        return fail_saving(save, error);
+    moekit_status status = write_both_in(save, temporary.text, error);
     if (status != MOEKIT_OK) mk_add_context(error, "cannot save to %s", save->name);
-    else status = publish_folder(save, draft.text, replacing, error);
+    else status = publish_folder(save, temporary.text, replacing, error);
     if (status == MOEKIT_OK) sync_folder(save->folder.text, "/..");
-    remove_model(draft.text); /* the old one, or the new one that failed */
+    remove_model(temporary.text); /* the old one, or the new one that failed */
     return status;
 }
 
@@ -169,7 +170,7 @@ static moekit_status read_old_spec(const struct save *save, moekit_mlp_spec *spe
 static bool same_spec(const moekit_mlp_spec *a, const moekit_mlp_spec *b) {
     return a->input == b->input && a->hidden == b->hidden && a->output == b->output &&
            a->hidden_layers == b->hidden_layers && a->experts == b->experts &&
-           a->slots == b->slots && a->epsilon == b->epsilon && a->renormalize == b->renormalize;
+           a->top_k == b->top_k && a->epsilon == b->epsilon && a->renormalize == b->renormalize;
 }
 
 static moekit_status write_over(const struct save *save, moekit_error *error) {

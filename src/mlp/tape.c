@@ -23,14 +23,14 @@ static void carve(void *object, struct mk_arena *arena) {
     int64_t tokens = tape->routes.tokens;
     tape->x = MK_TAKE(arena, float, tokens * spec->input);
     mk_mlp_routes_carve(&tape->routes, spec, tokens, arena);
-    mk_mlp_activations_carve(&tape->activations, spec, tape->recompute ? 0 : tokens * spec->slots,
+    mk_mlp_activations_carve(&tape->activations, spec, tape->recompute ? 0 : tokens * spec->top_k,
                              arena);
 }
 
 moekit_status mk_mlp_tape_prepare(moekit_mlp_tape *tape, const moekit_mlp_spec *spec,
                                   const float *x, int64_t tokens, moekit_error *error) {
     int64_t most_a_token =
-        mk_mlp_routes_bytes(spec) + 2 * spec->slots * mk_mlp_activations_bytes(spec);
+        mk_mlp_routes_bytes(spec) + 2 * spec->top_k * mk_mlp_activations_bytes(spec);
     if (tokens > INT64_MAX / 2 / most_a_token) return mk_fail_memory(error, "a tape");
     tape->spec = *spec;
     tape->routes.tokens = tokens;
@@ -53,7 +53,7 @@ moekit_status moekit_mlp_tape_routing(const moekit_mlp_tape *tape, int64_t token
     MK_TRY(mk_mlp_check_tape(tape, tokens, error));
     const struct mk_mlp_routes *routes = &tape->routes;
     if (logits) memcpy(logits, routes->logits, tokens * tape->spec.experts * sizeof *logits);
-    if (ids) memcpy(ids, routes->ids, tokens * tape->spec.slots * sizeof *ids);
-    if (weights) memcpy(weights, routes->weights, tokens * tape->spec.slots * sizeof *weights);
+    if (ids) memcpy(ids, routes->ids, tokens * tape->spec.top_k * sizeof *ids);
+    if (weights) memcpy(weights, routes->weights, tokens * tape->spec.top_k * sizeof *weights);
     return MOEKIT_OK;
 }

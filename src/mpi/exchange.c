@@ -1,11 +1,11 @@
 /* A call, as rounds that every rank takes together: offers, tokens out, a verdict, sums back.
  * Whatever a rank does alone that can fail comes just before the offers or the verdict, which is
  * why none is ever left waiting. */
-#include "base/workspace.h"
-#include "layer/dispatch.h"
-#include "layer/route.h"
+#include "experts/permute.h"
+#include "layer/routing_spec.h"
 #include "mpi/round.h"
 #include "mpi/shards.h"
+#include "options/workspace.h"
 #include <limits.h>
 
 struct call {
@@ -39,8 +39,8 @@ static moekit_status check_arguments(const struct call *call, moekit_error *erro
                    ? mk_check_token_ids(&layer->routing, call->token_ids, call->tokens, error)
                    : MOEKIT_OK;
     MK_TRY(mk_check_range("part", call->part, 0, MOEKIT_SHARED_EXPERT, error));
-    MK_TRY(mk_check_ids(call->ids, call->tokens, call->round.slots, layer->info.experts, error));
-    MK_REQUIRE_IF(call->tokens * call->round.slots, weights, error);
+    MK_TRY(mk_check_ids(call->ids, call->tokens, call->round.top_k, layer->info.experts, error));
+    MK_REQUIRE_IF(call->tokens * call->round.top_k, weights, error);
     return MOEKIT_OK;
 }
 
@@ -49,10 +49,10 @@ static moekit_status choose_room(struct mk_round *round, moekit_error *error) {
     /* Scratch is reserved for the worst routing, and usual routing touches a part of it. */
     enum { OVERBOOKING = 4 };
     struct mk_token_cost cost = mk_round_cost(round);
-    round->room = mk_max(mk_layer_chunk(round->layer, INT_MAX, cost.scratch),
-                         mk_chunk_tokens(INT_MAX, mk_ceil_div(cost.scratch, OVERBOOKING)));
-    round->room = mk_min(round->room, INT_MAX / cost.buffer);
-    if (round->room) return MOEKIT_OK;
+    round->capacity = mk_max(mk_layer_chunk(round->layer, INT_MAX, cost.scratch),
+                             mk_chunk_tokens(INT_MAX, mk_ceil_div(cost.scratch, OVERBOOKING)));
+    round->capacity = mk_min(round->capacity, INT_MAX / cost.buffer);
+    if (round->capacity) return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_LIMIT,
                    "one token's messages could take %" PRId64 " bytes, and MPI carries at most %d",
                    cost.buffer, INT_MAX);
@@ -60,7 +60,7 @@ static moekit_status choose_room(struct mk_round *round, moekit_error *error) {
 
 static void carve_routing(void *object, struct mk_arena *arena) {
     struct call *call = object;
-    int64_t requests = mk_min(call->tokens, call->round.room) * call->round.slots;
+    int64_t requests = mk_min(call->tokens, call->round.capacity) * call->round.top_k;
     call->ids = call->own_ids = MK_TAKE(arena, int32_t, requests);
     call->weights = call->own_weights = MK_TAKE(arena, float, requests);
 }
@@ -69,10 +69,10 @@ static moekit_status begin(struct call *call, moekit_error *error) {
     struct mk_round *round = &call->round;
     const moekit_layer *layer = round->layer;
     MK_TRY(mk_check_shard(round->mpi, layer, error));
-    if (call->routes) round->slots = layer->info.slots;
+    if (call->routes) round->top_k = layer->info.top_k;
     MK_TRY(check_arguments(call, error));
-    round->threads = mk_workspace_threads(call->workspace, layer->engine.threads);
-    round->shared = call->part != MOEKIT_ROUTED_EXPERTS && layer->info.shared_width;
+    round->threads = mk_workspace_threads(call->workspace, layer->settings.threads);
+    round->shared = call->part != MOEKIT_ROUTED_EXPERTS && layer->info.shared_intermediate_size;
     MK_TRY(choose_room(round, error));
     MK_TRY(mk_pages_carve(&round->mpi->round, mk_round_carve, round, error));
     if (call->routes) return mk_pages_carve(&round->mpi->routing, carve_routing, call, error);
@@ -82,7 +82,7 @@ static moekit_status begin(struct call *call, moekit_error *error) {
 
 static moekit_status route_more(struct call *call, moekit_error *error) {
     const moekit_layer *layer = call->round.layer;
-    int64_t count = mk_min(call->round.room, call->tokens - call->done);
+    int64_t count = mk_min(call->round.capacity, call->tokens - call->done);
     call->routed_from = call->done;
     call->routed_to = call->done + count;
     return moekit_route(layer, call->workspace, call->x + call->done * layer->info.hidden,
@@ -96,12 +96,12 @@ static moekit_status take_tokens(struct call *call, moekit_error *error) {
     round->tokens = 0;
     if (call->done == call->tokens) return MOEKIT_OK;
     if (call->done == call->routed_to) MK_TRY(route_more(call, error));
-    round->tokens = mk_min(round->room, call->routed_to - call->done);
+    round->tokens = mk_min(round->capacity, call->routed_to - call->done);
     round->x = call->x + call->done * round->layer->info.hidden;
     round->y = call->y + call->done * round->layer->info.hidden;
-    if (!round->slots) return MOEKIT_OK;
-    round->ids = call->ids + (call->done - call->routed_from) * round->slots;
-    round->weights = call->weights + (call->done - call->routed_from) * round->slots;
+    if (!round->top_k) return MOEKIT_OK;
+    round->ids = call->ids + (call->done - call->routed_from) * round->top_k;
+    round->weights = call->weights + (call->done - call->routed_from) * round->top_k;
     return MOEKIT_OK;
 }
 
@@ -109,28 +109,28 @@ static moekit_status take_tokens(struct call *call, moekit_error *error) {
 static moekit_status swap_offers(struct call *call, moekit_status status, moekit_error *error) {
     struct mk_round *round = &call->round;
     moekit_mpi *mpi = round->mpi;
-    struct mk_offer own = {.failed = true};
+    struct mk_round_header own = {.failed = true};
     if (status == MOEKIT_OK)
-        own = (struct mk_offer){.serial = round->layer->serial,
-                                .slots = (int32_t)round->slots,
-                                .room = (int32_t)round->room,
-                                .tokens = (int32_t)round->tokens,
-                                .more = call->done + round->tokens < call->tokens};
-    for (int rank = 0; rank < mpi->ranks; rank++) mpi->made[rank] = own;
+        own = (struct mk_round_header){.serial = round->layer->serial,
+                                       .top_k = (int32_t)round->top_k,
+                                       .capacity = (int32_t)round->capacity,
+                                       .tokens = (int32_t)round->tokens,
+                                       .more = call->done + round->tokens < call->tokens};
+    for (int rank = 0; rank < mpi->ranks; rank++) mpi->sent_headers[rank] = own;
     if (status == MOEKIT_OK) mk_round_plan(round);
-    MK_TRY(mk_mpi_swap_offers(mpi, error));
+    MK_TRY(mk_mpi_exchange_headers(mpi, error));
 
-    const struct mk_offer *first = mpi->heard;
+    const struct mk_round_header *first = mpi->received_headers;
     bool failed = false;
     bool differ = false;
-    for (const struct mk_offer *offer = first; offer < first + mpi->ranks; offer++) {
-        failed |= offer->failed;
-        differ |= offer->serial != first->serial || offer->slots != first->slots;
+    for (const struct mk_round_header *header = first; header < first + mpi->ranks; header++) {
+        failed |= header->failed;
+        differ |= header->serial != first->serial || header->top_k != first->top_k;
     }
     if (!failed && !differ) return status;
     if (!failed) status = mk_check_serial(own.serial, first->serial, error);
     if (!failed && status == MOEKIT_OK)
-        status = mk_check_equal("its number of slots", own.slots, "rank 0's", first->slots, error);
+        status = mk_check_equal("its number of slots", own.top_k, "rank 0's", first->top_k, error);
     return moekit_mpi_agree(mpi, status, error);
 }
 
@@ -138,16 +138,16 @@ static moekit_status swap_offers(struct call *call, moekit_status status, moekit
  * Returns whether they did. */
 static bool cut_offers(struct mk_round *round) {
     const moekit_mpi *mpi = round->mpi;
-    int64_t room = round->room;
+    int64_t capacity = round->capacity;
     int64_t total = 0;
     int64_t before = 0;
     for (int rank = 0; rank < mpi->ranks; rank++) {
         if (rank == mpi->rank) before = total;
-        total += mpi->heard[rank].tokens;
-        room = mk_min(room, mpi->heard[rank].room);
+        total += mpi->received_headers[rank].tokens;
+        capacity = mk_min(capacity, mpi->received_headers[rank].capacity);
     }
-    if (!total || total <= room) return false;
-    round->tokens = (before + round->tokens) * room / total - before * room / total;
+    if (!total || total <= capacity) return false;
+    round->tokens = (before + round->tokens) * capacity / total - before * capacity / total;
     return true;
 }
 
@@ -169,7 +169,7 @@ static moekit_status run_round(struct call *call, moekit_error *error) {
 
 static bool any_has_more(const moekit_mpi *mpi) {
     for (int rank = 0; rank < mpi->ranks; rank++)
-        if (mpi->heard[rank].more) return true;
+        if (mpi->received_headers[rank].more) return true;
     return false;
 }
 
@@ -206,10 +206,10 @@ moekit_status moekit_mpi_forward(moekit_mpi *mpi, const moekit_layer *layer,
 moekit_status moekit_mpi_experts(moekit_mpi *mpi, const moekit_layer *layer,
                                  moekit_workspace *workspace, moekit_experts_part part,
                                  const float *x, int64_t tokens, const int32_t *ids,
-                                 const float *weights, int64_t slots, float *y,
+                                 const float *weights, int64_t top_k, float *y,
                                  moekit_error *error) {
-    if (part == MOEKIT_SHARED_EXPERT) slots = 0;
-    struct call call = {{.mpi = mpi, .layer = layer, .slots = slots},
+    if (part == MOEKIT_SHARED_EXPERT) top_k = 0;
+    struct call call = {{.mpi = mpi, .layer = layer, .top_k = top_k},
                         workspace,
                         part,
                         .x = x,

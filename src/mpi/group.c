@@ -1,9 +1,9 @@
 #include "mpi/group.h"
 
-#include "base/clock.h"
 #include "base/numbers.h"
 #include "base/sized.h"
-#include "base/system.h"
+#include "os/clock.h"
+#include "os/system.h"
 #include <sched.h>
 #include <stdlib.h>
 
@@ -55,11 +55,11 @@ moekit_status mk_mpi_reduce(const moekit_mpi *mpi, void *values, int count, MPI_
     return finish(code, &request, true, error);
 }
 
-moekit_status mk_mpi_swap_offers(moekit_mpi *mpi, moekit_error *error) {
+moekit_status mk_mpi_exchange_headers(moekit_mpi *mpi, moekit_error *error) {
     MPI_Request request = MPI_REQUEST_NULL;
-    int bytes = sizeof *mpi->made;
-    int code = MPI_Ialltoall(mpi->made, bytes, MPI_BYTE, mpi->heard, bytes, MPI_BYTE,
-                             mpi->communicator, &request);
+    int bytes = sizeof *mpi->sent_headers;
+    int code = MPI_Ialltoall(mpi->sent_headers, bytes, MPI_BYTE, mpi->received_headers, bytes,
+                             MPI_BYTE, mpi->communicator, &request);
     mpi->counters.bytes_sent += bytes * (mpi->ranks - 1);
     return finish(code, &request, true, error);
 }
@@ -124,8 +124,8 @@ static moekit_status meet_neighbours(moekit_mpi *mpi, moekit_error *error) {
 
 static void carve_lists(void *object, struct mk_arena *arena) {
     moekit_mpi *mpi = object;
-    mpi->made = MK_TAKE(arena, struct mk_offer, mpi->ranks);
-    mpi->heard = MK_TAKE(arena, struct mk_offer, mpi->ranks);
+    mpi->sent_headers = MK_TAKE(arena, struct mk_round_header, mpi->ranks);
+    mpi->received_headers = MK_TAKE(arena, struct mk_round_header, mpi->ranks);
     for (int flow = 0; flow < MK_FLOWS; flow++) {
         mpi->blocks[flow].bytes = MK_TAKE(arena, int, mpi->ranks);
         mpi->blocks[flow].starts = MK_TAKE(arena, int, mpi->ranks);
@@ -177,14 +177,14 @@ moekit_status moekit_mpi_create(MPI_Comm communicator, moekit_mpi **mpi, moekit_
     MK_TRY(check_communicator(communicator, error));
     moekit_mpi group = {.counters = moekit_default_mpi_counters()};
     MK_TRY(mk_mpi_check(MPI_Comm_dup(communicator, &group.communicator), error));
-    moekit_mpi *made = NULL;
-    moekit_status status = join(&group, mpi ? &made : NULL, error);
-    if (status == MOEKIT_OK && made) {
-        *made = group;
-        *mpi = made;
+    moekit_mpi *sent_headers = NULL;
+    moekit_status status = join(&group, mpi ? &sent_headers : NULL, error);
+    if (status == MOEKIT_OK && sent_headers) {
+        *sent_headers = group;
+        *mpi = sent_headers;
     } else {
         leave(&group);
-        free(made);
+        free(sent_headers);
     }
     return status;
 }

@@ -3,17 +3,17 @@
 #ifndef MK_MPI_GROUP_H
 #define MK_MPI_GROUP_H
 
-#include "base/memory.h"
 #include "layer/description.h"
+#include "os/pages.h"
 #include <moekit/mpi.h>
 
 /* What one rank tells another before each round. */
-struct mk_offer {
+struct mk_round_header {
     int32_t failed;
-    int32_t serial, slots; /* of the layer and of the call */
-    int32_t room;          /* the most tokens, of all ranks together, that it takes in a round */
+    int32_t serial, top_k; /* of the layer and of the call */
+    int32_t capacity;      /* the most tokens, of all ranks together, that it takes in a round */
     int32_t tokens, more;  /* its own in this round, and whether others follow */
-    int32_t guests;        /* those of them that come to you */
+    int32_t remote_tokens; /* those of them that come to you */
 };
 
 /* Where each rank's bytes lie in a buffer, as MPI_Alltoallv() takes it. */
@@ -33,7 +33,7 @@ struct moekit_mpi {
 
     /* Made once, so that a rank that has no memory left can still say so. */
     struct mk_pages lists;
-    struct mk_offer *made, *heard; /* [ranks] */
+    struct mk_round_header *sent_headers, *received_headers; /* [ranks] */
     struct mk_blocks blocks[MK_FLOWS];
 
     struct mk_pages routing, round;
@@ -58,7 +58,7 @@ moekit_status mk_mpi_broadcast(const moekit_mpi *mpi, void *data, int bytes, int
                                moekit_error *error);
 moekit_status mk_mpi_reduce(const moekit_mpi *mpi, void *values, int count, MPI_Datatype type,
                             MPI_Op operation, moekit_error *error);
-moekit_status mk_mpi_swap_offers(moekit_mpi *mpi, moekit_error *error);
+moekit_status mk_mpi_exchange_headers(moekit_mpi *mpi, moekit_error *error);
 
 /* Collective, and for ranks that have just met: sends flow `out` and receives the next. */
 moekit_status mk_mpi_transfer(const moekit_mpi *mpi, enum mk_flow out, const uint8_t *from,

@@ -55,19 +55,20 @@ static moekit_status describe(const moekit_layer *layer, struct facts *facts, mo
     MK_TRY(hash_router(layer, &hash, error));
     add(facts, "moekit", "%s", moekit_version());
     add(facts, "layer", "number %" PRId64, layer->index);
-    add(facts, "precision", "%s", mk_precision_names[layer->engine.precision]);
-    add(facts, "instruction set", "%s", layer->engine.isa);
-    add(facts, "quantize option", "%s", mk_quantize_names[layer->engine.quantize]);
+    add(facts, "precision", "%s", mk_precision_names[layer->settings.precision]);
+    add(facts, "instruction set", "%s", layer->settings.isa);
+    add(facts, "quantize option", "%s", mk_quantize_names[layer->settings.quantize]);
     add(facts, "layer's shape",
         "%" PRId64 " of %" PRId64 " experts of %" PRId64 " x %" PRId64 ", shared width %" PRId64,
-        info->slots, info->experts, info->hidden, info->width, info->shared_width);
+        info->top_k, info->experts, info->hidden, info->intermediate_size,
+        info->shared_intermediate_size);
     add(facts, "activation", "number %d with limits %g and %g", info->activation, info->limit,
         info->shared_limit);
     add(facts, "routing rule",
         "score %d, temperature %g, scale %g, renormalize %d, %" PRId64 " of %" PRId64
         " groups by rank %d, vocabulary %" PRId64,
         info->score, info->temperature, info->scale, info->renormalize, info->groups_used,
-        info->groups, info->group_rank, info->vocabulary);
+        info->groups, info->group_score, info->vocabulary);
     add(facts, "experts' storage", "%" PRId64 " bytes of %s, %s and %s (traits %d%u%d)",
         info->bytes, moekit_format_name(info->formats[0]), moekit_format_name(info->formats[1]),
         moekit_format_name(info->formats[2]), routed->reads_floats, routed->input_needs.forms,

@@ -1,6 +1,6 @@
 #include "mpi/round.h"
 
-#include "base/threads.h"
+#include "threads/parallel.h"
 
 struct mk_request {
     int32_t expert;
@@ -8,26 +8,26 @@ struct mk_request {
 };
 
 /* What home knows of one of its tokens. */
-struct mk_journey {
+struct mk_token_counts {
     int32_t requests, copies, sums; /* how many of each it has */
 };
 
 /* A token's requests to one rank. */
-struct visit {
+struct destination {
     int rank;
     const struct mk_request *requests;
     int32_t count;
     bool leads; /* they are the token's first, and so make one sum */
 };
 
-/* A visit as it is sent. Room for `slots` requests follows, and then the token's values. */
+/* A visit as it is sent. Room for `top_k` requests follows, and then the token's values. */
 struct record {
     int16_t count, leads;
     struct mk_request requests[];
 };
 
 static int64_t values_offset(const struct mk_round *round) {
-    return (int64_t)(sizeof(struct record) + round->slots * sizeof(struct mk_request));
+    return (int64_t)(sizeof(struct record) + round->top_k * sizeof(struct mk_request));
 }
 
 static int64_t record_bytes(const struct mk_round *round) {
@@ -37,10 +37,10 @@ static int64_t record_bytes(const struct mk_round *round) {
 static int64_t bytes_in(const struct mk_round *round, enum mk_flow flow) {
     int64_t sum_bytes = mk_wire_sum_bytes(round->layer, false);
     switch (flow) {
-    case MK_TOKENS_OUT: return mk_min(round->slots, round->mpi->ranks - 1) * record_bytes(round);
+    case MK_TOKENS_OUT: return mk_min(round->top_k, round->mpi->ranks - 1) * record_bytes(round);
     case MK_TOKENS_IN: return record_bytes(round);
-    case MK_SUMS_OUT: return round->slots * sum_bytes;
-    default: return (round->slots + 1) * sum_bytes; /* those that home makes lie here too */
+    case MK_SUMS_OUT: return round->top_k * sum_bytes;
+    default: return (round->top_k + 1) * sum_bytes; /* those that home makes lie here too */
     }
 }
 
@@ -48,11 +48,11 @@ struct mk_token_cost mk_round_cost(const struct mk_round *round) {
     const moekit_layer *layer = round->layer;
     int64_t tokens = mk_max(bytes_in(round, MK_TOKENS_OUT), bytes_in(round, MK_TOKENS_IN));
     int64_t sums = bytes_in(round, MK_SUMS_IN);
-    const struct mk_expert_class *routed = &layer->classes[MK_ROUTED];
-    const struct mk_expert_class *shared = &layer->classes[MK_SHARED];
-    int64_t rows = mk_row_bytes(layer->input_needs, layer->info.hidden) +
-                   round->slots * mk_row_bytes(routed->needs, routed->width) +
-                   mk_row_bytes(shared->needs, shared->width);
+    const struct mk_expert_kind *routed = &layer->kinds[MK_ROUTED];
+    const struct mk_expert_kind *shared = &layer->kinds[MK_SHARED];
+    int64_t rows = mk_activation_bytes(layer->input_needs, layer->info.hidden) +
+                   round->top_k * mk_activation_bytes(routed->needs, routed->intermediate_size) +
+                   mk_activation_bytes(shared->needs, shared->intermediate_size);
     /* A token is at home or a guest, and the pass holds its sums a second time. */
     return (struct mk_token_cost){mk_max(tokens, sums), tokens + 2 * sums + rows};
 }
@@ -61,38 +61,38 @@ void mk_round_carve(void *object, struct mk_arena *arena) {
     struct mk_round *round = object;
     struct mk_partial *partial = &round->partial;
     const moekit_layer *layer = round->layer;
-    int64_t room = round->room;
-    int64_t requests = room * round->slots;
+    int64_t capacity = round->capacity;
+    int64_t requests = capacity * round->top_k;
     round->rows =
-        mk_rows_take(arena, layer->routed.input_needs, round->threads, layer->info.hidden);
+        mk_activations_take(arena, layer->routed.input_needs, round->threads, layer->info.hidden);
     for (int i = 0; i < MK_COUNT(round->cursors); i++)
         round->cursors[i] = MK_TAKE(arena, int, round->mpi->ranks);
     round->requests = MK_TAKE(arena, struct mk_request, requests);
-    round->journeys = MK_TAKE(arena, struct mk_journey, room);
+    round->token_counts = MK_TAKE(arena, struct mk_token_counts, capacity);
     round->copies = MK_TAKE(arena, uint8_t *, requests);
-    round->awaited = MK_TAKE(arena, struct mk_sum, requests + room);
-    partial->guests = MK_TAKE(arena, const void *, room);
+    round->awaited = MK_TAKE(arena, struct mk_sum, requests + capacity);
+    partial->remote_tokens = MK_TAKE(arena, const void *, capacity);
     partial->ids = MK_TAKE(arena, int32_t, requests);
     partial->weights = MK_TAKE(arena, float, requests);
     partial->request_sums = MK_TAKE(arena, int32_t, requests);
-    partial->shared_sums = MK_TAKE(arena, int32_t, room);
-    partial->sums = MK_TAKE(arena, struct mk_sum, requests + room);
+    partial->shared_sums = MK_TAKE(arena, int32_t, capacity);
+    partial->sums = MK_TAKE(arena, struct mk_sum, requests + capacity);
     for (int flow = 0; flow < MK_FLOWS; flow++)
-        round->buffers[flow] = mk_arena_take(arena, room * bytes_in(round, flow));
+        round->buffers[flow] = mk_arena_take(arena, capacity * bytes_in(round, flow));
 }
 
 /* Stable, as the pass's own sort is, since a token may ask for an expert twice. */
 static void sort_requests(struct mk_round *round, int64_t token) {
-    struct mk_request *sorted = round->requests + token * round->slots;
+    struct mk_request *sorted = round->requests + token * round->top_k;
     int32_t count = 0;
-    for (int64_t at = token * round->slots; at < (token + 1) * round->slots; at++) {
+    for (int64_t at = token * round->top_k; at < (token + 1) * round->top_k; at++) {
         if (round->ids[at] < 0) continue;
         int32_t place = count++;
         for (; place > 0 && sorted[place - 1].expert > round->ids[at]; place--)
             sorted[place] = sorted[place - 1];
         sorted[place] = (struct mk_request){round->ids[at], round->weights[at]};
     }
-    round->journeys[token] = (struct mk_journey){.requests = count};
+    round->token_counts[token] = (struct mk_token_counts){.requests = count};
 }
 
 static int owner(const struct mk_round *round, int32_t expert) {
@@ -101,45 +101,51 @@ static int owner(const struct mk_round *round, int32_t expert) {
 }
 
 /* Steps from a zeroed visit through all of a token's. */
-static bool next_visit(const struct mk_round *round, int64_t token, struct visit *visit) {
-    const struct mk_journey *journey = &round->journeys[token];
-    const struct mk_request *first = round->requests + token * round->slots;
-    const struct mk_request *end = first + journey->requests;
-    const struct mk_request *next = visit->count ? visit->requests + visit->count : first;
+static bool next_destination(const struct mk_round *round, int64_t token,
+                             struct destination *destination) {
+    const struct mk_token_counts *counts = &round->token_counts[token];
+    const struct mk_request *first = round->requests + token * round->top_k;
+    const struct mk_request *end = first + counts->requests;
+    const struct mk_request *next =
+        destination->count ? destination->requests + destination->count : first;
     if (next == end) return false;
-    *visit = (struct visit){owner(round, next->expert), next, 1, next == first};
-    while (++next < end && owner(round, next->expert) == visit->rank) visit->count++;
+    *destination = (struct destination){owner(round, next->expert), next, 1, next == first};
+    while (++next < end && owner(round, next->expert) == destination->rank) destination->count++;
     return true;
 }
 
-static int32_t sums_of(const struct visit *visit) { return visit->leads ? 1 : visit->count; }
-
-static bool is_narrow(const struct mk_round *round, const struct visit *visit) {
-    return mk_wire_is_narrow(round->layer, visit->leads ? visit->count : 1);
+static int32_t sums_of(const struct destination *destination) {
+    return destination->leads ? 1 : destination->count;
 }
 
-static int returned_bytes(const struct mk_round *round, const struct visit *visit) {
-    return (int)(sums_of(visit) * mk_wire_sum_bytes(round->layer, is_narrow(round, visit)));
+static bool is_narrow(const struct mk_round *round, const struct destination *destination) {
+    return mk_wire_is_narrow(round->layer, destination->leads ? destination->count : 1);
+}
+
+static int returned_bytes(const struct mk_round *round, const struct destination *destination) {
+    return (int)(sums_of(destination) *
+                 mk_wire_sum_bytes(round->layer, is_narrow(round, destination)));
 }
 
 /* A visit's sums, one after another from `values`. */
-static void place_sums(const struct mk_round *round, const struct visit *visit, uint8_t *values,
-                       struct mk_sum *sums) {
-    bool narrow = is_narrow(round, visit);
-    for (int32_t i = 0; i < sums_of(visit); i++)
+static void place_sums(const struct mk_round *round, const struct destination *destination,
+                       uint8_t *values, struct mk_sum *sums) {
+    bool narrow = is_narrow(round, destination);
+    for (int32_t i = 0; i < sums_of(destination); i++)
         sums[i] = (struct mk_sum){values + i * mk_wire_sum_bytes(round->layer, narrow), narrow};
 }
 
 void mk_round_plan(struct mk_round *round) {
     moekit_mpi *mpi = round->mpi;
     int *returning = mpi->blocks[MK_SUMS_IN].bytes;
-    for (int rank = 0; rank < mpi->ranks; rank++) mpi->made[rank].guests = returning[rank] = 0;
+    for (int rank = 0; rank < mpi->ranks; rank++)
+        mpi->sent_headers[rank].remote_tokens = returning[rank] = 0;
     for (int64_t t = 0; t < round->tokens; t++) {
         sort_requests(round, t);
-        for (struct visit visit = {0}; next_visit(round, t, &visit);) {
-            if (visit.rank == mpi->rank) continue;
-            mpi->made[visit.rank].guests++;
-            returning[visit.rank] += returned_bytes(round, &visit);
+        for (struct destination destination = {0}; next_destination(round, t, &destination);) {
+            if (destination.rank == mpi->rank) continue;
+            mpi->sent_headers[destination.rank].remote_tokens++;
+            returning[destination.rank] += returned_bytes(round, &destination);
         }
     }
 }
@@ -155,61 +161,63 @@ static int line_up(const moekit_mpi *mpi, enum mk_flow flow) {
 }
 
 /* Gives a token of the pass the requests of a visit, which may have none. */
-static void admit(struct mk_round *round, int64_t token, const struct visit *visit,
+static void admit(struct mk_round *round, int64_t token, const struct destination *destination,
                   uint8_t *values) {
     struct mk_partial *partial = &round->partial;
-    for (int32_t i = 0; i < round->slots; i++) {
-        int64_t at = token * round->slots + i;
-        partial->ids[at] = i < visit->count ? visit->requests[i].expert : -1;
-        partial->weights[at] = i < visit->count ? visit->requests[i].weight : 0;
-        partial->request_sums[at] = (int32_t)partial->sum_count + (visit->leads ? 0 : i);
+    for (int32_t i = 0; i < round->top_k; i++) {
+        int64_t at = token * round->top_k + i;
+        partial->ids[at] = i < destination->count ? destination->requests[i].expert : -1;
+        partial->weights[at] = i < destination->count ? destination->requests[i].weight : 0;
+        partial->request_sums[at] = (int32_t)partial->sum_count + (destination->leads ? 0 : i);
     }
-    place_sums(round, visit, values, partial->sums + partial->sum_count);
-    partial->sum_count += sums_of(visit);
+    place_sums(round, destination, values, partial->sums + partial->sum_count);
+    partial->sum_count += sums_of(destination);
 }
 
-static void write_record(struct mk_round *round, int64_t token, const struct visit *visit,
-                         uint8_t *bytes) {
+static void write_record(struct mk_round *round, int64_t token,
+                         const struct destination *destination, uint8_t *bytes) {
     struct record *record = (struct record *)bytes;
-    *record = (struct record){(int16_t)visit->count, visit->leads};
-    memcpy(record->requests, visit->requests, visit->count * sizeof *visit->requests);
-    round->copies[token * round->slots + round->journeys[token].copies++] =
+    *record = (struct record){(int16_t)destination->count, destination->leads};
+    memcpy(record->requests, destination->requests,
+           destination->count * sizeof *destination->requests);
+    round->copies[token * round->top_k + round->token_counts[token].copies++] =
         bytes + values_offset(round);
 }
 
 static void send_token(struct mk_round *round, int64_t token) {
     struct mk_partial *partial = &round->partial;
-    struct mk_journey *journey = &round->journeys[token];
-    struct mk_sum *awaited = round->awaited + token * (round->slots + 1);
+    struct mk_token_counts *counts = &round->token_counts[token];
+    struct mk_sum *awaited = round->awaited + token * (round->top_k + 1);
     int *sent = round->cursors[0];
     int *returned = round->cursors[1];
     int home = round->mpi->rank;
-    admit(round, token, &(struct visit){0}, NULL);
-    for (struct visit visit = {0}; next_visit(round, token, &visit);) {
-        uint8_t *values = round->buffers[MK_SUMS_IN] + returned[visit.rank];
-        returned[visit.rank] += returned_bytes(round, &visit);
-        place_sums(round, &visit, values, awaited + journey->sums);
-        journey->sums += sums_of(&visit);
-        if (visit.rank == home) {
-            admit(round, token, &visit, values);
+    admit(round, token, &(struct destination){0}, NULL);
+    for (struct destination destination = {0}; next_destination(round, token, &destination);) {
+        uint8_t *values = round->buffers[MK_SUMS_IN] + returned[destination.rank];
+        returned[destination.rank] += returned_bytes(round, &destination);
+        place_sums(round, &destination, values, awaited + counts->sums);
+        counts->sums += sums_of(&destination);
+        if (destination.rank == home) {
+            admit(round, token, &destination, values);
             continue;
         }
-        write_record(round, token, &visit, round->buffers[MK_TOKENS_OUT] + sent[visit.rank]);
-        sent[visit.rank] += (int)record_bytes(round);
+        write_record(round, token, &destination,
+                     round->buffers[MK_TOKENS_OUT] + sent[destination.rank]);
+        sent[destination.rank] += (int)record_bytes(round);
     }
     if (!round->shared) return;
     struct mk_sum sum = {round->buffers[MK_SUMS_IN] + returned[home], false};
     returned[home] += (int)mk_wire_sum_bytes(round->layer, false);
     partial->shared_sums[token] = (int32_t)partial->sum_count;
-    awaited[journey->sums++] = partial->sums[partial->sum_count++] = sum;
+    awaited[counts->sums++] = partial->sums[partial->sum_count++] = sum;
 }
 
 static void pack_values(const void *context, struct mk_range range) {
     const struct mk_round *round = context;
     const moekit_layer *layer = round->layer;
     for (int64_t t = range.begin; t < range.end; t++) {
-        uint8_t **copies = round->copies + t * round->slots;
-        int32_t count = round->journeys[t].copies;
+        uint8_t **copies = round->copies + t * round->top_k;
+        int32_t count = round->token_counts[t].copies;
         if (count)
             mk_wire_pack(layer, round->x + t * layer->info.hidden, &round->rows, range.thread,
                          copies[0]);
@@ -222,8 +230,10 @@ void mk_round_pack(struct mk_round *round) {
     moekit_mpi *mpi = round->mpi;
     struct mk_blocks *blocks = mpi->blocks;
     for (int rank = 0; rank < mpi->ranks; rank++) {
-        blocks[MK_TOKENS_OUT].bytes[rank] = (int)(mpi->made[rank].guests * record_bytes(round));
-        blocks[MK_TOKENS_IN].bytes[rank] = (int)(mpi->heard[rank].guests * record_bytes(round));
+        blocks[MK_TOKENS_OUT].bytes[rank] =
+            (int)(mpi->sent_headers[rank].remote_tokens * record_bytes(round));
+        blocks[MK_TOKENS_IN].bytes[rank] =
+            (int)(mpi->received_headers[rank].remote_tokens * record_bytes(round));
     }
     int token_bytes = line_up(mpi, MK_TOKENS_OUT);
     line_up(mpi, MK_TOKENS_IN);
@@ -238,26 +248,28 @@ void mk_round_pack(struct mk_round *round) {
     mpi->counters.bytes_sent += token_bytes;
 }
 
-static void admit_guests(struct mk_round *round) {
+static void admit_remote_tokens(struct mk_round *round) {
     moekit_mpi *mpi = round->mpi;
     struct mk_partial *partial = &round->partial;
     const struct mk_blocks *blocks = &mpi->blocks[MK_SUMS_OUT];
     const uint8_t *bytes = round->buffers[MK_TOKENS_IN];
     int used = 0;
-    partial->guest_count = 0;
+    partial->remote_count = 0;
     for (int rank = 0; rank < mpi->ranks; rank++) {
         blocks->starts[rank] = used;
-        for (int32_t i = 0; i < mpi->heard[rank].guests; i++, bytes += record_bytes(round)) {
+        for (int32_t i = 0; i < mpi->received_headers[rank].remote_tokens;
+             i++, bytes += record_bytes(round)) {
             const struct record *record = (const struct record *)bytes;
-            struct visit visit = {mpi->rank, record->requests, record->count, record->leads};
-            admit(round, round->tokens + partial->guest_count, &visit,
+            struct destination destination = {mpi->rank, record->requests, record->count,
+                                              record->leads};
+            admit(round, round->tokens + partial->remote_count, &destination,
                   round->buffers[MK_SUMS_OUT] + used);
-            partial->guests[partial->guest_count++] = bytes + values_offset(round);
-            used += returned_bytes(round, &visit);
+            partial->remote_tokens[partial->remote_count++] = bytes + values_offset(round);
+            used += returned_bytes(round, &destination);
         }
         blocks->bytes[rank] = used - blocks->starts[rank];
     }
-    mpi->counters.guests += partial->guest_count;
+    mpi->counters.remote_tokens += partial->remote_count;
     mpi->counters.result_bytes += used;
     mpi->counters.bytes_sent += used;
 }
@@ -265,12 +277,12 @@ static void admit_guests(struct mk_round *round) {
 moekit_status mk_round_serve(struct mk_round *round, moekit_workspace *workspace,
                              moekit_error *error) {
     struct mk_partial *partial = &round->partial;
-    admit_guests(round);
+    admit_remote_tokens(round);
     partial->x = round->x;
     partial->own_tokens = round->tokens;
     partial->shared = round->shared;
     partial->unpack = mk_wire_unpack;
-    partial->slots = round->slots;
+    partial->top_k = round->top_k;
     return mk_experts_partial(round->layer, workspace, partial, error);
 }
 
@@ -278,8 +290,8 @@ static void combine_tokens(const void *context, struct mk_range range) {
     const struct mk_round *round = context;
     int64_t hidden = round->layer->info.hidden;
     for (int64_t t = range.begin; t < range.end; t++)
-        mk_wire_add(round->layer, mk_starting_sum(round->x + t * hidden, hidden),
-                    round->awaited + t * (round->slots + 1), round->journeys[t].sums,
+        mk_wire_add(round->layer, mk_initial_sum(round->x + t * hidden, hidden),
+                    round->awaited + t * (round->top_k + 1), round->token_counts[t].sums,
                     round->y + t * hidden);
 }
 

@@ -14,9 +14,9 @@ struct mk_round {
     moekit_mpi *mpi;
     const moekit_layer *layer;
     int threads;
-    int64_t slots;
+    int64_t top_k;
     bool shared;
-    int64_t room; /* tokens of all ranks together */
+    int64_t capacity; /* tokens of all ranks together */
 
     /* The caller's, for each round: this rank's tokens. */
     int64_t tokens;
@@ -25,13 +25,13 @@ struct mk_round {
     float *y;
 
     uint8_t *buffers[MK_FLOWS];
-    struct mk_request *requests; /* [tokens, slots], by ascending expert */
-    struct mk_journey *journeys; /* [tokens] */
-    uint8_t **copies;            /* [tokens, slots]: where each token's values go */
-    struct mk_sum *awaited;      /* [tokens, slots + 1] */
-    int *cursors[2];             /* [ranks] */
+    struct mk_request *requests;          /* [tokens, top_k], by ascending expert */
+    struct mk_token_counts *token_counts; /* [tokens] */
+    uint8_t **copies;                     /* [tokens, top_k]: where each token's values go */
+    struct mk_sum *awaited;               /* [tokens, top_k + 1] */
+    int *cursors[2];                      /* [ranks] */
     struct mk_partial partial;
-    struct mk_rows rows; /* one for each thread */
+    struct mk_activations rows; /* one for each thread */
 };
 
 /* The most that a token adds to any one buffer, and to all scratch memory. */

@@ -2,9 +2,9 @@
 #include "mpi/shards.h"
 
 #include "base/sized.h"
-#include "base/threads.h"
 #include "family/model.h"
 #include "mpi/identity.h"
+#include "threads/parallel.h"
 #include <stdlib.h>
 
 void moekit_mpi_shard(const moekit_mpi *mpi, int64_t experts, int64_t *first, int64_t *count) {

@@ -1,17 +1,17 @@
 #include "mpi/wire.h"
 
 static bool is_bf16(const moekit_layer *layer) {
-    return layer->engine.precision == MOEKIT_PRECISION_BF16;
+    return layer->settings.precision == MOEKIT_PRECISION_BF16;
 }
 
 static bool is_reference(const moekit_layer *layer) {
-    return layer->engine.precision == MOEKIT_PRECISION_REFERENCE;
+    return layer->settings.precision == MOEKIT_PRECISION_REFERENCE;
 }
 
 /* A token goes in those int8 forms that some routed expert reads. */
 static int64_t sent_bytes(const moekit_layer *layer, enum mk_form form) {
     if (!(layer->routed.input_needs.forms >> form & 1)) return 0;
-    return mk_form_bytes(form, mk_ceil_div(layer->info.hidden, MK_STEP));
+    return mk_form_bytes(form, mk_ceil_div(layer->info.hidden, MK_KBLOCK));
 }
 
 int64_t mk_wire_token_bytes(const moekit_layer *layer) {
@@ -21,35 +21,35 @@ int64_t mk_wire_token_bytes(const moekit_layer *layer) {
     return bytes;
 }
 
-void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_rows *rows,
+void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_activations *rows,
                   int64_t row, uint8_t *token) {
     if (is_bf16(layer)) {
         for (int64_t i = 0; i < layer->info.hidden; i++) ((uint16_t *)token)[i] = mk_to_bf16(x[i]);
     } else if (layer->routed.reads_floats) {
         memcpy(token, x, layer->info.hidden * sizeof *x);
     } else {
-        mk_rows_set(&layer->engine, rows, row, x);
+        mk_activations_set(&layer->settings, rows, row, x);
         for (int form = 0; form < MK_FORMS; form++) {
             int64_t bytes = sent_bytes(layer, form);
-            if (bytes) memcpy(token, mk_row_form(rows, form, row), bytes);
+            if (bytes) memcpy(token, mk_activation_form(rows, form, row), bytes);
             token += bytes;
         }
     }
 }
 
-void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct mk_rows *rows,
+void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct mk_activations *rows,
                     int64_t row) {
     if (is_bf16(layer)) {
-        float *floats = mk_row_floats(rows, row);
+        float *floats = mk_activation_floats(rows, row);
         for (int64_t i = 0; i < layer->info.hidden; i++)
             floats[i] = mk_from_bf16(((const uint16_t *)token)[i]);
-        mk_rows_pad(rows, row);
+        mk_activations_pad(rows, row);
     } else if (layer->routed.reads_floats) {
-        mk_rows_set(&layer->engine, rows, row, token);
+        mk_activations_set(&layer->settings, rows, row, token);
     } else {
         for (int form = 0; form < MK_FORMS; form++) {
             int64_t bytes = sent_bytes(layer, form);
-            if (bytes) memcpy(mk_row_form(rows, form, row), token, bytes);
+            if (bytes) memcpy(mk_activation_form(rows, form, row), token, bytes);
             token = (const uint8_t *)token + bytes;
         }
     }

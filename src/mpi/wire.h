@@ -3,15 +3,15 @@
 #ifndef MK_MPI_WIRE_H
 #define MK_MPI_WIRE_H
 
-#include "layer/partial.h"
+#include "experts/partial.h"
 
 /* A token's values as the routed experts read them: f32, bf16, or int8 in blocks. */
 int64_t mk_wire_token_bytes(const moekit_layer *layer);
 
 /* `row` of `rows`, which have the routed experts' input needs, is scratch. */
-void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_rows *rows,
+void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_activations *rows,
                   int64_t row, uint8_t *token);
-void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct mk_rows *rows,
+void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct mk_activations *rows,
                     int64_t row);
 
 /* Whether a sum of this many routed experts always fits bf16. */

@@ -1,5 +1,5 @@
 #include "base/numbers.h"
-#include "base/workspace.h"
+#include "options/workspace.h"
 #include <moekit/ops.h>
 
 enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };

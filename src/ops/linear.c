@@ -1,23 +1,23 @@
 #include "format/format.h"
-#include "layer/product.h"
+#include "matmul/matmul.h"
 #include "store/reader.h"
-#include "train/products.h"
+#include "train/matmul_queue.h"
 #include <moekit/ops.h>
 #include <stdlib.h>
 
 struct moekit_linear {
-    struct mk_engine engine;
+    struct mk_settings settings;
     struct mk_store store;
 };
 
 static moekit_status check_finite_part(moekit_matrix *matrix, enum mk_part part, const char *name,
                                        moekit_error *error) {
-    const moekit_grid *grid = mk_matrix_part(matrix, part);
-    if (!grid->data) return MOEKIT_OK;
+    const moekit_strided_view *view = mk_matrix_part(matrix, part);
+    if (!view->data) return MOEKIT_OK;
     struct mk_shape shape = mk_part_shape(matrix, part);
     for (int64_t i = 0; i < shape.rows; i++)
         for (int64_t j = 0; j < shape.columns; j++) {
-            float value = mk_load_scale(mk_scaling_of(grid->format), mk_grid_at(grid, i, j));
+            float value = mk_load_scale(mk_scaling_of(view->format), mk_view_at(view, i, j));
             if (!isfinite(value) || (part == MK_DIVISOR && value == 0))
                 return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s [%" PRId64 ", %" PRId64 "] is %g",
                                name, i, j, value);
@@ -46,11 +46,11 @@ moekit_status moekit_dequantize(const moekit_matrix *matrix, float *out, int64_t
 
 static moekit_status build(moekit_linear *linear, const moekit_matrix *matrix,
                            const moekit_options *options, moekit_error *error) {
-    MK_TRY(mk_engine_init(&linear->engine, options, error));
+    MK_TRY(mk_settings_init(&linear->settings, options, error));
     MK_TRY(mk_store_create(&linear->store, 1, error));
     MK_TRY(read_matrix(&linear->store.weights->source, matrix, error));
-    linear->store.weights->quantize = linear->engine.quantize;
-    return mk_pack_all(&linear->engine, &linear->store, error);
+    linear->store.weights->quantize = linear->settings.quantize;
+    return mk_pack_all(&linear->settings, &linear->store, error);
 }
 
 moekit_status moekit_linear_create(const moekit_matrix *matrix, const moekit_options *options,
@@ -75,18 +75,18 @@ moekit_status moekit_linear_apply(const moekit_linear *linear, moekit_workspace 
                           linear->store.weights->source.matrix.columns, error));
     MK_REQUIRE_IF(tokens, x, error);
     MK_REQUIRE_IF(tokens, y, error);
-    return mk_multiply(&linear->engine, workspace, linear->store.weights, x, tokens, y, error);
+    return mk_matmul(&linear->settings, workspace, linear->store.weights, x, tokens, y, error);
 }
 
 struct backward {
-    const struct mk_engine *engine;
+    const struct mk_settings *settings;
     moekit_workspace *workspace;
-    struct mk_products *products;
+    struct mk_matmul_queue *matmuls;
 };
 
 static void carve(void *object, struct mk_arena *arena) {
     struct backward *b = object;
-    b->products = mk_products_take(b->engine, b->workspace, arena);
+    b->matmuls = mk_matmul_queue_take(b->settings, b->workspace, arena);
 }
 
 moekit_status moekit_linear_backward(const moekit_linear *linear, moekit_workspace *workspace,
@@ -101,10 +101,10 @@ moekit_status moekit_linear_backward(const moekit_linear *linear, moekit_workspa
     if (tokens == 0) return MOEKIT_OK;
     MK_REQUIRE(dy, error);
     MK_REQUIRE(dx, error);
-    struct backward b = {&linear->engine, workspace, NULL};
-    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_RECORD], carve, &b, error));
-    MK_TRY(mk_queue_input_gradient(b.products, weights, dy, tokens, dx, false, error));
-    return mk_products_finish(b.products, error);
+    struct backward b = {&linear->settings, workspace, NULL};
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_SAVED_PASS], carve, &b, error));
+    MK_TRY(mk_queue_input_gradient(b.matmuls, weights, dy, tokens, dx, false, error));
+    return mk_matmul_queue_flush(b.matmuls, error);
 }
 
 void moekit_linear_free(moekit_linear *linear) {

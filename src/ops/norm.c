@@ -1,7 +1,7 @@
 #include "ops/norm.h"
 
 #include "base/vectors.h"
-#include "base/workspace.h"
+#include "options/workspace.h"
 #include <moekit/ops.h>
 
 void mk_rms_norm(const float *x, const float *weight, int64_t count, float epsilon, float *out) {
@@ -17,17 +17,17 @@ moekit_status mk_check_epsilon(const char *name, float epsilon, moekit_error *er
                    name, epsilon);
 }
 
-moekit_status moekit_rms_norm(const float *x, int64_t rows, int64_t width, const float *weight,
+moekit_status moekit_rms_norm(const float *x, int64_t rows, int64_t columns, const float *weight,
                               int64_t weight_count, float epsilon, float *out,
                               moekit_error *error) {
     MK_TRY(mk_check_tokens(rows, error));
-    MK_TRY(mk_check_range("the width", width, 1, MOEKIT_MAX_DIMENSION, error));
-    MK_TRY(mk_check_equal("the number of weights", weight_count, "the width", width, error));
+    MK_TRY(mk_check_range("the width", columns, 1, MOEKIT_MAX_DIMENSION, error));
+    MK_TRY(mk_check_equal("the number of weights", weight_count, "the width", columns, error));
     MK_TRY(mk_check_epsilon("epsilon", epsilon, error));
     MK_REQUIRE(weight, error);
     MK_REQUIRE_IF(rows, x, error);
     MK_REQUIRE_IF(rows, out, error);
-    for (int64_t at = 0; at < rows * width; at += width)
-        mk_rms_norm(x + at, weight, width, epsilon, out + at);
+    for (int64_t at = 0; at < rows * columns; at += columns)
+        mk_rms_norm(x + at, weight, columns, epsilon, out + at);
     return MOEKIT_OK;
 }

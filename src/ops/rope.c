@@ -1,12 +1,12 @@
 #include "base/numbers.h"
-#include "base/workspace.h"
+#include "options/workspace.h"
 #include <moekit/ops.h>
 
-moekit_status moekit_rope(const float *x, int64_t rows, int64_t width, int64_t rotary,
+moekit_status moekit_rope(const float *x, int64_t rows, int64_t head_dim, int64_t rotary,
                           int64_t position, float theta, float *out, moekit_error *error) {
     MK_TRY(mk_check_tokens(rows, error));
-    MK_TRY(mk_check_range("the width", width, 1, MOEKIT_MAX_DIMENSION, error));
-    MK_TRY(mk_check_range("rotary", rotary, 0, mk_min(width, MOEKIT_MAX_ROTARY), error));
+    MK_TRY(mk_check_range("the width", head_dim, 1, MOEKIT_MAX_DIMENSION, error));
+    MK_TRY(mk_check_range("rotary", rotary, 0, mk_min(head_dim, MOEKIT_MAX_ROTARY), error));
     MK_TRY(mk_check_range("the position", position, 0, INT64_MAX, error));
     if (rotary % 2)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "rotary is %" PRId64 ", which is odd", rotary);
@@ -24,7 +24,7 @@ moekit_status moekit_rope(const float *x, int64_t rows, int64_t width, int64_t r
         cosines[p] = cosf(angle);
         sines[p] = sinf(angle);
     }
-    for (int64_t at = 0; at < rows * width; at += width) {
+    for (int64_t at = 0; at < rows * head_dim; at += head_dim) {
         float turned[MOEKIT_MAX_ROTARY];
         for (int64_t p = 0; p < pairs; p++) {
             float a = x[at + 2 * p];
@@ -33,7 +33,7 @@ moekit_status moekit_rope(const float *x, int64_t rows, int64_t width, int64_t r
             turned[pairs + p] = b * cosines[p] + a * sines[p];
         }
         memcpy(out + at, turned, rotary * sizeof(float));
-        memmove(out + at + rotary, x + at + rotary, (width - rotary) * sizeof(float));
+        memmove(out + at + rotary, x + at + rotary, (head_dim - rotary) * sizeof(float));
     }
     return MOEKIT_OK;
 }

@@ -1,6 +1,7 @@
 #ifndef MK_RESIDUAL_DESCRIPTION_H
 #define MK_RESIDUAL_DESCRIPTION_H
 
+#include "base/owner.h"
 #include "layer/description.h"
 #include <moekit/residual.h>
 

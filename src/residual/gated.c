@@ -2,9 +2,9 @@
  *
  *     n = each stream's RMS norm       low = silu(down n / H)       gates = 2 sigmoid(inject n / H)
  *     x = the mean over the streams of n * sigmoid(up low)          R += gates * layer(x) */
-#include "base/threads.h"
-#include "layer/rows.h"
+#include "matmul/activations.h"
 #include "residual/residual.h"
+#include "threads/parallel.h"
 
 static const struct mk_gating silu = {MK_CURVE_SILU, .slope = 1, .limit = INFINITY};
 static const struct mk_gating sigmoid = {MK_CURVE_SIGMOID, .slope = 1, .limit = INFINITY};
@@ -18,21 +18,21 @@ static int64_t rank_of(const struct mk_residual_read *read) {
 }
 
 /* Turns products with `down` or `inject` into `low` or the gates. */
-static void activate_products(const moekit_residual *residual, int part, float *values,
-                              int64_t count) {
+static void activate_outputs(const moekit_residual *residual, int part, float *values,
+                             int64_t count) {
     enum { RUN = 256 };
     float factors[RUN];
     float streams = (float)residual->info.streams;
     for (int i = 0; i < RUN; i++) factors[i] = part == MK_RESIDUAL_DOWN ? 1 : 2;
     for (int64_t i = 0; i < count; i++) values[i] /= streams;
     for (int64_t i = 0; i < count; i += RUN)
-        residual->engine.kernels.activate(part == MK_RESIDUAL_DOWN ? &silu : &sigmoid, values + i,
-                                          factors, mk_min(RUN, count - i), values + i);
+        residual->settings.kernels.activate(part == MK_RESIDUAL_DOWN ? &silu : &sigmoid, values + i,
+                                            factors, mk_min(RUN, count - i), values + i);
 }
 
 static void norm_token(const struct mk_residual_read *read, int64_t token, float *normed) {
     const moekit_residual *residual = read->residual;
-    int64_t width = mk_streams_width(residual);
+    int64_t width = mk_streams_size(residual);
     if (read->carried) memcpy(normed, read->carried + token * width, width * sizeof(float));
     else
         mk_norm_streams(residual, read->streams + token * width,
@@ -40,48 +40,48 @@ static void norm_token(const struct mk_residual_read *read, int64_t token, float
 }
 
 /* Adds one stream's share to x. */
-static void add_share(const moekit_residual_info *info, int64_t stream, const float *restrict share,
-                      int64_t count, float *restrict x) {
+static void add_stream(const moekit_residual_info *info, int64_t stream,
+                       const float *restrict weighted, int64_t count, float *restrict x) {
     float streams = (float)info->streams;
-    for (int64_t i = 0; i < count; i++) x[i] = stream ? x[i] + share[i] : share[i];
+    for (int64_t i = 0; i < count; i++) x[i] = stream ? x[i] + weighted[i] : weighted[i];
     for (int64_t i = 0; stream == info->streams - 1 && i < count; i++) x[i] /= streams;
 }
 
 struct fused {
     const struct mk_residual_read *read;
-    struct mk_rows normed, low;
-    uint8_t *reorder_room;
+    struct mk_activations normed, low;
+    uint8_t *reorder_buffer;
     int64_t reorder_bytes;
 };
 
 static void carve_fused(void *object, struct mk_arena *arena) {
     struct fused *f = object;
     const moekit_residual *residual = f->read->residual;
-    struct mk_needs needs = {0};
+    struct mk_input_needs needs = {0};
     for (int part = MK_RESIDUAL_DOWN; part <= MK_RESIDUAL_UP; part++)
-        mk_needs_add(&needs, &weights_of(f->read, part)->packed, &residual->engine);
-    f->normed = mk_rows_take(arena, needs, f->read->tokens, mk_streams_width(residual));
-    f->low = mk_rows_take(arena, needs, f->read->tokens, rank_of(f->read));
+        mk_input_needs_add(&needs, &weights_of(f->read, part)->packed, &residual->settings);
+    f->normed = mk_activations_take(arena, needs, f->read->tokens, mk_streams_size(residual));
+    f->low = mk_activations_take(arena, needs, f->read->tokens, rank_of(f->read));
     f->reorder_bytes = mk_reorder_bytes(needs, MK_MAX_TOKENS);
-    f->reorder_room = mk_arena_take(arena, f->reorder_bytes * f->read->threads);
+    f->reorder_buffer = mk_arena_take(arena, f->reorder_bytes * f->read->threads);
 }
 
 static void norm_fused(const void *context, struct mk_range tokens) {
     const struct fused *f = context;
     for (int64_t t = tokens.begin; t < tokens.end; t++) {
-        mk_rows_pad(&f->normed, t);
-        mk_rows_pad(&f->low, t);
-        norm_token(f->read, t, mk_row_floats(&f->normed, t));
+        mk_activations_pad(&f->normed, t);
+        mk_activations_pad(&f->low, t);
+        norm_token(f->read, t, mk_activation_floats(&f->normed, t));
     }
 }
 
 /* Binds a batch of `rows` to a matrix, and returns the batch's first token. */
 static int64_t bind_batch(const struct fused *f, struct mk_operand *operand, int part,
-                          const struct mk_rows *rows, int64_t batch, int thread) {
+                          const struct mk_activations *rows, int64_t batch, int thread) {
     int64_t first = mk_batch_start(f->read->tokens, batch);
-    mk_bind(operand, &f->read->residual->engine, &weights_of(f->read, part)->packed, rows, NULL,
-            first, mk_batch_start(f->read->tokens, batch + 1) - first,
-            f->reorder_room + thread * f->reorder_bytes);
+    mk_operand_bind(operand, &f->read->residual->settings, &weights_of(f->read, part)->packed, rows,
+                    NULL, first, mk_batch_start(f->read->tokens, batch + 1) - first,
+                    f->reorder_buffer + thread * f->reorder_bytes);
     return first;
 }
 
@@ -104,10 +104,10 @@ static void down_fused(const void *context, struct mk_range units) {
         int64_t first =
             bind_batch(f, &operand, part, &f->normed, unit / stacked_panels(read), units.thread);
         mk_multiply_panel(&operand, panel, sums);
-        activate_products(read->residual, part, (float *)sums, operand.tokens * MK_PANEL);
+        activate_outputs(read->residual, part, (float *)sums, operand.tokens * MK_PANEL);
         int64_t count = mk_min(MK_PANEL, operand.w->rows - panel * MK_PANEL);
         for (int64_t t = first; t < first + operand.tokens; t++) {
-            float *out = part == MK_RESIDUAL_DOWN ? mk_row_floats(&f->low, t)
+            float *out = part == MK_RESIDUAL_DOWN ? mk_activation_floats(&f->low, t)
                                                   : read->gates + t * operand.w->rows;
             memcpy(out + panel * MK_PANEL, sums[t - first], count * sizeof(float));
         }
@@ -124,21 +124,23 @@ static void up_run(const struct fused *f, const struct mk_operand *operand, int6
     const moekit_residual_info *info = &residual->info;
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
     /* Unless the width is a multiple of a panel, a stream's rows start within one. */
-    mk_panel_sums shares[MK_MAX_TOKENS][RUN_PANELS + 1];
+    mk_panel_sums mixing[MK_MAX_TOKENS][RUN_PANELS + 1];
     for (int64_t stream = 0; stream < info->streams; stream++) {
         int64_t row = stream * info->hidden + column;
         for (int64_t panel = row / MK_PANEL; panel * MK_PANEL < row + count; panel++) {
             for (int64_t t = first; t < first + operand->tokens; t++)
-                __builtin_prefetch(mk_row_floats(&f->normed, t) + panel * MK_PANEL);
+                __builtin_prefetch(mk_activation_floats(&f->normed, t) + panel * MK_PANEL);
             mk_multiply_panel(operand, panel, sums);
             for (int64_t t = 0; t < operand->tokens; t++)
-                memcpy(shares[t][panel - row / MK_PANEL], sums[t], sizeof *sums);
+                memcpy(mixing[t][panel - row / MK_PANEL], sums[t], sizeof *sums);
         }
         for (int64_t t = 0; t < operand->tokens; t++) {
-            float *share = (float *)shares[t] + row % MK_PANEL;
-            residual->engine.kernels.activate(
-                &sigmoid, share, mk_row_floats(&f->normed, first + t) + row, count, share);
-            add_share(info, stream, share, count, f->read->x + (first + t) * info->hidden + column);
+            float *weighted = (float *)mixing[t] + row % MK_PANEL;
+            residual->settings.kernels.activate(&sigmoid, weighted,
+                                                mk_activation_floats(&f->normed, first + t) + row,
+                                                count, weighted);
+            add_stream(info, stream, weighted, count,
+                       f->read->x + (first + t) * info->hidden + column);
         }
     }
 }
@@ -173,21 +175,21 @@ static moekit_status read_fused(const struct mk_residual_read *read, moekit_erro
 
 struct stepwise {
     const struct mk_residual_read *read;
-    float *normed, *low, *shares;
+    float *normed, *low, *mixing;
 };
 
 static void carve_stepwise(void *object, struct mk_arena *arena) {
     struct stepwise *s = object;
-    int64_t values = s->read->tokens * mk_streams_width(s->read->residual);
+    int64_t values = s->read->tokens * mk_streams_size(s->read->residual);
     s->normed = MK_TAKE(arena, float, values);
     s->low = MK_TAKE(arena, float, s->read->tokens *rank_of(s->read));
-    s->shares = MK_TAKE(arena, float, values);
+    s->mixing = MK_TAKE(arena, float, values);
 }
 
 static void norm_stepwise(const void *context, struct mk_range tokens) {
     const struct stepwise *s = context;
     for (int64_t t = tokens.begin; t < tokens.end; t++)
-        norm_token(s->read, t, s->normed + t * mk_streams_width(s->read->residual));
+        norm_token(s->read, t, s->normed + t * mk_streams_size(s->read->residual));
 }
 
 static void mean_stepwise(const void *context, struct mk_range tokens) {
@@ -196,17 +198,17 @@ static void mean_stepwise(const void *context, struct mk_range tokens) {
     int64_t hidden = residual->info.hidden;
     for (int64_t t = tokens.begin; t < tokens.end; t++)
         for (int64_t stream = 0; stream < residual->info.streams; stream++) {
-            int64_t at = t * mk_streams_width(residual) + stream * hidden;
-            residual->engine.kernels.activate(&sigmoid, s->shares + at, s->normed + at, hidden,
-                                              s->shares + at);
-            add_share(&residual->info, stream, s->shares + at, hidden, s->read->x + t * hidden);
+            int64_t at = t * mk_streams_size(residual) + stream * hidden;
+            residual->settings.kernels.activate(&sigmoid, s->mixing + at, s->normed + at, hidden,
+                                                s->mixing + at);
+            add_stream(&residual->info, stream, s->mixing + at, hidden, s->read->x + t * hidden);
         }
 }
 
 static moekit_status multiply(const struct mk_residual_read *read, int part, const float *x,
                               float *y, moekit_error *error) {
-    return mk_multiply(&read->residual->engine, read->workspace, weights_of(read, part), x,
-                       read->tokens, y, error);
+    return mk_matmul(&read->residual->settings, read->workspace, weights_of(read, part), x,
+                     read->tokens, y, error);
 }
 
 static moekit_status read_stepwise(const struct mk_residual_read *read, moekit_error *error) {
@@ -217,10 +219,10 @@ static moekit_status read_stepwise(const struct mk_residual_read *read, moekit_e
     mk_parallel(read->threads, read->tokens, norm_stepwise, &s);
     MK_TRY(multiply(read, MK_RESIDUAL_DOWN, s.normed, s.low, error));
     MK_TRY(multiply(read, MK_RESIDUAL_INJECT, s.normed, read->gates, error));
-    activate_products(residual, MK_RESIDUAL_DOWN, s.low, read->tokens * rank_of(read));
-    activate_products(residual, MK_RESIDUAL_INJECT, read->gates,
-                      read->tokens * residual->info.streams);
-    MK_TRY(multiply(read, MK_RESIDUAL_UP, s.low, s.shares, error));
+    activate_outputs(residual, MK_RESIDUAL_DOWN, s.low, read->tokens * rank_of(read));
+    activate_outputs(residual, MK_RESIDUAL_INJECT, read->gates,
+                     read->tokens * residual->info.streams);
+    MK_TRY(multiply(read, MK_RESIDUAL_UP, s.low, s.mixing, error));
     mk_parallel(read->threads, read->tokens, mean_stepwise, &s);
     return MOEKIT_OK;
 }

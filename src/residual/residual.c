@@ -84,20 +84,20 @@ static moekit_status read_vectors(moekit_residual *residual,
 
 static moekit_status build(moekit_residual *residual, struct mk_residual_description *description,
                            const moekit_options *options, moekit_error *error) {
-    MK_TRY(mk_engine_init_anywhere(&residual->engine, options, error));
-    residual->engine = mk_exact_engine(&residual->engine);
+    MK_TRY(mk_settings_init_with_device(&residual->settings, options, error));
+    residual->settings = mk_unquantized_settings(&residual->settings);
     MK_TRY(complete(description, &residual->info, error));
     residual->spec = description->spec;
-    bool reference = residual->engine.precision == MOEKIT_PRECISION_REFERENCE;
+    bool reference = residual->settings.precision == MOEKIT_PRECISION_REFERENCE;
     residual->rule = reference ? &mk_gated_stepwise_rule : &mk_gated_rule;
     if (residual->info.kind == MOEKIT_RESIDUAL_SINKHORN) residual->rule = &mk_sinkhorn_rule;
     MK_TRY(read_vectors(residual, description, error));
     MK_TRY(mk_store_create(&residual->store, MK_RESIDUAL_MATRICES, error));
     for (int part = 0; part < MK_RESIDUAL_MATRICES; part++)
         residual->store.weights[part].source = description->parts[part];
-    if (residual->engine.device)
-        return mk_offload_of(residual->engine.device)->adopt_residual(residual, error);
-    return mk_pack_all(&residual->engine, &residual->store, error);
+    if (residual->settings.device)
+        return mk_offload_of(residual->settings.device)->adopt_residual(residual, error);
+    return mk_pack_all(&residual->settings, &residual->store, error);
 }
 
 moekit_status mk_residual_create(struct mk_residual_description *description, struct mk_owner owner,
@@ -142,7 +142,7 @@ void moekit_residual_describe(const moekit_residual *residual, moekit_residual_i
 
 void moekit_residual_free(moekit_residual *residual) {
     if (!residual) return;
-    if (residual->offloaded) mk_offload_of(residual->engine.device)->release_residual(residual);
+    if (residual->offloaded) mk_offload_of(residual->settings.device)->release_residual(residual);
     mk_store_free(&residual->store);
     for (int part = 0; part < MK_RESIDUAL_PARTS; part++) free(residual->vectors[part]);
     mk_release(residual->owner);

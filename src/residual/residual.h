@@ -2,11 +2,11 @@
 #define MK_RESIDUAL_RESIDUAL_H
 
 #include "layer/offload.h"
-#include "layer/product.h"
+#include "matmul/matmul.h"
 #include "residual/description.h"
 
 struct moekit_residual {
-    struct mk_engine engine;
+    struct mk_settings settings;
     moekit_residual_info info;
     moekit_residual_spec spec; /* for its numbers only */
     const struct mk_residual_rule *rule;
@@ -44,14 +44,14 @@ moekit_status mk_check_carried(const moekit_residual *residual, const void *carr
 void mk_norm_streams(const moekit_residual *residual, const float *streams, const float *weight,
                      float *normed);
 
-static inline int64_t mk_streams_width(const moekit_residual *residual) {
+static inline int64_t mk_streams_size(const moekit_residual *residual) {
     return residual->info.streams * residual->info.hidden;
 }
 
 /* Of what moekit_residual_read() takes as `carried`, for one token. */
-static inline int64_t mk_carried_width(const moekit_residual *residual) {
+static inline int64_t mk_carried_size(const moekit_residual *residual) {
     bool gated = residual->info.kind == MOEKIT_RESIDUAL_GATED;
-    return gated ? mk_streams_width(residual) : residual->info.streams;
+    return gated ? mk_streams_size(residual) : residual->info.streams;
 }
 
 #endif

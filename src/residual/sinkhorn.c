@@ -3,10 +3,10 @@
  *
  *     x = the RMS norm of (the sum of pre[i] R[i])      R[j] = post[j] layer(x) + the sum of C[i,
  * j] R[i] */
-#include "base/threads.h"
 #include "base/vectors.h"
 #include "ops/norm.h"
 #include "residual/residual.h"
+#include "threads/parallel.h"
 
 struct job {
     const struct mk_residual_read *read;
@@ -15,13 +15,13 @@ struct job {
 
 static void carve(void *object, struct mk_arena *arena) {
     struct job *job = object;
-    job->normed = MK_TAKE(arena, float, job->read->tokens *mk_streams_width(job->read->residual));
+    job->normed = MK_TAKE(arena, float, job->read->tokens *mk_streams_size(job->read->residual));
 }
 
 static void norm_tokens(const void *context, struct mk_range tokens) {
     const struct job *job = context;
     const moekit_residual *residual = job->read->residual;
-    int64_t width = mk_streams_width(residual);
+    int64_t width = mk_streams_size(residual);
     for (int64_t at = tokens.begin * width; at < tokens.end * width; at += width)
         mk_rms_norm(job->read->streams + at, NULL, width, residual->spec.epsilon, job->normed + at);
 }
@@ -78,9 +78,9 @@ static moekit_status read_tokens(const struct mk_residual_read *read, moekit_err
     struct job job = {.read = read};
     MK_TRY(mk_pages_carve(&read->workspace->scratch[MK_SCRATCH_RESIDUAL], carve, &job, error));
     mk_parallel(read->threads, read->tokens, norm_tokens, &job);
-    MK_TRY(mk_multiply(&residual->engine, read->workspace,
-                       &residual->store.weights[MK_RESIDUAL_MIX], job.normed, read->tokens,
-                       read->gates, error));
+    MK_TRY(mk_matmul(&residual->settings, read->workspace,
+                     &residual->store.weights[MK_RESIDUAL_MIX], job.normed, read->tokens,
+                     read->gates, error));
     mk_parallel(read->threads, read->tokens, mix_tokens, read);
     return MOEKIT_OK;
 }

@@ -11,8 +11,8 @@ static moekit_status check_extents(struct mk_reader *reader, moekit_error *error
     for (int part = 0; part < MK_PART_COUNT; part++) {
         const struct mk_place *place = &reader->source->places[part];
         if (!place->file) continue;
-        int64_t span = mk_grid_span(mk_matrix_part(&reader->matrix, part),
-                                    mk_part_shape(&reader->matrix, part));
+        int64_t span = mk_view_extent(mk_matrix_part(&reader->matrix, part),
+                                      mk_part_shape(&reader->matrix, part));
         if (place->offset < 0 || span > place->file->bytes - place->offset)
             return mk_fail(error, MOEKIT_ERR_FORMAT,
                            "%s: %" PRId64 " bytes at offset %" PRId64 " lie past the file's end",
@@ -25,14 +25,14 @@ static void carve(struct mk_reader *reader, struct mk_arena *arena) {
     moekit_matrix *matrix = &reader->matrix;
     mk_parts parts = mk_source_parts(reader->source);
     for (int part = MK_WEIGHTS + 1; part < MK_PART_COUNT; part++) {
-        moekit_grid *grid = mk_matrix_part(matrix, part);
+        moekit_strided_view *view = mk_matrix_part(matrix, part);
         if (reader->source->places[part].file)
-            grid->data = mk_arena_take(arena, mk_grid_span(grid, mk_part_shape(matrix, part)));
+            view->data = mk_arena_take(arena, mk_view_extent(view, mk_part_shape(matrix, part)));
     }
     reader->row = reader->stored_row = mk_row_take(arena, &reader->stored_layout, matrix->columns);
     if (reader->quantizing) {
         reader->row = mk_row_take(arena, &reader->layout, matrix->columns);
-        reader->decoded = MK_TAKE(arena, float, mk_round_up(matrix->columns, MK_SUPER));
+        reader->decoded = MK_TAKE(arena, float, mk_round_up(matrix->columns, MK_SUPERBLOCK));
     }
     if (mk_has_part(parts, MK_COLUMN_GROUPS)) {
         reader->stored_groups = MK_TAKE(arena, int32_t, matrix->columns);
@@ -43,8 +43,8 @@ static void carve(struct mk_reader *reader, struct mk_arena *arena) {
     if (mk_has_part(parts, MK_BIAS)) reader->bias = MK_TAKE(arena, float, matrix->rows);
 }
 
-static float float_at(const moekit_grid *grid, int64_t column) {
-    return mk_load_scale(mk_scaling_of(grid->format), mk_grid_at(grid, 0, column));
+static float float_at(const moekit_strided_view *view, int64_t column) {
+    return mk_load_scale(mk_scaling_of(view->format), mk_view_at(view, 0, column));
 }
 
 static moekit_status read_groups(struct mk_reader *reader, moekit_error *error) {
@@ -52,7 +52,7 @@ static moekit_status read_groups(struct mk_reader *reader, moekit_error *error) 
     int64_t count = mk_ceil_div(matrix->columns, matrix->group_columns);
     bool runs = true;
     for (int64_t i = 0; i < matrix->columns; i++) {
-        int32_t group = (int32_t)mk_load_u32(mk_grid_at(&matrix->column_groups, 0, i));
+        int32_t group = (int32_t)mk_load_u32(mk_view_at(&matrix->column_groups, 0, i));
         if (group < 0 || group >= count)
             return mk_fail(error, MOEKIT_ERR_FORMAT,
                            "column %" PRId64 " is in group %d, but there are %" PRId64 " groups", i,
@@ -74,11 +74,11 @@ static moekit_status read_small_parts(struct mk_reader *reader, moekit_error *er
     moekit_matrix *matrix = &reader->matrix;
     for (int part = MK_WEIGHTS + 1; part < MK_PART_COUNT; part++) {
         const struct mk_place *place = &reader->source->places[part];
-        const moekit_grid *grid = mk_matrix_part(matrix, part);
+        const moekit_strided_view *view = mk_matrix_part(matrix, part);
         if (place->file)
-            MK_TRY(mk_window_copy(reader->window, place->file, place->offset,
-                                  mk_grid_span(grid, mk_part_shape(matrix, part)),
-                                  (void *)grid->data, error));
+            MK_TRY(mk_file_window_copy(reader->window, place->file, place->offset,
+                                       mk_view_extent(view, mk_part_shape(matrix, part)),
+                                       (void *)view->data, error));
     }
     if (matrix->factor.data) reader->factor *= float_at(&matrix->factor, 0);
     if (matrix->divisor.data) reader->factor /= float_at(&matrix->divisor, 0);
@@ -93,7 +93,7 @@ moekit_status mk_reader_open(struct mk_reader *reader, const struct mk_source *s
 }
 
 moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_source *source,
-                                     moekit_quantize quantize, struct mk_window *window,
+                                     moekit_quantize quantize, struct mk_file_window *window,
                                      moekit_error *error) {
     *reader = (struct mk_reader){.source = source,
                                  .matrix = source->matrix,
@@ -118,21 +118,21 @@ moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_s
 
 static moekit_status find_row(struct mk_reader *reader, int64_t row, const uint8_t **stored,
                               moekit_error *error) {
-    const moekit_grid *grid = &reader->matrix.weights;
+    const moekit_strided_view *view = &reader->matrix.weights;
     const struct mk_place *place = &reader->source->places[MK_WEIGHTS];
     row = mk_stored_row(&reader->matrix, row);
     if (!place->file) {
-        *stored = mk_grid_at(grid, row, 0);
+        *stored = mk_view_at(view, row, 0);
         return MOEKIT_OK;
     }
-    int64_t offset = place->offset + row * grid->row_stride;
+    int64_t offset = place->offset + row * view->row_stride;
     struct mk_shape shape = {1, reader->shape.columns, reader->shape.element_bytes};
-    if (shape.columns == 1 || grid->column_stride <= grid->row_stride)
-        return mk_window_view(reader->window, place->file, offset, mk_grid_span(grid, shape),
-                              reader->end, stored, error);
+    if (shape.columns == 1 || view->column_stride <= view->row_stride)
+        return mk_file_window_view(reader->window, place->file, offset, mk_view_extent(view, shape),
+                                   reader->end, stored, error);
     /* A transposed row runs through the whole matrix. */
-    MK_TRY(mk_window_view(reader->window, place->file, reader->begin, reader->end - reader->begin,
-                          reader->end, stored, error));
+    MK_TRY(mk_file_window_view(reader->window, place->file, reader->begin,
+                               reader->end - reader->begin, reader->end, stored, error));
     *stored += offset - reader->begin;
     return MOEKIT_OK;
 }
@@ -159,7 +159,7 @@ moekit_status mk_reader_decode(struct mk_reader *reader, int64_t row, float *wei
 
 void mk_reader_close(struct mk_reader *reader) {
     free(reader->memory);
-    mk_window_free(&reader->own_window);
+    mk_file_window_free(&reader->own_window);
 }
 
 moekit_status mk_read_floats(const struct mk_source *source, float *values, moekit_error *error) {
@@ -173,11 +173,11 @@ moekit_status mk_read_floats(const struct mk_source *source, float *values, moek
 
 static moekit_status read_index_row(struct mk_reader *reader, int64_t row, int32_t least,
                                     int32_t most, int32_t *indices, moekit_error *error) {
-    const moekit_grid *grid = &reader->matrix.weights;
+    const moekit_strided_view *view = &reader->matrix.weights;
     const uint8_t *stored = NULL;
     MK_TRY(find_row(reader, row, &stored, error));
-    for (int64_t i = 0; i < reader->matrix.columns; i++, stored += grid->column_stride) {
-        int64_t index = grid->format == MOEKIT_I64 ? (int64_t)mk_load_u64(stored)
+    for (int64_t i = 0; i < reader->matrix.columns; i++, stored += view->column_stride) {
+        int64_t index = view->format == MOEKIT_I64 ? (int64_t)mk_load_u64(stored)
                                                    : (int32_t)mk_load_u32(stored);
         if (index < least || index > most)
             return mk_fail(error, MOEKIT_ERR_FORMAT,

@@ -2,7 +2,7 @@
 #ifndef MK_STORE_READER_H
 #define MK_STORE_READER_H
 
-#include "base/window.h"
+#include "os/file_window.h"
 #include "store/source.h"
 
 struct mk_reader {
@@ -21,7 +21,7 @@ struct mk_reader {
     bool quantizing;
     float *decoded;
     struct mk_shape shape; /* of the weights' grid */
-    struct mk_window *window, own_window;
+    struct mk_file_window *window, own_window;
     int64_t begin, end; /* of the file's bytes that the window reads for the weights */
     void *memory;
 };
@@ -32,7 +32,7 @@ moekit_status mk_reader_open(struct mk_reader *reader, const struct mk_source *s
 
 /* The same with a window of the caller's. */
 moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_source *source,
-                                     moekit_quantize quantize, struct mk_window *window,
+                                     moekit_quantize quantize, struct mk_file_window *window,
                                      moekit_error *error);
 
 moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_error *error);

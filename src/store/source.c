@@ -41,7 +41,7 @@ int64_t mk_source_bytes(const struct mk_source *source) {
 
 int64_t mk_source_end(const struct mk_source *source) {
     return source->places[MK_WEIGHTS].offset +
-           mk_grid_span(&source->matrix.weights, mk_part_shape(&source->matrix, MK_WEIGHTS));
+           mk_view_extent(&source->matrix.weights, mk_part_shape(&source->matrix, MK_WEIGHTS));
 }
 
 bool mk_sources_interleave(const struct mk_source *a, const struct mk_source *b) {

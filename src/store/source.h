@@ -2,9 +2,9 @@
 #ifndef MK_STORE_SOURCE_H
 #define MK_STORE_SOURCE_H
 
-#include "base/file.h"
 #include "format/matrix.h"
 #include "format/packed.h"
+#include "os/file.h"
 
 enum { MK_PROJECTIONS = 3 }; /* the matrices of an expert */
 

@@ -1,8 +1,8 @@
 #include "store/store.h"
 
-#include "base/system.h"
-#include "base/threads.h"
+#include "os/system.h"
 #include "store/reader.h"
+#include "threads/parallel.h"
 #include <stdlib.h>
 
 moekit_status mk_store_create(struct mk_store *store, int64_t count, moekit_error *error) {
@@ -17,7 +17,7 @@ moekit_status mk_store_create(struct mk_store *store, int64_t count, moekit_erro
 int64_t mk_weights_place(struct mk_weights *weights, int64_t count, uint8_t *memory) {
     int64_t bytes = 0;
     for (int64_t i = 0; i < count; i++) {
-        if (memory) weights[i].slot = memory + bytes;
+        if (memory) weights[i].buffer = memory + bytes;
         if (!weights[i].in_place)
             bytes += mk_source_plan(&weights[i].source, weights[i].quantize, NULL);
     }
@@ -27,9 +27,9 @@ int64_t mk_weights_place(struct mk_weights *weights, int64_t count, uint8_t *mem
 moekit_status mk_store_reserve(struct mk_store *store, int64_t first, moekit_error *error) {
     struct mk_weights *weights = store->weights + first;
     int64_t bytes = mk_weights_place(weights, store->count - first, NULL);
-    MK_TRY(mk_pages_create(&store->slots, bytes, "a layer's weights", error));
-    mk_pages_spread(store->slots);
-    mk_weights_place(weights, store->count - first, store->slots.data);
+    MK_TRY(mk_pages_create(&store->pages, bytes, "a layer's weights", error));
+    mk_pages_spread(store->pages);
+    mk_weights_place(weights, store->count - first, store->pages.data);
     return MOEKIT_OK;
 }
 
@@ -39,25 +39,25 @@ struct packer {
 };
 
 static moekit_status open_packer(struct packer *packer, struct mk_weights *weights,
-                                 struct mk_window *window, moekit_error *error) {
+                                 struct mk_file_window *window, moekit_error *error) {
     struct mk_reader *reader = &packer->reader;
     struct mk_packed *packed = &weights->packed;
     MK_TRY(mk_reader_open_through(reader, &weights->source, weights->quantize, window, error));
     struct mk_pack_request request = mk_source_request(&weights->source, weights->quantize);
     request.scattered = reader->groups != NULL;
-    mk_packed_place(packed, &request, &(struct mk_arena){.data = weights->slot});
+    mk_packed_place(packed, &request, &(struct mk_arena){.data = weights->buffer});
     mk_pack_padding(packed);
     packed->factor *= reader->factor;
     if (packed->column_order)
         mk_pack_column_order(packed, reader->groups, reader->places, reader->layout.group);
     if (packed->bias) memcpy(packed->bias, reader->bias, packed->rows * sizeof(float));
-    packer->spare = malloc(packed->steps * MK_STEP);
+    packer->spare = malloc(packed->kblocks * MK_KBLOCK);
     return packer->spare ? MOEKIT_OK : mk_fail_memory(error, "packing a row");
 }
 
 /* Two matrices go in step through one window, which reads their bytes once. */
 static moekit_status pack_rows(struct packer *packers, struct mk_weights *weights, int count,
-                               struct mk_window *window, moekit_error *error) {
+                               struct mk_file_window *window, moekit_error *error) {
     for (int i = 0; i < count; i++) MK_TRY(open_packer(&packers[i], &weights[i], window, error));
     packers[0].reader.end = packers[count - 1].reader.end;
     packers[count - 1].reader.begin = packers[0].reader.begin;
@@ -69,7 +69,7 @@ static moekit_status pack_rows(struct packer *packers, struct mk_weights *weight
     return MOEKIT_OK;
 }
 
-moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_window *window,
+moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_file_window *window,
                               moekit_error *error) {
     if (!mk_source_exists(&weights->source)) return MOEKIT_OK;
     struct packer packers[2] = {0};
@@ -85,18 +85,18 @@ moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_w
 
 moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error) {
     if (mk_weights_ready(weights)) return MOEKIT_OK;
-    struct mk_window window = {0};
+    struct mk_file_window window = {0};
     pthread_mutex_lock(&weights->loading);
     moekit_status status =
         mk_weights_ready(weights) ? MOEKIT_OK : mk_weights_pack(weights, 1, &window, error);
     pthread_mutex_unlock(&weights->loading);
-    mk_window_free(&window);
+    mk_file_window_free(&window);
     return status;
 }
 
 void mk_weights_unload(struct mk_weights *weights) {
     if (atomic_exchange(&weights->loaded, false))
-        mk_pages_discard(weights->slot, mk_weights_place(weights, 1, NULL));
+        mk_pages_discard(weights->buffer, mk_weights_place(weights, 1, NULL));
 }
 
 struct load {
@@ -119,6 +119,6 @@ moekit_status mk_store_load(const struct mk_store *store, const int32_t *indices
 void mk_store_free(struct mk_store *store) {
     for (int64_t i = 0; i < store->count; i++) pthread_mutex_destroy(&store->weights[i].loading);
     free(store->weights);
-    mk_pages_free(&store->slots);
+    mk_pages_free(&store->pages);
     *store = (struct mk_store){0};
 }

@@ -2,7 +2,8 @@
 #ifndef MK_STORE_STORE_H
 #define MK_STORE_STORE_H
 
-#include "base/window.h"
+#include "os/file_window.h"
+#include "os/pages.h"
 #include "store/source.h"
 #include <pthread.h>
 #include <stdatomic.h>
@@ -12,7 +13,7 @@ struct mk_weights {
     moekit_quantize quantize;
     bool in_place;           /* never packed: it counts as loaded, and each call reads its source */
     struct mk_packed packed; /* once loaded */
-    uint8_t *slot;
+    uint8_t *buffer;
     atomic_bool loaded;
     pthread_mutex_t loading;
 };
@@ -20,7 +21,7 @@ struct mk_weights {
 struct mk_store {
     struct mk_weights *weights;
     int64_t count;
-    struct mk_pages slots;
+    struct mk_pages pages;
 };
 
 /* Makes `count` absent matrices. Fill in their sources, then call mk_store_reserve(). */
@@ -34,7 +35,7 @@ moekit_status mk_store_reserve(struct mk_store *store, int64_t first, moekit_err
 int64_t mk_weights_place(struct mk_weights *weights, int64_t count, uint8_t *memory);
 
 /* Reads one matrix into its slot, or two that interleave. The caller keeps other threads away. */
-moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_window *window,
+moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_file_window *window,
                               moekit_error *error);
 
 static inline bool mk_weights_ready(const struct mk_weights *weights) {

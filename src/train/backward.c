@@ -1,21 +1,21 @@
 /* moekit_backward(): checks what is asked for, then goes through the experts and both routers. */
 #include "base/sized.h"
-#include "base/threads.h"
-#include "train/routing.h"
+#include "threads/parallel.h"
+#include "train/routing_backward.h"
+#include "train/segment.h"
 #include "train/tape.h"
-#include "train/waves.h"
 
 struct call {
-    const struct mk_record *record;
+    const struct mk_saved_pass *saved;
     moekit_workspace *workspace;
     const float *dy, *given_dlogits;
     float *routing_weights;
-    moekit_matrix_gradient routers[MK_CLASSES];
+    moekit_matrix_gradient routers[MK_EXPERT_KINDS];
     struct mk_expert_gradients experts;
 
-    bool through_router[MK_CLASSES];
-    struct mk_products *products;
-    float *dy_copy, *dlogits[MK_CLASSES];
+    bool through_router[MK_EXPERT_KINDS];
+    struct mk_matmul_queue *matmuls;
+    float *dy_copy, *dlogits[MK_EXPERT_KINDS];
 };
 
 static moekit_status complete_stride(int64_t *stride, int64_t dense_floats, moekit_error *error) {
@@ -47,9 +47,9 @@ static moekit_status complete_target(moekit_matrix_gradient *target,
 
 static moekit_status complete_targets(struct call *call, moekit_error *error) {
     static const char *const names[] = {"gate", "up", "down", "router"};
-    const struct mk_record *r = call->record;
+    const struct mk_saved_pass *r = call->saved;
     int64_t experts = r->layer->info.experts;
-    for (int c = 0; c < MK_CLASSES; c++)
+    for (int c = 0; c < MK_EXPERT_KINDS; c++)
         for (int p = 0; p <= MK_PROJECTIONS; p++) {
             bool router = p == MK_PROJECTIONS;
             bool routed = c == MK_ROUTED;
@@ -69,16 +69,16 @@ static moekit_status complete_targets(struct call *call, moekit_error *error) {
 
 static void carve(void *object, struct mk_arena *arena) {
     struct call *call = object;
-    const struct mk_record *r = call->record;
+    const struct mk_saved_pass *r = call->saved;
     const moekit_layer_info *info = &r->layer->info;
-    call->products = mk_products_take(&r->layer->engine, call->workspace, arena);
+    call->matmuls = mk_matmul_queue_take(&r->layer->settings, call->workspace, arena);
     if (call->experts.dx == call->dy)
         call->dy_copy = MK_TAKE(arena, float, r->tokens * info->hidden);
     float **dweights = call->experts.dweights;
     dweights[MK_ROUTED] = call->routing_weights;
     if (call->through_router[MK_ROUTED]) {
         if (!call->routing_weights)
-            dweights[MK_ROUTED] = MK_TAKE(arena, float, r->tokens * r->slots);
+            dweights[MK_ROUTED] = MK_TAKE(arena, float, r->tokens * r->top_k);
         call->dlogits[MK_ROUTED] = MK_TAKE(arena, float, r->tokens * info->experts);
     }
     if (call->through_router[MK_SHARED])
@@ -87,26 +87,26 @@ static void carve(void *object, struct mk_arena *arena) {
 
 static void begin_tokens(const void *context, struct mk_range range) {
     const struct call *call = context;
-    int64_t hidden = call->record->layer->info.hidden;
-    int64_t slots = call->record->slots;
+    int64_t hidden = call->saved->layer->info.hidden;
+    int64_t top_k = call->saved->top_k;
     int64_t at = range.begin * hidden;
     int64_t token_bytes = (range.end - range.begin) * (int64_t)sizeof(float);
     float *dweights = call->experts.dweights[MK_ROUTED];
     if (call->dy_copy) memcpy(call->dy_copy + at, call->dy + at, token_bytes * hidden);
     if (call->experts.dx) memset(call->experts.dx + at, 0, token_bytes * hidden);
-    if (dweights) memset(dweights + range.begin * slots, 0, token_bytes * slots);
+    if (dweights) memset(dweights + range.begin * top_k, 0, token_bytes * top_k);
 }
 
 static void route_back(const void *context, struct mk_range range) {
     const struct call *call = context;
-    const struct mk_record *r = call->record;
+    const struct mk_saved_pass *r = call->saved;
     int64_t experts = r->layer->info.experts;
     for (int64_t t = range.begin; call->dlogits[MK_ROUTED] && t < range.end; t++) {
         float *dlogits = call->dlogits[MK_ROUTED] + t * experts;
         for (int64_t e = 0; e < experts; e++)
             dlogits[e] = call->given_dlogits ? call->given_dlogits[t * experts + e] : 0;
-        mk_route_token_backward(&r->layer->routing, r->logits + t * experts, r->ids + t * r->slots,
-                                call->experts.dweights[MK_ROUTED] + t * r->slots, dlogits);
+        mk_route_token_backward(&r->layer->routing, r->logits + t * experts, r->ids + t * r->top_k,
+                                call->experts.dweights[MK_ROUTED] + t * r->top_k, dlogits);
     }
     for (int64_t t = range.begin; call->dlogits[MK_SHARED] && t < range.end; t++) {
         float sigmoid = r->weights[MK_SHARED][t];
@@ -114,31 +114,32 @@ static void route_back(const void *context, struct mk_range range) {
     }
 }
 
-static moekit_status pass_router(const struct call *call, int class, moekit_error *error) {
-    const struct mk_record *r = call->record;
-    const struct mk_weights *router = mk_router_weights(r->layer, class);
+static moekit_status pass_router(const struct call *call, int kind, moekit_error *error) {
+    const struct mk_saved_pass *r = call->saved;
+    const struct mk_weights *router = mk_router_weights(r->layer, kind);
     struct mk_linear_shape shape = {r->tokens, router->source.matrix.rows, r->layer->info.hidden};
-    MK_TRY(mk_queue_matrix_gradient(call->products, &call->routers[class], 0, shape,
-                                    call->dlogits[class], r->x, call->experts.accumulate, error));
+    MK_TRY(mk_queue_matrix_gradient(call->matmuls, &call->routers[kind], 0, shape,
+                                    call->dlogits[kind], r->x, call->experts.accumulate, error));
     if (call->experts.dx)
-        MK_TRY(mk_queue_input_gradient(call->products, router, call->dlogits[class], r->tokens,
+        MK_TRY(mk_queue_input_gradient(call->matmuls, router, call->dlogits[kind], r->tokens,
                                        call->experts.dx, true, error));
-    return mk_products_finish(call->products, error);
+    return mk_matmul_queue_flush(call->matmuls, error);
 }
 
 static moekit_status run(struct call *call, moekit_error *error) {
-    const struct mk_record *r = call->record;
-    bool routers_used[MK_CLASSES] = {r->routed_here, r->shared && r->layer->info.has_shared_router};
-    for (int c = 0; c < MK_CLASSES; c++)
+    const struct mk_saved_pass *r = call->saved;
+    bool routers_used[MK_EXPERT_KINDS] = {r->routed_here,
+                                          r->shared && r->layer->info.has_shared_router};
+    for (int c = 0; c < MK_EXPERT_KINDS; c++)
         call->through_router[c] =
             routers_used[c] && (call->experts.dx || mk_gradient_wanted(&call->routers[c]));
-    MK_TRY(mk_pages_carve(&call->workspace->scratch[MK_SCRATCH_RECORD], carve, call, error));
-    int threads = mk_workspace_threads(call->workspace, r->layer->engine.threads);
+    MK_TRY(mk_pages_carve(&call->workspace->scratch[MK_SCRATCH_SAVED_PASS], carve, call, error));
+    int threads = mk_workspace_threads(call->workspace, r->layer->settings.threads);
     mk_parallel(threads, r->tokens, begin_tokens, call);
-    MK_TRY(mk_backward_in_waves(r, call->workspace, call->dy_copy ? call->dy_copy : call->dy,
-                                &call->experts, error));
+    MK_TRY(mk_backward_in_segments(r, call->workspace, call->dy_copy ? call->dy_copy : call->dy,
+                                   &call->experts, error));
     mk_parallel(threads, r->tokens, route_back, call);
-    for (int c = 0; c < MK_CLASSES; c++)
+    for (int c = 0; c < MK_EXPERT_KINDS; c++)
         if (call->through_router[c]) MK_TRY(pass_router(call, c, error));
     return MOEKIT_OK;
 }
@@ -154,13 +155,13 @@ moekit_status moekit_backward(const moekit_layer *layer, moekit_workspace *works
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the tape holds another layer's forward pass");
     MK_TRY(mk_check_tape(tape, tokens, error));
     MK_REQUIRE_IF(tokens, dy, error);
-    if (dlogits && !tape->record.routed_here)
+    if (dlogits && !tape->saved.routed_here)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                        "dlogits is given, but the taped pass did not use the router");
     moekit_gradients g;
     MK_TRY(mk_sized_read(&g, sizeof g, gradients, "gradients", error));
     struct call call = {
-        &tape->record,
+        &tape->saved,
         workspace,
         dy,
         dlogits,

@@ -1,67 +1,69 @@
 /* The experts' forward pass in separate products, for what the fused one cannot do: keep the gate
  * and up projections' outputs, and read weights in place. On packed weights it gives the same bits.
  */
-#include "base/threads.h"
-#include "train/waves.h"
+#include "threads/parallel.h"
+#include "train/segment.h"
 
 struct forward {
-    const struct mk_record *record;
+    const struct mk_saved_pass *saved;
     moekit_workspace *workspace;
     float *y;
-    struct mk_waves waves;
+    struct mk_segment segment;
     float *gate_up[2];
 };
 
 static void carve(void *object, struct mk_arena *arena) {
     struct forward *f = object;
-    mk_waves_take(&f->waves, f->record, f->workspace, arena);
+    mk_segment_take(&f->segment, f->saved, f->workspace, arena);
 }
 
 static void activate_rows(const void *context, struct mk_range range) {
     const struct forward *f = context;
-    const moekit_layer *layer = f->record->layer;
-    const struct mk_expert_class *class = mk_wave_class(&f->waves);
-    for (int64_t at = range.begin * class->width; at < range.end * class->width; at += class->width)
-        layer->engine.kernels.activate(&class->gating, f->gate_up[mk_first_projection(layer)] + at,
-                                       f->gate_up[MOEKIT_UP] + at, class->width, f->waves.h + at);
+    const moekit_layer *layer = f->saved->layer;
+    const struct mk_expert_kind *kind = mk_segment_kind(&f->segment);
+    for (int64_t at = range.begin * kind->intermediate_size;
+         at < range.end * kind->intermediate_size; at += kind->intermediate_size)
+        layer->settings.kernels.activate(&kind->gating, f->gate_up[mk_first_projection(layer)] + at,
+                                         f->gate_up[MOEKIT_UP] + at, kind->intermediate_size,
+                                         f->segment.h + at);
 }
 
-static moekit_status run_wave(void *context, moekit_error *error) {
+static moekit_status run_segment(void *context, moekit_error *error) {
     struct forward *f = context;
-    const struct mk_waves *waves = &f->waves;
-    int first = mk_first_projection(f->record->layer);
+    const struct mk_segment *segment = &f->segment;
+    int first = mk_first_projection(f->saved->layer);
     for (int p = first; p <= MOEKIT_UP; p++)
-        f->gate_up[p] = f->record->keeps ? mk_wave_kept(waves, p) : waves->gate_up[p];
-    mk_wave_gather(waves, f->record->x, waves->x);
-    MK_TRY(mk_wave_project(waves, first, MOEKIT_UP, waves->x, f->gate_up + first, error));
-    mk_parallel(waves->threads, waves->row_count, activate_rows, f);
-    MK_TRY(mk_wave_project(waves, MOEKIT_DOWN, MOEKIT_DOWN, waves->h, &waves->out, error));
-    mk_wave_combine(waves, f->record->weights[waves->class], f->y);
+        f->gate_up[p] = f->saved->keeps ? mk_segment_kept(segment, p) : segment->gate_up[p];
+    mk_segment_gather(segment, f->saved->x, segment->x);
+    MK_TRY(mk_segment_project(segment, first, MOEKIT_UP, segment->x, f->gate_up + first, error));
+    mk_parallel(segment->threads, segment->row_count, activate_rows, f);
+    MK_TRY(mk_segment_project(segment, MOEKIT_DOWN, MOEKIT_DOWN, segment->h, &segment->out, error));
+    mk_segment_combine(segment, f->saved->weights[segment->kind], f->y);
     return MOEKIT_OK;
 }
 
 static void start_sums(const void *context, struct mk_range range) {
     const struct forward *f = context;
-    int64_t hidden = f->record->layer->info.hidden;
+    int64_t hidden = f->saved->layer->info.hidden;
     for (int64_t t = range.begin; t < range.end; t++) {
-        float start = mk_starting_sum(f->record->x + t * hidden, hidden);
+        float start = mk_initial_sum(f->saved->x + t * hidden, hidden);
         for (int64_t i = 0; i < hidden; i++) f->y[t * hidden + i] = start;
     }
 }
 
 static void finish_sums(const void *context, struct mk_range range) {
     const struct forward *f = context;
-    int64_t hidden = f->record->layer->info.hidden;
-    mk_finish_sums(f->record->layer, f->y + range.begin * hidden,
+    int64_t hidden = f->saved->layer->info.hidden;
+    mk_finish_sums(f->saved->layer, f->y + range.begin * hidden,
                    (range.end - range.begin) * hidden);
 }
 
-moekit_status mk_forward_in_waves(const struct mk_record *record, moekit_workspace *workspace,
-                                  float *y, moekit_error *error) {
-    struct forward f = {record, workspace, .y = y};
+moekit_status mk_forward_in_segments(const struct mk_saved_pass *saved, moekit_workspace *workspace,
+                                     float *y, moekit_error *error) {
+    struct forward f = {saved, workspace, .y = y};
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &f, error));
-    mk_parallel(f.waves.threads, record->tokens, start_sums, &f);
-    MK_TRY(mk_waves_run(&f.waves, (bool[]){true, true}, record->tokens, run_wave, &f, error));
-    mk_parallel(f.waves.threads, record->tokens, finish_sums, &f);
+    mk_parallel(f.segment.threads, saved->tokens, start_sums, &f);
+    MK_TRY(mk_segment_run(&f.segment, (bool[]){true, true}, saved->tokens, run_segment, &f, error));
+    mk_parallel(f.segment.threads, saved->tokens, finish_sums, &f);
     return MOEKIT_OK;
 }

@@ -1,9 +1,9 @@
 /* The router's auxiliary losses. A token that the mask leaves out is not read, so padding may hold
  * anything. */
-#include "base/workspace.h"
-#include "layer/dispatch.h"
-#include "layer/route.h"
-#include "train/routing.h"
+#include "experts/permute.h"
+#include "options/workspace.h"
+#include "routing/top_k.h"
+#include "train/routing_backward.h"
 #include <math.h>
 #include <moekit/train.h>
 #include <stdlib.h>
@@ -39,17 +39,17 @@ static double share_of(const struct batch *batch, int64_t token) {
 /* loads[e] = the mean number of a token's slots that hold expert e. */
 static void count_loads(const struct batch *batch, const moekit_routing *by_logits,
                         const int32_t *ids, float *scratch, double *loads) {
-    int64_t slots = by_logits->slots;
+    int64_t top_k = by_logits->top_k;
     for (int64_t t = 0; t < batch->tokens; t++) {
         double share = share_of(batch, t);
         if (share == 0) continue;
-        int32_t best[MOEKIT_MAX_SLOTS];
-        float weights[MOEKIT_MAX_SLOTS];
+        int32_t best[MOEKIT_MAX_TOP_K];
+        float weights[MOEKIT_MAX_TOP_K];
         if (!ids)
             mk_route_token(by_logits, batch->logits + t * batch->experts, 0, scratch, best,
                            weights);
-        const int32_t *chosen = ids ? ids + t * slots : best;
-        for (int64_t k = 0; k < slots; k++)
+        const int32_t *chosen = ids ? ids + t * top_k : best;
+        for (int64_t k = 0; k < top_k; k++)
             if (chosen[k] >= 0) loads[chosen[k]] += share;
     }
 }
@@ -74,13 +74,13 @@ static double weigh_loads(const struct batch *batch, const double *loads, double
 }
 
 moekit_status moekit_balance_loss(const float *logits, const int32_t *ids, const float *mask,
-                                  int64_t tokens, int64_t experts, int64_t slots, float coefficient,
+                                  int64_t tokens, int64_t experts, int64_t top_k, float coefficient,
                                   float *loss, float *dlogits, moekit_error *error) {
     struct batch batch = {logits, mask, tokens, .experts = experts};
     MK_TRY(check_batch(&batch, error));
     moekit_routing by_logits = {
-        .experts = experts, .slots = slots, .score = MOEKIT_SCORE_WINNERS_SOFTMAX};
-    MK_TRY(ids ? mk_check_ids(ids, tokens, slots, experts, error)
+        .experts = experts, .top_k = top_k, .score = MOEKIT_SCORE_WINNERS_SOFTMAX};
+    MK_TRY(ids ? mk_check_ids(ids, tokens, top_k, experts, error)
                : mk_routing_complete(&by_logits, error));
     double *loads = calloc(experts + mk_route_scratch(&by_logits), sizeof *loads);
     if (!loads) return mk_fail_memory(error, "the experts' loads");

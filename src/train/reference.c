@@ -1,12 +1,12 @@
 #include "train/reference.h"
 
-#include "base/threads.h"
 #include "store/reader.h"
+#include "threads/parallel.h"
 #include <stdlib.h>
 
 enum { BATCH_TOKENS = 64 }; /* that share one decoding of the weights */
 
-struct product {
+struct matmul {
     const struct mk_weights *weights;
     const struct mk_gemm *gemm;
 };
@@ -30,7 +30,7 @@ static moekit_status multiply_batch(const struct mk_gemm *g, int64_t first,
 
 static moekit_status multiply_batches(const void *context, struct mk_range range,
                                       moekit_error *error) {
-    const struct product *p = context;
+    const struct matmul *p = context;
     int64_t columns = p->gemm->columns;
     double *room = malloc((BATCH_TOKENS + 1) * columns * sizeof *room);
     if (!room) return mk_fail_memory(error, "the reference's sums");
@@ -48,7 +48,7 @@ static moekit_status multiply_batches(const void *context, struct mk_range range
 moekit_status mk_input_gradient_reference(const struct mk_weights *weights, int threads,
                                           const struct mk_gemm *gemm, moekit_error *error) {
     return mk_parallel_try(threads, mk_ceil_div(gemm->rows, BATCH_TOKENS), multiply_batches,
-                           &(struct product){weights, gemm}, error);
+                           &(struct matmul){weights, gemm}, error);
 }
 
 void mk_differentiate_reference(const struct mk_gating *gating, const float *dh, float scale,

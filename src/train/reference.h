@@ -2,7 +2,7 @@
 #ifndef MK_TRAIN_REFERENCE_H
 #define MK_TRAIN_REFERENCE_H
 
-#include "layer/gemm.h"
+#include "matmul/strided_gemm.h"
 #include "store/store.h"
 
 /* For a product from mk_gemm_input_gradient(), with `weights` as its b. */

@@ -1,9 +1,10 @@
 /* The tape, and the forward passes that fill it. */
 #include "train/tape.h"
 
-#include "cache/tenant.h"
-#include "layer/dispatch.h"
-#include "train/waves.h"
+#include "cache/cached_layer.h"
+#include "experts/permute.h"
+#include "routing/router.h"
+#include "train/segment.h"
 #include <stdlib.h>
 
 /* With the other limits, it keeps a tape's size far from overflow. */
@@ -41,7 +42,7 @@ moekit_status mk_check_tape(const moekit_tape *tape, int64_t tokens, moekit_erro
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                        "the tape is empty: no forward pass has filled it, or the last one failed");
     return mk_check_equal("the number of tokens", tokens, "that of the taped forward pass",
-                          tape->record.tokens, error);
+                          tape->saved.tokens, error);
 }
 
 static moekit_status check_call(const moekit_layer *layer, const moekit_workspace *workspace,
@@ -62,26 +63,26 @@ static moekit_status check_call(const moekit_layer *layer, const moekit_workspac
 }
 
 /* bf16 and reference precision sum in ways of their own, which only the usual pass follows. */
-static moekit_status begin(moekit_tape *tape, struct mk_record record, const float *x,
+static moekit_status begin(moekit_tape *tape, struct mk_saved_pass saved, const float *x,
                            moekit_error *error) {
-    record.keeps = !tape->recompute && record.layer->engine.precision <= MOEKIT_PRECISION_F32;
-    record.shared &= record.layer->info.shared_width > 0;
-    tape->record = record;
-    return mk_record_begin(&tape->record, &tape->pages, x, error);
+    saved.keeps = !tape->recompute && saved.layer->settings.precision <= MOEKIT_PRECISION_F32;
+    saved.shared &= saved.layer->info.shared_intermediate_size > 0;
+    tape->saved = saved;
+    return mk_saved_pass_begin(&tape->saved, &tape->pages, x, error);
 }
 
 static moekit_status finish(moekit_tape *tape, moekit_workspace *workspace, float *y,
                             moekit_error *error) {
-    const struct mk_record *r = &tape->record;
+    const struct mk_saved_pass *r = &tape->saved;
     const moekit_layer *layer = r->layer;
-    MK_TRY(mk_record_sort(r, workspace, error));
-    if (r->keeps && r->tokens && layer->tenant)
-        mk_tenant_trace(layer->tenant,
-                        (struct mk_trace_call){0, r->tokens, r->slots, r->ids, r->shared});
-    MK_TRY(r->keeps ? mk_forward_in_waves(r, workspace, y, error)
+    MK_TRY(mk_saved_pass_sort(r, workspace, error));
+    if (r->keeps && r->tokens && layer->cached_layer)
+        mk_cached_layer_trace(layer->cached_layer,
+                              (struct mk_trace_call){0, r->tokens, r->top_k, r->ids, r->shared});
+    MK_TRY(r->keeps ? mk_forward_in_segments(r, workspace, y, error)
                     : moekit_experts(layer, workspace,
                                      r->shared ? MOEKIT_ALL_EXPERTS : MOEKIT_ROUTED_EXPERTS, r->x,
-                                     r->tokens, r->ids, r->weights[MK_ROUTED], r->slots, y, error));
+                                     r->tokens, r->ids, r->weights[MK_ROUTED], r->top_k, y, error));
     tape->layer_identity = layer->identity;
     tape->experts = layer->info.experts;
     return MOEKIT_OK;
@@ -91,9 +92,10 @@ moekit_status moekit_tape_forward(const moekit_layer *layer, moekit_workspace *w
                                   moekit_tape *tape, const float *x, const int32_t *token_ids,
                                   int64_t tokens, float *y, moekit_error *error) {
     MK_TRY(check_call(layer, workspace, tape, x, tokens, y, error));
-    MK_TRY(begin(tape, (struct mk_record){layer, tokens, layer->info.slots, true, .shared = true},
-                 x, error));
-    const struct mk_record *r = &tape->record;
+    MK_TRY(begin(tape,
+                 (struct mk_saved_pass){layer, tokens, layer->info.top_k, true, .shared = true}, x,
+                 error));
+    const struct mk_saved_pass *r = &tape->saved;
     MK_TRY(mk_route(layer, workspace, x, token_ids, tokens, r->logits, r->ids,
                     r->weights[MK_ROUTED], error));
     return finish(tape, workspace, y, error);
@@ -102,16 +104,16 @@ moekit_status moekit_tape_forward(const moekit_layer *layer, moekit_workspace *w
 moekit_status moekit_tape_experts(const moekit_layer *layer, moekit_workspace *workspace,
                                   moekit_tape *tape, moekit_experts_part part, const float *x,
                                   int64_t tokens, const int32_t *ids, const float *weights,
-                                  int64_t slots, float *y, moekit_error *error) {
+                                  int64_t top_k, float *y, moekit_error *error) {
     MK_TRY(check_call(layer, workspace, tape, x, tokens, y, error));
     MK_TRY(mk_check_range("part", part, 0, MOEKIT_SHARED_EXPERT, error));
-    if (part == MOEKIT_SHARED_EXPERT) slots = 0;
-    MK_TRY(mk_check_ids(ids, tokens, slots, layer->info.experts, error));
-    MK_REQUIRE_IF(tokens * slots, weights, error);
-    MK_TRY(begin(tape,
-                 (struct mk_record){layer, tokens, slots, .shared = part != MOEKIT_ROUTED_EXPERTS},
-                 x, error));
-    mk_record_copy_routing(&tape->record, ids, weights);
+    if (part == MOEKIT_SHARED_EXPERT) top_k = 0;
+    MK_TRY(mk_check_ids(ids, tokens, top_k, layer->info.experts, error));
+    MK_REQUIRE_IF(tokens * top_k, weights, error);
+    MK_TRY(begin(
+        tape, (struct mk_saved_pass){layer, tokens, top_k, .shared = part != MOEKIT_ROUTED_EXPERTS},
+        x, error));
+    mk_saved_pass_copy_routing(&tape->saved, ids, weights);
     return finish(tape, workspace, y, error);
 }
 
@@ -122,12 +124,12 @@ static void copy(void *to, const void *from, int64_t count, int64_t size) {
 moekit_status moekit_tape_routing(const moekit_tape *tape, int64_t tokens, float *logits,
                                   int32_t *ids, float *weights, moekit_error *error) {
     MK_TRY(mk_check_tape(tape, tokens, error));
-    const struct mk_record *r = &tape->record;
+    const struct mk_saved_pass *r = &tape->saved;
     if (logits && !r->routed_here)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                        "the taped pass was given its routing, so it has no logits");
     copy(logits, r->logits, tokens * tape->experts, sizeof *logits);
-    copy(ids, r->ids, tokens * r->slots, sizeof *ids);
-    copy(weights, r->weights[MK_ROUTED], tokens * r->slots, sizeof *weights);
+    copy(ids, r->ids, tokens * r->top_k, sizeof *ids);
+    copy(weights, r->weights[MK_ROUTED], tokens * r->top_k, sizeof *weights);
     return MOEKIT_OK;
 }

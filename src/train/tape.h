@@ -1,14 +1,14 @@
 #ifndef MK_TRAIN_TAPE_H
 #define MK_TRAIN_TAPE_H
 
-#include "train/record.h"
+#include "train/saved_pass.h"
 #include <moekit/train.h>
 
 struct moekit_tape {
     bool recompute;
     uint64_t layer_identity; /* 0 while it is empty */
-    int64_t experts;         /* `record.layer` may have been freed */
-    struct mk_record record;
+    int64_t experts;         /* `saved.layer` may have been freed */
+    struct mk_saved_pass saved;
     struct mk_pages pages;
 };
 

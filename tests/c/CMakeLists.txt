@@ -8,7 +8,7 @@ target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
 foreach(name activations cache cache_faults cpu division kernels layer mlp mlp_saving ops resident
-        residual resources spec stages system threads train train_losses train_products train_tape)
+        residual resources spec stages system threads train train_losses train_matmuls train_tape)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_dependencies(c_tests test_${name})
@@ -20,7 +20,7 @@ target_link_options(test_cache_faults PRIVATE LINKER:--wrap=pread)
 target_link_options(test_mlp_saving PRIVATE
                     LINKER:--wrap=fsync,--wrap=rename,--wrap=renameat2,--wrap=mk_safetensors_add)
 target_link_options(test_resources PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)
-target_link_options(test_division PRIVATE LINKER:--wrap=mk_team_run,--wrap=mk_team_step)
+target_link_options(test_division PRIVATE LINKER:--wrap=mk_team_run,--wrap=mk_team_loop)
 add_test(NAME threads_adapting COMMAND test_threads adapting)
 add_test(NAME system_pinned COMMAND test_system)
 set_tests_properties(system_pinned PROPERTIES ENVIRONMENT OMP_PROC_BIND=true)

@@ -27,17 +27,19 @@ static moekit_matrix move_to_file(struct disk_model *model, moekit_matrix matrix
 
 static void add_layer(struct disk_model *model, int index, bool mixed, moekit_precision precision) {
     enum { COUNT = DISK_EXPERTS + 1 };
-    const struct preset preset = {.hidden = DISK_HIDDEN, .width = 32, DISK_EXPERTS, DISK_SLOTS};
+    const struct preset preset = {
+        .hidden = DISK_HIDDEN, .intermediate_size = 32, DISK_EXPERTS, DISK_TOP_K};
     moekit_layer_spec spec = weights_of(&preset, "F32")->spec;
     spec.router = matrix_of("F32", DISK_EXPERTS, DISK_HIDDEN);
     spec.index = index;
     moekit_matrix *matrices = TAKE(moekit_matrix, 3 * COUNT);
-    int64_t width = mixed ? 40 + 8 * index : 64;
+    int64_t intermediate_size = mixed ? 40 + 8 * index : 64;
     for (int e = 0; e < COUNT; e++) {
         const char *format = mixed && e % 3 == 1 ? "F32" : "Q8_0";
-        matrices[e] = *matrix_of(format, width, DISK_HIDDEN);
-        matrices[COUNT + e] = *matrix_of(format, width, DISK_HIDDEN);
-        matrices[2 * COUNT + e] = *matrix_of(mixed ? "BF16" : format, DISK_HIDDEN, width);
+        matrices[e] = *matrix_of(format, intermediate_size, DISK_HIDDEN);
+        matrices[COUNT + e] = *matrix_of(format, intermediate_size, DISK_HIDDEN);
+        matrices[2 * COUNT + e] =
+            *matrix_of(mixed ? "BF16" : format, DISK_HIDDEN, intermediate_size);
     }
     for (int on_disk = 0; on_disk < 2; on_disk++) {
         if (on_disk) {
@@ -86,14 +88,14 @@ moekit_cache *cache_of(int64_t memory) {
 
 const moekit_layer *cached_layer(const struct disk_model *model, int index, moekit_cache *cache,
                                  int64_t threads) {
-    moekit_options options = options_with(model->in_memory[0]->engine.precision, threads, NULL);
+    moekit_options options = options_with(model->in_memory[0]->settings.precision, threads, NULL);
     options.cache = cache;
     return layer_of(&model->specs[index], options);
 }
 
-int64_t slot_bytes(const struct disk_model *model) {
+int64_t buffer_bytes(const struct disk_model *model) {
     moekit_cache *cache = cache_of(MOEKIT_UNLIMITED);
-    return cached_layer(model, DISK_LAYERS - 1, cache, 1)->tenant->largest;
+    return cached_layer(model, DISK_LAYERS - 1, cache, 1)->cached_layer->largest;
 }
 
 moekit_cache_counters counters_in(moekit_cache *cache) {

@@ -4,7 +4,7 @@
 
 #include "support.h"
 
-enum { DISK_LAYERS = 4, DISK_EXPERTS = 12, DISK_SLOTS = 3, DISK_HIDDEN = 96 };
+enum { DISK_LAYERS = 4, DISK_EXPERTS = 12, DISK_TOP_K = 3, DISK_HIDDEN = 96 };
 
 struct disk_model {
     char path[32];
@@ -25,7 +25,7 @@ const moekit_layer *cached_layer(const struct disk_model *model, int index, moek
                                  int64_t threads);
 
 /* Of the largest expert: the least budget. */
-int64_t slot_bytes(const struct disk_model *model);
+int64_t buffer_bytes(const struct disk_model *model);
 
 moekit_cache_counters counters_in(moekit_cache *cache);
 

@@ -16,10 +16,10 @@ static inline const char *isa_under_test(int index) {
     return chosen_isas ? chosen_isas[index] : moekit_isa_name(index);
 }
 
-static inline double paired_value(const struct mk_q8_pairs *steps, int64_t column) {
-    const struct mk_q8_pairs *at = steps + column / MK_STEP;
-    int64_t pair = column % MK_STEP / 2;
-    return (double)at->step.scale * at->multipliers[pair] * at->step.codes[column % MK_STEP];
+static inline double paired_value(const struct mk_q8_pairs *kblocks, int64_t column) {
+    const struct mk_q8_pairs *at = kblocks + column / MK_KBLOCK;
+    int64_t pair = column % MK_KBLOCK / 2;
+    return (double)at->kblock.scale * at->multipliers[pair] * at->kblock.codes[column % MK_KBLOCK];
 }
 
 #endif

@@ -8,7 +8,7 @@ static inline void release_mlp(void *mlp) { moekit_mlp_free(mlp); }
 
 static inline moekit_mlp_spec small_spec(void) {
     return (moekit_mlp_spec){sizeof(moekit_mlp_spec), .input = 7,   .hidden = 11, .output = 3,
-                             .hidden_layers = 1,      .experts = 3, .slots = 2};
+                             .hidden_layers = 1,      .experts = 3, .top_k = 2};
 }
 
 /* The same for a spec every time, with no gain of 1 or shift of 0. It lasts until the test ends. */

@@ -97,13 +97,13 @@ static bool dsa_select(json_object *call, const moekit_options *options) {
 }
 
 static bool sigmoid_route(json_object *call, const moekit_options *options) {
-    static int32_t ids[MOEKIT_MAX_SLOTS];
+    static int32_t ids[MOEKIT_MAX_TOP_K];
     json_object *expected = field(call, "expected");
     moekit_routing routing = moekit_default_routing();
     routing.score = MOEKIT_SCORE_SIGMOID;
     routing.correction_bias = read_array(call, "bias", &b);
     routing.experts = b.count;
-    routing.slots = integer(call, "top_k");
+    routing.top_k = integer(call, "top_k");
     routing.renormalize = json_object_get_boolean(field(call, "normalise"));
     routing.scale = real(call, "scale");
     read_array(call, "logits", &a);
@@ -112,9 +112,9 @@ static bool sigmoid_route(json_object *call, const moekit_options *options) {
         !matches(c.values, a.count, expected, "biased_scores", 1e-5F) ||
         moekit_route_logits(&routing, workspace, a.values, NULL, 1, ids, got.values, &error))
         return false;
-    for (int64_t k = 0; k < routing.slots; k++) c.values[k] = (float)ids[k];
-    return matches(c.values, routing.slots, expected, "experts", 0) &&
-           matches(got.values, routing.slots, expected, "weights", 1e-5F);
+    for (int64_t k = 0; k < routing.top_k; k++) c.values[k] = (float)ids[k];
+    return matches(c.values, routing.top_k, expected, "experts", 0) &&
+           matches(got.values, routing.top_k, expected, "weights", 1e-5F);
 }
 
 static bool matmul(json_object *call, const moekit_options *options) {

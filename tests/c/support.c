@@ -47,11 +47,12 @@ float *random_floats(int64_t count, float deviation) {
     return values;
 }
 
-void check_rows(const char *what, const float *got, const float *want, int64_t rows, int64_t width,
-                double tolerance) {
+void check_rows(const char *what, const float *got, const float *want, int64_t rows,
+                int64_t intermediate_size, double tolerance) {
     for (int64_t row = 0; row < rows; row++) {
-        double error = relative_error(got + row * width, want + row * width, width);
-        if (!(error <= tolerance) || !isfinite(want[row * width]))
+        double error = relative_error(got + row * intermediate_size, want + row * intermediate_size,
+                                      intermediate_size);
+        if (!(error <= tolerance) || !isfinite(want[row * intermediate_size]))
             STOP("%s: row %" PRId64 " is off by %g, and %g is allowed", what, row, error,
                  tolerance);
     }
@@ -89,8 +90,11 @@ struct preset_weights *weights_of(const struct preset *preset, const char *recip
 struct preset_weights *mixed_weights(void) {
     static const char *const names[] = {"Q4_0", "BF16", "gptq-act-order", "fp8-block", "Q8_0"};
     static const float factor = 0.75F;
-    struct preset preset = {
-        .hidden = 160, .width = 192, .experts = 4, .slots = 2, .shared_width = 64};
+    struct preset preset = {.hidden = 160,
+                            .intermediate_size = 192,
+                            .experts = 4,
+                            .top_k = 2,
+                            .shared_intermediate_size = 64};
     struct preset_weights *weights = weights_of(&preset, "F16");
     for (int64_t i = 0; i < 3 * preset.experts; i++) {
         moekit_matrix *matrix = &weights->experts[i];

@@ -1,50 +1,50 @@
 /* Rounding activations, and their curves, on every instruction set. */
 #include "kernel_support.h"
-#include "layer/reference.h"
+#include "kernels/reference.h"
 
 static const float sizes[] = {1, 0, 1e-42F, 1e-30F, 3e4F, 9e37F};
 
-static void check_step(const float *x, const struct mk_q8 *step) {
+static void check_kblock(const float *x, const struct mk_q8 *kblock) {
     float largest = 0;
     float sums[2] = {0};
-    for (int i = 0; i < MK_STEP; i++) largest = fmaxf(largest, fabsf(x[i]));
-    for (int i = 0; i < MK_STEP; i++) {
-        double gap = fabs((double)step->scale * step->codes[i] - x[i]);
-        assert_true(gap <= largest * (0.5001 / 127) || (largest < 1e-35 && step->codes[i] == 0));
-        assert_true(step->codes[i] >= -127);
-        sums[i / 16] += (float)step->codes[i];
+    for (int i = 0; i < MK_KBLOCK; i++) largest = fmaxf(largest, fabsf(x[i]));
+    for (int i = 0; i < MK_KBLOCK; i++) {
+        double gap = fabs((double)kblock->scale * kblock->codes[i] - x[i]);
+        assert_true(gap <= largest * (0.5001 / 127) || (largest < 1e-35 && kblock->codes[i] == 0));
+        assert_true(kblock->codes[i] >= -127);
+        sums[i / 16] += (float)kblock->codes[i];
     }
-    assert_true(step->sums[0] == sums[0] && step->sums[1] == sums[1] &&
-                step->sums[2] == sums[0] + sums[1]);
+    assert_true(kblock->sums[0] == sums[0] && kblock->sums[1] == sums[1] &&
+                kblock->sums[2] == sums[0] + sums[1]);
 }
 
 static void activations_round_to_the_nearest_code(void **state) {
     for (int isa = 0; isa_under_test(isa); isa++) {
         struct mk_kernels kernels;
         OK(mk_kernels_init(&kernels, isa_under_test(isa), NULL, &failure));
-        struct mk_q8 step;
+        struct mk_q8 kblock;
         for (int i = 0; i < 20 * MK_COUNT(sizes); i++) {
-            float *x = random_floats(MK_STEP, sizes[i % MK_COUNT(sizes)]);
-            kernels.quantize(x, 1, &step);
-            check_step(x, &step);
-            x[i % MK_STEP] = i % 3 ? NAN : -INFINITY;
-            kernels.quantize(x, 1, &step);
-            assert_false(isfinite(step.scale));
+            float *x = random_floats(MK_KBLOCK, sizes[i % MK_COUNT(sizes)]);
+            kernels.quantize(x, 1, &kblock);
+            check_kblock(x, &kblock);
+            x[i % MK_KBLOCK] = i % 3 ? NAN : -INFINITY;
+            kernels.quantize(x, 1, &kblock);
+            assert_false(isfinite(kblock.scale));
         }
     }
 }
 
-static void check_super(const float *x, int64_t steps, const struct mk_q8_super *block) {
+static void check_super(const float *x, int64_t kblocks, const struct mk_q8_superblock *block) {
     float largest = 0;
-    int sums[MK_SUPER / 16] = {0};
-    for (int i = 0; i < steps * MK_STEP; i++) largest = fmaxf(largest, fabsf(x[i]));
-    for (int i = 0; i < MK_SUPER; i++) {
+    int sums[MK_SUPERBLOCK / 16] = {0};
+    for (int i = 0; i < kblocks * MK_KBLOCK; i++) largest = fmaxf(largest, fabsf(x[i]));
+    for (int i = 0; i < MK_SUPERBLOCK; i++) {
         double gap =
-            fabs((double)block->scale * block->codes[i] - (i < steps * MK_STEP ? x[i] : 0));
+            fabs((double)block->scale * block->codes[i] - (i < kblocks * MK_KBLOCK ? x[i] : 0));
         assert_true(gap <= largest * (0.5001 / 127) || (largest < 1e-35 && block->codes[i] == 0));
         sums[i / 16] += block->codes[i];
     }
-    for (int i = 0; i < MK_SUPER / 16; i++) {
+    for (int i = 0; i < MK_SUPERBLOCK / 16; i++) {
         assert_int_equal(block->sums_by_16[i], sums[i]);
         assert_int_equal(block->sums_by_32[i / 2], sums[i] + sums[i ^ 1]);
     }
@@ -54,15 +54,15 @@ static void blocks_round_to_the_nearest_code(void **state) {
     for (int isa = 0; isa_under_test(isa); isa++) {
         struct mk_kernels kernels;
         OK(mk_kernels_init(&kernels, isa_under_test(isa), NULL, &failure));
-        for (int64_t i = 0; i < MK_SUPER_STEPS * MK_COUNT(sizes); i++) {
-            int64_t steps = i / MK_COUNT(sizes) + 1;
-            float *x = random_floats(steps * MK_STEP, sizes[i % MK_COUNT(sizes)] / 2);
-            struct mk_q8_super block;
+        for (int64_t i = 0; i < MK_SUPER_KBLOCKS * MK_COUNT(sizes); i++) {
+            int64_t kblocks = i / MK_COUNT(sizes) + 1;
+            float *x = random_floats(kblocks * MK_KBLOCK, sizes[i % MK_COUNT(sizes)] / 2);
+            struct mk_q8_superblock block;
             memset(&block, 0x55, sizeof block);
-            kernels.quantize_super(x, steps, &block);
-            check_super(x, steps, &block);
-            x[mk_random_bits(&seed) % (steps * MK_STEP)] = i % 3 ? NAN : -INFINITY;
-            kernels.quantize_super(x, steps, &block);
+            kernels.quantize_superblock(x, kblocks, &block);
+            check_super(x, kblocks, &block);
+            x[mk_random_bits(&seed) % (kblocks * MK_KBLOCK)] = i % 3 ? NAN : -INFINITY;
+            kernels.quantize_superblock(x, kblocks, &block);
             assert_false(isfinite(block.scale));
         }
     }
@@ -73,9 +73,9 @@ static double check_pairs(const float *x, const struct mk_q8_pairs *pairs) {
     float largest = 0;
     float sums[2] = {0};
     double squares = 0;
-    for (int i = 0; i < MK_STEP; i++) largest = fmaxf(largest, fabsf(x[i]));
-    for (int i = 0; i < MK_STEP; i++) {
-        const int8_t *codes = pairs->step.codes;
+    for (int i = 0; i < MK_KBLOCK; i++) largest = fmaxf(largest, fabsf(x[i]));
+    for (int i = 0; i < MK_KBLOCK; i++) {
+        const int8_t *codes = pairs->kblock.codes;
         int multiplier = pairs->multipliers[i / 2];
         double gap = fabs(paired_value(pairs, i) - x[i]);
         assert_true(gap <= largest * (0.501 / 127 / 127) * multiplier || largest < 1e-35);
@@ -83,8 +83,8 @@ static double check_pairs(const float *x, const struct mk_q8_pairs *pairs) {
         sums[i / 16] += (float)(multiplier * codes[i]);
         squares += gap * gap;
     }
-    assert_true(pairs->step.sums[0] == sums[0] && pairs->step.sums[1] == sums[1] &&
-                pairs->step.sums[2] == sums[0] + sums[1]);
+    assert_true(pairs->kblock.sums[0] == sums[0] && pairs->kblock.sums[1] == sums[1] &&
+                pairs->kblock.sums[2] == sums[0] + sums[1]);
     return squares;
 }
 
@@ -94,57 +94,59 @@ static void pairs_round_more_finely_and_cannot_overflow(void **state) {
         OK(mk_kernels_init(&kernels, isa_under_test(isa), NULL, &failure));
         for (int size = 0; kernels.quantize_pairs && size < MK_COUNT(sizes); size++) {
             struct mk_q8_pairs pairs;
-            struct mk_q8 step;
+            struct mk_q8 kblock;
             double paired = 0;
             double plain = 0;
             for (int i = 0; i < 200; i++) {
-                float *x = random_floats(MK_STEP, sizes[size]);
-                if (i % 4 == 0) x[i % MK_STEP] = x[i % MK_STEP ^ 1] = 3 * sizes[size];
+                float *x = random_floats(MK_KBLOCK, sizes[size]);
+                if (i % 4 == 0) x[i % MK_KBLOCK] = x[i % MK_KBLOCK ^ 1] = 3 * sizes[size];
                 kernels.quantize_pairs(x, 1, &pairs);
-                kernels.quantize(x, 1, &step);
+                kernels.quantize(x, 1, &kblock);
                 paired += check_pairs(x, &pairs);
-                for (int j = 0; j < MK_STEP; j++)
-                    plain += pow((double)step.scale * step.codes[j] - x[j], 2);
-                x[i % MK_STEP] = i % 3 ? NAN : -INFINITY;
+                for (int j = 0; j < MK_KBLOCK; j++)
+                    plain += pow((double)kblock.scale * kblock.codes[j] - x[j], 2);
+                x[i % MK_KBLOCK] = i % 3 ? NAN : -INFINITY;
                 kernels.quantize_pairs(x, 1, &pairs);
-                assert_false(isfinite(pairs.step.scale));
+                assert_false(isfinite(pairs.kblock.scale));
             }
             assert_true(paired <= plain);
         }
     }
 }
 
-static void check_graded(const float *x, int64_t steps, const struct mk_q8_graded *block) {
-    for (int64_t i = 0; i < steps; i++, x += MK_STEP) {
-        const struct mk_graded_step *step = &block->steps[i];
-        double spacing = (double)block->scale * step->grade[0];
+static void check_subscaled(const float *x, int64_t kblocks, const struct mk_q8_subscaled *block) {
+    for (int64_t i = 0; i < kblocks; i++, x += MK_KBLOCK) {
+        const struct mk_subscaled_kblock *kblock = &block->kblocks[i];
+        double spacing = (double)block->scale * kblock->subscale[0];
         float largest = 0;
         float sums[2] = {0};
-        for (int j = 0; j < MK_STEP; j++) {
-            assert_true(fabs(spacing * step->codes[j] - x[j]) <= 0.5001 * spacing + 1e-31);
+        for (int j = 0; j < MK_KBLOCK; j++) {
+            assert_true(fabs(spacing * kblock->codes[j] - x[j]) <= 0.5001 * spacing + 1e-31);
             largest = fmaxf(largest, fabsf(x[j]));
-            sums[j / 16] += (float)(step->grade[1] * step->codes[j]);
+            sums[j / 16] += (float)(kblock->subscale[1] * kblock->codes[j]);
         }
         assert_true(spacing <= largest / 126.999 + block->scale);
-        assert_true(step->sums[0] == sums[0] && step->sums[1] == sums[1] &&
-                    step->sums[2] == sums[0] + sums[1]);
+        assert_true(kblock->sums[0] == sums[0] && kblock->sums[1] == sums[1] &&
+                    kblock->sums[2] == sums[0] + sums[1]);
     }
 }
 
-static void graded_steps_round_as_finely_as_lone_ones(void **state) {
-    static const float graded_sizes[] = {1, 0, 1e-42F, 1e-33F, 1e-28F, 3e4F, 9e37F};
+static void subscaled_kblocks_round_as_finely_as_lone_ones(void **state) {
+    static const float subscaled_sizes[] = {1, 0, 1e-42F, 1e-33F, 1e-28F, 3e4F, 9e37F};
     for (int isa = 0; isa_under_test(isa); isa++) {
         struct mk_kernels kernels;
         OK(mk_kernels_init(&kernels, isa_under_test(isa), NULL, &failure));
-        for (int i = 0; kernels.quantize_pairs && i < 40 * MK_COUNT(graded_sizes); i++) {
-            struct mk_q8_graded block;
-            int64_t steps = 1 + i % MK_SUPER_STEPS;
-            float *x = random_floats(steps * MK_STEP, graded_sizes[i % MK_COUNT(graded_sizes)]);
-            for (int j = 0; j < steps * MK_STEP; j++) x[j] = ldexpf(x[j], -(j / MK_STEP * i % 20));
-            kernels.quantize_graded(x, steps, &block);
-            check_graded(x, steps, &block);
-            x[i % (steps * MK_STEP)] = i % 3 ? NAN : -INFINITY;
-            kernels.quantize_graded(x, steps, &block);
+        for (int i = 0; kernels.quantize_pairs && i < 40 * MK_COUNT(subscaled_sizes); i++) {
+            struct mk_q8_subscaled block;
+            int64_t kblocks = 1 + i % MK_SUPER_KBLOCKS;
+            float *x =
+                random_floats(kblocks * MK_KBLOCK, subscaled_sizes[i % MK_COUNT(subscaled_sizes)]);
+            for (int j = 0; j < kblocks * MK_KBLOCK; j++)
+                x[j] = ldexpf(x[j], -(j / MK_KBLOCK * i % 20));
+            kernels.quantize_subscaled(x, kblocks, &block);
+            check_subscaled(x, kblocks, &block);
+            x[i % (kblocks * MK_KBLOCK)] = i % 3 ? NAN : -INFINITY;
+            kernels.quantize_subscaled(x, kblocks, &block);
             assert_false(isfinite(block.scale));
         }
     }
@@ -209,7 +211,7 @@ int main(int count, char **arguments) {
         TEST(activations_round_to_the_nearest_code),
         TEST(blocks_round_to_the_nearest_code),
         TEST(pairs_round_more_finely_and_cannot_overflow),
-        TEST(graded_steps_round_as_finely_as_lone_ones),
+        TEST(subscaled_kblocks_round_as_finely_as_lone_ones),
         TEST(activation_curves_match_the_reference),
     };
     choose_isas(count, arguments);

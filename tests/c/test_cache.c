@@ -1,14 +1,15 @@
 /* What a cache holds, reads and counts. */
-#include "base/system.h"
 #include "disk_model.h"
+#include "os/system.h"
 #include <stdio.h>
 #include <unistd.h>
 
 static void no_budget_changes_a_bit_or_is_overdrawn(void **state) {
     for (moekit_precision precision = 0; precision <= MOEKIT_PRECISION_REFERENCE; precision++) {
         struct disk_model *model = disk_model_of(true, precision);
-        int64_t slot = slot_bytes(model);
-        const int64_t budgets[] = {slot, 2 * slot + 1, 5 * slot, 17 * slot, MOEKIT_UNLIMITED};
+        int64_t buffer = buffer_bytes(model);
+        const int64_t budgets[] = {buffer, 2 * buffer + 1, 5 * buffer, 17 * buffer,
+                                   MOEKIT_UNLIMITED};
         for (int b = 0; b < MK_COUNT(budgets); b++) {
             moekit_cache *cache = cache_of(budgets[b]);
             const moekit_layer *layers[DISK_LAYERS];
@@ -29,9 +30,9 @@ static void no_budget_changes_a_bit_or_is_overdrawn(void **state) {
 static void a_budget_below_one_expert_is_refused(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
     moekit_options options = moekit_default_options();
-    options.cache = cache_of(slot_bytes(model) - 1);
+    options.cache = cache_of(buffer_bytes(model) - 1);
     char least[32];
-    snprintf(least, sizeof least, "is %" PRId64 "K", slot_bytes(model) >> 10);
+    snprintf(least, sizeof least, "is %" PRId64 "K", buffer_bytes(model) >> 10);
     moekit_layer *layer = NULL;
     REFUSED(moekit_layer_create(model->specs, &options, &layer, &failure), least);
     assert_int_equal(counters_in(options.cache).expert_bytes, 0);
@@ -39,25 +40,25 @@ static void a_budget_below_one_expert_is_refused(void **state) {
 
 static void a_batch_reads_each_expert_once(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    moekit_cache *cache = cache_of(slot_bytes(model));
+    moekit_cache *cache = cache_of(buffer_bytes(model));
     check_bits(model, 0, cached_layer(model, 0, cache, 2), 5000);
     assert_int_equal(counters_in(cache).misses, DISK_EXPERTS);
     int64_t stored = DISK_EXPERTS * 3 * 64 * moekit_row_bytes(MOEKIT_Q8_0, DISK_HIDDEN);
     assert_in_range(counters_in(cache).bytes_read, stored,
-                    stored + DISK_EXPERTS * 3 * 2 * MK_BLOCK);
+                    stored + DISK_EXPERTS * 3 * 2 * MK_DISK_BLOCK);
 }
 
 static void calls_with_no_expert_and_grouped_products_work(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    const moekit_layer *layer = cached_layer(model, 1, cache_of(2 * slot_bytes(model)), 2);
+    const moekit_layer *layer = cached_layer(model, 1, cache_of(2 * buffer_bytes(model)), 2);
     float *x = random_floats(DISK_EXPERTS * DISK_HIDDEN, 1);
     int64_t offsets[DISK_EXPERTS + 1];
     for (int e = 0; e <= DISK_EXPERTS; e++) offsets[e] = e - e % 2;
     float *got = TAKE(float, DISK_EXPERTS * 64);
     float *want = TAKE(float, DISK_EXPERTS * 64);
-    OK(moekit_grouped_product(layer, workspace, MOEKIT_UP, x, offsets, got, &failure));
-    OK(moekit_grouped_product(model->in_memory[1], workspace, MOEKIT_UP, x, offsets, want,
-                              &failure));
+    OK(moekit_grouped_matmul(layer, workspace, MOEKIT_UP, x, offsets, got, &failure));
+    OK(moekit_grouped_matmul(model->in_memory[1], workspace, MOEKIT_UP, x, offsets, want,
+                             &failure));
     assert_memory_equal(got, want, DISK_EXPERTS * 64 * sizeof *got);
     OK(moekit_experts(layer, workspace, MOEKIT_ALL_EXPERTS, x, 1, &(int32_t){-1}, x, 1, got,
                       &failure));
@@ -68,7 +69,7 @@ static void calls_with_no_expert_and_grouped_products_work(void **state) {
 static void sweeps_over_all_experts_still_hit(void **state) {
     enum { HELD = 24, SWEEPS = 10 };
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    moekit_cache *cache = cache_of(HELD * slot_bytes(model));
+    moekit_cache *cache = cache_of(HELD * buffer_bytes(model));
     const moekit_layer *layers[DISK_LAYERS];
     int32_t all[DISK_EXPERTS];
     for (int i = 0; i < DISK_LAYERS; i++) layers[i] = cached_layer(model, i, cache, 1);
@@ -86,7 +87,7 @@ static bool is_resident(const moekit_layer *layer, int expert) {
 
 static void a_favourite_outlasts_passers_by_but_not_an_idle_layer(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    moekit_cache *cache = cache_of(3 * slot_bytes(model));
+    moekit_cache *cache = cache_of(3 * buffer_bytes(model));
     const moekit_layer *layers[3];
     for (int i = 0; i < 3; i++) layers[i] = cached_layer(model, i, cache, 1);
     for (int i = 0; i < 8; i++) OK(use_experts(layers[0], &(int32_t){0}, 1));
@@ -98,34 +99,34 @@ static void a_favourite_outlasts_passers_by_but_not_an_idle_layer(void **state) 
 
 static void pins_stay_and_leave_room(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    int64_t slot = slot_bytes(model);
-    moekit_cache *cache = cache_of(3 * slot);
+    int64_t buffer = buffer_bytes(model);
+    moekit_cache *cache = cache_of(3 * buffer);
     const moekit_layer *layer = cached_layer(model, 0, cache, 1);
     check_bits(model, 0, layer, 50);
     const int32_t ids[] = {4, -1, 7, 4, 9};
     OK(moekit_layer_pin(layer, ids, 4, &failure));
     REFUSED(moekit_layer_pin(layer, ids, 5, &failure), "room to read one more");
     REFUSED(moekit_layer_pin(layer, &(int32_t){DISK_EXPERTS}, 1, &failure), "expert id");
-    assert_int_equal(counters_in(cache).pinned_bytes, 2 * slot);
+    assert_int_equal(counters_in(cache).pinned_bytes, 2 * buffer);
     const moekit_layer *other = cached_layer(model, 1, cache, 1);
     check_bits(model, 1, other, 50);
     check_bits(model, 0, layer, 50);
     assert_true(is_resident(layer, 4) && is_resident(layer, 7) && !is_resident(layer, 9));
     OK(moekit_layer_unpin(layer, ids, 5, &failure));
     OK(moekit_layer_pin(other, ids + 2, 2, &failure));
-    assert_int_equal(counters_in(cache).pinned_bytes, 2 * slot);
+    assert_int_equal(counters_in(cache).pinned_bytes, 2 * buffer);
     assert_true(is_resident(other, 4) && is_resident(other, 7));
 }
 
 static void what_is_prefetched_is_a_hit(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    moekit_cache *cache = cache_of(2 * DISK_SLOTS * slot_bytes(model));
+    moekit_cache *cache = cache_of(2 * DISK_TOP_K * buffer_bytes(model));
     const moekit_layer *first = cached_layer(model, 0, cache, 1);
     const moekit_layer *second = cached_layer(model, 1, cache, 1);
     check_bits(model, 0, first, 50);
     float *x = random_floats(DISK_HIDDEN, 1);
     OK(moekit_layer_prefetch_for(second, workspace, x, NULL, 1, &failure));
-    assert_int_equal(counters_in(cache).prefetches, DISK_SLOTS);
+    assert_int_equal(counters_in(cache).prefetches, DISK_TOP_K);
     check_bits(model, 0, first, 1); /* its misses evict its own experts */
     int64_t misses = counters_in(cache).misses;
     OK(moekit_forward(second, workspace, x, NULL, 1, x, &failure));
@@ -140,9 +141,9 @@ static void what_is_prefetched_is_a_hit(void **state) {
 
 static void loading_fills_the_room_and_freeing_returns_it(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    int64_t slot = slot_bytes(model);
+    int64_t buffer = buffer_bytes(model);
     moekit_options options = moekit_default_options();
-    options.cache = cache_of((DISK_EXPERTS + 2) * slot);
+    options.cache = cache_of((DISK_EXPERTS + 2) * buffer);
     moekit_layer *first = NULL;
     OK(moekit_layer_create(model->specs, &options, &first, &failure));
     const moekit_layer *second = cached_layer(model, 1, options.cache, 1);
@@ -155,14 +156,14 @@ static void loading_fills_the_room_and_freeing_returns_it(void **state) {
     OK(moekit_layer_pin(first, &(int32_t){3}, 1, &failure));
     moekit_layer_free(first);
     counters = counters_in(options.cache);
-    assert_int_equal(counters.resident_bytes, 2 * slot);
+    assert_int_equal(counters.resident_bytes, 2 * buffer);
     assert_int_equal(counters.pinned_bytes, 0);
-    assert_int_equal(counters.expert_bytes, DISK_EXPERTS * slot);
+    assert_int_equal(counters.expert_bytes, DISK_EXPERTS * buffer);
 }
 
 static void a_profile_warms_the_next_start(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    moekit_cache_options options = {.memory = 3 * slot_bytes(model), .profile = "warm.profile"};
+    moekit_cache_options options = {.memory = 3 * buffer_bytes(model), .profile = "warm.profile"};
     unlink(options.profile);
     const int32_t favourites[2][2] = {{2, 5}, {7, -1}};
     for (int start = 0; start < 2; start++) {

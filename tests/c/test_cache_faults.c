@@ -43,7 +43,7 @@ static moekit_status forward(const moekit_layer *layer, int64_t tokens) {
 
 static void a_failed_read_is_an_error_and_the_layer_recovers(void **state) {
     struct disk_model *model = disk_model_of(true, MOEKIT_PRECISION_FAST);
-    const int64_t budgets[] = {slot_bytes(model), 4 * slot_bytes(model), MOEKIT_UNLIMITED};
+    const int64_t budgets[] = {buffer_bytes(model), 4 * buffer_bytes(model), MOEKIT_UNLIMITED};
     for (int b = 0; b < MK_COUNT(budgets); b++)
         for (int first = 0; first < 3 * DISK_EXPERTS; first += 5) {
             const moekit_layer *layer = cached_layer(model, 2, cache_of(budgets[b]), 1);
@@ -60,7 +60,7 @@ static void reads_that_only_stumble_give_the_same_bits(void **state) {
     struct disk_model *model = disk_model_of(true, MOEKIT_PRECISION_FAST);
     for (enum fault kind = PARTIAL; kind <= NO_DIRECT_READS; kind++) {
         inject(kind, 0, INT32_MAX);
-        check_bits(model, 0, cached_layer(model, 0, cache_of(2 * slot_bytes(model)), 1), 60);
+        check_bits(model, 0, cached_layer(model, 0, cache_of(2 * buffer_bytes(model)), 1), 60);
         check_bits(model, 0, cached_layer(model, 0, cache_of(MOEKIT_UNLIMITED), 1), 60);
     }
     inject(NONE, 0, 0);
@@ -72,10 +72,11 @@ static void only_a_cache_that_is_too_small_reads_directly(void **state) {
     if (probe < 0) skip();
     close(probe);
     direct_reads = 0;
-    check_bits(model, 0, cached_layer(model, 0, cache_of(DISK_EXPERTS * slot_bytes(model)), 1), 60);
+    check_bits(model, 0, cached_layer(model, 0, cache_of(DISK_EXPERTS * buffer_bytes(model)), 1),
+               60);
     assert_int_equal(direct_reads, 0);
     reads = 0;
-    check_bits(model, 0, cached_layer(model, 0, cache_of(4 * slot_bytes(model)), 1), 60);
+    check_bits(model, 0, cached_layer(model, 0, cache_of(4 * buffer_bytes(model)), 1), 60);
     assert_int_equal(direct_reads, 3 * DISK_EXPERTS);
     assert_int_equal(reads, direct_reads);
 }
@@ -83,7 +84,7 @@ static void only_a_cache_that_is_too_small_reads_directly(void **state) {
 static void a_file_that_shrinks_is_an_error_until_it_is_whole(void **state) {
     struct disk_model *model = disk_model_of(true, MOEKIT_PRECISION_FAST);
     int last = DISK_LAYERS - 1;
-    moekit_cache *cache = cache_of(3 * slot_bytes(model));
+    moekit_cache *cache = cache_of(3 * buffer_bytes(model));
     const moekit_layer *layer = cached_layer(model, last, cache, 1);
     const int64_t lengths[] = {model->mapping.bytes - 1, model->mapping.bytes - 5000, 0};
     for (int i = 0; i < MK_COUNT(lengths); i++) {
@@ -163,7 +164,7 @@ static void threads_share_a_cache(void **state) {
     const int64_t slots[] = {1, 3, 12};
     for (int b = 0; b < MK_COUNT(slots); b++) {
         moekit_cache *cache = cache_with((moekit_cache_options){
-            .memory = slots[b] * slot_bytes(model), .readers = 3, .trace = "/dev/null"});
+            .memory = slots[b] * buffer_bytes(model), .readers = 3, .trace = "/dev/null"});
         const moekit_layer *layers[DISK_LAYERS];
         for (int i = 0; i < DISK_LAYERS; i++)
             layers[i] = cached_layer(model, i, cache, b == 2 ? 2 : 1);
@@ -191,7 +192,7 @@ static void threads_share_a_cache(void **state) {
 
 static void a_forked_child_is_refused_and_does_not_hang(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    const moekit_layer *layer = cached_layer(model, 0, cache_of(slot_bytes(model)), 1);
+    const moekit_layer *layer = cached_layer(model, 0, cache_of(buffer_bytes(model)), 1);
     float *x = random_floats(DISK_HIDDEN, 1);
     OK(moekit_forward(layer, workspace, x, NULL, 1, x, &failure));
     pid_t child = fork();

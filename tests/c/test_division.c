@@ -1,9 +1,9 @@
 /* How a call's work is divided, by counting. The linker routes every region and step through this
  * file, which runs each thread's share in turn and counts the weights that the kernels are given.
  */
-#include "base/team.h"
 #include "layer/layer.h"
 #include "support.h"
+#include "threads/team.h"
 #include <stdio.h>
 
 enum { THREADS = 64 };
@@ -23,11 +23,11 @@ double __wrap_mk_team_run(struct mk_team_plan plan, mk_team_lead *lead, void *co
     return __real_mk_team_run(plan, lead, context);
 }
 
-void __wrap_mk_team_step(struct mk_team *team, struct mk_step step) {
+void __wrap_mk_team_loop(struct mk_team *team, struct mk_parallel_loop step) {
     struct step_count count = {step.threads, .units = step.units};
     for (int thread = 0; thread < mk_min(step.threads, step.units); thread++) {
         int64_t before = weights_multiplied;
-        step.task(step.context, mk_share(step.units, step.threads, thread));
+        step.task(step.context, mk_initial_range(step.units, step.threads, thread));
         count.weights += weights_multiplied - before;
         count.most_weights = mk_max(count.most_weights, weights_multiplied - before);
     }
@@ -37,35 +37,38 @@ void __wrap_mk_team_step(struct mk_team *team, struct mk_step step) {
 
 static void count_panel(const struct mk_packed *w, int64_t panel, const void *const *x,
                         int64_t tokens, mk_panel_sums *sums) {
-    weights_multiplied += w->steps * MK_STEP * MK_PANEL * tokens;
+    weights_multiplied += w->kblocks * MK_KBLOCK * MK_PANEL * tokens;
     memset(sums, 0, tokens * sizeof *sums);
 }
 
 /* Its experts are zeros, which are quick to make. */
 static moekit_layer *counting_layer(const struct preset *preset) {
     struct preset narrow = *preset;
-    narrow.width = MK_STEP;
-    narrow.shared_width = preset->shared_width ? MK_STEP : 0;
+    narrow.intermediate_size = MK_KBLOCK;
+    narrow.shared_intermediate_size = preset->shared_intermediate_size ? MK_KBLOCK : 0;
     struct preset_weights *weights = weights_of(&narrow, "Q4_0");
-    const void *zeros = take(preset->hidden * mk_max(preset->width, preset->shared_width));
+    const void *zeros =
+        take(preset->hidden * mk_max(preset->intermediate_size, preset->shared_intermediate_size));
     moekit_matrix *shared = TAKE(moekit_matrix, 3);
     for (int p = 0; p < 3; p++) {
         for (int64_t e = 0; e <= preset->experts; e++) {
-            int64_t width = e < preset->experts ? preset->width : preset->shared_width;
+            int64_t intermediate_size =
+                e < preset->experts ? preset->intermediate_size : preset->shared_intermediate_size;
             *(e < preset->experts ? &weights->experts[p * preset->experts + e] : &shared[p]) =
-                moekit_dense_matrix(MOEKIT_Q4_0, p == MOEKIT_DOWN ? preset->hidden : width,
-                                    p == MOEKIT_DOWN ? width : preset->hidden, zeros);
+                moekit_dense_matrix(MOEKIT_Q4_0,
+                                    p == MOEKIT_DOWN ? preset->hidden : intermediate_size,
+                                    p == MOEKIT_DOWN ? intermediate_size : preset->hidden, zeros);
         }
     }
-    if (preset->shared_width) {
+    if (preset->shared_intermediate_size) {
         weights->spec.shared_gate = &shared[MOEKIT_GATE];
         weights->spec.shared_up = &shared[MOEKIT_UP];
         weights->spec.shared_down = &shared[MOEKIT_DOWN];
     }
     moekit_layer *layer =
         layer_of(&weights->spec, options_with(MOEKIT_PRECISION_FAST, THREADS, "portable"));
-    layer->engine.kernels.floating = count_panel;
-    for (int i = 0; i < MK_CODING_COUNT; i++) layer->engine.kernels.integer[i] = count_panel;
+    layer->settings.kernels.floating = count_panel;
+    for (int i = 0; i < MK_VARIANT_COUNT; i++) layer->settings.kernels.integer[i] = count_panel;
     return layer;
 }
 
@@ -97,8 +100,11 @@ static void one_token_gives_64_threads_even_work(void **state) {
     }
 }
 
-static const struct preset small = {
-    .hidden = 256, .width = 256, .experts = 32, .slots = 2, .shared_width = 256};
+static const struct preset small = {.hidden = 256,
+                                    .intermediate_size = 256,
+                                    .experts = 32,
+                                    .top_k = 2,
+                                    .shared_intermediate_size = 256};
 
 static void a_call_is_one_region_of_a_few_steps(void **state) {
     const moekit_layer *layer =
@@ -115,20 +121,20 @@ static void a_call_is_one_region_of_a_few_steps(void **state) {
 
 static void a_workspace_can_change_the_thread_count(void **state) {
     enum { TOKENS = 8, STREAMS = 2, RANK = 32, KEYS = 200 };
-    int64_t width = STREAMS * small.hidden;
+    int64_t intermediate_size = STREAMS * small.hidden;
     moekit_options options = options_with(MOEKIT_PRECISION_FAST, 2, NULL);
     const moekit_layer *layer = layer_of(&weights_of(&small, "Q8_0")->spec, options);
     moekit_residual_spec spec = {sizeof spec,
                                  STREAMS,
                                  MOEKIT_RESIDUAL_GATED,
                                  1e-6F,
-                                 matrix_of("F32", 1, width),
-                                 matrix_of("F32", RANK, width),
-                                 matrix_of("F32", width, RANK),
-                                 matrix_of("F32", STREAMS, width),
+                                 matrix_of("F32", 1, intermediate_size),
+                                 matrix_of("F32", RANK, intermediate_size),
+                                 matrix_of("F32", intermediate_size, RANK),
+                                 matrix_of("F32", STREAMS, intermediate_size),
                                  .norm_less_one = true};
     moekit_residual *residual = residual_of(&spec, options);
-    float *streams = random_floats(TOKENS * width, 1);
+    float *streams = random_floats(TOKENS * intermediate_size, 1);
     float *gates = random_floats((int64_t)TOKENS * STREAMS, 1);
     moekit_expert_outputs none = moekit_default_expert_outputs();
     moekit_dsa_query query = {sizeof query, random_floats(RANK, 1), 1,

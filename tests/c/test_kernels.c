@@ -2,7 +2,8 @@
 #include "format/format.h"
 #include "format/split.h"
 #include "kernel_support.h"
-#include "layer/rows.h"
+#include "matmul/activations.h"
+#include "os/pages.h"
 #include "store/reader.h"
 
 enum { ROWS = 21, TOKENS = 20 };
@@ -49,7 +50,7 @@ static void make_extreme(const struct mk_layout *layout, const struct mk_row *ro
     int64_t bytes = mk_scale_bytes(layout->scaling);
     for (int64_t group = 0; group < mk_ceil_div(columns, layout->group); group++)
         memcpy(row->scales + group * bytes, &scales[layout->scaling][index - 2], bytes);
-    row->supers[0] = (uint16_t)scales[MK_SCALE_F16][index - 2];
+    row->super_scales[0] = (uint16_t)scales[MK_SCALE_F16][index - 2];
     if (layout->values == MK_FLOAT16) memset(row->codes, index == 2 ? 0x01 : 0x7B, 2 * columns);
 }
 
@@ -82,7 +83,7 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
     OK(mk_pages_carve(&s->pages, place, s, &failure));
     if (s->packed.reordered)
         mk_pack_column_order(&s->packed, reader.groups, reader.places, reader.layout.group);
-    uint8_t *spare = take(s->packed.steps * MK_STEP);
+    uint8_t *spare = take(s->packed.kblocks * MK_KBLOCK);
     for (int64_t row = 0; row < ROWS; row++) {
         OK(mk_reader_split(&reader, row, &failure));
         make_extreme(&reader.layout, &reader.row, row, columns);
@@ -100,7 +101,7 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
     for (int64_t i = 0; i < TOKENS * columns; i++) {
         int64_t token = i / columns;
         int64_t code = (int64_t)(mk_random_bits(&seed) % 255) - 127;
-        if (s->packed.reordered || i % columns % MK_STEP == 0) code = code < 0 ? -127 : 127;
+        if (s->packed.reordered || i % columns % MK_KBLOCK == 0) code = code < 0 ? -127 : 127;
         if (token < 2) code = token ? -127 : 127;
         s->x[i] = ldexpf((float)code, (int)token - 8);
     }
@@ -110,7 +111,7 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
 static const float *inputs_of(const struct subject *s, const struct mk_operand *operand) {
     float *x = TAKE(float, TOKENS * s->columns);
     for (int64_t t = 0; t < TOKENS; t++)
-        for (int64_t i = 0; i < s->packed.steps * MK_STEP; i++) {
+        for (int64_t i = 0; i < s->packed.kblocks * MK_KBLOCK; i++) {
             int64_t column = s->packed.reordered ? s->packed.column_order[i] : i;
             if (column < 0 || column >= s->columns) continue;
             x[t * s->columns + column] = (float)paired_value(operand->x[t], i);
@@ -144,27 +145,28 @@ static const int64_t all_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 
 static const int64_t few_counts[] = {1, 6, 0};
 
 static void check_subject(const struct subject *s, moekit_options options, const int64_t *counts) {
-    struct mk_engine engine;
-    OK(mk_engine_init(&engine, &options, &failure));
-    struct mk_needs needs = {0};
-    mk_needs_add(&needs, &s->packed, &engine);
+    struct mk_settings settings;
+    OK(mk_settings_init(&settings, &options, &failure));
+    struct mk_input_needs needs = {0};
+    mk_input_needs_add(&needs, &s->packed, &settings);
     struct mk_pages pages;
-    OK(mk_pages_create(&pages, TOKENS * mk_row_bytes(needs, s->columns), "rows", &failure));
-    struct mk_rows rows =
-        mk_rows_take(&(struct mk_arena){pages.data, 0}, needs, TOKENS, s->columns);
-    for (int64_t t = 0; t < TOKENS; t++) mk_rows_set(&engine, &rows, t, s->x + t * s->columns);
+    OK(mk_pages_create(&pages, TOKENS * mk_activation_bytes(needs, s->columns), "rows", &failure));
+    struct mk_activations rows =
+        mk_activations_take(&(struct mk_arena){pages.data, 0}, needs, TOKENS, s->columns);
+    for (int64_t t = 0; t < TOKENS; t++)
+        mk_activations_set(&settings, &rows, t, s->x + t * s->columns);
     void *room = take(mk_reorder_bytes(needs, TOKENS));
 
     _Alignas(MK_CACHE_LINE) mk_panel_sums all[TOKENS];
     _Alignas(MK_CACHE_LINE) mk_panel_sums some[TOKENS];
     struct mk_operand operand;
     for (int64_t panel = 0; panel < s->packed.panels; panel++) {
-        mk_bind(&operand, &engine, &s->packed, &rows, NULL, 0, TOKENS, room);
+        mk_operand_bind(&operand, &settings, &s->packed, &rows, NULL, 0, TOKENS, room);
         mk_multiply_panel(&operand, panel, all);
         const float *x = rows.forms[MK_FORM_PAIRS] ? inputs_of(s, &operand) : s->x;
         for (int64_t row = panel * MK_PANEL; row < mk_min(ROWS, (panel + 1) * MK_PANEL); row++)
             for (int64_t t = 0; t < TOKENS; t++)
-                check_sum(s, x, engine.isa, t, row, all[t][row % MK_PANEL]);
+                check_sum(s, x, settings.isa, t, row, all[t][row % MK_PANEL]);
         /* Every tile shape gives the same bits. */
         for (int i = 0; counts[i]; i++) {
             operand.tokens = counts[i];
@@ -185,7 +187,7 @@ static bool has_own_float_kernel(const char *isa) {
     return own.floating != before.floating;
 }
 
-static void check_recipe(const struct recipe *recipe, bool covered[MK_CODING_COUNT]) {
+static void check_recipe(const struct recipe *recipe, bool covered[MK_VARIANT_COUNT]) {
     static const int64_t lengths[] = {1, 17, 32, 95, 256, 300, 544};
     int64_t block = mk_max(1, mk_format(recipe->weights)->block_weights);
     int64_t last = 0;
@@ -194,12 +196,12 @@ static void check_recipe(const struct recipe *recipe, bool covered[MK_CODING_COU
         last = mk_round_up(lengths[i], block);
         struct subject s;
         make_subject(&s, recipe, last, 0);
-        if (mk_is_integer(&s.packed.layout)) covered[s.packed.coding] = true;
+        if (mk_is_integer(&s.packed.layout)) covered[s.packed.variant] = true;
         for (int isa = 0; isa_under_test(isa); isa++) {
             const char *name = isa_under_test(isa);
             /* The first length past a block has both a whole block and, where it may, a short one.
              */
-            bool every_tile = last > MK_SUPER && last <= 2 * MK_SUPER;
+            bool every_tile = last > MK_SUPERBLOCK && last <= 2 * MK_SUPERBLOCK;
             const int64_t *counts = every_tile ? all_counts : few_counts;
             bool integer = mk_is_integer(&s.packed.layout);
             if (integer) check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, name), counts);
@@ -212,11 +214,11 @@ static void check_recipe(const struct recipe *recipe, bool covered[MK_CODING_COU
 }
 
 static void every_layout_matches_its_decoding(void **state) {
-    bool covered[MK_CODING_COUNT] = {0};
+    bool covered[MK_VARIANT_COUNT] = {0};
     struct recipe recipe;
     for (int i = 0; recipe_at(i, &recipe); i++) check_recipe(&recipe, covered);
     for (int i = 0; i < MK_COUNT(more_recipes); i++) check_recipe(&more_recipes[i], covered);
-    for (int i = 0; i < MK_CODING_COUNT; i++)
+    for (int i = 0; i < MK_VARIANT_COUNT; i++)
         if (!covered[i]) STOP("no recipe reaches coding %d", i);
 }
 
@@ -229,14 +231,15 @@ static void no_size_of_activation_overflows_a_sum(void **state) {
         struct recipe recipe;
         struct subject s;
         OK(find_recipe(names[i], &recipe, &failure));
-        make_subject(&s, &recipe, MK_SUPER, 0);
+        make_subject(&s, &recipe, MK_SUPERBLOCK, 0);
         for (int level = 56; level <= 100; level++) {
-            for (int j = 0; j < TOKENS * MK_SUPER; j++) {
-                int column = j % MK_SUPER;
-                bool loud = column / MK_STEP == level % 7 + 1 && (j / MK_SUPER + level) % 4 == 0;
-                s.x[j] =
-                    (float)(column % MK_STEP == 0 ? 127
-                                                  : loud * (j / MK_SUPER % 8 < 4 ? level : -level));
+            for (int j = 0; j < TOKENS * MK_SUPERBLOCK; j++) {
+                int column = j % MK_SUPERBLOCK;
+                bool loud =
+                    column / MK_KBLOCK == level % 7 + 1 && (j / MK_SUPERBLOCK + level) % 4 == 0;
+                s.x[j] = (float)(column % MK_KBLOCK == 0
+                                     ? 127
+                                     : loud * (j / MK_SUPERBLOCK % 8 < 4 ? level : -level));
             }
             for (int isa = 0; isa_under_test(isa); isa++)
                 check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, isa_under_test(isa)),
@@ -254,7 +257,7 @@ static void no_small_scale_overflows_a_byte(void **state) {
     OK(find_recipe("Q3_K", &recipe, &failure));
     for (int i = 0; i < MK_COUNT(scales); i++) {
         struct subject s;
-        make_subject(&s, &recipe, MK_SUPER, scales[i]);
+        make_subject(&s, &recipe, MK_SUPERBLOCK, scales[i]);
         for (int isa = 0; isa_under_test(isa); isa++)
             check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, isa_under_test(isa)),
                           all_counts);

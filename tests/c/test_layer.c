@@ -6,10 +6,10 @@
 #include <unistd.h>
 
 static const struct preset odd = {.hidden = 70,
-                                  .width = 37,
+                                  .intermediate_size = 37,
                                   .experts = 6,
-                                  .slots = 3,
-                                  .shared_width = 50,
+                                  .top_k = 3,
+                                  .shared_intermediate_size = 50,
                                   .shared_router = true,
                                   .limit = 2};
 
@@ -41,9 +41,10 @@ static void check_against_reference(const char *what, const moekit_layer_spec *s
 static void every_format_matches_the_reference(void **state) {
     struct recipe recipe;
     for (int i = 0; recipe_at(i, &recipe); i++) {
-        struct preset preset = {.hidden = 170, .width = 139, .experts = 3, .slots = 2};
-        while (moekit_row_bytes(recipe.weights, preset.width) < 0 && recipe.weights != MOEKIT_AWQ4)
-            preset.hidden = ++preset.width;
+        struct preset preset = {.hidden = 170, .intermediate_size = 139, .experts = 3, .top_k = 2};
+        while (moekit_row_bytes(recipe.weights, preset.intermediate_size) < 0 &&
+               recipe.weights != MOEKIT_AWQ4)
+            preset.hidden = ++preset.intermediate_size;
         check_against_reference(recipe.name, &weights_of(&preset, recipe.name)->spec,
                                 MOEKIT_QUANTIZE_NONE);
     }

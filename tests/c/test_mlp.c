@@ -75,7 +75,7 @@ static void dense_gates(const moekit_mlp_spec *spec, const double *logits, doubl
     for (int64_t e = 0; e < spec->experts; e++) {
         int64_t better = 0;
         for (int64_t other = 0; other < spec->experts; other++) better += logits[other] > logits[e];
-        gates[e] = better < spec->slots ? exp(logits[e]) : 0;
+        gates[e] = better < spec->top_k ? exp(logits[e]) : 0;
         sum += spec->renormalize ? gates[e] : exp(logits[e]);
     }
     for (int64_t e = 0; e < spec->experts; e++) gates[e] /= sum;
@@ -152,7 +152,7 @@ static void equals_the_dense_form(void **state) {
     check_against_dense(spec);
     spec.hidden_layers = 2;
     spec.hidden = 5;
-    spec.slots = spec.experts;
+    spec.top_k = spec.experts;
     check_against_dense(spec);
 }
 
@@ -210,11 +210,11 @@ static void bits_depend_on_no_threads_or_tape(void **state) {
     OK(moekit_mlp_forward(first, workspace, batch.x, TOKENS, y, gates, &failure));
     SAME_FLOATS(y, want.y, TOKENS * spec.output);
     SAME_FLOATS(gates, want.gates, TOKENS * spec.experts);
-    int32_t *ids = TAKE(int32_t, TOKENS * spec.slots);
-    float *weights = TAKE(float, TOKENS *spec.slots);
+    int32_t *ids = TAKE(int32_t, TOKENS * spec.top_k);
+    float *weights = TAKE(float, TOKENS *spec.top_k);
     OK(moekit_mlp_route(first, workspace, batch.x, TOKENS, ids, weights, &failure));
-    for (int64_t i = 0; i < TOKENS * spec.slots; i++)
-        SAME_FLOATS(&weights[i], &gates[i / spec.slots * spec.experts + ids[i]], 1);
+    for (int64_t i = 0; i < TOKENS * spec.top_k; i++)
+        SAME_FLOATS(&weights[i], &gates[i / spec.top_k * spec.experts + ids[i]], 1);
 }
 
 static void gradients_add_up_over_tapes(void **state) {
@@ -314,7 +314,7 @@ static void refuses_what_makes_no_model(void **state) {
     WITH(spec.size = 0, "moekit_default_");
     WITH(spec.output = 0, "output is 0");
     WITH(spec.hidden_layers = -1, "hidden_layers is -1");
-    WITH(spec.slots = 4, "slots is 4, outside the range 1 to 3");
+    WITH(spec.top_k = 4, "slots is 4, outside the range 1 to 3");
     WITH(spec.epsilon = NAN, "epsilon is");
     WITH(spec.input = INT64_MAX, "past the limit");
     WITH(spec.experts = MOEKIT_MAX_EXPERTS, "the number of tensors");

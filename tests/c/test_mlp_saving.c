@@ -19,7 +19,7 @@ static struct watch {
 static bool folder_holds(const moekit_mlp *wanted) {
     moekit_mlp *mlp;
     if (moekit_mlp_open(FOLDER, NULL, &mlp, NULL) != MOEKIT_OK) return !wanted;
-    bool same = wanted && mlp->spec.slots == wanted->spec.slots &&
+    bool same = wanted && mlp->spec.top_k == wanted->spec.top_k &&
                 mk_to_bits(mlp->spec.epsilon) == mk_to_bits(wanted->spec.epsilon) &&
                 !memcmp(mlp->values, wanted->values, mk_mlp_floats(&mlp->spec) * sizeof(float));
     moekit_mlp_free(mlp);
@@ -64,7 +64,7 @@ static int remove_entry(const char *path, const struct stat *facts, int kind, st
 
 static void remove_tree(const char *path) { nftw(path, remove_entry, 4, FTW_DEPTH | FTW_PHYS); }
 
-static int is_draft(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+static int is_temporary(const char *path, const struct stat *facts, int kind, struct FTW *place) {
     return strstr(path, ".moekit-") != NULL;
 }
 
@@ -74,9 +74,9 @@ static void write_text(const char *path, const char *text) {
 }
 
 /* Of one shape, so that a mixture of two would open. */
-static moekit_mlp *variant(int64_t slots, float mark) {
+static moekit_mlp *variant(int64_t top_k, float mark) {
     moekit_mlp_spec spec = small_spec();
-    spec.slots = slots;
+    spec.top_k = top_k;
     spec.epsilon = 1.0F / 3;
     moekit_mlp *mlp = mlp_of(spec, moekit_default_options());
     mlp->values[mk_mlp_floats(&spec) - 1] = mark;
@@ -98,7 +98,7 @@ static void check_save(bool has_folder, const moekit_mlp *before, const moekit_m
         assert_true(saved || (!all_tried && strstr(failure.message, strerror(ENOSPC))));
         assert_true(folder_holds(saved ? after : before));
         assert_int_equal(access("model/config.json", F_OK) == 0, saved || before);
-        assert_int_equal(nftw(".", is_draft, 4, FTW_PHYS), 0);
+        assert_int_equal(nftw(".", is_temporary, 4, FTW_PHYS), 0);
     }
     watch.failing = 0;
     assert_true(refusals >= 2);

@@ -2,7 +2,7 @@
 #include "residual/residual.h"
 #include "support.h"
 
-enum { STREAMS = 3, RANK = 20, TOKENS = 61, SLOTS = 2 };
+enum { STREAMS = 3, RANK = 20, TOKENS = 61, TOP_K = 2 };
 
 static moekit_residual_spec spec_of(moekit_residual_kind kind, int64_t hidden, const char *format) {
     int64_t width = STREAMS * hidden;
@@ -81,13 +81,13 @@ static void the_one_pass_combine_has_the_bits_of_its_steps(void **state) {
             residual_of(&spec, options_with(MOEKIT_PRECISION_FAST, 3, NULL));
         float *streams = random_floats(values, 1);
         float *gates = read_streams(residual, streams, NULL, TOKENS).gates;
-        int64_t positions[TOKENS * SLOTS];
+        int64_t positions[TOKENS * TOP_K];
         for (int i = 0; i < MK_COUNT(positions); i++)
             positions[i] = (int64_t)(mk_random_bits(&seed) % 41) - 1;
         moekit_expert_outputs outputs = {sizeof outputs,
                                          random_floats(40 * hidden, 1),
                                          40,
-                                         SLOTS,
+                                         TOP_K,
                                          positions,
                                          random_floats(MK_COUNT(positions), 1),
                                          random_floats(TOKENS * hidden, 1),
@@ -97,7 +97,7 @@ static void the_one_pass_combine_has_the_bits_of_its_steps(void **state) {
         float *y = TAKE(float, hidden *TOKENS);
         float *want = memcpy(TAKE(float, values), streams, values * sizeof(float));
         float *want_normed = TAKE(float, values);
-        OK(moekit_combine(outputs.rows, 40, hidden, positions, outputs.weights, TOKENS, SLOTS, y,
+        OK(moekit_combine(outputs.rows, 40, hidden, positions, outputs.weights, TOKENS, TOP_K, y,
                           &failure));
         for (int64_t i = 0; i < TOKENS * hidden; i++)
             y[i] += outputs.shared_weights[i / hidden] * outputs.shared[i];
@@ -119,7 +119,7 @@ static void the_one_pass_combine_has_the_bits_of_its_steps(void **state) {
 
 static void forward_is_read_layer_write_across_chunks(void **state) {
     enum { MANY = 2100 };
-    const struct preset preset = {.hidden = 16, .width = 8, .experts = 4, .slots = 2};
+    const struct preset preset = {.hidden = 16, .intermediate_size = 8, .experts = 4, .top_k = 2};
     const moekit_layer *layer =
         layer_of(&weights_of(&preset, "F32")->spec, moekit_default_options());
     for (moekit_residual_kind kind = 0; kind <= MOEKIT_RESIDUAL_SINKHORN; kind++) {

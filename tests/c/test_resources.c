@@ -29,8 +29,12 @@ void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int fi
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
-static const struct preset small = {
-    .hidden = 32, .width = 32, .experts = 4, .slots = 2, .shared_width = 32, .shared_router = true};
+static const struct preset small = {.hidden = 32,
+                                    .intermediate_size = 32,
+                                    .experts = 4,
+                                    .top_k = 2,
+                                    .shared_intermediate_size = 32,
+                                    .shared_router = true};
 
 static void scratch_is_bounded_and_a_warm_pass_allocates_nothing(void **state) {
     enum { TOKENS = 9000, FEWER = 4100 };

@@ -1,8 +1,11 @@
 /* What a caller may get wrong in describing a layer, and callers of other releases. */
 #include "support.h"
 
-static const struct preset preset = {
-    .hidden = 64, .width = 32, .experts = 4, .slots = 2, .shared_width = 32};
+static const struct preset preset = {.hidden = 64,
+                                     .intermediate_size = 32,
+                                     .experts = 4,
+                                     .top_k = 2,
+                                     .shared_intermediate_size = 32};
 
 static moekit_status create(const moekit_layer_spec *spec, const moekit_options *options) {
     moekit_layer *layer = NULL;
@@ -23,7 +26,7 @@ static moekit_status create(const moekit_layer_spec *spec, const moekit_options 
 
 static void a_rule_that_cannot_be_followed_is_refused(void **state) {
     REFUSED_WITH("F32", w->spec.routing = NULL, "routing is NULL");
-    REFUSED_WITH("F32", w->routing.slots = 5, "experts per token");
+    REFUSED_WITH("F32", w->routing.top_k = 5, "experts per token");
     REFUSED_WITH("F32", w->routing.experts = 1 << 20, "past the limits");
     REFUSED_WITH("F32", w->routing.groups = 3, "equal groups");
     REFUSED_WITH("F32", (w->routing.groups = 4, w->routing.groups_used = 1), "groups used");
@@ -52,11 +55,11 @@ static void a_matrix_that_does_not_fit_is_refused(void **state) {
 
     int32_t groups[64] = {2};
     REFUSED_WITH("int4-g32",
-                 (w->experts[1].column_groups = (moekit_grid){groups, MOEKIT_I32, 0, 0}),
+                 (w->experts[1].column_groups = (moekit_strided_view){groups, MOEKIT_I32, 0, 0}),
                  "in group 2");
     groups[0] = 1;
     REFUSED_WITH("int4-g32",
-                 (w->experts[1].column_groups = (moekit_grid){groups, MOEKIT_I32, 0, 0}),
+                 (w->experts[1].column_groups = (moekit_strided_view){groups, MOEKIT_I32, 0, 0}),
                  "more than the group size");
 }
 
@@ -86,9 +89,10 @@ static void structs_of_older_and_newer_callers_work(void **state) {
     newer.addition = 1;
     REFUSED(create(spec, &newer.options), "does not know");
 
-    moekit_layer_info info = {.size = offsetof(moekit_layer_info, width), .width = -1};
+    moekit_layer_info info = {.size = offsetof(moekit_layer_info, intermediate_size),
+                              .intermediate_size = -1};
     moekit_layer_describe(layer_of(spec, moekit_default_options()), &info);
-    assert_true(info.hidden == preset.hidden && info.width == -1);
+    assert_true(info.hidden == preset.hidden && info.intermediate_size == -1);
 }
 
 static void a_layer_without_a_router_runs_its_experts_only(void **state) {

@@ -1,20 +1,20 @@
 /* The stages alone, and with routing of the caller's own. */
 #include "support.h"
 
-enum { HIDDEN = 40, WIDTH = 24, EXPERTS = 6, SLOTS = 3 };
+enum { HIDDEN = 40, INTERMEDIATE = 24, EXPERTS = 6, TOP_K = 3 };
 static const struct preset preset = {.hidden = HIDDEN,
-                                     .width = WIDTH,
+                                     .intermediate_size = INTERMEDIATE,
                                      .experts = EXPERTS,
-                                     .slots = SLOTS,
-                                     .shared_width = 16,
+                                     .top_k = TOP_K,
+                                     .shared_intermediate_size = 16,
                                      .shared_router = true};
 
 static moekit_layer *small_layer(moekit_precision precision) {
     return layer_of(&weights_of(&preset, "int8-row")->spec, options_with(precision, 2, NULL));
 }
 
-static moekit_routing rule_of(int64_t experts, int64_t slots, moekit_score score) {
-    return (moekit_routing){sizeof(moekit_routing), experts, slots, .score = score};
+static moekit_routing rule_of(int64_t experts, int64_t top_k, moekit_score score) {
+    return (moekit_routing){sizeof(moekit_routing), experts, top_k, .score = score};
 }
 
 static void check_route(const moekit_routing *rule, const float *logits, const int32_t *want_ids,
@@ -22,8 +22,8 @@ static void check_route(const moekit_routing *rule, const float *logits, const i
     int32_t ids[4];
     float weights[4];
     OK(moekit_route_logits(rule, workspace, logits, (int32_t[]){1}, 1, ids, weights, &failure));
-    assert_memory_equal(ids, want_ids, rule->slots * sizeof *ids);
-    if (want_weights) check_rows("weights", weights, want_weights, 1, rule->slots, 1e-6);
+    assert_memory_equal(ids, want_ids, rule->top_k * sizeof *ids);
+    if (want_weights) check_rows("weights", weights, want_weights, 1, rule->top_k, 1e-6);
 }
 
 static void scores_and_weights_follow_the_rule(void **state) {
@@ -57,7 +57,7 @@ static void ties_go_to_the_lower_id_and_group(void **state) {
     check_route(&rule, (float[]){0, 1, 1, 0, 1, 2}, (int32_t[]){5, 1, 4}, NULL);
     float lone_best[] = {3, -9, 1, 1, 2, 0.5F};
     check_route(&rule, lone_best, (int32_t[]){4, 2, 3}, NULL);
-    rule.group_rank = MOEKIT_GROUP_BEST;
+    rule.group_score = MOEKIT_GROUP_BEST;
     check_route(&rule, lone_best, (int32_t[]){0, 4, 5}, NULL);
 }
 
@@ -79,19 +79,19 @@ static void ids_stay_distinct_and_in_range_whatever_the_logits(void **state) {
 }
 
 static void the_choice_is_that_of_a_plain_search(void **state) {
-    enum { MOST_EXPERTS = 600, MOST_SLOTS = 40 };
+    enum { MOST_EXPERTS = 600, MAX_TOP_K = 40 };
     for (int trial = 0; trial < 300; trial++) {
         int64_t experts = 1 + (int64_t)(mk_random_bits(&seed) % MOST_EXPERTS);
-        int64_t slots = 1 + (int64_t)(mk_random_bits(&seed) % mk_min(experts, MOST_SLOTS));
-        moekit_routing rule = {sizeof rule, .experts = experts, .slots = slots,
+        int64_t top_k = 1 + (int64_t)(mk_random_bits(&seed) % mk_min(experts, MAX_TOP_K));
+        moekit_routing rule = {sizeof rule, .experts = experts, .top_k = top_k,
                                .score = MOEKIT_SCORE_WINNERS_SOFTMAX};
         float logits[MOST_EXPERTS];
         for (int64_t e = 0; e < experts; e++) /* with many ties at first, then few */
             logits[e] = (float)(mk_random_bits(&seed) % (1 + 4 * trial)) - 50;
-        int32_t ids[MOST_SLOTS];
-        float weights[MOST_SLOTS];
+        int32_t ids[MAX_TOP_K];
+        float weights[MAX_TOP_K];
         OK(moekit_route_logits(&rule, workspace, logits, NULL, 1, ids, weights, &failure));
-        for (int64_t k = 0; k < slots; k++) {
+        for (int64_t k = 0; k < top_k; k++) {
             int best = 0;
             for (int e = 0; e < experts; e++) best = logits[e] > logits[best] ? e : best;
             assert_int_equal(ids[k], best);
@@ -105,7 +105,7 @@ static void logits_have_the_same_bits_in_any_call(void **state) {
     enum { TOKENS = 7, ROWS = 37, COLUMNS = 1000 };
     static const char *const formats[] = {"F32", "F16", "BF16", "int8-row"};
     static const float factor = 0.75F;
-    struct preset wide = {.hidden = COLUMNS, .width = 32, .experts = ROWS, .slots = 2};
+    struct preset wide = {.hidden = COLUMNS, .intermediate_size = 32, .experts = ROWS, .top_k = 2};
     moekit_layer_spec spec = weights_of(&wide, "F16")->spec;
     float *x = random_floats((int64_t)TOKENS * COLUMNS, 1);
     float want[TOKENS * ROWS], all[TOKENS * ROWS], few[TOKENS * ROWS];
@@ -141,7 +141,7 @@ static void the_sort_is_stable(void **state) {
 }
 
 static void check_composition(const moekit_layer *layer) {
-    enum { TOKENS = 130, REQUESTS = TOKENS * SLOTS };
+    enum { TOKENS = 130, REQUESTS = TOKENS * TOP_K };
     float *x = random_floats((int64_t)TOKENS * HIDDEN, 1);
     float logits[TOKENS][EXPERTS];
     int32_t ids[REQUESTS];
@@ -152,23 +152,23 @@ static void check_composition(const moekit_layer *layer) {
     int64_t offsets[EXPERTS + 1];
     int64_t requests[REQUESTS];
     int64_t positions[REQUESTS];
-    OK(moekit_sort(ids, TOKENS, SLOTS, EXPERTS, offsets, requests, positions, &failure));
+    OK(moekit_sort(ids, TOKENS, TOP_K, EXPERTS, offsets, requests, positions, &failure));
 
     static float rows[REQUESTS][HIDDEN];
-    static float gate[REQUESTS * WIDTH];
-    static float up[REQUESTS * WIDTH];
+    static float gate[REQUESTS * INTERMEDIATE];
+    static float up[REQUESTS * INTERMEDIATE];
     for (int i = 0; i < REQUESTS; i++)
-        memcpy(rows[i], x + requests[i] / SLOTS * HIDDEN, sizeof *rows);
-    OK(moekit_grouped_product(layer, workspace, MOEKIT_GATE, rows[0], offsets, gate, &failure));
-    OK(moekit_grouped_product(layer, workspace, MOEKIT_UP, rows[0], offsets, up, &failure));
+        memcpy(rows[i], x + requests[i] / TOP_K * HIDDEN, sizeof *rows);
+    OK(moekit_grouped_matmul(layer, workspace, MOEKIT_GATE, rows[0], offsets, gate, &failure));
+    OK(moekit_grouped_matmul(layer, workspace, MOEKIT_UP, rows[0], offsets, up, &failure));
     OK(moekit_activate(layer, gate, up, MK_COUNT(up), up, &failure));
-    OK(moekit_grouped_product(layer, workspace, MOEKIT_DOWN, up, offsets, rows[0], &failure));
+    OK(moekit_grouped_matmul(layer, workspace, MOEKIT_DOWN, up, offsets, rows[0], &failure));
 
     static float y[TOKENS * HIDDEN];
     static float shared[TOKENS * HIDDEN];
     static float want[TOKENS * HIDDEN];
-    OK(moekit_combine(rows[0], REQUESTS, HIDDEN, positions, weights, TOKENS, SLOTS, y, &failure));
-    OK(moekit_experts(layer, workspace, MOEKIT_ROUTED_EXPERTS, x, TOKENS, ids, weights, SLOTS, want,
+    OK(moekit_combine(rows[0], REQUESTS, HIDDEN, positions, weights, TOKENS, TOP_K, y, &failure));
+    OK(moekit_experts(layer, workspace, MOEKIT_ROUTED_EXPERTS, x, TOKENS, ids, weights, TOP_K, want,
                       &failure));
     assert_memory_equal(y, want, sizeof y);
     OK(moekit_experts(layer, workspace, MOEKIT_SHARED_EXPERT, x, TOKENS, NULL, NULL, 0, shared,
@@ -184,8 +184,8 @@ static void the_stages_give_the_bits_of_a_forward_pass(void **state) {
 }
 
 static moekit_status run_routed(const moekit_layer *layer, const float *x, const int32_t *ids,
-                                const float *weights, int64_t slots, float *y) {
-    return moekit_experts(layer, workspace, MOEKIT_ROUTED_EXPERTS, x, 1, ids, weights, slots, y,
+                                const float *weights, int64_t top_k, float *y) {
+    return moekit_experts(layer, workspace, MOEKIT_ROUTED_EXPERTS, x, 1, ids, weights, top_k, y,
                           &failure);
 }
 
@@ -219,14 +219,14 @@ static void a_caller_may_empty_and_repeat_slots(void **state) {
 static void bad_arrays_are_refused(void **state) {
     const moekit_layer *layer = small_layer(MOEKIT_PRECISION_FAST);
     float x[HIDDEN] = {0};
-    int32_t ids[SLOTS];
+    int32_t ids[TOP_K];
     REFUSED(moekit_forward(layer, workspace, NULL, NULL, 1, x, &failure), "x is NULL");
     REFUSED(moekit_forward(layer, NULL, x, NULL, 1, x, &failure), "workspace is NULL");
     REFUSED(moekit_forward(layer, workspace, x, NULL, -1, x, &failure), "number of tokens");
     OK(moekit_forward(layer, workspace, NULL, NULL, 0, NULL, &failure));
     assert_int_equal(moekit_forward(NULL, workspace, x, NULL, 1, x, NULL), MOEKIT_ERR_ARGUMENT);
     int64_t falling[EXPERTS + 1] = {0, 1, 0, 1, 1, 1, 1};
-    REFUSED(moekit_grouped_product(layer, workspace, MOEKIT_UP, x, falling, x, &failure), "offset");
+    REFUSED(moekit_grouped_matmul(layer, workspace, MOEKIT_UP, x, falling, x, &failure), "offset");
     REFUSED(moekit_combine(x, 1, HIDDEN, (int64_t[]){1}, x, 1, 1, x, &failure), "position");
 
     moekit_routing rule = rule_of(4, 1, MOEKIT_SCORE_SIGMOID);

@@ -1,7 +1,7 @@
 /* What is learnt from the system, mostly on a mock of its files. */
-#include "base/system.h"
-#include "base/threads.h"
+#include "os/system.h"
 #include "support.h"
+#include "threads/parallel.h"
 #include <limits.h>
 #include <linux/mempolicy.h>
 #include <omp.h>

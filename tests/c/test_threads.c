@@ -1,9 +1,9 @@
 /* Parallel steps on real threads, and the pace on a machine that is made up. It runs once with
  * exactly the threads that it asks for, and once as users do. */
-#include "base/pace.h"
-#include "base/system.h"
-#include "base/team.h"
+#include "os/system.h"
 #include "support.h"
+#include "threads/backoff.h"
+#include "threads/team.h"
 #include <fenv.h>
 #include <omp.h>
 #include <pthread.h>
@@ -47,7 +47,7 @@ static moekit_status run_random_steps(void *context, moekit_error *error) {
 static void *run_trial(void *context) {
     struct trial *trial = context;
     if (trial->threads < 4) run_random_steps(trial, NULL);
-    mk_together(trial->threads, run_random_steps, trial, NULL);
+    mk_parallel_region(trial->threads, run_random_steps, trial, NULL);
     return NULL;
 }
 
@@ -137,7 +137,7 @@ struct machine {
     int free;
     double stall;
     bool pinned;
-    struct mk_pace pace;
+    struct mk_backoff backoff;
     double now;
     int threads; /* of the last call */
 };
@@ -146,17 +146,18 @@ struct machine {
 static double run_for(struct machine *machine, double seconds) {
     int calls = 0;
     for (double end = machine->now + seconds; machine->now < end; calls++) {
-        int threads = machine->threads = mk_pace_threads(&machine->pace, 64, machine->now);
+        int threads = machine->threads = mk_backoff_threads(&machine->backoff, 64, machine->now);
         double stalled = threads > machine->free ? machine->stall : 0;
         double began = machine->now;
         machine->now += 6.4e-3 / threads + stalled;
-        mk_pace_learn(&machine->pace, (struct mk_outing){threads, 64, machine->pinned, began,
-                                                         machine->now, stalled});
+        mk_backoff_update(
+            &machine->backoff,
+            (struct mk_region_stats){threads, 64, machine->pinned, began, machine->now, stalled});
     }
     return seconds / calls;
 }
 
-static void the_pace_finds_the_free_cpus_and_recovers(void **state) {
+static void the_backoff_finds_the_free_cpus_and_recovers(void **state) {
     const int frees[] = {63, 40, 7, 1};
     for (int i = 0; i < MK_COUNT(frees); i++) {
         struct machine machine = {frees[i], .stall = 4e-3};
@@ -192,7 +193,7 @@ int main(int argc, char **argv) {
         TEST(a_task_may_have_steps_of_its_own),
         TEST(exact_threads_all_run_and_round_as_the_caller),
         TEST(no_more_work_than_there_are_cpus_and_a_host_keeps_its_workers),
-        TEST(the_pace_finds_the_free_cpus_and_recovers),
+        TEST(the_backoff_finds_the_free_cpus_and_recovers),
         TEST(rare_stalls_change_nothing),
         TEST(pinned_threads_do_not_shrink_in_vain),
     };

@@ -56,7 +56,7 @@ static void every_routing_rule_matches_finite_differences(void **state) {
     for (int i = 0; i < 4 * 4; i++) {
         struct model *m = float_model(tiny);
         int variant = i / 4;
-        m->routing = (moekit_routing){sizeof m->routing, tiny.experts, tiny.slots, i % 4,
+        m->routing = (moekit_routing){sizeof m->routing, tiny.experts, tiny.top_k, i % 4,
                                       .renormalize = variant % 2};
         if (variant > 0) m->routing.temperature = 0.7F;
         if (variant > 1) m->routing.scale = 2.5F;
@@ -118,13 +118,13 @@ static void a_large_batch_is_the_sum_of_its_parts(void **state) {
     struct batch parts[PARTS];
     for (int64_t i = 0; i < PARTS; i++) {
         int64_t at = i * PART * m->hidden;
-        parts[i] = (struct batch){PART, whole.slots, whole.x + at, whole.dy + at,
+        parts[i] = (struct batch){PART, whole.top_k, whole.x + at, whole.dy + at,
                                   .dlogits = whole.dlogits + i * PART * tiny.experts};
         OK(forward(layer, tapes[i] = new_tape(i % 2), parts[i], got.y + at));
     }
     for (int64_t i = 0; i < PARTS; i++) {
         got.gradients.x = got.arrays[0] + i * PART * m->hidden;
-        got.gradients.routing_weights = got.arrays[1] + i * PART * tiny.slots;
+        got.gradients.routing_weights = got.arrays[1] + i * PART * tiny.top_k;
         got.gradients.accumulate = i > 0;
         OK(backward(layer, tapes[i], parts[i], got.gradients));
     }
@@ -148,28 +148,29 @@ static void each_gradient_can_be_asked_for_alone(void **state) {
     }
 }
 
-/* As gpt-oss has them: gate and up in one array [experts, hidden, width, 2]. */
+/* As gpt-oss has them: gate and up in one array [experts, hidden, intermediate_size, 2]. */
 static void weights_and_gradients_may_be_interleaved_and_transposed(void **state) {
     struct model *m = float_model(awkward);
     struct batch b = batch_for(m, 20);
     moekit_options options = options_with(MOEKIT_PRECISION_F32, 2, NULL);
     struct result want = step(m, trainable(m, options), b, false, ALL);
-    int64_t width = awkward.width;
-    int64_t size = width * m->hidden;
+    int64_t intermediate_size = awkward.intermediate_size;
+    int64_t size = intermediate_size * m->hidden;
     float *fused = TAKE(float, 2 * awkward.experts * size);
     float *dfused = TAKE(float, 2 * awkward.experts * size);
-    float *dbias = TAKE(float, 2 * awkward.experts * width);
+    float *dbias = TAKE(float, 2 * awkward.experts * intermediate_size);
     struct result got = room_for(m, b, ALL);
     for (int p = 0; p < 2; p++) {
         for (int64_t e = 0; e < awkward.experts; e++) {
-            moekit_grid *grid = &m->matrices[1 + p][e].weights;
+            moekit_strided_view *view = &m->matrices[1 + p][e].weights;
             for (int64_t i = 0; i < size; i++)
-                fused[2 * (e * size + i % m->hidden * width + i / m->hidden) + p] =
-                    ((const float *)grid->data)[i];
-            *grid = (moekit_grid){fused + 2 * e * size + p, MOEKIT_F32, 8, 8 * width};
+                fused[2 * (e * size + i % m->hidden * intermediate_size + i / m->hidden) + p] =
+                    ((const float *)view->data)[i];
+            *view = (moekit_strided_view){fused + 2 * e * size + p, MOEKIT_F32, 8,
+                                          8 * intermediate_size};
         }
-        *target_in(&got.gradients, 1 + p) =
-            (moekit_matrix_gradient){dfused + p, 8 * size, 8, 8 * width, dbias + p, 8 * width, 8};
+        *target_in(&got.gradients, 1 + p) = (moekit_matrix_gradient){
+            dfused + p, 8 * size, 8, 8 * intermediate_size, dbias + p, 8 * intermediate_size, 8};
     }
     const moekit_layer *layer = trainable(m, options);
     moekit_tape *tape = new_tape(false);
@@ -178,8 +179,10 @@ static void weights_and_gradients_may_be_interleaved_and_transposed(void **state
     for (int p = 0; p < 2; p++) {
         for (int64_t i = 0; i < awkward.experts * size; i++)
             got.arrays[4 + 2 * p][i] =
-                dfused[2 * (i / size * size + i % m->hidden * width + i % size / m->hidden) + p];
-        for (int64_t i = 0; i < awkward.experts * width; i++)
+                dfused[2 * (i / size * size + i % m->hidden * intermediate_size +
+                            i % size / m->hidden) +
+                       p];
+        for (int64_t i = 0; i < awkward.experts * intermediate_size; i++)
             got.arrays[5 + 2 * p][i] = dbias[2 * i + p];
     }
     check_result(got, want, 0);
@@ -226,7 +229,7 @@ static void check_frozen(const struct model *m, moekit_quantize quantize) {
 
 static void every_format_passes_gradients_on(void **state) {
     enum { SIZE = 256 };
-    moekit_routing routing = {sizeof routing, .experts = 1, .slots = 1, MOEKIT_SCORE_SIGMOID};
+    moekit_routing routing = {sizeof routing, .experts = 1, .top_k = 1, MOEKIT_SCORE_SIGMOID};
     struct recipe recipe;
     for (int i = 0; recipe_at(i, &recipe); i++) {
         const moekit_matrix *w = matrix_of(recipe.name, SIZE, SIZE);
@@ -250,20 +253,20 @@ static void streamed_experts_give_the_same_bits(void **state) {
     struct model *m = model_from(disk->specs[0]);
     struct batch b = batch_for(m, 30);
     struct result want = step(m, disk->in_memory[0], b, false, ALL);
-    for (int64_t slots = 1; slots <= 4; slots += 3) {
-        moekit_cache *cache = cache_of(slots * slot_bytes(disk));
+    for (int64_t top_k = 1; top_k <= 4; top_k += 3) {
+        moekit_cache *cache = cache_of(top_k * buffer_bytes(disk));
         const moekit_layer *layer = cached_layer(disk, 0, cache, 3);
-        check_result(step(m, layer, b, slots > 1, ALL), want, 0);
+        check_result(step(m, layer, b, top_k > 1, ALL), want, 0);
         assert_true(counters_in(cache).misses > 2 * (int64_t)DISK_EXPERTS);
     }
     moekit_options options = options_with(MOEKIT_PRECISION_FAST, 2, NULL);
-    options.cache = cache_of(slot_bytes(disk));
+    options.cache = cache_of(buffer_bytes(disk));
     check_result(step(m, trainable(m, options), b, false, ALL), want, 1e-3);
 }
 
 static void a_value_at_its_limit_gets_no_gradient(void **state) {
     static const float one = 1;
-    moekit_routing routing = {sizeof routing, .experts = 1, .slots = 1};
+    moekit_routing routing = {sizeof routing, .experts = 1, .top_k = 1};
     moekit_matrix unit = moekit_dense_matrix(MOEKIT_F32, 1, 1, &one);
     struct model *m = model_from((moekit_layer_spec){sizeof(moekit_layer_spec), &routing, &unit,
                                                      &unit, &unit, &unit, .limit = 2});

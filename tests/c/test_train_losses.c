@@ -1,7 +1,7 @@
 /* The router's losses: known values, masks, and gradients against finite differences. */
 #include "support.h"
 
-enum { TOKENS = 6, EXPERTS = 5, SLOTS = 2, COUNT = TOKENS * EXPERTS };
+enum { TOKENS = 6, EXPERTS = 5, TOP_K = 2, COUNT = TOKENS * EXPERTS };
 
 enum loss { BALANCE, Z };
 
@@ -9,7 +9,7 @@ static float loss_of(enum loss kind, const float *logits, const float *mask, int
                      float *dlogits) {
     float loss = NAN;
     OK(kind == Z ? moekit_z_loss(logits, mask, tokens, EXPERTS, 3, &loss, dlogits, &failure)
-                 : moekit_balance_loss(logits, NULL, mask, tokens, EXPERTS, SLOTS, 3, &loss,
+                 : moekit_balance_loss(logits, NULL, mask, tokens, EXPERTS, TOP_K, 3, &loss,
                                        dlogits, &failure));
     return loss;
 }
@@ -64,7 +64,7 @@ static void padding_is_not_read(void **state) {
 }
 
 static void routing_backward_alone_gives_a_known_gradient(void **state) {
-    moekit_routing routing = {sizeof routing, .experts = 2, .slots = 1, .scale = 2};
+    moekit_routing routing = {sizeof routing, .experts = 2, .top_k = 1, .scale = 2};
     float got[] = {1, 1};
     OK(moekit_route_backward(&routing, (float[]){logf(3), 0}, (int32_t[]){0}, (float[]){4}, 1, got,
                              &failure));

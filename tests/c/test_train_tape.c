@@ -32,7 +32,7 @@ static void a_tape_is_a_copy_that_can_be_used_again(void **state) {
     const moekit_layer *layer = trainable(m, options_with(MOEKIT_PRECISION_F32, 2, NULL));
     struct batch b = batch_for(m, 40);
     struct result want = step(m, layer, b, false, ALL);
-    int64_t requests = b.tokens * b.slots;
+    int64_t requests = b.tokens * b.top_k;
     float *logits = TAKE(float, 2 * b.tokens * awkward.experts);
     float *weights = TAKE(float, 2 * requests);
     int32_t *ids = TAKE(int32_t, 2 * requests);
@@ -71,7 +71,7 @@ static void the_routed_and_the_shared_part_add_up(void **state) {
     moekit_tape *tape = new_tape(false);
     for (int i = 0; i < 2; i++) {
         OK(moekit_tape_experts(layer, workspace, tape, MOEKIT_ROUTED_EXPERTS + i, b.x, b.tokens,
-                               b.ids, b.weights, b.slots, parts[i].y, &failure));
+                               b.ids, b.weights, b.top_k, parts[i].y, &failure));
         OK(backward(layer, tape, b, parts[i].gradients));
         if (i == 0) REFUSED(backward(layer, tape, b, want.gradients), "'shared_gate': the taped");
     }

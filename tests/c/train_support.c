@@ -2,11 +2,19 @@
 
 #include <stdio.h>
 
-const struct preset tiny = {
-    .hidden = 4, .width = 3, .experts = 6, .slots = 3, .shared_width = 2, .shared_router = true};
+const struct preset tiny = {.hidden = 4,
+                            .intermediate_size = 3,
+                            .experts = 6,
+                            .top_k = 3,
+                            .shared_intermediate_size = 2,
+                            .shared_router = true};
 
-const struct preset awkward = {
-    .hidden = 70, .width = 41, .experts = 5, .slots = 2, .shared_width = 50, .shared_router = true};
+const struct preset awkward = {.hidden = 70,
+                               .intermediate_size = 41,
+                               .experts = 5,
+                               .top_k = 2,
+                               .shared_intermediate_size = 50,
+                               .shared_router = true};
 
 int64_t count_of(const struct model *m, int target) {
     if (!m->matrices[target]) return 0;
@@ -57,7 +65,7 @@ moekit_tape *new_tape(bool recompute) {
 
 struct batch batch_for(const struct model *m, int64_t tokens) {
     struct batch b = {tokens,
-                      m->routing.slots,
+                      m->routing.top_k,
                       random_floats(tokens * m->hidden, 1),
                       random_floats(tokens * m->hidden, 1),
                       random_floats(tokens * m->routing.experts, 0.1F),
@@ -68,11 +76,11 @@ struct batch batch_for(const struct model *m, int64_t tokens) {
 
 struct batch routed_batch(const struct model *m, int64_t tokens) {
     struct batch b = batch_for(m, tokens);
-    b.slots = 5;
+    b.top_k = 5;
     b.dlogits = NULL;
-    b.weights = random_floats(tokens * b.slots, 1);
-    b.ids = TAKE(int32_t, tokens * b.slots);
-    for (int64_t i = 0; i < tokens * b.slots; i++)
+    b.weights = random_floats(tokens * b.top_k, 1);
+    b.ids = TAKE(int32_t, tokens * b.top_k);
+    for (int64_t i = 0; i < tokens * b.top_k; i++)
         b.ids[i] = (int32_t)(mk_random_bits(&seed) % m->routing.experts) - 1;
     return b;
 }
@@ -86,7 +94,7 @@ moekit_matrix_gradient *target_in(moekit_gradients *g, int target) {
 
 struct result room_for(const struct model *m, struct batch b, unsigned wanted) {
     struct result r = {TAKE(float, b.tokens * m->hidden),
-                       .counts = {b.tokens * m->hidden, b.tokens * b.slots},
+                       .counts = {b.tokens * m->hidden, b.tokens * b.top_k},
                        moekit_default_gradients()};
     for (int i = b.ids ? 1 : 0; i < TARGETS; i++) {
         const moekit_matrix *matrix = m->matrices[i];
@@ -109,7 +117,7 @@ struct result room_for(const struct model *m, struct batch b, unsigned wanted) {
 moekit_status forward(const moekit_layer *layer, moekit_tape *tape, struct batch b, float *y) {
     if (b.ids)
         return moekit_tape_experts(layer, workspace, tape, MOEKIT_ALL_EXPERTS, b.x, b.tokens, b.ids,
-                                   b.weights, b.slots, y, &failure);
+                                   b.weights, b.top_k, y, &failure);
     return moekit_tape_forward(layer, workspace, tape, b.x, b.token_ids, b.tokens, y, &failure);
 }
 
@@ -121,7 +129,7 @@ moekit_status backward(const moekit_layer *layer, const moekit_tape *tape, struc
 float *plain_forward(const moekit_layer *layer, struct batch b, int64_t hidden) {
     float *y = TAKE(float, b.tokens *hidden);
     OK(b.ids ? moekit_experts(layer, workspace, MOEKIT_ALL_EXPERTS, b.x, b.tokens, b.ids, b.weights,
-                              b.slots, y, &failure)
+                              b.top_k, y, &failure)
              : moekit_forward(layer, workspace, b.x, b.token_ids, b.tokens, y, &failure));
     return y;
 }

@@ -27,7 +27,7 @@ moekit_tape *new_tape(bool recompute);
 
 /* The loss is y . dy + logits . dlogits. With `ids` the routing is given. */
 struct batch {
-    int64_t tokens, slots;
+    int64_t tokens, top_k;
     float *x, *dy, *dlogits, *weights;
     int32_t *token_ids, *ids;
 };

@@ -12,7 +12,7 @@ add_executable(moekit_simde ${PROJECT_SOURCE_DIR}/cli/main.c)
 target_link_libraries(moekit_simde PRIVATE simde_kernels moekit_cli)
 
 add_custom_target(simde_programs DEPENDS moekit_simde)
-foreach(name activations kernels train_products)
+foreach(name activations kernels train_matmuls)
   add_executable(test_${name}_simde ../c/test_${name}.c)
   target_link_libraries(test_${name}_simde PRIVATE simde_kernels test_support)
   add_dependencies(simde_programs test_${name}_simde)

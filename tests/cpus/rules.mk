@@ -6,7 +6,7 @@ ARM_OPTIONS ?= --precision fast
 
 ARM := $(BUILD)/arm
 SIMDE := $(BUILD)/simde
-CPU_TESTS := test_activations test_kernels test_train_products
+CPU_TESTS := test_activations test_kernels test_train_matmuls
 
 .PHONY: arm-build simde-build test-cpus test-arm test-x86 bench-loops
 

@@ -16,7 +16,7 @@ static void check_round_trip(const struct mk_npy *array) {
     struct mk_npy copy;
     const char *path = fuzz_write("copy.npy", file, header_bytes + data_bytes);
     fuzz_require(mk_npy_read(path, array->kind, &copy, NULL) == MOEKIT_OK &&
-                     copy.rank == array->rank &&
+                     copy.ndim == array->ndim &&
                      memcmp(copy.shape, array->shape, sizeof copy.shape) == 0 &&
                      memcmp(copy.data, array->data, data_bytes) == 0,
                  "a written array reads back");

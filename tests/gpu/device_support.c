@@ -6,10 +6,10 @@ moekit_device *device;
 moekit_device_options device_options;
 
 const struct preset odd = {.hidden = 70,
-                           .width = 37,
+                           .intermediate_size = 37,
                            .experts = 6,
-                           .slots = 3,
-                           .shared_width = 150,
+                           .top_k = 3,
+                           .shared_intermediate_size = 150,
                            .shared_router = true,
                            .limit = 2};
 

@@ -12,7 +12,7 @@ static void a_warm_call_only_launches(void **state) {
         float *x = random_floats(tokens * odd.hidden, 1);
         float *want = forward(layer, x, tokens);
         moekit_device_call call = {sizeof call, .tokens = tokens, .x = upload(x, bytes),
-                                   .ids = upload(NULL, tokens * odd.slots * 4)};
+                                   .ids = upload(NULL, tokens * odd.top_k * 4)};
         call.y = call.x;
         moekit_device_info before = counters();
         OK(moekit_device_forward(layer, workspace, &call, &failure));
@@ -21,7 +21,7 @@ static void a_warm_call_only_launches(void **state) {
         assert_int_equal(after.allocations + after.uploads + after.downloads,
                          before.allocations + before.uploads + before.downloads);
         assert_memory_equal(download(call.y, bytes), want, bytes);
-        int32_t *ids = TAKE(int32_t, tokens * odd.slots);
+        int32_t *ids = TAKE(int32_t, tokens * odd.top_k);
         OK(moekit_route(layer, workspace, x, NULL, tokens, ids, TAKE(float, tokens *odd.slots),
                         &failure));
         assert_memory_equal(download(call.ids, tokens * odd.slots * 4), ids,
@@ -168,7 +168,7 @@ static void what_a_device_cannot_do_is_refused(void **state) {
             "no device");
     REFUSED(moekit_layer_pin(layer, (const int32_t[]){0}, 1, &failure), "no pins");
     REFUSED(
-        moekit_grouped_product(layer, workspace, MOEKIT_UP, NULL, TAKE(int64_t, 7), NULL, &failure),
+        moekit_grouped_matmul(layer, workspace, MOEKIT_UP, NULL, TAKE(int64_t, 7), NULL, &failure),
         "separate");
     moekit_device_call call = {sizeof call, .tokens = 1};
     REFUSED(moekit_device_forward(layer, workspace, &call, &failure), "NULL");

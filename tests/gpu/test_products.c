@@ -11,7 +11,7 @@ static float *forward_in_form(const moekit_layer *layer, const float *x, int64_t
     moekit_device_info after = counters();
     assert_int_equal(after.few_tokens - before.few_tokens, few ? tokens : 0);
     assert_int_equal(after.tiled_tokens - before.tiled_tokens, few ? 0 : tokens);
-    for (int64_t i = 0; i < layer->store.count - MK_CLASSES; i++)
+    for (int64_t i = 0; i < layer->store.count - MK_EXPERT_KINDS; i++)
         assert_false(layer->store.weights[i].loaded);
     return y;
 }
@@ -35,11 +35,12 @@ static void check_both_forms(const char *what, const moekit_layer_spec *spec,
 static void every_format_matches_the_reference(void **state) {
     struct recipe recipe;
     for (int i = 0; recipe_at(i, &recipe); i++) {
-        struct preset preset = {.hidden = 270, .width = 75, .experts = 2, .slots = 1};
+        struct preset preset = {.hidden = 270, .intermediate_size = 75, .experts = 2, .top_k = 1};
         while (moekit_row_bytes(recipe.weights, preset.hidden) < 0 && recipe.weights != MOEKIT_AWQ4)
             preset.hidden++;
-        while (moekit_row_bytes(recipe.weights, preset.width) < 0 && recipe.weights != MOEKIT_AWQ4)
-            preset.width++;
+        while (moekit_row_bytes(recipe.weights, preset.intermediate_size) < 0 &&
+               recipe.weights != MOEKIT_AWQ4)
+            preset.intermediate_size++;
         check_both_forms(recipe.name, &weights_of(&preset, recipe.name)->spec,
                          MOEKIT_QUANTIZE_NONE);
     }
@@ -64,8 +65,8 @@ static void every_activation_matches_the_reference(void **state) {
 
 /* Every warp goes round its loop more than once, in each of the three products. */
 static void long_rows_match_the_reference(void **state) {
-    struct preset wide = {.hidden = 2336, .width = 32, .experts = 2, .slots = 1};
-    struct preset deep = {.hidden = 32, .width = 1312, .experts = 10, .slots = 9};
+    struct preset wide = {.hidden = 2336, .intermediate_size = 32, .experts = 2, .top_k = 1};
+    struct preset deep = {.hidden = 32, .intermediate_size = 1312, .experts = 10, .top_k = 9};
     check_both_forms("wide", &weights_of(&wide, "MXFP4")->spec, MOEKIT_QUANTIZE_NONE);
     check_both_forms("deep", &weights_of(&deep, "Q5_0")->spec, MOEKIT_QUANTIZE_NONE);
 }
@@ -93,11 +94,11 @@ static void every_count_of_tokens_matches_and_repeats(void **state) {
                                  63, 64, 65, 127, 128, 129, 255, 256, 257, 600};
     check_counts(&odd, counts, MK_COUNT(counts));
     static const int sparse[] = {9, 32, 33};
-    check_counts(&(struct preset){.hidden = 48, .width = 40, .experts = 70, .slots = 2}, sparse,
-                 MK_COUNT(sparse));
+    check_counts(&(struct preset){.hidden = 48, .intermediate_size = 40, .experts = 70, .top_k = 2},
+                 sparse, MK_COUNT(sparse));
     static const int two_chunks[] = {4099};
-    check_counts(&(struct preset){.hidden = 48, .width = 40, .experts = 2, .slots = 1}, two_chunks,
-                 1);
+    check_counts(&(struct preset){.hidden = 48, .intermediate_size = 40, .experts = 2, .top_k = 1},
+                 two_chunks, 1);
 }
 
 static void a_token_that_is_not_finite_stays_alone(void **state) {

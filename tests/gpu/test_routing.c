@@ -6,12 +6,13 @@ enum { TOKENS = 12 };
 struct choice {
     int32_t *ids;
     float *weights;
-    moekit_departure departure;
+    moekit_routing_stats departure;
 };
 
 static const moekit_layer *layer_with(const moekit_routing *routing, moekit_options options) {
     int64_t experts = routing->experts;
-    struct preset preset = {.hidden = experts, .width = 1, .experts = experts, .slots = 1};
+    struct preset preset = {
+        .hidden = experts, .intermediate_size = 1, .experts = experts, .top_k = 1};
     moekit_layer_spec spec = weights_of(&preset, "F16")->spec;
     float *identity = TAKE(float, experts *experts);
     for (int64_t e = 0; e < experts; e++) identity[e * experts + e] = 1;
@@ -23,7 +24,7 @@ static const moekit_layer *layer_with(const moekit_routing *routing, moekit_opti
 
 static struct choice empty_choice(int64_t slots) {
     return (struct choice){TAKE(int32_t, TOKENS * slots), TAKE(float, TOKENS *slots),
-                           moekit_default_departure()};
+                           moekit_default_routing_stats()};
 }
 
 /* Coarse logits make many exact ties. */
@@ -34,8 +35,8 @@ static float *tied_logits(int64_t experts) {
 }
 
 /* `resident` is what the CPU takes for a rule without a list. */
-static moekit_departure check_rule(const moekit_layer *layer, moekit_resident_rule rule,
-                                   const bool *resident, const int32_t *token_ids) {
+static moekit_routing_stats check_rule(const moekit_layer *layer, moekit_resident_rule rule,
+                                       const bool *resident, const int32_t *token_ids) {
     const moekit_routing *routing = moekit_layer_routing(layer);
     float *logits = tied_logits(routing->experts);
     struct choice got = empty_choice(routing->slots);
@@ -49,7 +50,8 @@ static moekit_departure check_rule(const moekit_layer *layer, moekit_resident_ru
                                     want.weights, &want.departure, &failure));
     assert_memory_equal(got.ids, want.ids, TOKENS * routing->slots * 4);
     check_rows("weights", got.weights, want.weights, TOKENS, routing->slots, 1e-5);
-    assert_memory_equal(&got.departure, &want.departure, offsetof(moekit_departure, lost_weight));
+    assert_memory_equal(&got.departure, &want.departure,
+                        offsetof(moekit_routing_stats, lost_weight));
     assert_true(fabs(got.departure.lost_weight - want.departure.lost_weight) < 1e-4);
     return got.departure;
 }
@@ -72,7 +74,7 @@ static void every_rule_picks_as_on_the_cpu(void **state) {
         routing.correction_bias = i >= 12 ? random_floats(EXPERTS, 0.3F) : NULL;
         const moekit_layer *layer = layer_with(&routing, on_device(MOEKIT_PRECISION_FAST));
         check_rule(layer, plain, resident, NULL);
-        moekit_departure departure = check_rule(layer, lossy, resident, NULL);
+        moekit_routing_stats departure = check_rule(layer, lossy, resident, NULL);
         replaced += departure.replaced;
         skipped += departure.skipped;
     }

@@ -9,7 +9,7 @@ static moekit_mpi *mpi;
 static int rank, ranks;
 static moekit_status status_before_init;
 
-static const struct preset plain = {"", "", 256, 256, 7, 3, .shared_width = 0};
+static const struct preset plain = {"", "", 256, 256, 7, 3, .shared_intermediate_size = 0};
 static const struct preset with_shared = {"", "", 96, 32, 11, 4, 64, .shared_router = true};
 static const struct preset two_experts = {"", "", 37, 19, 2, 2, 24, .limit = 1};
 
@@ -75,33 +75,33 @@ static void gives_the_bits_of_one_process(void **state) {
 static void experts_may_differ_in_format_and_bias(void **state) {
     struct preset_weights *weights = weights_of(&plain, "Q4_K");
     moekit_matrix *downs = weights->experts + 2 * plain.experts;
-    weights->experts[1] = *matrix_of("Q8_0", plain.width, plain.hidden);
+    weights->experts[1] = *matrix_of("Q8_0", plain.intermediate_size, plain.hidden);
     downs[2].bias =
         moekit_dense_matrix(MOEKIT_F32, 1, plain.hidden, random_floats(plain.hidden, 1)).weights;
     check_precisions(&weights->spec);
-    weights->experts[5] = *matrix_of("F16", plain.width, plain.hidden);
+    weights->experts[5] = *matrix_of("F16", plain.intermediate_size, plain.hidden);
     check_spec(&weights->spec, fast(), 9);
 }
 
 static void takes_a_callers_routing(void **state) {
-    enum { TOKENS = 40, SLOTS = 6 };
+    enum { TOKENS = 40, TOP_K = 6 };
     const moekit_layer_spec *spec = &weights_of(&with_shared, "Q4_0")->spec;
     const float *x = own_tokens(TOKENS, with_shared.hidden);
-    const float *weights = random_floats(TOKENS * SLOTS, 1);
-    int32_t ids[TOKENS * SLOTS];
+    const float *weights = random_floats(TOKENS * TOP_K, 1);
+    int32_t ids[TOKENS * TOP_K];
     seed += rank;
-    for (int i = 0; i < TOKENS * SLOTS; i++) /* with repeats, gaps and wholly empty tokens */
+    for (int i = 0; i < TOKENS * TOP_K; i++) /* with repeats, gaps and wholly empty tokens */
         ids[i] =
-            i < 2 * SLOTS ? -1 : (int32_t)(mk_random_bits(&seed) % (with_shared.experts + 1)) - 1;
+            i < 2 * TOP_K ? -1 : (int32_t)(mk_random_bits(&seed) % (with_shared.experts + 1)) - 1;
     float *got = TAKE(float, TOKENS *with_shared.hidden);
     float *want = TAKE(float, TOKENS *with_shared.hidden);
     for (int precision = 0; precision <= MOEKIT_PRECISION_REFERENCE; precision++) {
         moekit_layer *whole = layer_of(spec, options_with(precision, 1, NULL));
         moekit_layer *shard = shard_of(spec, options_with(precision, 1, NULL));
         for (int part = 0; part <= MOEKIT_SHARED_EXPERT; part++) {
-            OK(moekit_experts(whole, workspace, part, x, TOKENS, ids, weights, SLOTS, want,
+            OK(moekit_experts(whole, workspace, part, x, TOKENS, ids, weights, TOP_K, want,
                               &failure));
-            OK(moekit_mpi_experts(mpi, shard, workspace, part, x, TOKENS, ids, weights, SLOTS, got,
+            OK(moekit_mpi_experts(mpi, shard, workspace, part, x, TOKENS, ids, weights, TOP_K, got,
                                   &failure));
             assert_memory_equal(got, want, TOKENS * with_shared.hidden * sizeof *got);
         }
@@ -157,7 +157,7 @@ static void check_bytes(const char *format, moekit_precision precision, int64_t 
     moekit_mpi_shard(mpi, EXPERTS, &first, &count);
     int64_t sent = rank ? 0 : (ranks - 1) * (RECORD + token_bytes);
     int64_t returned = rank == 0 ? 0 : first == 0 ? 4 * HIDDEN : count * expert_bytes;
-    assert_int_equal(after.guests - before.guests, rank > 0);
+    assert_int_equal(after.remote_tokens - before.remote_tokens, rank > 0);
     assert_int_equal(after.token_bytes - before.token_bytes, sent);
     assert_int_equal(after.result_bytes - before.result_bytes, returned);
     assert_int_equal(after.bytes_sent - before.bytes_sent, sent + returned + 28 * (ranks - 1));
@@ -383,8 +383,8 @@ static void a_shard_alone_refuses_other_ranks_experts(void **state) {
     moekit_layer *shard = shard_of(&weights_of(&two_experts, "F32")->spec, fast());
     float *x = own_tokens(2, two_experts.hidden);
     REFUSED(moekit_forward(shard, workspace, x, NULL, 1, x, &failure), "is on another rank");
-    REFUSED(moekit_grouped_product(shard, workspace, MOEKIT_UP, x, (int64_t[]){0, 1, 2},
-                                   TAKE(float, 2 * two_experts.width), &failure),
+    REFUSED(moekit_grouped_matmul(shard, workspace, MOEKIT_UP, x, (int64_t[]){0, 1, 2},
+                                  TAKE(float, 2 * two_experts.intermediate_size), &failure),
             "is on another rank");
     moekit_layer_free(shard);
 }
@@ -404,11 +404,11 @@ static void refuses_what_mpi_would_abort_on(void **state) {
     moekit_mpi *second = NULL;
     assert_int_equal(status_before_init, MOEKIT_ERR_ARGUMENT);
     REFUSED(moekit_mpi_create(MPI_COMM_NULL, &second, &failure), "communicator is null");
-    static const struct preset vast = {"", "", 1 << 18, 1, 1, 1, .shared_width = 0};
+    static const struct preset vast = {"", "", 1 << 18, 1, 1, 1, .shared_intermediate_size = 0};
     moekit_layer *shard = shard_of(&weights_of(&vast, "F32")->spec,
                                    options_with(MOEKIT_PRECISION_REFERENCE, 1, NULL));
     REFUSED(moekit_mpi_experts(mpi, shard, workspace, MOEKIT_ALL_EXPERTS, NULL, 0, NULL, NULL,
-                               MOEKIT_MAX_SLOTS, NULL, &failure),
+                               MOEKIT_MAX_TOP_K, NULL, &failure),
             "MPI carries at most");
     moekit_layer_free(shard);
 }

@@ -33,7 +33,7 @@ static void split_odd_nibbles(const uint8_t *nibbles, int count, const struct mk
 
 /* h d, 8 times ([4] indices, 32 bits of four sign groups and a scale) */
 static void split_iq2_xxs(const uint8_t *restrict block, const struct mk_row *out) {
-    memcpy(out->supers, block, 2);
+    memcpy(out->super_scales, block, 2);
     for (int64_t group = 0; group < 8; group++) {
         const uint8_t *indices = block + 2 + 8 * group;
         uint32_t word = mk_load_u32(indices + 4);
@@ -47,7 +47,7 @@ static void split_iq2_xxs(const uint8_t *restrict block, const struct mk_row *ou
 
 /* h d, 32 times 16 bits of an index and signs, [8] scales */
 static void split_iq2_xs(const uint8_t *restrict block, const struct mk_row *out) {
-    memcpy(out->supers, block, 2);
+    memcpy(out->super_scales, block, 2);
     for (int64_t i = 0; i < 32; i++) {
         uint32_t word = mk_load_u16(block + 2 + 2 * i);
         store_eight(out, i,
@@ -58,7 +58,7 @@ static void split_iq2_xs(const uint8_t *restrict block, const struct mk_row *out
 
 /* h d, [32] indices, [32] signs, [8] high bits of the indices, [8] scales */
 static void split_iq2_s(const uint8_t *restrict block, const struct mk_row *out) {
-    memcpy(out->supers, block, 2);
+    memcpy(out->super_scales, block, 2);
     for (int i = 0; i < 32; i++) {
         int index = block[2 + i] | mk_field(block + 66, i, 2) << 8;
         store_eight(out, i,
@@ -69,7 +69,7 @@ static void split_iq2_s(const uint8_t *restrict block, const struct mk_row *out)
 
 /* h d, [64] indices, 8 times 32 bits of four sign groups and a scale */
 static void split_iq3_xxs(const uint8_t *restrict block, const struct mk_row *out) {
-    memcpy(out->supers, block, 2);
+    memcpy(out->super_scales, block, 2);
     for (int64_t i = 0; i < 32; i++) {
         const uint8_t *pair = block + 2 + 2 * i;
         uint32_t word = mk_load_u32(block + 66 + i / 4 * 4);
@@ -83,7 +83,7 @@ static void split_iq3_xxs(const uint8_t *restrict block, const struct mk_row *ou
 /* h d, [64] indices, [8] their high bits, [32] signs, [4] scales.
  * The odd numbers from -15 to 15 are evenly spaced, so they need no table. */
 static void split_iq3_s(const uint8_t *restrict block, const struct mk_row *out) {
-    memcpy(out->supers, block, 2);
+    memcpy(out->super_scales, block, 2);
     for (int i = 0; i < 32; i++) {
         int high = mk_field(block + 66, i, 2);
         uint64_t levels = spread_nibbles(mk_grid_iq3_s[block[2 + 2 * i] | (high & 1) << 8],
@@ -96,7 +96,7 @@ static void split_iq3_s(const uint8_t *restrict block, const struct mk_row *out)
 /* h d, [32] indices, 8 times 16 bits of their high bits, a scale and the sign of a shift by 1/8.
  * In eighths, a weight is 8 * scale * code - (7 or 9) * scale. */
 static void split_iq1_s(const uint8_t *restrict block, const struct mk_row *out) {
-    out->supers[0] = out->supers[1] = mk_load_u16(block);
+    out->super_scales[0] = out->super_scales[1] = mk_load_u16(block);
     for (int64_t group = 0; group < 8; group++) {
         uint32_t word = mk_load_u16(block + 34 + 2 * group);
         int scale = odd(word >> 12 & 7);
@@ -123,7 +123,7 @@ static void split_iq1_m(const uint8_t *restrict block, const struct mk_row *out)
         for (int j = 0; j < 4; j++) out->scales[4 * i + j] = odd(word >> 3 * j & 7);
         d |= word >> 12 << 4 * i;
     }
-    out->supers[0] = (uint16_t)d;
+    out->super_scales[0] = (uint16_t)d;
 }
 
 /* By level, with the sign above it, and raised by the layout's zero. */

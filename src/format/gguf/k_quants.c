@@ -5,7 +5,7 @@
 static void split_q2_k(const uint8_t *restrict block, const struct mk_row *out) {
     memcpy(out->scales, block, 16);
     mk_split_planes(out->codes, block + 16, 256, 2, 32, 0);
-    memcpy(out->supers, block + 80, 4);
+    memcpy(out->super_scales, block + 80, 4);
 }
 
 /* [32] high bits, [64] low bits, [8] low and [4] high bits of the scales, h d */
@@ -17,13 +17,13 @@ static void split_q3_k(const uint8_t *restrict block, const struct mk_row *out) 
     mk_split_planes(scales, block + 104, 16, 2, 4, 4);
     for (int i = 0; i < 16; i++) scales[i] = (uint8_t)(scales[i] - 32);
     memcpy(out->scales, scales, 16);
-    memcpy(out->supers, block + 108, 2);
+    memcpy(out->super_scales, block + 108, 2);
 }
 
 /* h d, h m, [12] for eight scales and eight minimums of six bits. The first four of each have bytes
  * of their own, whose top bits complete the last four's nibbles. */
 static void split_six_bit_scales(const uint8_t *restrict block, const struct mk_row *out) {
-    memcpy(out->supers, block, 4);
+    memcpy(out->super_scales, block, 4);
     uint32_t nibbles = mk_load_u32(block + 12);
     uint8_t *targets[] = {out->scales, out->offsets};
     for (int64_t i = 0; i < 2; i++) {
@@ -52,7 +52,7 @@ static void split_q6_k(const uint8_t *restrict block, const struct mk_row *out) 
     mk_split_planes(out->codes, block, 256, 4, 64, 0);
     mk_split_planes(out->codes, block + 128, 256, 2, 32, 4);
     memcpy(out->scales, block + 192, 16);
-    memcpy(out->supers, block + 208, 2);
+    memcpy(out->super_scales, block + 208, 2);
 }
 
 #define SIGNED_SCALES .group = 16, .scaling = MK_SCALE_SUB_I8, .unit = 1

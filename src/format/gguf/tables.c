@@ -11,7 +11,7 @@ static void split_iq4_nl(const uint8_t *restrict block, const struct mk_row *out
 
 /* h d, [2] high and [4] low bits of the scales, [128] codes */
 static void split_iq4_xs(const uint8_t *restrict block, const struct mk_row *out) {
-    memcpy(out->supers, block, 2);
+    memcpy(out->super_scales, block, 2);
     for (int i = 0; i < 8; i++)
         out->scales[i] = (uint8_t)(mk_field(block + 4, i, 4) + 16 * mk_field(block + 2, i, 2) - 32);
     mk_split_planes(out->codes, block + 8, 256, 4, 16, 0);

@@ -176,7 +176,7 @@ INLINE void load_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu
     UNROLL for (int r = 0; r < rows; r++) terms->scales[r] = 1, terms->minimums[r] = 0;
     if (m->scaling == MK_SCALE_NONE) return;
     GLOBAL const uint8_t *scales = weights + m->scales + (uint32_t)(panel * m->panel_scale_bytes);
-    int super = column / MK_SUPER;
+    int super = column / MK_SUPERBLOCK;
     GLOBAL const uint8_t *record =
         scales + ((super + 1) * m->header_bytes + column / m->group * m->record_bytes);
     uint32_t points[PATCH] = {0};
@@ -198,13 +198,13 @@ INLINE void load_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu
 INLINE void load_step_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
                             bool whole, int panel, int step, int row, int rows,
                             struct terms *terms) {
-    load_terms(weights, m, panel, step * MK_STEP, row, rows, &terms[0]);
+    load_terms(weights, m, panel, step * MK_KBLOCK, row, rows, &terms[0]);
     UNROLL for (int r = 0; r < rows; r++) {
         terms[1].scales[r] = terms[0].scales[r];
         terms[1].minimums[r] = terms[0].minimums[r];
     }
-    if (!whole && m->group % MK_STEP)
-        load_terms(weights, m, panel, step * MK_STEP + MK_GPU_SPAN, row, rows, &terms[1]);
+    if (!whole && m->group % MK_KBLOCK)
+        load_terms(weights, m, panel, step * MK_KBLOCK + MK_GPU_SPAN, row, rows, &terms[1]);
 }
 
 INLINE float row_bias(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
@@ -233,14 +233,14 @@ INLINE void decode_step(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gp
     if (integer) {
         uint32_t quads[MK_QUADS];
         unpack_codes(m, m->bits, words, 0, quads);
-        UNROLL for (int i = 0; i < MK_STEP; i++) {
+        UNROLL for (int i = 0; i < MK_KBLOCK; i++) {
             values[i] = byte_value(quads[i / MK_QUAD], i % MK_QUAD);
         }
     } else {
 #define FLOAT_STEP(kind) load_float_step(codes, m->plane_stride, kind, lane, values)
         FOR_FLOAT_KIND(m->values, FLOAT_STEP);
     }
-    UNROLL for (int i = 0; i < MK_STEP; i++) {
+    UNROLL for (int i = 0; i < MK_KBLOCK; i++) {
         int span = i / MK_GPU_SPAN;
         values[i] = fma(values[i], terms[span].scales[0], terms[span].minimums[0]);
     }

@@ -14,7 +14,7 @@ struct patch {
 };
 
 INLINE void load_inputs(GLOBAL const struct mk_gpu_matrix *m, struct patch p, int quad, float *x) {
-    int column = p.step * MK_STEP + quad * MK_QUAD;
+    int column = p.step * MK_KBLOCK + quad * MK_QUAD;
     uint32_t words[MK_QUAD];
     if (m->order) {
         split_words(*(GLOBAL const uint4 *)(p.weights + m->order + 4 * column), words);
@@ -57,12 +57,12 @@ INLINE void add_int8_patch(GLOBAL const struct mk_gpu_matrix *m, bool four_bits,
 
 /* Integer weights against floats, a row at a time. */
 INLINE void add_decoded_patch(GLOBAL const struct mk_gpu_matrix *m, struct patch p, float *sums) {
-    float x[MK_STEP];
+    float x[MK_KBLOCK];
     UNROLL for (int q = 0; q < MK_QUADS; q++) load_inputs(m, p, q, x + q * MK_QUAD);
     NO_UNROLL for (int r = 0; r < PATCH; r++) {
-        float values[MK_STEP], dot = 0;
+        float values[MK_KBLOCK], dot = 0;
         decode_step(p.weights, m, true, p.panel * MK_PANEL + p.row + r, p.step, values);
-        UNROLL for (int i = 0; i < MK_STEP; i++) dot = fma(values[i], x[i], dot);
+        UNROLL for (int i = 0; i < MK_KBLOCK; i++) dot = fma(values[i], x[i], dot);
         UNROLL for (int i = 0; i < PATCH; i++) sums[i] += i == r ? dot : 0;
     }
 }
@@ -85,7 +85,7 @@ INLINE void add_float_patch(GLOBAL const struct mk_gpu_matrix *m, int kind, stru
             }
         }
         struct terms terms;
-        load_terms(p.weights, m, p.panel, p.step * MK_STEP + span * MK_GPU_SPAN, p.row, PATCH,
+        load_terms(p.weights, m, p.panel, p.step * MK_KBLOCK + span * MK_GPU_SPAN, p.row, PATCH,
                    &terms);
         UNROLL for (int r = 0; r < PATCH; r++) sums[r] = fma(terms.scales[r], dots[r], sums[r]);
     }
@@ -140,7 +140,7 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_product a, GLOBAL const
         if (panel * MK_PANEL >= m->rows) continue;
         int64_t input = (int64_t)(weighing ? token * a.requests.per_token + which : token);
         struct patch p = {weights,
-                          floats + input * a.input_steps * MK_STEP,
+                          floats + input * a.input_steps * MK_KBLOCK,
                           narrow + input * a.input_steps,
                           panel,
                           lane_index() % PATCHES * PATCH,
@@ -163,7 +163,7 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_product a, GLOBAL const
                      ? EMPTY_SLOT
                      : slot_expert(a.requests, ids, token, item % a.requests.per_token);
     int width = expert < 0 ? 0 : expert_width(weights, expert);
-    bool activates = panel * MK_PANEL < ceil_div(width, MK_STEP) * MK_STEP;
+    bool activates = panel * MK_PANEL < ceil_div(width, MK_KBLOCK) * MK_KBLOCK;
     if (thread_index() < MK_PANEL) {
         int row = panel * MK_PANEL + thread_index(), lane = thread_index() / PATCH;
         LOCAL const float *posted = room + thread_index() % PATCH * MK_GPU_THREADS;
@@ -186,7 +186,8 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_product a, GLOBAL const
     if (activates && a.narrow == MK_GPU_INT8 && thread_index() == 0) {
         float values[MK_GPU_SPAN];
         UNROLL for (int i = 0; i < MK_GPU_SPAN; i++) values[i] = activated[i];
-        write_int8_span((GLOBAL struct mk_gpu_step *)more_out + (int64_t)item * a.columns / MK_STEP,
+        write_int8_span((GLOBAL struct mk_gpu_step *)more_out +
+                            (int64_t)item * a.columns / MK_KBLOCK,
                         panel, values);
     }
 }

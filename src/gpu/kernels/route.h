@@ -1,4 +1,4 @@
-/* The routing rule of layer/route.c and layer/resident_rule.c, with a block for each token.
+/* The routing rule of routing/top_k.c and routing/resident_rule.c, with a block for each token.
  *
  * To pick the best k, each candidate counts those that beat it, which gives its place at once. */
 

@@ -32,7 +32,7 @@ KERNEL prepare_rows(struct mk_gpu_prepare a, ARRAY(x), ARRAY(floats), ARRAY(narr
     OPEN(uint32_t, narrow);
     OPEN(float, starts);
     int64_t token = block_index();
-    int columns = a.steps * MK_STEP;
+    int columns = a.steps * MK_KBLOCK;
     floats += token * columns;
     float start = 0;
     FOR_BLOCK(i, columns) {

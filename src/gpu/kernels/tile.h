@@ -17,9 +17,9 @@ enum {
 INLINE void stage_weights(bool halves, GLOBAL const uint8_t *weights, int matrix, int row, int step,
                           LOCAL uint32_t *staged) {
     GLOBAL const struct mk_gpu_matrix *m = matrix_at(weights, matrix);
-    float values[MK_STEP] = {0};
+    float values[MK_KBLOCK] = {0};
     if (row < m->rows && step < m->steps) decode_step(weights, m, is_integer(m), row, step, values);
-    UNROLL for (int first = 0; first < (halves ? MK_STEP / 2 : MK_STEP); first += 4) {
+    UNROLL for (int first = 0; first < (halves ? MK_KBLOCK / 2 : MK_KBLOCK); first += 4) {
         uint32_t words[4];
         UNROLL for (int i = 0; i < 4; i++) {
             int at = halves ? 2 * (first + i) : first + i;
@@ -83,7 +83,7 @@ INLINE void write_results(bool halves, const struct mk_gpu_product *a, const str
             write_plain(target, rows, factors, members[i], row, value, t->second ? more_out : out);
         } else if (a->mode == MK_GPU_WEIGHING) {
             if (row < rows) out[at] = value;
-        } else if (row < ceil_div(rows, MK_STEP) * MK_STEP) {
+        } else if (row < ceil_div(rows, MK_KBLOCK) * MK_KBLOCK) {
             float up = finish_row(weights, t, own + SIDE_ROWS, as_float(sums[SIDE_ROWS]));
             float h = row < rows ? activate(a, t->expert, value, up) : 0;
             if (halves) ((GLOBAL uint16_t *)more_out)[at] = (uint16_t)to_bf16_pair(h, 0);

@@ -6,7 +6,7 @@
 void mk_kernels_init_neon(struct mk_kernels *kernels) {
     kernels->floating = multiply_floating;
     kernels->quantize = mk_quantize_neon;
-    kernels->quantize_super = mk_quantize_super_neon;
+    kernels->quantize_superblock = mk_quantize_superblock_neon;
     kernels->accumulate = accumulate;
     kernels->activate = activate;
     kernels->training.widen = widen_run;

@@ -24,19 +24,19 @@ MK_INLINE void mk_transpose_cell(mk_ints sums[MK_CELL]) {
 }
 
 MK_INLINE void mk_dot_cell(mk_ints sums[MK_CELL], const mk_bytes quads[MK_CELL],
-                           const int8_t *const steps[MK_CELL], int64_t quad) {
-    mk_ints x[MK_CELL] = {(mk_ints)mk_load_quads(steps[0], quad),
-                          (mk_ints)mk_load_quads(steps[1], quad)};
+                           const int8_t *const kblocks[MK_CELL], int64_t quad) {
+    mk_ints x[MK_CELL] = {(mk_ints)mk_load_quads(kblocks[0], quad),
+                          (mk_ints)mk_load_quads(kblocks[1], quad)};
     mk_transpose_cell(x);
     int8x16_t tokens = (int8x16_t)x[quad / 2 % 2];
     sums[0] = vmmlaq_s32(sums[0], tokens, (int8x16_t)quads[0]);
     sums[1] = vmmlaq_s32(sums[1], tokens, (int8x16_t)quads[1]);
 }
 
-#include "kernels/vector/integer_many.h"
+#include "kernels/vector/integer_gemm.h"
 
 /* For a few tokens, arranging the weights would cost what smmla saves. */
 void mk_panel_integer_i8mm(const struct mk_packed *w, int64_t panel, const void *const *x,
                            int64_t tokens, mk_panel_sums *sums) {
-    (tokens > MK_FEW_TOKENS ? multiply_many : mk_panel_integer_neon)(w, panel, x, tokens, sums);
+    (tokens > MK_GEMV_TOKENS ? multiply_gemm : mk_panel_integer_neon)(w, panel, x, tokens, sums);
 }

@@ -13,15 +13,15 @@ enum { MK_LANES = 4, MK_HALF_LANES = 8, MK_REGISTERS = 32 };
 enum { MK_SHIFTS_BYTES = 1, MK_UNSIGNED_DOTS = 0, MK_FACTOR_BITS = 32 };
 #define MK_VECTOR_REGISTER "w"
 
-/* A token takes four registers for its totals and two for a step's activations. A fourth
+/* A token takes four registers for its totals and two for a K-block's activations. A fourth
  * leaves none to spare, but pairs need it. */
 #ifdef MK_CELL
 enum { MK_TILE_TOKENS = 4 };
 #else
 enum { MK_TILE_TOKENS = 3 };
 #endif
-enum { MK_FEW_TOKENS = 3, MK_TILE_DOTS = 4 };
-enum { MK_FEW_FLOAT_TOKENS = 2, MK_FLOAT_TOKENS = 3 };
+enum { MK_GEMV_TOKENS = 3, MK_TILE_DOTS = 4 };
+enum { MK_GEMV_FLOAT_TOKENS = 2, MK_FLOAT_TOKENS = 3 };
 
 #include "kernels/vector/vector.h"
 
@@ -82,13 +82,13 @@ MK_INLINE mk_bytes mk_table(const int8_t *values) { return mk_load_bytes(values)
 
 MK_INLINE mk_bytes mk_look_up(mk_bytes table, mk_bytes codes) { return vqtbl1q_u8(table, codes); }
 
-/* The half of a step's activations that holds a quad. */
-MK_INLINE int8x16_t mk_load_quads(const int8_t *step, int64_t quad) {
-    return (int8x16_t)mk_load_bytes(step + quad / 4 * MK_VECTOR_BYTES);
+/* The half of a K-block's activations that holds a quad. */
+MK_INLINE int8x16_t mk_load_quads(const int8_t *kblock, int64_t quad) {
+    return (int8x16_t)mk_load_bytes(kblock + quad / 4 * MK_VECTOR_BYTES);
 }
 
-MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *step, int64_t quad) {
-    int8x16_t quads = mk_load_quads(step, quad);
+MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *kblock, int64_t quad) {
+    int8x16_t quads = mk_load_quads(kblock, quad);
     MK_BY_LANE("sdot %0.4s, %1.16b, %2.4b", quad % 4, sum, weights, quads);
     return sum;
 }
@@ -107,7 +107,7 @@ MK_INLINE mk_ints mk_dot_pair(mk_ints sum, mk_shorts numbers, const int16_t *x, 
     return vmlal_high_lane_s16(vmlal_lane_s16(sum, vget_low_s16(both), four, 0), both, four, 1);
 }
 
-void mk_quantize_neon(const float *x, int64_t steps, struct mk_q8 *out);
-void mk_quantize_super_neon(const float *x, int64_t steps, struct mk_q8_super *out);
+void mk_quantize_neon(const float *x, int64_t kblocks, struct mk_q8 *out);
+void mk_quantize_superblock_neon(const float *x, int64_t kblocks, struct mk_q8_superblock *out);
 
 #endif

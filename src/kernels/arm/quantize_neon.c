@@ -1,11 +1,11 @@
 #include "kernels/arm/neon.h"
 
 /* These maxima keep a NaN. */
-MK_INLINE float largest_magnitude(const float *x, int64_t steps) {
+MK_INLINE float largest_magnitude(const float *x, int64_t kblocks) {
     float32x4_t most[4] = {0};
-    for (; steps > 0; steps--, x += MK_STEP) {
+    for (; kblocks > 0; kblocks--, x += MK_KBLOCK) {
         MK_UNROLL
-        for (int64_t i = 0; i < MK_STEP / 4; i++)
+        for (int64_t i = 0; i < MK_KBLOCK / 4; i++)
             most[i % 4] = vmaxq_f32(most[i % 4], vabsq_f32(vld1q_f32(x + 4 * i)));
     }
     return vmaxvq_f32(vmaxq_f32(vmaxq_f32(most[0], most[1]), vmaxq_f32(most[2], most[3])));
@@ -27,8 +27,8 @@ MK_INLINE int16_t round_span(const float *x, float inverse, int8_t *out) {
     return vaddlvq_s8(codes);
 }
 
-void mk_quantize_neon(const float *x, int64_t steps, struct mk_q8 *out) {
-    for (; steps > 0; steps--, x += MK_STEP, out++) {
+void mk_quantize_neon(const float *x, int64_t kblocks, struct mk_q8 *out) {
+    for (; kblocks > 0; kblocks--, x += MK_KBLOCK, out++) {
         float largest = largest_magnitude(x, 1);
         float inverse = inverse_scale(largest);
         out->sums[0] = round_span(x, inverse, out->codes);
@@ -39,13 +39,13 @@ void mk_quantize_neon(const float *x, int64_t steps, struct mk_q8 *out) {
 }
 
 /* No kernel for Arm reads the peaks. */
-void mk_quantize_super_neon(const float *x, int64_t steps, struct mk_q8_super *out) {
-    if (steps < MK_SUPER_STEPS) *out = (struct mk_q8_super){0};
-    float largest = largest_magnitude(x, steps);
+void mk_quantize_superblock_neon(const float *x, int64_t kblocks, struct mk_q8_superblock *out) {
+    if (kblocks < MK_SUPER_KBLOCKS) *out = (struct mk_q8_superblock){0};
+    float largest = largest_magnitude(x, kblocks);
     float inverse = inverse_scale(largest);
-    for (int64_t i = 0; i < 2 * steps; i++)
+    for (int64_t i = 0; i < 2 * kblocks; i++)
         out->sums_by_16[i] = round_span(x + 16 * i, inverse, out->codes + 16 * i);
-    for (int64_t i = 0; i < steps; i++)
+    for (int64_t i = 0; i < kblocks; i++)
         out->sums_by_32[i] = (int16_t)(out->sums_by_16[2 * i] + out->sums_by_16[2 * i + 1]);
     out->scale = largest / INT8_MAX;
 }

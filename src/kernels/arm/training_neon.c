@@ -25,32 +25,34 @@ MK_INLINE void transpose(moekit_format format, const uint8_t *from, int64_t stri
 }
 
 /* Returns how much of the depth it has filled. */
-MK_INLINE int64_t fill_from(moekit_format format, moekit_grid from, int64_t depth, float *panel) {
+MK_INLINE int64_t fill_from(moekit_format format, moekit_strided_view from, int64_t depth,
+                            float *panel) {
     int64_t bytes = mk_number_bytes(format);
     if (from.column_stride == bytes) {
         for (int64_t k = 0; k < depth; k++)
             for (int64_t i = 0; i < MK_PANEL; i += MK_LANES)
                 mk_store_floats(panel + k * MK_PANEL + i,
-                                load_four(format, mk_grid_at(&from, k, 0) + i * bytes));
+                                load_four(format, mk_view_at(&from, k, 0) + i * bytes));
         return depth;
     }
     if (from.row_stride != bytes) return 0;
     for (int64_t i = 0; i < MK_PANEL; i += MK_LANES)
         for (int64_t k = 0; k + 4 <= depth; k += 4)
-            transpose(format, mk_grid_at(&from, 0, i) + k * bytes, from.column_stride,
+            transpose(format, mk_view_at(&from, 0, i) + k * bytes, from.column_stride,
                       panel + k * MK_PANEL + i);
     return depth / 4 * 4;
 }
 
-static void fill_panel(const moekit_grid *from, int64_t depth, int64_t columns, float *panel) {
+static void fill_panel(const moekit_strided_view *from, int64_t depth, int64_t columns,
+                       float *panel) {
     int64_t done;
     if (columns < MK_PANEL) done = 0;
     else if (from->format == MOEKIT_F32) done = fill_from(MOEKIT_F32, *from, depth, panel);
     else if (from->format == MOEKIT_F16) done = fill_from(MOEKIT_F16, *from, depth, panel);
     else done = fill_from(MOEKIT_BF16, *from, depth, panel);
     if (done == depth) return;
-    moekit_grid rest = *from;
-    rest.data = mk_grid_at(from, done, 0);
+    moekit_strided_view rest = *from;
+    rest.data = mk_view_at(from, done, 0);
     mk_fill_panel_portable(&rest, depth - done, columns, panel + done * MK_PANEL);
 }
 

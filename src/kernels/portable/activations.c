@@ -18,21 +18,21 @@ static float round_block(const float *x, int64_t count, int8_t *codes, int16_t *
     return largest / INT8_MAX;
 }
 
-static void quantize(const float *x, int64_t steps, struct mk_q8 *out) {
-    for (; steps > 0; steps--, x += MK_STEP, out++) {
+static void quantize(const float *x, int64_t kblocks, struct mk_q8 *out) {
+    for (; kblocks > 0; kblocks--, x += MK_KBLOCK, out++) {
         int16_t sums[2] = {0};
         *out = (struct mk_q8){0};
-        out->scale = round_block(x, MK_STEP, out->codes, sums);
+        out->scale = round_block(x, MK_KBLOCK, out->codes, sums);
         out->sums[0] = sums[0];
         out->sums[1] = sums[1];
         out->sums[2] = out->sums[0] + out->sums[1];
     }
 }
 
-static void quantize_super(const float *x, int64_t steps, struct mk_q8_super *out) {
-    *out = (struct mk_q8_super){.peaks = {4 * INT8_MAX, 8 * INT8_MAX, 16 * INT8_MAX}};
-    out->scale = round_block(x, steps * MK_STEP, out->codes, out->sums_by_16);
-    for (int64_t i = 0; i < steps; i++)
+static void quantize_superblock(const float *x, int64_t kblocks, struct mk_q8_superblock *out) {
+    *out = (struct mk_q8_superblock){.peaks = {4 * INT8_MAX, 8 * INT8_MAX, 16 * INT8_MAX}};
+    out->scale = round_block(x, kblocks * MK_KBLOCK, out->codes, out->sums_by_16);
+    for (int64_t i = 0; i < kblocks; i++)
         out->sums_by_32[i] = (int16_t)(out->sums_by_16[2 * i] + out->sums_by_16[2 * i + 1]);
 }
 
@@ -61,10 +61,10 @@ static void accumulate(mk_panel_sums *sums, const float *weights, const int32_t 
 void mk_kernels_init_portable(struct mk_kernels *kernels) {
     *kernels = (struct mk_kernels){.floating = mk_panel_floating_portable,
                                    .quantize = quantize,
-                                   .quantize_super = quantize_super,
+                                   .quantize_superblock = quantize_superblock,
                                    .accumulate = accumulate,
                                    .activate = activate};
-    for (int i = 0; i < MK_CODING_COUNT; i++) kernels->integer[i] = mk_panel_integer_portable;
+    for (int i = 0; i < MK_VARIANT_COUNT; i++) kernels->integer[i] = mk_panel_integer_portable;
     mk_training_kernels_portable(&kernels->training);
     kernels->norm = mk_norm_portable;
 }

@@ -9,13 +9,13 @@ static struct normal reference_normal_at(double z) {
 
 static float reference_forward(const struct mk_layer_norm *norm, float *row, float *active) {
     float scale = normalize(norm, row, active);
-    for (int64_t i = 0; i < norm->width; i++) active[i] *= reference_normal_at(active[i]).below;
+    for (int64_t i = 0; i < norm->columns; i++) active[i] *= reference_normal_at(active[i]).below;
     return scale;
 }
 
 static void reference_backward(const struct mk_layer_norm *norm, const float *normed, float scale,
                                float *dshift, float *dgain, float *drow) {
-    for (int64_t i = 0; i < norm->width; i++) {
+    for (int64_t i = 0; i < norm->columns; i++) {
         float z = normed[i] * norm->gain[i] + norm->shift[i];
         dshift[i] *= gelu_slope(z, reference_normal_at(z));
     }

@@ -14,12 +14,12 @@ static void load_terms(const struct mk_packed *w, int64_t panel, int64_t group,
     const uint8_t *bytes = w->scales + panel * w->panel_scale_bytes;
     struct mk_scale_place place = mk_group_place(layout, group);
     for (int64_t row = 0; row < MK_PANEL; row++) {
-        uint16_t supers[2] = {0};
-        for (int64_t i = 0; i < mk_super_count(layout->scaling); i++)
-            supers[i] = mk_load_u16(bytes + place.supers + (i * MK_PANEL + row) * 2);
+        uint16_t super_scales[2] = {0};
+        for (int64_t i = 0; i < mk_super_scale_count(layout->scaling); i++)
+            super_scales[i] = mk_load_u16(bytes + place.super_scales + (i * MK_PANEL + row) * 2);
         struct mk_affine affine =
             mk_group_affine(layout, bytes + place.scales + row * mk_scale_bytes(layout->scaling),
-                            bytes + place.offsets + row * mk_offset_bytes(layout), supers);
+                            bytes + place.offsets + row * mk_offset_bytes(layout), super_scales);
         terms->scales[row] = affine.scale;
         terms->minimums[row] =
             affine.zero != 0 ? affine.minimum - affine.scale * affine.zero : affine.minimum;
@@ -34,14 +34,15 @@ static void add_piece(const uint8_t *line, struct mk_piece piece, uint8_t codes[
     }
 }
 
-static void unpack_integers(const struct mk_packed *w, const uint8_t *step, int quad,
+static void unpack_integers(const struct mk_packed *w, const uint8_t *kblock, int quad,
                             int8_t values[MK_PANEL][MK_QUAD]) {
     int bits = w->layout.bits;
     uint8_t codes[MK_LINE] = {0};
-    if (bits == 8) memcpy(codes, step + mk_wide_quad_offset(w->plane_stride, bits, quad), MK_LINE);
+    if (bits == 8)
+        memcpy(codes, kblock + mk_wide_quad_offset(w->plane_stride, bits, quad), MK_LINE);
     for (int i = 0; bits < 8 && i < MK_PIECES; i++) {
         struct mk_piece piece = mk_code_piece(bits, quad, i);
-        if (piece.width) add_piece(step + piece.plane * w->plane_stride, piece, codes);
+        if (piece.width) add_piece(kblock + piece.plane * w->plane_stride, piece, codes);
     }
     const int8_t *table = w->layout.table;
     for (int i = 0; table && i < MK_LINE; i++) codes[i] = (uint8_t)table[codes[i]];
@@ -59,16 +60,16 @@ MK_INLINE void widen_floats(const uint8_t *quad, enum mk_values kind, int64_t by
         }
 }
 
-static void unpack_floats(const struct mk_packed *w, const uint8_t *step, int quad,
+static void unpack_floats(const struct mk_packed *w, const uint8_t *kblock, int quad,
                           float values[MK_QUAD][MK_PANEL]) {
     if (mk_is_integer(&w->layout)) {
         int8_t integers[MK_PANEL][MK_QUAD];
-        unpack_integers(w, step, quad, integers);
+        unpack_integers(w, kblock, quad, integers);
         for (int column = 0; column < MK_QUAD; column++)
             for (int row = 0; row < MK_PANEL; row++) values[column][row] = integers[row][column];
         return;
     }
-    const uint8_t *bytes = step + mk_wide_quad_offset(w->plane_stride, w->layout.bits, quad);
+    const uint8_t *bytes = kblock + mk_wide_quad_offset(w->plane_stride, w->layout.bits, quad);
     if (w->layout.values == MK_FLOAT32) widen_floats(bytes, MK_FLOAT32, 4, values);
     else if (w->layout.values == MK_BFLOAT16) widen_floats(bytes, MK_BFLOAT16, 2, values);
     else if (w->layout.values == MK_FLOAT16) widen_floats(bytes, MK_FLOAT16, 2, values);
@@ -83,13 +84,14 @@ struct span {
 
 static struct span span_at(const struct mk_packed *w, const void *x, int64_t first) {
     if (mk_is_two_level(&w->layout)) {
-        const struct mk_q8_super *block = (const struct mk_q8_super *)x + first / MK_SUPER;
-        int sum = block->sums_by_16[first % MK_SUPER / SPAN];
-        return (struct span){block->codes + first % MK_SUPER, block->scale, (float)sum};
+        const struct mk_q8_superblock *block =
+            (const struct mk_q8_superblock *)x + first / MK_SUPERBLOCK;
+        int sum = block->sums_by_16[first % MK_SUPERBLOCK / SPAN];
+        return (struct span){block->codes + first % MK_SUPERBLOCK, block->scale, (float)sum};
     }
-    const struct mk_q8 *step = (const struct mk_q8 *)x + first / MK_STEP;
-    return (struct span){step->codes + first % MK_STEP, step->scale,
-                         step->sums[first % MK_STEP / SPAN]};
+    const struct mk_q8 *kblock = (const struct mk_q8 *)x + first / MK_KBLOCK;
+    return (struct span){kblock->codes + first % MK_KBLOCK, kblock->scale,
+                         kblock->sums[first % MK_KBLOCK / SPAN]};
 }
 
 static void add_integer_span(int16_t values[MK_PANEL][SPAN], const struct terms *terms,
@@ -111,14 +113,14 @@ void mk_panel_integer_portable(const struct mk_packed *w, int64_t panel, const v
                                int64_t tokens, mk_panel_sums *sums) {
     struct terms terms;
     memset(sums, 0, tokens * sizeof *sums);
-    for (int64_t first = 0; first < w->steps * MK_STEP; first += SPAN) {
+    for (int64_t first = 0; first < w->kblocks * MK_KBLOCK; first += SPAN) {
         if (first % w->layout.group == 0) load_terms(w, panel, first / w->layout.group, &terms);
-        int64_t step = first / MK_STEP;
+        int64_t kblock = first / MK_KBLOCK;
         int16_t values[MK_PANEL][SPAN];
         for (int column = 0; column < SPAN; column += MK_QUAD) {
             int8_t quad[MK_PANEL][MK_QUAD];
-            unpack_integers(w, mk_step_codes(w, panel, step),
-                            (int)(first % MK_STEP + column) / MK_QUAD, quad);
+            unpack_integers(w, mk_kblock_codes(w, panel, kblock),
+                            (int)(first % MK_KBLOCK + column) / MK_QUAD, quad);
             for (int row = 0; row < MK_PANEL; row++)
                 for (int i = 0; i < MK_QUAD; i++) values[row][column + i] = (int16_t)quad[row][i];
         }
@@ -139,8 +141,8 @@ static void add_float_span(float weights[SPAN][MK_PANEL], const float *x, float 
 static void widen_span(const struct mk_packed *w, int64_t panel, int64_t first,
                        const struct terms *terms, float weights[restrict SPAN][MK_PANEL]) {
     for (int column = 0; column < SPAN; column += MK_QUAD)
-        unpack_floats(w, mk_step_codes(w, panel, first / MK_STEP),
-                      (int)(first % MK_STEP + column) / MK_QUAD, weights + column);
+        unpack_floats(w, mk_kblock_codes(w, panel, first / MK_KBLOCK),
+                      (int)(first % MK_KBLOCK + column) / MK_QUAD, weights + column);
     for (int column = 0; w->layout.scaling != MK_SCALE_NONE && column < SPAN; column++)
         for (int row = 0; row < MK_PANEL; row++)
             weights[column][row] = weights[column][row] * terms->scales[row] + terms->minimums[row];
@@ -150,7 +152,7 @@ void mk_panel_floating_portable(const struct mk_packed *w, int64_t panel, const 
                                 int64_t tokens, mk_panel_sums *sums) {
     struct terms terms;
     memset(sums, 0, tokens * sizeof *sums);
-    for (int64_t first = 0; first < w->steps * MK_STEP; first += SPAN) {
+    for (int64_t first = 0; first < w->kblocks * MK_KBLOCK; first += SPAN) {
         if (first % w->layout.group == 0) load_terms(w, panel, first / w->layout.group, &terms);
         float weights[SPAN][MK_PANEL];
         widen_span(w, panel, first, &terms, weights);
@@ -161,9 +163,9 @@ void mk_panel_floating_portable(const struct mk_packed *w, int64_t panel, const 
 
 void mk_widen_portable(const struct mk_packed *w, int64_t panel, int64_t first, float *out) {
     struct terms terms;
-    int64_t columns = mk_min(MK_SUPER_STEPS, w->steps - first) * MK_STEP;
+    int64_t columns = mk_min(MK_SUPER_KBLOCKS, w->kblocks - first) * MK_KBLOCK;
     for (int64_t i = 0; i < columns; i += SPAN) {
-        int64_t column = first * MK_STEP + i;
+        int64_t column = first * MK_KBLOCK + i;
         if (i == 0 || column % w->layout.group == 0)
             load_terms(w, panel, column / w->layout.group, &terms);
         widen_span(w, panel, column, &terms, (mk_panel_sums *)out + i);

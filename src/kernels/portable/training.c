@@ -44,24 +44,25 @@ static void multiply(const struct mk_tiles *t) {
         for (int64_t panel = 0; panel < t->panels; panel++) multiply_tile(t, row, 1, panel);
 }
 
-MK_INLINE void fill_from(moekit_format format, moekit_grid from, int64_t depth, int64_t columns,
-                         float *restrict panel) {
+MK_INLINE void fill_from(moekit_format format, moekit_strided_view from, int64_t depth,
+                         int64_t columns, float *restrict panel) {
     int64_t bytes = mk_number_bytes(format);
     if (from.column_stride == bytes && columns == MK_PANEL) {
         for (int64_t k = 0; k < depth; k++)
             for (int64_t i = 0; i < MK_PANEL; i++)
                 panel[k * MK_PANEL + i] =
-                    mk_load_number(format, mk_grid_at(&from, k, 0) + i * bytes);
+                    mk_load_number(format, mk_view_at(&from, k, 0) + i * bytes);
         return;
     }
     /* In squares, so that each cache line is used up whichever way the numbers lie. */
     for (int64_t first = 0; first < depth; first += MK_PANEL)
         for (int64_t i = 0; i < columns; i++)
             for (int64_t k = first; k < mk_min(depth, first + MK_PANEL); k++)
-                panel[k * MK_PANEL + i] = mk_load_number(format, mk_grid_at(&from, k, i));
+                panel[k * MK_PANEL + i] = mk_load_number(format, mk_view_at(&from, k, i));
 }
 
-void mk_fill_panel_portable(const moekit_grid *from, int64_t depth, int64_t columns, float *panel) {
+void mk_fill_panel_portable(const moekit_strided_view *from, int64_t depth, int64_t columns,
+                            float *panel) {
     if (columns < MK_PANEL) memset(panel, 0, depth * MK_PANEL * sizeof *panel);
     if (from->format == MOEKIT_F32) fill_from(MOEKIT_F32, *from, depth, columns, panel);
     else if (from->format == MOEKIT_F16) fill_from(MOEKIT_F16, *from, depth, columns, panel);

@@ -1,5 +1,5 @@
-/* Weights of any layout times f32 activations. Up to MK_FEW_TOKENS tokens multiply float weights as
- * they are widened; otherwise a block is widened once into the first-level cache. Either way a
+/* Weights of any layout times f32 activations. Up to MK_GEMV_TOKENS tokens multiply float weights
+ * as they are widened; otherwise a block is widened once into the first-level cache. Either way a
  * block's even and odd columns are summed apart, in order, so the bits are the same. */
 #ifndef MK_KERNELS_VECTOR_FLOATING_H
 #define MK_KERNELS_VECTOR_FLOATING_H
@@ -41,13 +41,13 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block, const 
     mk_floats partial[2][MK_FLOAT_TOKENS][MK_PARTS];
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++) {
-        x[t] = (const float *)rows[t] + block->first_step * MK_STEP;
+        x[t] = (const float *)rows[t] + block->first_kblock * MK_KBLOCK;
         MK_UNROLL
         for (int i = 0; i < 2 * MK_PARTS; i++) partial[i % 2][t][i / 2] = (mk_floats){0};
     }
-    int64_t fetched_bytes = tile.widened ? 0 : mk_step_bytes(mk_float_bits(tile.kind));
+    int64_t fetched_bytes = tile.widened ? 0 : mk_kblock_bytes(mk_float_bits(tile.kind));
     int64_t index = 0;
-    int64_t end = block->steps * PLANES;
+    int64_t end = block->kblocks * PLANES;
     do {
         const uint8_t *plane = tile.widened ? (const uint8_t *)block->weights[index * PLANE_COLUMNS]
                                             : plane_at(tile.kind, block, index);
@@ -65,7 +65,7 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block, const 
     }
 }
 
-static __attribute__((noinline)) void many_widened(const struct block *block, const void *const *x,
+static __attribute__((noinline)) void gemm_widened(const struct block *block, const void *const *x,
                                                    int64_t tokens, mk_panel_sums *sums) {
 #define WIDENED_TILE(n) multiply_tile((struct tile){MK_FLOAT32, true, n}, block, x, sums)
     MK_SWITCH_TILE(tokens, 1, MK_FLOAT_TOKENS, WIDENED_TILE)
@@ -73,36 +73,37 @@ static __attribute__((noinline)) void many_widened(const struct block *block, co
 
 static void multiply_widened(const struct mk_packed *w, const struct block *block,
                              const void *const *x, int64_t tokens, mk_panel_sums *sums) {
-    struct mk_fetcher fetcher = {block->codes + block->steps * mk_step_bytes(w->layout.bits), 0};
+    struct mk_fetcher fetcher = {block->codes + block->kblocks * mk_kblock_bytes(w->layout.bits),
+                                 0};
     for (int64_t t = 0, count = 0; t < tokens; t += count) {
         count = mk_even_tile(tokens - t, MK_FLOAT_TOKENS);
-        mk_fetch_share(&fetcher, w, block->steps, count, tokens);
-        many_widened(block, x + t, count, sums + t);
+        mk_fetch_part(&fetcher, w, block->kblocks, count, tokens);
+        gemm_widened(block, x + t, count, sums + t);
     }
 }
 
 #define PACKED_TILE(n) multiply_tile((struct tile){kind, false, n}, block, x, sums)
-#define DEFINE_FEW(name, values)                                                                   \
+#define DEFINE_GEMV(name, values)                                                                  \
     static __attribute__((noinline)) void name(const struct block *block, const void *const *x,    \
                                                int64_t tokens, mk_panel_sums *sums) {              \
         enum mk_values kind = values;                                                              \
-        MK_SWITCH_TILE(tokens, 1, MK_FEW_FLOAT_TOKENS, PACKED_TILE)                                \
+        MK_SWITCH_TILE(tokens, 1, MK_GEMV_FLOAT_TOKENS, PACKED_TILE)                               \
     }
-DEFINE_FEW(few_f32, MK_FLOAT32)
-DEFINE_FEW(few_f16, MK_FLOAT16)
-DEFINE_FEW(few_bf16, MK_BFLOAT16)
-DEFINE_FEW(few_fp8, MK_FLOAT8)
+DEFINE_GEMV(gemv_f32, MK_FLOAT32)
+DEFINE_GEMV(gemv_f16, MK_FLOAT16)
+DEFINE_GEMV(gemv_bf16, MK_BFLOAT16)
+DEFINE_GEMV(gemv_fp8, MK_FLOAT8)
 
 static void multiply_block(const struct mk_packed *w, const struct block *block,
                            const void *const *x, int64_t tokens, mk_panel_sums *sums) {
     enum mk_values kind = w->layout.values;
-    if (tokens > MK_FEW_FLOAT_TOKENS || mk_is_integer(&w->layout)) {
+    if (tokens > MK_GEMV_FLOAT_TOKENS || mk_is_integer(&w->layout)) {
         widen_block(&w->layout, block);
         multiply_widened(w, block, x, tokens, sums);
-    } else if (kind == MK_FLOAT32) few_f32(block, x, tokens, sums);
-    else if (kind == MK_FLOAT16) few_f16(block, x, tokens, sums);
-    else if (kind == MK_BFLOAT16) few_bf16(block, x, tokens, sums);
-    else few_fp8(block, x, tokens, sums);
+    } else if (kind == MK_FLOAT32) gemv_f32(block, x, tokens, sums);
+    else if (kind == MK_FLOAT16) gemv_f16(block, x, tokens, sums);
+    else if (kind == MK_BFLOAT16) gemv_bf16(block, x, tokens, sums);
+    else gemv_fp8(block, x, tokens, sums);
 }
 
 #endif

@@ -17,8 +17,8 @@ struct groups {
     enum offsets offsets;
     int64_t span; /* columns that share a minimum */
     mk_floats d[MK_PARTS], m[MK_PARTS];
-    mk_ints scales[MK_SUPER / 16][MK_PARTS];     /* or the bits of floats */
-    mk_shorts minimums[MK_SUPER / 32][MK_PARTS]; /* those of two groups */
+    mk_ints scales[MK_SUPERBLOCK / 16][MK_PARTS];     /* or the bits of floats */
+    mk_shorts minimums[MK_SUPERBLOCK / 32][MK_PARTS]; /* those of two groups */
 };
 
 /* A block's groups, and what the kernel makes of them. */
@@ -66,10 +66,10 @@ MK_INLINE const uint8_t *widen_groups(enum mk_scaling scaling, bool as_floats,
                               ? groups->d[part] * -request.zero
                               : -widen_scales(MK_SCALE_F16, record + 2 * MK_PANEL, part);
     }
-    record += mk_super_count(scaling) * MK_PANEL * 2;
+    record += mk_super_scale_count(scaling) * MK_PANEL * 2;
     uint16_t factor = request.offsets == WHOLE_OFFSETS ? (uint16_t)(int)-request.zero : 1;
     /* A short block repeats its last group, which then meets sums of zero. */
-    for (int64_t group = 0; group * groups->span < MK_SUPER; group += 2) {
+    for (int64_t group = 0; group * groups->span < MK_SUPERBLOCK; group += 2) {
         const uint8_t *records[2] = {record + mk_min(group, request.count - 1) * record_bytes,
                                      record + mk_min(group + 1, request.count - 1) * record_bytes};
         __builtin_prefetch(records[1] + MK_PREFETCH_BYTES);

@@ -1,6 +1,6 @@
 /* A tile of tokens times a block of integer weights, with a dot-product instruction.
  *
- * Its integer sums are exact, and its float steps are the same for every shape of tile, so a
+ * Its integer sums are exact, and its float K-blocks are the same for every shape of tile, so a
  * token's bits do not depend on the tile that it falls in. */
 #ifndef MK_KERNELS_VECTOR_INTEGER_TILE_H
 #define MK_KERNELS_VECTOR_INTEGER_TILE_H
@@ -14,14 +14,14 @@
 MK_INLINE void mk_arrange_cell(mk_bytes quads[MK_CELL]) { (void)quads; }
 MK_INLINE void mk_transpose_cell(mk_ints sums[MK_CELL]) { (void)sums; }
 MK_INLINE void mk_dot_cell(mk_ints sums[MK_CELL], const mk_bytes quads[MK_CELL],
-                           const int8_t *const steps[MK_CELL], int64_t quad) {
-    sums[0] = mk_dot(sums[0], quads[0], steps[0], quad);
+                           const int8_t *const kblocks[MK_CELL], int64_t quad) {
+    sums[0] = mk_dot(sums[0], quads[0], kblocks[0], quad);
 }
 #endif
 
 /* How dots join a block's totals. */
 enum join {
-    JOIN_TERMS,    /* one level: as floats, with the span's terms and the step's scale */
+    JOIN_TERMS,    /* one level: as floats, with the span's terms and the K-block's scale */
     JOIN_INTEGERS, /* two levels: times the small scale */
     JOIN_FLOATS,   /* the same in floats, where mk_add_product() is too narrow */
     JOIN_FOLDED,   /* the small scale is in the weights, and the dots are the totals */
@@ -37,19 +37,19 @@ struct tile {
     int tokens;
 };
 
-/* Up to MK_SUPER columns of a panel. */
-struct block {
+/* Up to MK_SUPERBLOCK columns of a panel. */
+struct superblock {
     const uint8_t *codes;
     int64_t plane_stride;
-    int64_t first_step, steps;
+    int64_t first_kblock, kblocks;
     mk_bytes table;
     union {
-        struct terms terms[MK_SUPER / 16];
+        struct terms terms[MK_SUPERBLOCK / 16];
         struct groups groups;
     };
     mk_ints totals[MK_TILE_TOKENS][MK_PARTS]; /* of a tile that leaves no registers for them */
-    mk_ints cell_scales[MK_CELL > 1 ? MK_SUPER / 16 : 1][MK_PARTS][MK_CELL];
-    mk_bytes values[MK_SUPER_STEPS][MK_PARTS][MK_QUADS];
+    mk_ints cell_scales[MK_CELL > 1 ? MK_SUPERBLOCK / 16 : 1][MK_PARTS][MK_CELL];
+    mk_bytes values[MK_SUPER_KBLOCKS][MK_PARTS][MK_QUADS];
 };
 
 /* Unsigned dots see signed weights 128 too large, which joins the layout's zero. */
@@ -59,69 +59,70 @@ MK_INLINE uint8_t value_bias(const struct mk_layout *layout) {
 
 /* A run of dots must fit mk_add_product(). Where 16 bits hold less than half a span's, floats are
  * cheaper. */
-MK_INLINE struct tile tile_for(struct mk_coding coding) {
-    struct tile tile = {coding.bits, coding.table,          coding.span,
-                        JOIN_TERMS,  coding.span / MK_QUAD, 0};
-    if (!coding.two_level) return tile;
+MK_INLINE struct tile tile_for(struct mk_variant variant) {
+    struct tile tile = {variant.bits, variant.table,          variant.span,
+                        JOIN_TERMS,   variant.span / MK_QUAD, 0};
+    if (!variant.two_level) return tile;
     tile.join = JOIN_INTEGERS;
     if (MK_FACTOR_BITS == 32) return tile;
-    if (coding.table || coding.bits > 4) tile.join = JOIN_FLOATS;
-    else if (coding.bits > 2) tile.run = 4;
+    if (variant.table || variant.bits > 4) tile.join = JOIN_FLOATS;
+    else if (variant.bits > 2) tile.run = 4;
     return tile;
 }
 
-MK_INLINE void begin_panel(const struct mk_packed *w, struct block *block, int64_t tokens,
+MK_INLINE void begin_panel(const struct mk_packed *w, struct superblock *superblock, int64_t tokens,
                            mk_panel_sums *sums) {
-    block->plane_stride = w->plane_stride;
-    block->table = (mk_bytes){0};
-    if (w->layout.table) block->table = mk_table(w->layout.table) ^ value_bias(&w->layout);
+    superblock->plane_stride = w->plane_stride;
+    superblock->table = (mk_bytes){0};
+    if (w->layout.table) superblock->table = mk_table(w->layout.table) ^ value_bias(&w->layout);
     memset(sums, 0, tokens * sizeof *sums);
 }
 
 /* Moves to a block and loads its scales. `zero` is that of the values as the dots see them. */
-MK_INLINE void begin_block(struct tile tile, const struct mk_packed *w, int64_t panel,
-                           int64_t first_step, float zero, struct mk_scale_cursor *cursor,
-                           struct block *block) {
-    block->first_step = first_step;
-    block->steps = mk_min(MK_SUPER_STEPS, w->steps - first_step);
-    block->codes = mk_step_codes(w, panel, first_step);
-    int64_t count = tile.span == MK_STEP ? block->steps : 2 * block->steps;
+MK_INLINE void begin_superblock(struct tile tile, const struct mk_packed *w, int64_t panel,
+                                int64_t first_kblock, float zero, struct mk_scale_cursor *cursor,
+                                struct superblock *superblock) {
+    superblock->first_kblock = first_kblock;
+    superblock->kblocks = mk_min(MK_SUPER_KBLOCKS, w->kblocks - first_kblock);
+    superblock->codes = mk_kblock_codes(w, panel, first_kblock);
+    int64_t count = tile.span == MK_KBLOCK ? superblock->kblocks : 2 * superblock->kblocks;
     if (tile.join == JOIN_TERMS) {
-        next_terms(&w->layout, cursor, (struct spans){tile.span, count, zero}, block->terms);
+        next_terms(&w->layout, cursor, (struct spans){tile.span, count, zero}, superblock->terms);
         return;
     }
     bool floats = tile.join == JOIN_FLOATS;
     struct group_request request = {count, zero, offsets_for(&w->layout, zero, floats), floats};
-    next_groups(&w->layout, cursor, request, &block->groups);
+    next_groups(&w->layout, cursor, request, &superblock->groups);
 }
 
-MK_INLINE mk_bytes unpack(int bits, bool has_table, const uint8_t *step, int64_t plane_stride,
+MK_INLINE mk_bytes unpack(int bits, bool has_table, const uint8_t *kblock, int64_t plane_stride,
                           mk_bytes table, int quad, int64_t part) {
-    mk_bytes codes = mk_part_codes(step, plane_stride, bits, quad, part);
+    mk_bytes codes = mk_part_codes(kblock, plane_stride, bits, quad, part);
     if (has_table) return mk_look_up(table, codes);
     return MK_UNSIGNED_DOTS && bits == 8 ? codes ^ 128 : codes;
 }
 
 /* Where a tile stands. A token that fills up the last cell repeats the one before it. */
 struct walk {
-    int64_t step, plane_stride;
+    int64_t kblock, plane_stride;
     const uint8_t *codes;
     mk_bytes table;
-    const int8_t *x[MK_TILE_TOKENS]; /* the step's codes */
+    const int8_t *x[MK_TILE_TOKENS]; /* the K-block's codes */
 };
 
-MK_INLINE int tile_slots(struct tile tile) {
+MK_INLINE int padded_tokens(struct tile tile) {
     return (tile.tokens + MK_CELL - 1) / MK_CELL * MK_CELL;
 }
 
 /* Parts that are multiplied side by side, and share their activations. */
 MK_INLINE int tile_parts(struct tile tile) {
-    return MK_PARTS > 1 && 2 * tile_slots(tile) <= MK_TILE_DOTS ? 2 : 1;
+    return MK_PARTS > 1 && 2 * padded_tokens(tile) <= MK_TILE_DOTS ? 2 : 1;
 }
 
 /* dots[i][t] += `quads` quads of part + i from `first` on, times token t. */
-MK_INLINE void multiply_run(struct tile tile, const struct block *block, const struct walk *walk,
-                            int part, int first, int quads, mk_ints dots[][MK_TILE_TOKENS]) {
+MK_INLINE void multiply_run(struct tile tile, const struct superblock *superblock,
+                            const struct walk *walk, int part, int first, int quads,
+                            mk_ints dots[][MK_TILE_TOKENS]) {
     MK_UNROLL
     for (int quad = first; quad < first + quads; quad += MK_CELL) {
         mk_bytes values[2][MK_CELL];
@@ -131,7 +132,7 @@ MK_INLINE void multiply_run(struct tile tile, const struct block *block, const s
             int q = quad + i % MK_CELL;
             mk_bytes value = tile.bits ? unpack(tile.bits, tile.table, walk->codes,
                                                 walk->plane_stride, walk->table, q, p)
-                                       : block->values[walk->step][p][q];
+                                       : superblock->values[walk->kblock][p][q];
             MK_KEEP(value);
             values[i / MK_CELL][i % MK_CELL] = value;
         }
@@ -147,17 +148,18 @@ MK_INLINE void multiply_run(struct tile tile, const struct block *block, const s
 MK_INLINE mk_ints join_terms(struct tile tile, const struct terms *terms, int part, int span,
                              const int8_t *x, mk_ints dot, mk_ints total) {
     const struct mk_q8 *token = (const struct mk_q8 *)x;
-    mk_floats offset = terms->minimums[part] * token->sums[tile.span == MK_STEP ? 2 : span];
+    mk_floats offset = terms->minimums[part] * token->sums[tile.span == MK_KBLOCK ? 2 : span];
     mk_floats sum = mk_fma(mk_to_floats(dot), terms->scales[part], offset);
     return (mk_ints)mk_fma(sum, mk_splat(token->scale), (mk_floats)total);
 }
 
 /* Joins a part's dots, which began at quad `first`. Floats travel as their bits. */
-MK_INLINE void join_dots(struct tile tile, const struct block *block, const struct walk *walk,
-                         int part, int first, mk_ints *dots, mk_ints totals[][MK_PARTS]) {
+MK_INLINE void join_dots(struct tile tile, const struct superblock *superblock,
+                         const struct walk *walk, int part, int first, mk_ints *dots,
+                         mk_ints totals[][MK_PARTS]) {
     int span = first * MK_QUAD / tile.span;
-    int64_t group = walk->step * (MK_STEP / tile.span) + span;
-    int count = tile.join == JOIN_TERMS ? tile.tokens : tile_slots(tile);
+    int64_t group = walk->kblock * (MK_KBLOCK / tile.span) + span;
+    int count = tile.join == JOIN_TERMS ? tile.tokens : padded_tokens(tile);
     MK_UNROLL
     for (int t = 0; t < count; t++) {
         mk_ints total = totals[t][part];
@@ -165,13 +167,13 @@ MK_INLINE void join_dots(struct tile tile, const struct block *block, const stru
             if (t % MK_CELL == 0) mk_transpose_cell(dots + t);
             const int8_t *token = walk->x[t];
             /* A scale that several joins need is cheaper to load again than to keep. */
-            if (tile.span < MK_STEP || tile_parts(tile) < MK_PARTS) MK_KEEP_POINTER(token);
-            total = join_terms(tile, &block->terms[group], part, span, token, dots[t], total);
+            if (tile.span < MK_KBLOCK || tile_parts(tile) < MK_PARTS) MK_KEEP_POINTER(token);
+            total = join_terms(tile, &superblock->terms[group], part, span, token, dots[t], total);
         } else if (tile.join == JOIN_FOLDED) {
             total = dots[t];
         } else {
-            mk_ints scale = MK_CELL > 1 ? block->cell_scales[group][part][t % MK_CELL]
-                                        : block->groups.scales[group][part];
+            mk_ints scale = MK_CELL > 1 ? superblock->cell_scales[group][part][t % MK_CELL]
+                                        : superblock->groups.scales[group][part];
             total =
                 tile.join == JOIN_INTEGERS
                     ? mk_add_product(total, dots[t], scale)
@@ -185,11 +187,11 @@ MK_INLINE void join_dots(struct tile tile, const struct block *block, const stru
 /* Whether the totals wait in the block, because the dots take the registers. */
 MK_INLINE bool totals_in_memory(struct tile tile) {
     return tile.join != JOIN_FOLDED &&
-           tile_slots(tile) * (MK_PARTS + tile_parts(tile)) + (tile.bits ? 6 : 4) > MK_REGISTERS;
+           padded_tokens(tile) * (MK_PARTS + tile_parts(tile)) + (tile.bits ? 6 : 4) > MK_REGISTERS;
 }
 
-MK_INLINE void multiply_step(struct tile tile, struct block *block, const struct walk *walk,
-                             mk_ints totals[][MK_PARTS]) {
+MK_INLINE void multiply_kblock(struct tile tile, struct superblock *superblock,
+                               const struct walk *walk, mk_ints totals[][MK_PARTS]) {
     bool folded = tile.join == JOIN_FOLDED;
     int parts = tile_parts(tile);
     MK_UNROLL
@@ -198,20 +200,22 @@ MK_INLINE void multiply_step(struct tile tile, struct block *block, const struct
         for (int part = 0; part < MK_PARTS; part += parts) {
             mk_ints dots[2][MK_TILE_TOKENS];
             MK_UNROLL
-            for (int i = 0; i < parts * tile_slots(tile); i++)
+            for (int i = 0; i < parts * padded_tokens(tile); i++)
                 dots[i % parts][i / parts] =
                     folded ? totals[i / parts][part + i % parts] : (mk_ints){0};
-            multiply_run(tile, block, walk, part, first, tile.run, dots);
+            multiply_run(tile, superblock, walk, part, first, tile.run, dots);
             MK_UNROLL
             for (int i = 0; i < parts; i++)
-                join_dots(tile, block, walk, part + i, first, dots[i], totals);
+                join_dots(tile, superblock, walk, part + i, first, dots[i], totals);
         }
-        if (totals_in_memory(tile)) __asm__("" : "+m"(block->totals));
+        if (totals_in_memory(tile)) __asm__("" : "+m"(superblock->totals));
     }
 }
 
-MK_INLINE const struct mk_q8_super *super_of(const struct block *block, const void *row) {
-    return (const struct mk_q8_super *)row + (uint64_t)block->first_step / MK_SUPER_STEPS;
+MK_INLINE const struct mk_q8_superblock *superblock_of(const struct superblock *superblock,
+                                                       const void *row) {
+    return (const struct mk_q8_superblock *)row +
+           (uint64_t)superblock->first_kblock / MK_SUPER_KBLOCKS;
 }
 
 MK_INLINE void add_offsets(const struct groups *groups, const int16_t *code_sums, int pairs,
@@ -224,19 +228,20 @@ MK_INLINE void add_offsets(const struct groups *groups, const int16_t *code_sums
 }
 
 /* Adds a block's two-level totals to the tokens' sums. */
-MK_INLINE void finish_tokens(enum offsets kind, int span, bool floats, const struct block *block,
-                             const void *const *rows, int64_t tokens, mk_panel_sums *sums) {
-    const struct groups *groups = &block->groups;
+MK_INLINE void finish_tokens(enum offsets kind, int span, bool floats,
+                             const struct superblock *superblock, const void *const *rows,
+                             int64_t tokens, mk_panel_sums *sums) {
+    const struct groups *groups = &superblock->groups;
     for (int64_t t = 0; t < tokens; t++) {
-        const struct mk_q8_super *token = super_of(block, rows[t]);
+        const struct mk_q8_superblock *token = superblock_of(superblock, rows[t]);
         mk_ints offsets[MK_PARTS] = {0};
-        if (kind == WHOLE_OFFSETS) memcpy(offsets, block->totals[t], sizeof offsets);
+        if (kind == WHOLE_OFFSETS) memcpy(offsets, superblock->totals[t], sizeof offsets);
         if (kind != NO_OFFSETS)
             add_offsets(groups, span == 16 ? token->sums_by_16 : token->sums_by_32,
-                        MK_SUPER / span / 2, offsets);
+                        MK_SUPERBLOCK / span / 2, offsets);
         MK_UNROLL
         for (int64_t part = 0; part < MK_PARTS; part++) {
-            mk_ints total = kind == WHOLE_OFFSETS ? offsets[part] : block->totals[t][part];
+            mk_ints total = kind == WHOLE_OFFSETS ? offsets[part] : superblock->totals[t][part];
             mk_floats dot = groups->d[part] * (floats ? (mk_floats)total : mk_to_floats(total));
             if (kind == FLOAT_OFFSETS)
                 dot = mk_fma(mk_to_floats(offsets[part]), groups->m[part], dot);
@@ -246,50 +251,51 @@ MK_INLINE void finish_tokens(enum offsets kind, int span, bool floats, const str
     }
 }
 
-static __attribute__((noinline)) void finish_tile(bool floats, const struct block *block,
+static __attribute__((noinline)) void finish_tile(bool floats, const struct superblock *superblock,
                                                   const void *const *rows, int64_t tokens,
                                                   mk_panel_sums *sums) {
 #define FINISH(kind, floats)                                                                       \
-    (block->groups.span == 16 ? finish_tokens(kind, 16, floats, block, rows, tokens, sums)         \
-                              : finish_tokens(kind, 32, floats, block, rows, tokens, sums))
+    (superblock->groups.span == 16                                                                 \
+         ? finish_tokens(kind, 16, floats, superblock, rows, tokens, sums)                         \
+         : finish_tokens(kind, 32, floats, superblock, rows, tokens, sums))
     if (MK_FACTOR_BITS == 16 && floats) FINISH(FLOAT_OFFSETS, true);
-    else if (block->groups.offsets == FLOAT_OFFSETS) FINISH(FLOAT_OFFSETS, false);
-    else if (block->groups.offsets == WHOLE_OFFSETS) FINISH(WHOLE_OFFSETS, false);
+    else if (superblock->groups.offsets == FLOAT_OFFSETS) FINISH(FLOAT_OFFSETS, false);
+    else if (superblock->groups.offsets == WHOLE_OFFSETS) FINISH(WHOLE_OFFSETS, false);
     else FINISH(NO_OFFSETS, false);
 }
 
-MK_INLINE void multiply_tile(struct tile tile, struct block *block, const void *const *rows,
-                             mk_panel_sums *sums) {
+MK_INLINE void multiply_tile(struct tile tile, struct superblock *superblock,
+                             const void *const *rows, mk_panel_sums *sums) {
     bool one_level = tile.join == JOIN_TERMS;
     mk_ints in_registers[MK_TILE_TOKENS][MK_PARTS];
-    mk_ints(*totals)[MK_PARTS] = totals_in_memory(tile) ? block->totals : in_registers;
+    mk_ints(*totals)[MK_PARTS] = totals_in_memory(tile) ? superblock->totals : in_registers;
     struct walk walk;
-    walk.codes = block->codes;
-    walk.plane_stride = block->plane_stride;
-    walk.table = block->table;
+    walk.codes = superblock->codes;
+    walk.plane_stride = superblock->plane_stride;
+    walk.table = superblock->table;
     MK_UNROLL
-    for (int t = 0; t < tile_slots(tile); t++) {
+    for (int t = 0; t < padded_tokens(tile); t++) {
         int token = t < tile.tokens ? t : t - 1;
-        walk.x[t] = one_level ? ((const struct mk_q8 *)rows[token])[block->first_step].codes
-                              : super_of(block, rows[token])->codes;
+        walk.x[t] = one_level ? ((const struct mk_q8 *)rows[token])[superblock->first_kblock].codes
+                              : superblock_of(superblock, rows[token])->codes;
         MK_UNROLL
         for (int64_t part = 0; part < MK_PARTS; part++)
             totals[t][part] =
                 one_level ? (mk_ints)mk_load_floats(sums[token] + part * MK_LANES) : (mk_ints){0};
     }
 
-    int64_t steps = block->steps;
-    walk.step = 0;
+    int64_t kblocks = superblock->kblocks;
+    walk.kblock = 0;
     do {
-        if (tile.bits) mk_prefetch_step(walk.codes, walk.plane_stride, tile.bits);
-        multiply_step(tile, block, &walk, totals);
-        if (tile.bits) walk.codes += mk_step_bytes(tile.bits);
+        if (tile.bits) mk_prefetch_kblock(walk.codes, walk.plane_stride, tile.bits);
+        multiply_kblock(tile, superblock, &walk, totals);
+        if (tile.bits) walk.codes += mk_kblock_bytes(tile.bits);
         MK_UNROLL
-        for (int t = 0; t < tile_slots(tile); t++) {
-            walk.x[t] += one_level ? sizeof(struct mk_q8) : MK_STEP;
+        for (int t = 0; t < padded_tokens(tile); t++) {
+            walk.x[t] += one_level ? sizeof(struct mk_q8) : MK_KBLOCK;
             MK_KEEP_POINTER(walk.x[t]);
         }
-    } while (++walk.step < steps);
+    } while (++walk.kblock < kblocks);
 
     MK_UNROLL
     for (int i = 0; i < tile.tokens * MK_PARTS; i++) {
@@ -303,9 +309,9 @@ MK_INLINE void multiply_tile(struct tile tile, struct block *block, const void *
         MK_UNROLL
         for (int j = 0; j < MK_CELL; j++) cell[j] = totals[t - t % MK_CELL + j][part];
         mk_transpose_cell(cell);
-        block->totals[t][part] = cell[t % MK_CELL];
+        superblock->totals[t][part] = cell[t % MK_CELL];
     }
-    if (!one_level) finish_tile(tile.join == JOIN_FLOATS, block, rows, tile.tokens, sums);
+    if (!one_level) finish_tile(tile.join == JOIN_FLOATS, superblock, rows, tile.tokens, sums);
 }
 
 #endif

@@ -64,18 +64,19 @@ MK_INLINE void widen_records(enum mk_scaling scaling, enum mk_offset offset, int
     int64_t record_bytes =
         MK_PANEL * (mk_scale_bytes(scaling) +
                     mk_offset_bytes(&(struct mk_layout){.scaling = scaling, .offset = offset}));
-    mk_floats supers[2][MK_PARTS] = {0};
-    for (int64_t i = 0; i < mk_super_count(scaling); i++, record += MK_PANEL * sizeof(uint16_t)) {
+    mk_floats super_scales[2][MK_PARTS] = {0};
+    for (int64_t i = 0; i < mk_super_scale_count(scaling);
+         i++, record += MK_PANEL * sizeof(uint16_t)) {
         MK_UNROLL
         for (int part = 0; part < MK_PARTS; part++)
-            supers[i][part] = widen_scales(MK_SCALE_F16, record, part);
+            super_scales[i][part] = widen_scales(MK_SCALE_F16, record, part);
     }
     for (int64_t i = 0; i < spans.count; i++) {
         __builtin_prefetch(record + MK_PREFETCH_BYTES);
         MK_UNROLL
         for (int part = 0; part < MK_PARTS; part++)
-            widen_record(scaling, offset, record, part, supers[0][part], -supers[1][part],
-                         mk_splat(-spans.zero), terms + i);
+            widen_record(scaling, offset, record, part, super_scales[0][part],
+                         -super_scales[1][part], mk_splat(-spans.zero), terms + i);
         left -= spans.columns;
         if (left == 0) {
             left = group;
@@ -85,7 +86,7 @@ MK_INLINE void widen_records(enum mk_scaling scaling, enum mk_offset offset, int
     *cursor = (struct mk_scale_cursor){record, left};
 }
 
-/* The terms of the next spans. With two levels, a call takes one run of MK_SUPER columns. */
+/* The terms of the next spans. With two levels, a call takes one run of MK_SUPERBLOCK columns. */
 static void next_terms(const struct mk_layout *layout, struct mk_scale_cursor *cursor,
                        struct spans spans, struct terms *terms) {
 #define NEXT(scaling, offset) widen_records(scaling, offset, layout->group, cursor, spans, terms)

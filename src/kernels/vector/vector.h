@@ -9,10 +9,10 @@
  *     MK_SHIFTS_BYTES     whether a shift keeps bytes apart
  *     MK_UNSIGNED_DOTS    whether mk_dot() takes weights as unsigned
  *     MK_FACTOR_BITS      how much of each factor mk_add_product() reads
- *     MK_FEW_TOKENS       the most that multiply integer weights as they are unpacked
+ *     MK_GEMV_TOKENS       the most that multiply integer weights as they are unpacked
  *     MK_TILE_TOKENS      the widest tile of integers
  *     MK_TILE_DOTS        sums that a tile may have under way
- *     MK_FEW_FLOAT_TOKENS and MK_FLOAT_TOKENS, the same for floats */
+ *     MK_GEMV_FLOAT_TOKENS and MK_FLOAT_TOKENS, the same for floats */
 #ifndef MK_KERNELS_VECTOR_VECTOR_H
 #define MK_KERNELS_VECTOR_VECTOR_H
 
@@ -79,8 +79,8 @@ MK_INLINE mk_bytes mk_table(const int8_t *values);
 MK_INLINE mk_bytes mk_look_up(mk_bytes table, mk_bytes codes);
 
 #ifndef MK_WITHOUT_DOTS
-/* Adds each lane's four weights times a quad of a step's activations. */
-MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *step, int64_t quad);
+/* Adds each lane's four weights times a quad of a K-block's activations. */
+MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *kblock, int64_t quad);
 
 MK_INLINE mk_ints mk_add_product(mk_ints sum, mk_ints a, mk_ints b);
 
@@ -91,16 +91,16 @@ MK_INLINE mk_ints mk_dot_pair(mk_ints sum, mk_shorts numbers, const int16_t *x, 
 #endif
 
 /* The codes of a part of a quad. */
-MK_INLINE mk_bytes mk_part_codes(const uint8_t *step, int64_t plane_stride, int bits, int quad,
+MK_INLINE mk_bytes mk_part_codes(const uint8_t *kblock, int64_t plane_stride, int bits, int quad,
                                  int64_t part) {
-    step += part * MK_VECTOR_BYTES;
-    if (bits == 8) return mk_load_bytes(step + mk_wide_quad_offset(plane_stride, bits, quad));
+    kblock += part * MK_VECTOR_BYTES;
+    if (bits == 8) return mk_load_bytes(kblock + mk_wide_quad_offset(plane_stride, bits, quad));
     mk_bytes codes = {0};
     MK_UNROLL
     for (int i = 0; i < MK_PIECES; i++) {
         struct mk_piece piece = mk_code_piece(bits, quad, i);
         if (!piece.width) continue;
-        mk_bytes line = mk_load_bytes(step + piece.plane * plane_stride);
+        mk_bytes line = mk_load_bytes(kblock + piece.plane * plane_stride);
         int shift = piece.from - piece.to;
         line = MK_SHIFTS_BYTES ? line >> shift : (mk_bytes)((mk_shorts)line >> shift);
         bool alone = MK_SHIFTS_BYTES && piece.to == 0 && piece.from + piece.width == 8;
@@ -116,17 +116,18 @@ MK_INLINE int64_t mk_even_tile(int64_t left, uint32_t largest) {
 }
 
 /* While a block is multiplied by many tokens, each tile fetches its share of the next block's
- * steps. Asking for them all at once would stall the core. */
+ * K-blocks. Asking for them all at once would stall the core. */
 struct mk_fetcher {
     const uint8_t *next;
     int64_t credit;
 };
 
-MK_INLINE void mk_fetch_share(struct mk_fetcher *fetcher, const struct mk_packed *w, int64_t steps,
-                              int64_t share, int64_t tokens) {
+MK_INLINE void mk_fetch_part(struct mk_fetcher *fetcher, const struct mk_packed *w, int64_t kblocks,
+                             int64_t share, int64_t tokens) {
     int bits = w->layout.bits;
-    int64_t lines = bits < 8 ? 1 : bits / 4; /* of a plane's step */
-    for (fetcher->credit += steps * lines * share; fetcher->credit > 0; fetcher->credit -= tokens) {
+    int64_t lines = bits < 8 ? 1 : bits / 4; /* of a plane's K-block */
+    for (fetcher->credit += kblocks * lines * share; fetcher->credit > 0;
+         fetcher->credit -= tokens) {
         for (int plane = 0; plane < mk_plane_count(bits); plane++)
             __builtin_prefetch(fetcher->next + plane * w->plane_stride);
         fetcher->next += MK_LINE;

@@ -4,17 +4,17 @@
 
 #include "kernels/vector/terms.h"
 
-enum { SPAN = 16, BLOCK_STEPS = 4, PLANES = 4, PLANE_COLUMNS = MK_STEP / PLANES };
+enum { SPAN = 16, BLOCK_KBLOCKS = 4, PLANES = 4, PLANE_COLUMNS = MK_KBLOCK / PLANES };
 
 struct block {
     const uint8_t *codes;
     int64_t plane_stride;
     const struct terms *terms;
-    int64_t first_step, steps;
+    int64_t first_kblock, kblocks;
     mk_floats (*weights)[MK_PARTS]; /* by column */
 };
 
-/* A column of a plane's step. FP8 comes 256 times too small, which its scales make up for. */
+/* A column of a plane's K-block. FP8 comes 256 times too small, which its scales make up for. */
 MK_INLINE mk_floats widen_column(enum mk_values kind, const uint8_t *plane,
                                  const struct terms *terms, int64_t column, int64_t part) {
     const uint8_t *bytes =
@@ -32,7 +32,7 @@ MK_INLINE mk_floats widen_column(enum mk_values kind, const uint8_t *plane,
 
 /* A block's nth run of PLANE_COLUMNS columns. */
 MK_INLINE const uint8_t *plane_at(enum mk_values kind, const struct block *block, uint64_t index) {
-    return block->codes + index / PLANES * mk_step_bytes(mk_float_bits(kind)) +
+    return block->codes + index / PLANES * mk_kblock_bytes(mk_float_bits(kind)) +
            index % PLANES * block->plane_stride;
 }
 
@@ -41,7 +41,7 @@ MK_INLINE const struct terms *terms_at(const struct block *block, uint64_t index
 }
 
 MK_INLINE void widen_floats(enum mk_values kind, const struct block *block) {
-    for (int64_t index = 0; index < block->steps * PLANES; index++) {
+    for (int64_t index = 0; index < block->kblocks * PLANES; index++) {
         const uint8_t *plane = plane_at(kind, block, index);
         struct terms terms;
         if (kind == MK_FLOAT8) terms = *terms_at(block, index);
@@ -55,13 +55,13 @@ MK_INLINE void widen_floats(enum mk_values kind, const struct block *block) {
 MK_INLINE void widen_integers(int bits, const int8_t *values_by_code, const struct block *block) {
     mk_bytes table = values_by_code ? mk_table(values_by_code) : (mk_bytes){0};
     int64_t plane_stride = block->plane_stride;
-    for (int64_t i = 0; i < block->steps * MK_PARTS; i++) {
-        int64_t step = i / MK_PARTS;
+    for (int64_t i = 0; i < block->kblocks * MK_PARTS; i++) {
+        int64_t kblock = i / MK_PARTS;
         int64_t part = i % MK_PARTS;
-        const uint8_t *codes = block->codes + step * mk_step_bytes(bits);
+        const uint8_t *codes = block->codes + kblock * mk_kblock_bytes(bits);
         MK_UNROLL
         for (int quad = 0; quad < MK_QUADS; quad++) {
-            const struct terms *terms = &block->terms[2 * step + quad * MK_QUAD / SPAN];
+            const struct terms *terms = &block->terms[2 * kblock + quad * MK_QUAD / SPAN];
             mk_floats scale = terms->scales[part];
             mk_floats minimum = terms->minimums[part];
             mk_bytes values = mk_part_codes(codes, plane_stride, bits, quad, part);
@@ -69,7 +69,7 @@ MK_INLINE void widen_integers(int bits, const int8_t *values_by_code, const stru
             MK_UNROLL
             for (int j = 0; j < MK_QUAD; j++) {
                 mk_ints value = (mk_ints)((mk_words)values << (24 - 8 * j)) >> 24;
-                block->weights[step * MK_STEP + quad * MK_QUAD + j][part] =
+                block->weights[kblock * MK_KBLOCK + quad * MK_QUAD + j][part] =
                     mk_fma(mk_to_floats(value), scale, minimum);
             }
         }
@@ -96,11 +96,11 @@ static void widen_block(const struct mk_layout *layout, const struct block *give
     }
 }
 
-/* For the MK_SUPER columns from `step` on. */
-static void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor, int64_t step,
+/* For the MK_SUPERBLOCK columns from `kblock` on. */
+static void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor, int64_t kblock,
                        struct terms *terms) {
     if (w->layout.scaling == MK_SCALE_NONE) return;
-    int64_t count = 2 * mk_min(MK_SUPER_STEPS, w->steps - step);
+    int64_t count = 2 * mk_min(MK_SUPER_KBLOCKS, w->kblocks - kblock);
     next_terms(&w->layout, cursor, (struct spans){SPAN, count, w->layout.zero}, terms);
     for (int64_t i = 0; w->layout.values == MK_FLOAT8 && i < count; i++)
         for (int part = 0; part < MK_PARTS; part++) terms[i].scales[part] *= 256;
@@ -112,29 +112,29 @@ static void multiply_block(const struct mk_packed *w, const struct block *block,
 
 static void multiply_floating(const struct mk_packed *w, int64_t panel, const void *const *x,
                               int64_t tokens, mk_panel_sums *sums) {
-    struct terms terms[MK_SUPER / SPAN];
-    mk_floats weights[BLOCK_STEPS * MK_STEP][MK_PARTS];
+    struct terms terms[MK_SUPERBLOCK / SPAN];
+    mk_floats weights[BLOCK_KBLOCKS * MK_KBLOCK][MK_PARTS];
     struct block block = {.plane_stride = w->plane_stride, .weights = weights};
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
     memset(sums, 0, tokens * sizeof *sums);
-    for (int64_t step = 0; step < w->steps; step += BLOCK_STEPS) {
-        if (step % MK_SUPER_STEPS == 0) load_terms(w, &cursor, step, terms);
-        block.codes = mk_step_codes(w, panel, step);
-        block.terms = terms + step % MK_SUPER_STEPS * 2;
-        block.first_step = step;
-        block.steps = mk_min(BLOCK_STEPS, w->steps - step);
+    for (int64_t kblock = 0; kblock < w->kblocks; kblock += BLOCK_KBLOCKS) {
+        if (kblock % MK_SUPER_KBLOCKS == 0) load_terms(w, &cursor, kblock, terms);
+        block.codes = mk_kblock_codes(w, panel, kblock);
+        block.terms = terms + kblock % MK_SUPER_KBLOCKS * 2;
+        block.first_kblock = kblock;
+        block.kblocks = mk_min(BLOCK_KBLOCKS, w->kblocks - kblock);
         multiply_block(w, &block, x, tokens, sums);
     }
 }
 
 static void widen_run(const struct mk_packed *w, int64_t panel, int64_t first, float *out) {
-    struct terms terms[MK_SUPER / SPAN];
+    struct terms terms[MK_SUPERBLOCK / SPAN];
     struct mk_scale_cursor cursor = mk_scales_from(w, panel, first);
     load_terms(w, &cursor, first, terms);
-    struct block block = {.codes = mk_step_codes(w, panel, first),
+    struct block block = {.codes = mk_kblock_codes(w, panel, first),
                           .plane_stride = w->plane_stride,
                           .terms = terms,
-                          .steps = mk_min(MK_SUPER_STEPS, w->steps - first),
+                          .kblocks = mk_min(MK_SUPER_KBLOCKS, w->kblocks - first),
                           .weights = (void *)out};
     widen_block(&w->layout, &block);
 }

@@ -11,9 +11,9 @@
 
 MK_INLINE __m256i mk_load_vector(const void *from) { return _mm256_loadu_si256(from); }
 
-void mk_one_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]);
-void mk_signed_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]);
-void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]);
+void mk_one_level_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]);
+void mk_signed_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]);
+void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]);
 void mk_quantizers_avx2(struct mk_kernels *kernels);
 
 #endif

@@ -14,8 +14,8 @@ enum { MK_SHIFTS_BYTES = 0, MK_UNSIGNED_DOTS = 1, MK_FACTOR_BITS = 16 };
 #define MK_VECTOR_REGISTER "v"
 
 /* Each product loads its own activations, so a tile is as wide as the general registers allow. */
-enum { MK_FEW_TOKENS = 4, MK_TILE_TOKENS = 10, MK_TILE_DOTS = 10 };
-enum { MK_FEW_FLOAT_TOKENS = 4, MK_FLOAT_TOKENS = 12 };
+enum { MK_GEMV_TOKENS = 4, MK_TILE_TOKENS = 10, MK_TILE_DOTS = 10 };
+enum { MK_GEMV_FLOAT_TOKENS = 4, MK_FLOAT_TOKENS = 12 };
 
 #include "kernels/vector/vector.h"
 
@@ -84,8 +84,8 @@ MK_INLINE mk_bytes mk_look_up(mk_bytes table, mk_bytes codes) {
 typedef const int32_t __attribute__((may_alias)) mk_any_word;
 #endif
 
-MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *step, int64_t quad) {
-    MK_DOT_WORD(dpbusd, sum, weights, step + quad * MK_QUAD);
+MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *kblock, int64_t quad) {
+    MK_DOT_WORD(dpbusd, sum, weights, kblock + quad * MK_QUAD);
     return sum;
 }
 

@@ -11,7 +11,7 @@
 enum { MK_UNSIGNED_DOTS = 1, MK_FACTOR_BITS = 16 };
 
 /* Two dots a cycle, of five cycles each, need ten sums. */
-enum { MK_FEW_TOKENS = 3, MK_TILE_TOKENS = 6, MK_TILE_DOTS = 12 };
+enum { MK_GEMV_TOKENS = 3, MK_TILE_TOKENS = 6, MK_TILE_DOTS = 12 };
 
 /* sum += the products of a and b. With the intrinsics, compilers copy sums from one register to
  * another. */
@@ -23,8 +23,8 @@ enum { MK_FEW_TOKENS = 3, MK_TILE_TOKENS = 6, MK_TILE_DOTS = 12 };
     __asm__("%{vex%} vp" #name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #endif
 
-MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *step, int64_t quad) {
-    MK_DOT(dpbusd, sum, weights, mk_splat(mk_load_f32(step + quad * MK_QUAD)));
+MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *kblock, int64_t quad) {
+    MK_DOT(dpbusd, sum, weights, mk_splat(mk_load_f32(kblock + quad * MK_QUAD)));
     return sum;
 }
 

@@ -1,8 +1,8 @@
 /* Weights of any layout times f32 activations. Plain floats are multiplied as they are widened, and
  * so is FP8 for a few tokens. Otherwise a block is widened once into the first-level cache.
  *
- * A block has two partial sums: of the first span of each step, and of the second. Every way adds
- * them up in column order and then to the total, so the bits are the same. */
+ * A block has two partial sums: of the first span of each K-block, and of the second. Every way
+ * adds them up in column order and then to the total, so the bits are the same. */
 #include "kernels/x86/avx2.h"
 
 #include "kernels/vector/activations.h"
@@ -27,7 +27,7 @@ MK_INLINE const uint8_t *plane_of(const struct span *span, int64_t column) {
 enum { ALL_QUARTERS = -1 };
 
 MK_INLINE void prefetch_span(enum mk_values kind, const struct span *span, int64_t quarter) {
-    int64_t bytes = mk_step_bytes(mk_float_bits(kind));
+    int64_t bytes = mk_kblock_bytes(mk_float_bits(kind));
     MK_UNROLL
     for (int plane = 0; plane < 2; plane++) {
         const uint8_t *codes = span->codes + plane * span->plane_stride;
@@ -38,17 +38,17 @@ MK_INLINE void prefetch_span(enum mk_values kind, const struct span *span, int64
         } else {
             MK_UNROLL
             for (int64_t line = 0; line < bytes / 4; line += MK_LINE)
-                __builtin_prefetch(codes + BLOCK_STEPS * bytes + quarter * (bytes / 4) + line);
+                __builtin_prefetch(codes + BLOCK_KBLOCKS * bytes + quarter * (bytes / 4) + line);
         }
     }
 }
 
-MK_INLINE void fetch_span(enum mk_values kind, const struct block *block, int64_t step,
+MK_INLINE void fetch_span(enum mk_values kind, const struct block *block, int64_t kblock,
                           int64_t index, int64_t quarter, struct span *span) {
-    span->codes =
-        block->codes + step * mk_step_bytes(mk_float_bits(kind)) + 2 * index * block->plane_stride;
+    span->codes = block->codes + kblock * mk_kblock_bytes(mk_float_bits(kind)) +
+                  2 * index * block->plane_stride;
     span->plane_stride = block->plane_stride;
-    span->terms = block->terms + 2 * step + index;
+    span->terms = block->terms + 2 * kblock + index;
     prefetch_span(kind, span, quarter);
     if (kind != MK_FLOAT8) return;
     MK_UNROLL
@@ -94,13 +94,13 @@ MK_INLINE void multiply_column(struct tile tile, __m256 weights[2], const float 
     }
 }
 
-MK_INLINE void multiply_step(struct tile tile, const struct block *block, int64_t step,
-                             int64_t first_span, int64_t quarter, const float *const *x,
-                             partial_sums *partial) {
+MK_INLINE void multiply_kblock(struct tile tile, const struct block *block, int64_t kblock,
+                               int64_t first_span, int64_t quarter, const float *const *x,
+                               partial_sums *partial) {
     struct span spans[2];
     MK_UNROLL
     for (int i = 0; i < tile.spans; i++)
-        if (!tile.widened) fetch_span(tile.kind, block, step, first_span + i, quarter, &spans[i]);
+        if (!tile.widened) fetch_span(tile.kind, block, kblock, first_span + i, quarter, &spans[i]);
     MK_UNROLL
     for (int64_t column = 0; column < SPAN; column++) {
         MK_UNROLL
@@ -108,10 +108,10 @@ MK_INLINE void multiply_step(struct tile tile, const struct block *block, int64_
             __m256 weights[2];
             MK_UNROLL
             for (int64_t half = 0; half < 2; half++)
-                weights[half] =
-                    tile.widened
-                        ? block->weights[step * MK_STEP + (first_span + span) * SPAN + column][half]
-                        : widen_half(tile.kind, &spans[span], column, half);
+                weights[half] = tile.widened
+                                    ? block->weights[kblock * MK_KBLOCK +
+                                                     (first_span + span) * SPAN + column][half]
+                                    : widen_half(tile.kind, &spans[span], column, half);
             multiply_column(tile, weights, x, span * SPAN + column, partial[span]);
         }
     }
@@ -124,14 +124,14 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block, int64_
         partial_sums partial[2];
         MK_UNROLL
         for (int t = 0; t < tile.tokens; t++) {
-            x[t] = (const float *)rows[t] + block->first_step * MK_STEP + span * SPAN;
+            x[t] = (const float *)rows[t] + block->first_kblock * MK_KBLOCK + span * SPAN;
             partial[0][t][0] = partial[0][t][1] = partial[1][t][0] = partial[1][t][1] =
                 _mm256_setzero_ps();
         }
-        for (int64_t step = 0; step < block->steps; step++) {
-            multiply_step(tile, block, step, span, quarter, x, partial);
+        for (int64_t kblock = 0; kblock < block->kblocks; kblock++) {
+            multiply_kblock(tile, block, kblock, span, quarter, x, partial);
             MK_UNROLL
-            for (int t = 0; t < tile.tokens; t++) x[t] += MK_STEP;
+            for (int t = 0; t < tile.tokens; t++) x[t] += MK_KBLOCK;
         }
         MK_KEEP_POINTER(sums);
         MK_UNROLL

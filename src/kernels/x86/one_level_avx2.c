@@ -1,39 +1,40 @@
 /* Float scales: each span's integer sum becomes a float at once, and a block's total meets the
  * activations' scale:
  *
- *     x.scale * the sum of (scale * grade * dot  +  minimum * grade * the codes' sum) */
+ *     x.scale * the sum of (scale * subscale * dot  +  minimum * subscale * the codes' sum) */
 #include "kernels/x86/integer_avx2.h"
 
 #include "kernels/vector/terms.h"
 
 struct scales {
     int largest; /* of the values */
-    struct terms spans[MK_SUPER / 16];
+    struct terms spans[MK_SUPERBLOCK / 16];
 };
 
-MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layout,
-                           struct mk_scale_cursor *cursor, int64_t steps, struct scales *scales) {
+MK_INLINE void load_scales(struct mk_variant variant, const struct mk_layout *layout,
+                           struct mk_scale_cursor *cursor, int64_t kblocks, struct scales *scales) {
     scales->largest = layout->largest;
-    struct spans spans = {coding.span, steps * MK_STEP / coding.span, layout->zero};
+    struct spans spans = {variant.span, kblocks * MK_KBLOCK / variant.span, layout->zero};
     next_terms(layout, cursor, spans, scales->spans);
 }
 
-MK_INLINE void multiply_span(struct tile tile, const struct block *block, int64_t step, int span,
-                             const struct mk_graded_step *const *steps, __m256i totals[][2]) {
-    int quads = tile.coding.span / MK_QUAD;
+MK_INLINE void multiply_span(struct tile tile, const struct superblock *superblock, int64_t kblock,
+                             int span, const struct mk_subscaled_kblock *const *kblocks,
+                             __m256i totals[][2]) {
+    int quads = tile.variant.span / MK_QUAD;
     const int8_t *x[TILE_TOKENS];
     MK_UNROLL
-    for (int t = 0; t < tile.tokens; t++) x[t] = steps[t]->codes;
+    for (int t = 0; t < tile.tokens; t++) x[t] = kblocks[t]->codes;
     MK_UNROLL
-    for (int quad = 0; quad < quads; quad += tile.coding.chain) {
+    for (int quad = 0; quad < quads; quad += tile.variant.chain) {
         __m256i sums[TILE_TOKENS][2];
-        multiply_chain(tile, block, step, span * quads + quad, x, sums);
+        multiply_chain(tile, superblock, kblock, span * quads + quad, x, sums);
         MK_UNROLL
         for (int t = 0; t < tile.tokens; t++) {
-            __m256i grade = broadcast_word(steps[t]->grade);
+            __m256i subscale = broadcast_word(kblocks[t]->subscale);
             MK_UNROLL
             for (int half = 0; half < 2; half++) {
-                IN_ORDER("vpmaddwd", sums[t][half], grade);
+                IN_ORDER("vpmaddwd", sums[t][half], subscale);
                 totals[t][half] =
                     quad ? _mm256_add_epi32(totals[t][half], sums[t][half]) : sums[t][half];
             }
@@ -42,7 +43,7 @@ MK_INLINE void multiply_span(struct tile tile, const struct block *block, int64_
 }
 
 MK_INLINE void add_span(struct tile tile, const struct terms *terms, int sum_index,
-                        const struct mk_graded_step *const *steps, __m256i totals[][2],
+                        const struct mk_subscaled_kblock *const *kblocks, __m256i totals[][2],
                         __m256 partial[][2]) {
     __m256 dots[TILE_TOKENS][2];
     convert_totals(tile, totals, dots);
@@ -51,7 +52,7 @@ MK_INLINE void add_span(struct tile tile, const struct terms *terms, int sum_ind
     if (tile.tokens > 2) MK_KEEP_POINTER(partial); /* there are no registers for them */
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++) {
-        __m256 code_sum = _mm256_set1_ps(steps[t]->sums[sum_index]);
+        __m256 code_sum = _mm256_set1_ps(kblocks[t]->sums[sum_index]);
         MK_UNROLL
         for (int half = 0; half < 2; half++) {
             __m256 sum = _mm256_fmadd_ps(dots[t][half], scales[half], partial[t][half]);
@@ -60,23 +61,24 @@ MK_INLINE void add_span(struct tile tile, const struct terms *terms, int sum_ind
     }
 }
 
-MK_INLINE void multiply_block(struct tile tile, const struct block *block,
-                              const struct scales *scales, const struct mk_q8_graded *const *tokens,
-                              mk_panel_sums *sums) {
-    int spans = MK_STEP / tile.coding.span;
+MK_INLINE void multiply_superblock(struct tile tile, const struct superblock *superblock,
+                                   const struct scales *scales,
+                                   const struct mk_q8_subscaled *const *tokens,
+                                   mk_panel_sums *sums) {
+    int spans = MK_KBLOCK / tile.variant.span;
     __m256 partial[TILE_TOKENS][2];
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++) partial[t][0] = partial[t][1] = _mm256_setzero_ps();
-    for (int64_t step = 0; step < block->steps; step++) {
-        prefetch_step(tile, block, step);
-        const struct mk_graded_step *steps[TILE_TOKENS];
+    for (int64_t kblock = 0; kblock < superblock->kblocks; kblock++) {
+        prefetch_kblock(tile, superblock, kblock);
+        const struct mk_subscaled_kblock *kblocks[TILE_TOKENS];
         MK_UNROLL
-        for (int t = 0; t < tile.tokens; t++) steps[t] = &tokens[t]->steps[step];
+        for (int t = 0; t < tile.tokens; t++) kblocks[t] = &tokens[t]->kblocks[kblock];
         MK_UNROLL
         for (int span = 0; span < spans; span++) {
             __m256i totals[TILE_TOKENS][2];
-            multiply_span(tile, block, step, span, steps, totals);
-            add_span(tile, &scales->spans[step * spans + span], spans == 1 ? 2 : span, steps,
+            multiply_span(tile, superblock, kblock, span, kblocks, totals);
+            add_span(tile, &scales->spans[kblock * spans + span], spans == 1 ? 2 : span, kblocks,
                      totals, partial);
         }
     }
@@ -90,22 +92,23 @@ MK_INLINE void multiply_block(struct tile tile, const struct block *block,
     }
 }
 
-MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
+MK_INLINE void multiply_tile(struct tile tile, const struct superblock *superblock,
                              const struct scales *scales, const void *const *rows,
                              mk_panel_sums *sums) {
-    const struct mk_q8_graded *tokens[TILE_TOKENS];
-    bool safe = has_longer_chain(tile.coding);
+    const struct mk_q8_subscaled *tokens[TILE_TOKENS];
+    bool safe = has_longer_chain(tile.variant);
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++) {
-        tokens[t] = (const struct mk_q8_graded *)rows[t] + block->first_step / MK_SUPER_STEPS;
-        safe = safe && longer_chain_is_safe(tile.coding, scales->largest, tokens[t]->peaks);
+        tokens[t] =
+            (const struct mk_q8_subscaled *)rows[t] + superblock->first_kblock / MK_SUPER_KBLOCKS;
+        safe = safe && longer_chain_is_safe(tile.variant, scales->largest, tokens[t]->peaks);
     }
-    if (safe) multiply_block(with_longer_chain(tile), block, scales, tokens, sums);
-    else multiply_block(tile, block, scales, tokens, sums);
+    if (safe) multiply_superblock(with_longer_chain(tile), superblock, scales, tokens, sums);
+    else multiply_superblock(tile, superblock, scales, tokens, sums);
 }
 
-MK_UNSIGNED_ONE_LEVEL_CODINGS(DEFINE_KERNEL)
+MK_UNSIGNED_ONE_LEVEL_VARIANTS(DEFINE_KERNEL)
 
-void mk_one_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]) {
-    MK_UNSIGNED_ONE_LEVEL_CODINGS(LIST_KERNEL)
+void mk_one_level_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]) {
+    MK_UNSIGNED_ONE_LEVEL_VARIANTS(LIST_KERNEL)
 }

@@ -1,9 +1,9 @@
 #include "kernels/x86/avx2.h"
 
 /* Magnitudes order like their bits, with NaN on top. */
-MK_INLINE float largest_magnitude(const float *x, int64_t steps) {
+MK_INLINE float largest_magnitude(const float *x, int64_t kblocks) {
     __m256i most = _mm256_setzero_si256();
-    for (int64_t i = 0; i < steps * MK_STEP; i += 8)
+    for (int64_t i = 0; i < kblocks * MK_KBLOCK; i += 8)
         most = _mm256_max_epi32(most, mk_load_vector(x + i) & _mm256_set1_epi32(INT32_MAX));
     __m128i four = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
     four = _mm_max_epi32(four, _mm_shuffle_epi32(four, _MM_SHUFFLE(1, 0, 3, 2)));
@@ -22,7 +22,7 @@ MK_INLINE __m256i narrow_to_bytes(const __m256i codes[4]) {
 }
 
 /* Also gives the sums of the first and the last 16 codes. */
-MK_INLINE void round_step(const float *x, __m256 inverse, int8_t *out, int sums[2]) {
+MK_INLINE void round_kblock(const float *x, __m256 inverse, int8_t *out, int sums[2]) {
     __m256i codes[4];
     for (int64_t i = 0; i < 4; i++)
         codes[i] = _mm256_cvtps_epi32(_mm256_loadu_ps(x + 8 * i) * inverse);
@@ -36,11 +36,11 @@ MK_INLINE void round_step(const float *x, __m256 inverse, int8_t *out, int sums[
     sums[1] = _mm256_extract_epi32(raised, 4) - 16 * 128;
 }
 
-static void quantize(const float *x, int64_t steps, struct mk_q8 *out) {
-    for (; steps > 0; steps--, x += MK_STEP, out++) {
+static void quantize(const float *x, int64_t kblocks, struct mk_q8 *out) {
+    for (; kblocks > 0; kblocks--, x += MK_KBLOCK, out++) {
         float largest = largest_magnitude(x, 1);
         int sums[2];
-        round_step(x, inverse_scale(largest), out->codes, sums);
+        round_kblock(x, inverse_scale(largest), out->codes, sums);
         out->sums[0] = (float)sums[0];
         out->sums[1] = (float)sums[1];
         out->sums[2] = (float)(sums[0] + sums[1]);
@@ -57,8 +57,8 @@ MK_INLINE __m256 pair_multipliers(__m256 values) {
     return _mm256_floor_ps(most) + 1;
 }
 
-static void quantize_pairs(const float *x, int64_t steps, struct mk_q8_pairs *out) {
-    for (; steps > 0; steps--, x += MK_STEP, out++) {
+static void quantize_pairs(const float *x, int64_t kblocks, struct mk_q8_pairs *out) {
+    for (; kblocks > 0; kblocks--, x += MK_KBLOCK, out++) {
         float largest = largest_magnitude(x, 1);
         __m256 inverse = inverse_scale(largest);
         __m256i codes[4];
@@ -72,24 +72,24 @@ static void quantize_pairs(const float *x, int64_t steps, struct mk_q8_pairs *ou
         __m256i bytes = narrow_to_bytes(codes);
         __m256i multipliers =
             _mm256_add_epi16(_mm256_srai_epi16(narrow_to_bytes(twice), 8), _mm256_set1_epi16(128));
-        _mm256_storeu_si256((__m256i *)out->step.codes, bytes);
+        _mm256_storeu_si256((__m256i *)out->kblock.codes, bytes);
         _mm256_storeu_si256((__m256i *)out->multipliers, multipliers);
 
         __m256i sums =
             _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes), multipliers);
         sums = _mm256_add_epi32(sums, _mm256_srli_si256(sums, 8));
         sums = _mm256_add_epi32(sums, _mm256_srli_si256(sums, 4));
-        out->step.sums[0] = (float)_mm256_cvtsi256_si32(sums);
-        out->step.sums[1] = (float)_mm256_extract_epi32(sums, 4);
-        out->step.sums[2] = out->step.sums[0] + out->step.sums[1];
-        out->step.scale = largest / (INT8_MAX * INT8_MAX);
+        out->kblock.sums[0] = (float)_mm256_cvtsi256_si32(sums);
+        out->kblock.sums[1] = (float)_mm256_extract_epi32(sums, 4);
+        out->kblock.sums[2] = out->kblock.sums[0] + out->kblock.sums[1];
+        out->kblock.scale = largest / (INT8_MAX * INT8_MAX);
     }
 }
 
-static void find_peaks(const int8_t *steps, int64_t stride, int16_t found[3]) {
+static void find_peaks(const int8_t *kblocks, int64_t stride, int16_t found[3]) {
     __m256i peaks[3] = {0};
-    for (int i = 0; i < 2 * MK_SUPER_STEPS; i++) {
-        __m256i codes = mk_load_vector(steps + i / 2 * stride);
+    for (int i = 0; i < 2 * MK_SUPER_KBLOCKS; i++) {
+        __m256i codes = mk_load_vector(kblocks + i / 2 * stride);
         if (i % 2) codes = _mm256_sub_epi8(_mm256_setzero_si256(), codes);
         __m256i sums = _mm256_maddubs_epi16(_mm256_max_epi8(codes, _mm256_setzero_si256()),
                                             _mm256_set1_epi8(1));
@@ -107,43 +107,43 @@ static void find_peaks(const int8_t *steps, int64_t stride, int16_t found[3]) {
     }
 }
 
-static void quantize_super(const float *x, int64_t steps, struct mk_q8_super *out) {
-    if (steps < MK_SUPER_STEPS) *out = (struct mk_q8_super){0};
-    float largest = largest_magnitude(x, steps);
+static void quantize_superblock(const float *x, int64_t kblocks, struct mk_q8_superblock *out) {
+    if (kblocks < MK_SUPER_KBLOCKS) *out = (struct mk_q8_superblock){0};
+    float largest = largest_magnitude(x, kblocks);
     __m256 inverse = inverse_scale(largest);
-    for (int64_t i = 0; i < steps; i++) {
+    for (int64_t i = 0; i < kblocks; i++) {
         int sums[2];
-        round_step(x + i * MK_STEP, inverse, out->codes + i * MK_STEP, sums);
+        round_kblock(x + i * MK_KBLOCK, inverse, out->codes + i * MK_KBLOCK, sums);
         out->sums_by_16[2 * i] = (int16_t)sums[0];
         out->sums_by_16[2 * i + 1] = (int16_t)sums[1];
         out->sums_by_32[i] = (int16_t)(sums[0] + sums[1]);
     }
-    find_peaks(out->codes, MK_STEP, out->peaks);
+    find_peaks(out->codes, MK_KBLOCK, out->peaks);
     out->scale = largest / INT8_MAX;
 }
 
-static void quantize_graded(const float *x, int64_t steps, struct mk_q8_graded *out) {
-    if (steps < MK_SUPER_STEPS) *out = (struct mk_q8_graded){0};
-    float largest = largest_magnitude(x, steps);
-    bool usable = isfinite(largest) && largest >= MK_LEAST_ACTIVATION * MK_HIGHEST_GRADE;
-    float unit = usable ? largest / MK_HIGHEST_GRADE : INFINITY;
-    for (int64_t i = 0; i < steps; i++, x += MK_STEP) {
-        float grade = usable ? ceilf(largest_magnitude(x, 1) / unit) : 1;
+static void quantize_subscaled(const float *x, int64_t kblocks, struct mk_q8_subscaled *out) {
+    if (kblocks < MK_SUPER_KBLOCKS) *out = (struct mk_q8_subscaled){0};
+    float largest = largest_magnitude(x, kblocks);
+    bool usable = isfinite(largest) && largest >= MK_LEAST_ACTIVATION * MK_MAX_SUBSCALE;
+    float unit = usable ? largest / MK_MAX_SUBSCALE : INFINITY;
+    for (int64_t i = 0; i < kblocks; i++, x += MK_KBLOCK) {
+        float subscale = usable ? ceilf(largest_magnitude(x, 1) / unit) : 1;
         int sums[2];
-        struct mk_graded_step *step = &out->steps[i];
-        round_step(x, inverse_scale(grade * unit), step->codes, sums);
-        step->grade[0] = step->grade[1] = (int16_t)grade;
-        step->sums[0] = grade * (float)sums[0];
-        step->sums[1] = grade * (float)sums[1];
-        step->sums[2] = grade * (float)(sums[0] + sums[1]);
+        struct mk_subscaled_kblock *kblock = &out->kblocks[i];
+        round_kblock(x, inverse_scale(subscale * unit), kblock->codes, sums);
+        kblock->subscale[0] = kblock->subscale[1] = (int16_t)subscale;
+        kblock->sums[0] = subscale * (float)sums[0];
+        kblock->sums[1] = subscale * (float)sums[1];
+        kblock->sums[2] = subscale * (float)(sums[0] + sums[1]);
     }
-    find_peaks((const int8_t *)out->steps, sizeof *out->steps, out->peaks);
-    out->scale = largest / (MK_HIGHEST_GRADE * INT8_MAX);
+    find_peaks((const int8_t *)out->kblocks, sizeof *out->kblocks, out->peaks);
+    out->scale = largest / (MK_MAX_SUBSCALE * INT8_MAX);
 }
 
 void mk_quantizers_avx2(struct mk_kernels *kernels) {
     kernels->quantize = quantize;
     kernels->quantize_pairs = quantize_pairs;
-    kernels->quantize_super = quantize_super;
-    kernels->quantize_graded = quantize_graded;
+    kernels->quantize_superblock = quantize_superblock;
+    kernels->quantize_subscaled = quantize_subscaled;
 }

@@ -5,26 +5,27 @@
 #include "kernels/vector/terms.h"
 
 struct scales {
-    struct terms spans[MK_SUPER / 16];
+    struct terms spans[MK_SUPERBLOCK / 16];
 };
 
-MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layout,
-                           struct mk_scale_cursor *cursor, int64_t steps, struct scales *scales) {
-    struct spans spans = {coding.span, steps * MK_STEP / coding.span, layout->zero + SIGNED_RAISE};
+MK_INLINE void load_scales(struct mk_variant variant, const struct mk_layout *layout,
+                           struct mk_scale_cursor *cursor, int64_t kblocks, struct scales *scales) {
+    struct spans spans = {variant.span, kblocks * MK_KBLOCK / variant.span,
+                          layout->zero + SIGNED_RAISE};
     next_terms(layout, cursor, spans, scales->spans);
 }
 
-MK_INLINE void multiply_pairs(struct tile tile, const struct block *block, int64_t step, int span,
-                              const struct mk_q8_pairs *const *x, __m256i totals[][2]) {
-    int quads = tile.coding.span / MK_QUAD;
+MK_INLINE void multiply_pairs(struct tile tile, const struct superblock *superblock, int64_t kblock,
+                              int span, const struct mk_q8_pairs *const *x, __m256i totals[][2]) {
+    int quads = tile.variant.span / MK_QUAD;
     MK_UNROLL
     for (int64_t quad = span * quads; quad < (span + 1) * quads; quad++) {
         __m256i values[2];
-        load_quad(tile, block, step, (int)quad, values);
+        load_quad(tile, superblock, kblock, (int)quad, values);
         MK_UNROLL
         for (int t = 0; t < tile.tokens; t++) {
             __m256i sums[2];
-            multiply_quad(values, x[t]->step.codes + quad * MK_QUAD, sums);
+            multiply_quad(values, x[t]->kblock.codes + quad * MK_QUAD, sums);
             __m256i multipliers = broadcast_word(x[t]->multipliers + 2 * quad);
             MK_UNROLL
             for (int half = 0; half < 2; half++) IN_ORDER("vpmaddwd", sums[half], multipliers);
@@ -43,7 +44,7 @@ MK_INLINE void add_span(struct tile tile, const struct terms *terms, int sum_ind
     convert_totals(tile, totals, dots);
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++) {
-        const struct mk_q8 *token = &x[t]->step;
+        const struct mk_q8 *token = &x[t]->kblock;
         __m256 code_sum = _mm256_set1_ps(token->sums[sum_index]);
         __m256 scale = _mm256_set1_ps(token->scale);
         float *sum = sums[t];
@@ -58,21 +59,21 @@ MK_INLINE void add_span(struct tile tile, const struct terms *terms, int sum_ind
     }
 }
 
-MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
+MK_INLINE void multiply_tile(struct tile tile, const struct superblock *superblock,
                              const struct scales *scales, const void *const *rows,
                              mk_panel_sums *sums) {
-    int spans = MK_STEP / tile.coding.span;
+    int spans = MK_KBLOCK / tile.variant.span;
     const struct mk_q8_pairs *x[TILE_TOKENS];
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++)
-        x[t] = (const struct mk_q8_pairs *)rows[t] + block->first_step;
-    for (int64_t step = 0; step < block->steps; step++) {
-        prefetch_step(tile, block, step);
+        x[t] = (const struct mk_q8_pairs *)rows[t] + superblock->first_kblock;
+    for (int64_t kblock = 0; kblock < superblock->kblocks; kblock++) {
+        prefetch_kblock(tile, superblock, kblock);
         MK_UNROLL
         for (int span = 0; span < spans; span++) {
             __m256i totals[TILE_TOKENS][2];
-            multiply_pairs(tile, block, step, span, x, totals);
-            add_span(tile, &scales->spans[step * spans + span], spans == 1 ? 2 : span, x, totals,
+            multiply_pairs(tile, superblock, kblock, span, x, totals);
+            add_span(tile, &scales->spans[kblock * spans + span], spans == 1 ? 2 : span, x, totals,
                      sums);
         }
         MK_UNROLL
@@ -80,9 +81,9 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
     }
 }
 
-MK_SIGNED_CODINGS(DEFINE_KERNEL)
+MK_SIGNED_VARIANTS(DEFINE_KERNEL)
 
-void mk_signed_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]) {
-    MK_SIGNED_CODINGS(LIST_KERNEL)
-    kernels[mk_coding_sub_signed_table4_32] = panel_signed_table4_32_avx2;
+void mk_signed_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]) {
+    MK_SIGNED_VARIANTS(LIST_KERNEL)
+    kernels[mk_variant_sub_signed_table4_32] = panel_signed_table4_32_avx2;
 }

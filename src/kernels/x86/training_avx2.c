@@ -35,20 +35,21 @@ MK_INLINE void transpose(moekit_format format, const uint8_t *from, int64_t stri
 }
 
 /* `by_rows`, each row's numbers are neighbours. Otherwise each column's are, in whole fours. */
-MK_INLINE void fill_from(moekit_format format, moekit_grid from, bool by_rows, int64_t depth,
-                         float *panel) {
+MK_INLINE void fill_from(moekit_format format, moekit_strided_view from, bool by_rows,
+                         int64_t depth, float *panel) {
     int64_t bytes = mk_number_bytes(format);
     for (int64_t k = 0; by_rows && k < depth; k++)
         for (int64_t i = 0; i < MK_PANEL; i += 8)
             _mm256_store_ps(panel + k * MK_PANEL + i,
-                            load_eight(format, mk_grid_at(&from, k, 0) + i * bytes));
+                            load_eight(format, mk_view_at(&from, k, 0) + i * bytes));
     for (int64_t i = 0; !by_rows && i < MK_PANEL; i += 8)
         for (int64_t k = 0; k < depth; k += 4)
-            transpose(format, mk_grid_at(&from, 0, i) + k * bytes, from.column_stride,
+            transpose(format, mk_view_at(&from, 0, i) + k * bytes, from.column_stride,
                       panel + k * MK_PANEL + i);
 }
 
-void mk_fill_panel_avx2(const moekit_grid *from, int64_t depth, int64_t columns, float *panel) {
+void mk_fill_panel_avx2(const moekit_strided_view *from, int64_t depth, int64_t columns,
+                        float *panel) {
     int64_t bytes = mk_number_bytes(from->format);
     bool by_rows = from->column_stride == bytes;
     int64_t done =
@@ -57,8 +58,8 @@ void mk_fill_panel_avx2(const moekit_grid *from, int64_t depth, int64_t columns,
     else if (from->format == MOEKIT_F16) fill_from(MOEKIT_F16, *from, by_rows, done, panel);
     else fill_from(MOEKIT_BF16, *from, by_rows, done, panel);
     if (done == depth) return;
-    moekit_grid rest = *from;
-    rest.data = mk_grid_at(from, done, 0);
+    moekit_strided_view rest = *from;
+    rest.data = mk_view_at(from, done, 0);
     mk_fill_panel_portable(&rest, depth - done, columns, panel + done * MK_PANEL);
 }
 
@@ -102,7 +103,7 @@ MK_INLINE void multiply_rows(const struct mk_tiles *t, int64_t row, int count, b
     struct mk_lookahead ahead = *t->ahead;
     const float *first = t->a + row * t->a_stride;
     float *b = t->b;
-    moekit_grid source = fills ? *t->source : (moekit_grid){0};
+    moekit_strided_view source = fills ? *t->source : (moekit_strided_view){0};
     for (int64_t panel = 0; panel < t->panels; panel++) {
         struct rows a = {first, first + (count > 3 ? 3 * t->a_stride : 0), t->a_stride, t->a_step};
         float *c = t->c + row * t->c_stride + panel * MK_PANEL;
@@ -118,7 +119,7 @@ MK_INLINE void multiply_rows(const struct mk_tiles *t, int64_t row, int count, b
             MK_UNROLL
             for (int k = 0; k < STEPS_A_FETCH; k++, b += MK_PANEL) {
                 if (fills) fill_from(MOEKIT_F32, source, true, 1, b);
-                if (fills) source.data = mk_grid_at(&source, 1, 0);
+                if (fills) source.data = mk_view_at(&source, 1, 0);
                 add_step(count, &a, b, sums);
             }
         }
@@ -131,7 +132,7 @@ MK_INLINE void multiply_rows(const struct mk_tiles *t, int64_t row, int count, b
 
 /* Returns how many rows it has multiplied meanwhile. */
 static int64_t fill_first(const struct mk_tiles *t) {
-    const moekit_grid *from = t->source;
+    const moekit_strided_view *from = t->source;
     if (from->format == MOEKIT_F32 && from->column_stride == sizeof(float) &&
         t->rows >= FILLING_ROWS && t->depth % STEPS_A_FETCH == 0) {
         multiply_rows(t, 0, FILLING_ROWS, true);

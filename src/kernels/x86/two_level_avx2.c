@@ -1,4 +1,4 @@
-/* Small integer scales under a float for each MK_SUPER columns. The instruction that widens a
+/* Small integer scales under a float for each MK_SUPERBLOCK columns. The instruction that widens a
  * chain's sums applies the small scale as well, and only a block's total becomes a float:
  *
  *     x.scale * (d * the sum of scale * dot  +  m * the sum of minimum * the codes' sum) */
@@ -7,8 +7,8 @@
 struct scales {
     int largest; /* of the values */
     __m256 d[2], m[2];
-    __m256i groups[MK_SUPER / 16][2];   /* a row's scale in both halves of its lane */
-    __m256i minimums[MK_SUPER / 32][2]; /* those of two groups, side by side */
+    __m256i groups[MK_SUPERBLOCK / 16][2];   /* a row's scale in both halves of its lane */
+    __m256i minimums[MK_SUPERBLOCK / 32][2]; /* those of two groups, side by side */
 };
 
 /* Half of 16 bytes, each at `place` (0 or 1) of both 16-bit halves of its lane. */
@@ -35,12 +35,12 @@ MK_INLINE void load_group(enum mk_scaling scaling, const uint8_t *record, int ha
     }
 }
 
-MK_INLINE const uint8_t *load_block(enum mk_scaling scaling, float zero, const uint8_t *record,
-                                    int64_t span, int64_t groups, struct scales *scales) {
+MK_INLINE const uint8_t *load_superblock(enum mk_scaling scaling, float zero, const uint8_t *record,
+                                         int64_t span, int64_t groups, struct scales *scales) {
     int64_t record_bytes = scaling == MK_SCALE_SUB_U8 ? 2 * MK_PANEL : MK_PANEL;
-    int64_t header_bytes = mk_super_count(scaling) * MK_PANEL * 2;
+    int64_t header_bytes = mk_super_scale_count(scaling) * MK_PANEL * 2;
     MK_UNROLL
-    for (int64_t at = 0; at < header_bytes + MK_SUPER / span * record_bytes; at += MK_LINE)
+    for (int64_t at = 0; at < header_bytes + MK_SUPERBLOCK / span * record_bytes; at += MK_LINE)
         __builtin_prefetch(record + at + MK_PREFETCH_BYTES);
     for (int64_t half = 0; half < 2; half++) {
         const __m128i *halves = (const __m128i *)record + half;
@@ -51,7 +51,7 @@ MK_INLINE const uint8_t *load_block(enum mk_scaling scaling, float zero, const u
     record += header_bytes;
     /* A short block repeats its last group. */
     MK_UNROLL
-    for (int64_t group = 0; group < MK_SUPER / span; group += 2) {
+    for (int64_t group = 0; group < MK_SUPERBLOCK / span; group += 2) {
         MK_UNROLL
         for (int half = 0; half < 2; half++) {
             __m256i minimums[2];
@@ -65,27 +65,28 @@ MK_INLINE const uint8_t *load_block(enum mk_scaling scaling, float zero, const u
     return record + groups * record_bytes;
 }
 
-MK_INLINE void load_scales(struct mk_coding coding, const struct mk_layout *layout,
-                           struct mk_scale_cursor *cursor, int64_t steps, struct scales *scales) {
-#define LOAD(scaling, steps)                                                                       \
-    cursor->record = load_block(scaling, layout->zero, cursor->record, coding.span,                \
-                                (steps)*MK_STEP / coding.span, scales)
+MK_INLINE void load_scales(struct mk_variant variant, const struct mk_layout *layout,
+                           struct mk_scale_cursor *cursor, int64_t kblocks, struct scales *scales) {
+#define LOAD(scaling, kblocks)                                                                     \
+    cursor->record = load_superblock(scaling, layout->zero, cursor->record, variant.span,          \
+                                     (kblocks)*MK_KBLOCK / variant.span, scales)
     scales->largest = layout->largest;
-    if (steps < MK_SUPER_STEPS) LOAD(layout->scaling, steps);
-    else if (layout->scaling == MK_SCALE_SUB_I8) LOAD(MK_SCALE_SUB_I8, MK_SUPER_STEPS);
-    else if (layout->scaling == MK_SCALE_SUB_U8) LOAD(MK_SCALE_SUB_U8, MK_SUPER_STEPS);
-    else LOAD(MK_SCALE_SUB_U4, MK_SUPER_STEPS);
+    if (kblocks < MK_SUPER_KBLOCKS) LOAD(layout->scaling, kblocks);
+    else if (layout->scaling == MK_SCALE_SUB_I8) LOAD(MK_SCALE_SUB_I8, MK_SUPER_KBLOCKS);
+    else if (layout->scaling == MK_SCALE_SUB_U8) LOAD(MK_SCALE_SUB_U8, MK_SUPER_KBLOCKS);
+    else LOAD(MK_SCALE_SUB_U4, MK_SUPER_KBLOCKS);
 }
 
-MK_INLINE void multiply_step(struct tile tile, const struct block *block,
-                             const struct scales *scales, int64_t step, const int8_t *const *x,
-                             __m256i totals[][2]) {
-    int chain = tile.coding.chain;
+MK_INLINE void multiply_kblock(struct tile tile, const struct superblock *superblock,
+                               const struct scales *scales, int64_t kblock, const int8_t *const *x,
+                               __m256i totals[][2]) {
+    int chain = tile.variant.chain;
     MK_UNROLL
     for (int quad = 0; quad < MK_QUADS; quad += chain) {
         __m256i sums[TILE_TOKENS][2];
-        multiply_chain(tile, block, step, quad, x, sums);
-        int64_t group = step * (MK_STEP / tile.coding.span) + quad * MK_QUAD / tile.coding.span;
+        multiply_chain(tile, superblock, kblock, quad, x, sums);
+        int64_t group =
+            kblock * (MK_KBLOCK / tile.variant.span) + quad * MK_QUAD / tile.variant.span;
         __m256i scale[2] = {scales->groups[group][0], scales->groups[group][1]};
         MK_KEEP(scale[0]);
         MK_KEEP(scale[1]);
@@ -109,15 +110,15 @@ MK_INLINE void multiply_words(const __m256i values[2], __m256i two, __m256i sums
 
 /* A short block's missing groups meet sums of zero. */
 MK_INLINE void sum_offsets(struct tile tile, const struct scales *scales,
-                           const struct mk_q8_super *const *tokens, __m256i offsets[][2]) {
-    int64_t pairs = MK_SUPER / tile.coding.span / 2;
+                           const struct mk_q8_superblock *const *tokens, __m256i offsets[][2]) {
+    int64_t pairs = MK_SUPERBLOCK / tile.variant.span / 2;
     MK_UNROLL
     for (int64_t pair = 0; pair < pairs; pair++) {
         __m256i minimums[2] = {scales->minimums[pair][0], scales->minimums[pair][1]};
         MK_UNROLL
         for (int t = 0; t < tile.tokens; t++) {
             const int16_t *code_sums =
-                tile.coding.span == 16 ? tokens[t]->sums_by_16 : tokens[t]->sums_by_32;
+                tile.variant.span == 16 ? tokens[t]->sums_by_16 : tokens[t]->sums_by_32;
             __m256i two = broadcast_word(code_sums + 2 * pair);
             __m256i terms[2];
             multiply_words(minimums, two, pair ? terms : offsets[t]);
@@ -140,22 +141,23 @@ MK_INLINE void finish_token(const struct scales *scales, float scale, const __m2
     }
 }
 
-MK_INLINE void multiply_block(struct tile tile, const struct block *block,
-                              const struct scales *scales, const void *const *rows,
-                              mk_panel_sums *sums) {
-    const struct mk_q8_super *tokens[TILE_TOKENS];
+MK_INLINE void multiply_superblock(struct tile tile, const struct superblock *superblock,
+                                   const struct scales *scales, const void *const *rows,
+                                   mk_panel_sums *sums) {
+    const struct mk_q8_superblock *tokens[TILE_TOKENS];
     __m256i totals[TILE_TOKENS][2];
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++) {
-        tokens[t] = (const struct mk_q8_super *)rows[t] + block->first_step / MK_SUPER_STEPS;
+        tokens[t] =
+            (const struct mk_q8_superblock *)rows[t] + superblock->first_kblock / MK_SUPER_KBLOCKS;
         totals[t][0] = totals[t][1] = _mm256_setzero_si256();
     }
-    for (int64_t step = 0; step < block->steps; step++) {
-        prefetch_step(tile, block, step);
+    for (int64_t kblock = 0; kblock < superblock->kblocks; kblock++) {
+        prefetch_kblock(tile, superblock, kblock);
         const int8_t *x[TILE_TOKENS];
         MK_UNROLL
-        for (int t = 0; t < tile.tokens; t++) x[t] = tokens[t]->codes + step * MK_STEP;
-        multiply_step(tile, block, scales, step, x, totals);
+        for (int t = 0; t < tile.tokens; t++) x[t] = tokens[t]->codes + kblock * MK_KBLOCK;
+        multiply_kblock(tile, superblock, scales, kblock, x, totals);
     }
 
     __m256i offsets[TILE_TOKENS][2];
@@ -166,21 +168,21 @@ MK_INLINE void multiply_block(struct tile tile, const struct block *block,
         finish_token(scales, tokens[t]->scale, totals[t], offsets[t], sums[t]);
 }
 
-MK_INLINE void multiply_tile(struct tile tile, const struct block *block,
+MK_INLINE void multiply_tile(struct tile tile, const struct superblock *superblock,
                              const struct scales *scales, const void *const *rows,
                              mk_panel_sums *sums) {
-    bool safe = (tile.unpacked || !tile.coding.table) && has_longer_chain(tile.coding);
+    bool safe = (tile.unpacked || !tile.variant.table) && has_longer_chain(tile.variant);
     for (int t = 0; safe && t < tile.tokens; t++) {
-        const struct mk_q8_super *token =
-            (const struct mk_q8_super *)rows[t] + block->first_step / MK_SUPER_STEPS;
-        safe = longer_chain_is_safe(tile.coding, scales->largest, token->peaks);
+        const struct mk_q8_superblock *token =
+            (const struct mk_q8_superblock *)rows[t] + superblock->first_kblock / MK_SUPER_KBLOCKS;
+        safe = longer_chain_is_safe(tile.variant, scales->largest, token->peaks);
     }
-    if (safe) multiply_block(with_longer_chain(tile), block, scales, rows, sums);
-    else multiply_block(tile, block, scales, rows, sums);
+    if (safe) multiply_superblock(with_longer_chain(tile), superblock, scales, rows, sums);
+    else multiply_superblock(tile, superblock, scales, rows, sums);
 }
 
-MK_UNSIGNED_TWO_LEVEL_CODINGS(DEFINE_KERNEL)
+MK_UNSIGNED_TWO_LEVEL_VARIANTS(DEFINE_KERNEL)
 
-void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_CODING_COUNT]) {
-    MK_UNSIGNED_TWO_LEVEL_CODINGS(LIST_KERNEL)
+void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]) {
+    MK_UNSIGNED_TWO_LEVEL_VARIANTS(LIST_KERNEL)
 }

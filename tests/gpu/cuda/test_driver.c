@@ -6,7 +6,8 @@
 
 enum { HIDDEN = 64, TOKENS = 20, BYTES = TOKENS * HIDDEN * 4 };
 
-static const struct preset small = {.hidden = HIDDEN, .width = 32, .experts = 3, .slots = 2};
+static const struct preset small = {
+    .hidden = HIDDEN, .intermediate_size = 32, .experts = 3, .top_k = 2};
 
 struct session {
     moekit_options options;

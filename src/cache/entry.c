@@ -1,0 +1,89 @@
+#include "cache/entry.h"
+
+#include "os/system.h"
+
+static struct mk_pages vacate(struct mk_entry *entry) {
+    struct mk_pages buffer = entry->buffer;
+    if (entry->residence != MK_ABSENT)
+        entry->cached_layer->cache->counters.resident_bytes -= entry->bytes;
+    for (int i = 0; i < MK_PROJECTIONS; i++) atomic_store(&entry->weights[i].loaded, false);
+    entry->buffer = (struct mk_pages){0};
+    entry->residence = MK_ABSENT;
+    entry->prefetched = false;
+    mk_usage_set_priority(&entry->cached_layer->usage, mk_entry_expert(entry), MK_UNEVICTABLE);
+    return buffer;
+}
+
+void mk_entry_drop(struct mk_entry *entry) {
+    struct mk_pages buffer = vacate(entry);
+    mk_pages_free(&buffer);
+}
+
+void mk_entry_settle(struct mk_entry *entry) {
+    /* Once its holders have seen the failure, the next call tries again. */
+    if (entry->residence == MK_FAILED && !entry->holds) mk_entry_drop(entry);
+    enum mk_eviction_priority priority = entry->wants        ? MK_NEEDED
+                                         : entry->prefetched ? MK_PREFETCHED
+                                                             : MK_IDLE;
+    if (entry->residence != MK_RESIDENT || entry->holds || entry->pinned) priority = MK_UNEVICTABLE;
+    mk_usage_set_priority(&entry->cached_layer->usage, mk_entry_expert(entry), priority);
+}
+
+/* Leaves the last victim's pages in `buffer`, which saves the system clearing new ones. */
+static bool make_room(moekit_cache *cache, int64_t bytes, enum mk_eviction_priority most,
+                      struct mk_pages *buffer) {
+    while (cache->counters.budget - cache->counters.resident_bytes < bytes) {
+        mk_pages_free(buffer);
+        struct mk_usage *victim = mk_policy_victim(&cache->policy);
+        if (!victim || victim->priorities[victim->weakest] > most) return false;
+        *buffer = vacate(&((struct mk_cached_layer *)victim)->entries[victim->weakest]);
+        cache->counters.evictions++;
+    }
+    return true;
+}
+
+static void enqueue(struct mk_entry *entry, struct mk_queue *queue) {
+    if (entry->queue) TAILQ_REMOVE(entry->queue, entry, link);
+    entry->queue = queue;
+    TAILQ_INSERT_TAIL(queue, entry, link);
+}
+
+void mk_entry_fetch(struct mk_entry *entry, struct mk_queue *queue,
+                    enum mk_eviction_priority most) {
+    moekit_cache *cache = entry->cached_layer->cache;
+    if (entry->queue == &cache->background) enqueue(entry, queue);
+    if (entry->residence != MK_ABSENT || !make_room(cache, entry->bytes, most, &entry->buffer))
+        return;
+    cache->counters.resident_bytes += entry->bytes;
+    if (mk_pages_resize(&entry->buffer, entry->bytes, &entry->cached_layer->failure) != MOEKIT_OK) {
+        entry->residence = MK_FAILED;
+        return;
+    }
+    mk_weights_place(entry->weights, MK_PROJECTIONS, entry->buffer.data);
+    entry->residence = MK_LOADING;
+    entry->next_matrix = 0;
+    entry->failed = false;
+    enqueue(entry, queue);
+    for (int i = 0; i < MK_PROJECTIONS; i++) pthread_cond_signal(&cache->work);
+}
+
+void mk_entry_dequeue(struct mk_entry *entry) {
+    if (entry->queue) TAILQ_REMOVE(entry->queue, entry, link);
+    entry->queue = NULL;
+    if (entry->reading) return;
+    bool whole = entry->next_matrix == MK_PROJECTIONS && !entry->failed;
+    entry->residence = whole ? MK_RESIDENT : MK_FAILED;
+    mk_entry_settle(entry);
+    pthread_cond_broadcast(&entry->cached_layer->cache->changed);
+}
+
+void mk_entry_await(const struct mk_entry *entry) {
+    moekit_cache *cache = entry->cached_layer->cache;
+    while (entry->residence == MK_LOADING) pthread_cond_wait(&cache->changed, &cache->lock);
+}
+
+moekit_status mk_entry_status(const struct mk_entry *entry, moekit_error *error) {
+    const moekit_error *failure = &entry->cached_layer->failure;
+    if (entry->residence != MK_FAILED) return MOEKIT_OK;
+    return mk_fail(error, failure->status, "%s", failure->message);
+}

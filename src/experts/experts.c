@@ -1,0 +1,191 @@
+/* The experts stage: cuts the tokens into chunks, and each chunk into batches by expert. */
+#include "experts/experts.h"
+#include "cache/cached_layer.h"
+#include "experts/pass.h"
+#include "experts/permute.h"
+#include "threads/parallel.h"
+
+struct stage {
+    struct mk_pass pass;
+    const struct mk_method *method;
+    moekit_workspace *workspace;
+    int64_t *offsets, *requests;
+
+    const int32_t *ids; /* the chunk's */
+    const float *weights;
+};
+
+static void carve(void *object, struct mk_arena *arena) {
+    struct stage *stage = object;
+    struct mk_pass *pass = &stage->pass;
+    int64_t experts = pass->layer->info.experts;
+    int64_t requests = pass->capacity * (pass->top_k + 1);
+    stage->offsets = MK_TAKE(arena, int64_t, experts + 1);
+    stage->requests = MK_TAKE(arena, int64_t, requests);
+    pass->sorted_tokens = MK_TAKE(arena, int32_t, requests);
+    pass->sorted_sums = pass->partial ? MK_TAKE(arena, int32_t, requests) : pass->sorted_tokens;
+    pass->sorted_weights = MK_TAKE(arena, float, requests);
+    pass->batches = MK_TAKE(arena, struct mk_batch, mk_most_batches(pass));
+    pass->scratch = stage->method->take_scratch(pass, arena);
+}
+
+/* Measures two capacities, so that what does not grow with them cancels out. */
+static int64_t bytes_per_token(struct stage stage) {
+    enum { TOKENS = 64 };
+    int64_t used[2];
+    for (int i = 0; i < 2; i++) {
+        struct mk_arena arena = {0};
+        stage.pass.capacity = TOKENS << i;
+        carve(&stage, &arena);
+        used[i] = arena.used;
+    }
+    return (used[1] - used[0]) / TOKENS;
+}
+
+static void add_batches(struct mk_pass *pass, int64_t expert, int64_t first, int64_t count) {
+    for (int64_t i = 0; i < mk_batch_count(count); i++) {
+        int64_t start = mk_batch_start(count, i);
+        pass->batches[pass->batch_count++] =
+            (struct mk_batch){expert, first + start, mk_batch_start(count, i + 1) - start};
+    }
+}
+
+/* As mk_sort(), and returns how many there are. One token's requests are put in order sooner than
+ * every expert's are counted. */
+static int64_t sort_requests(const struct stage *stage) {
+    enum { FEW_REQUESTS = 16 };
+    int64_t experts = stage->pass.layer->info.experts;
+    int64_t count = stage->pass.tokens * stage->pass.top_k;
+    if (count > FEW_REQUESTS) {
+        mk_sort(stage->ids, count, experts, stage->offsets, stage->requests);
+        return stage->offsets[experts];
+    }
+    int64_t sorted = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (stage->ids[i] < 0) continue;
+        int64_t place = 0;
+        for (int64_t j = 0; j < count; j++)
+            place += (uint32_t)stage->ids[j] < (uint32_t)stage->ids[i] + (j < i); /* -1 is last */
+        stage->requests[place] = i;
+        sorted++;
+    }
+    return sorted;
+}
+
+static void add_routed(struct stage *stage) {
+    struct mk_pass *pass = &stage->pass;
+    pass->routed_requests = sort_requests(stage);
+    for (int64_t i = 0; i < pass->routed_requests; i++) {
+        pass->sorted_tokens[i] = (int32_t)(stage->requests[i] / pass->top_k);
+        pass->sorted_weights[i] = stage->weights[stage->requests[i]];
+    }
+    for (int64_t i = 0; pass->partial && i < pass->routed_requests; i++)
+        pass->sorted_sums[i] = pass->partial->request_sums[stage->requests[i]];
+    for (int64_t first = 0, end = 0; first < pass->routed_requests; first = end) {
+        int32_t expert = stage->ids[stage->requests[first]];
+        while (end < pass->routed_requests && stage->ids[stage->requests[end]] == expert) end++;
+        add_batches(pass, expert, first, end - first);
+    }
+    pass->routed_batches = pass->batch_count;
+}
+
+static moekit_status add_shared(struct mk_pass *pass, moekit_workspace *workspace,
+                                moekit_error *error) {
+    int64_t tokens = mk_own_tokens(pass);
+    for (int32_t t = 0; t < tokens; t++) pass->sorted_tokens[pass->routed_requests + t] = t;
+    for (int32_t t = 0; pass->partial && t < tokens; t++)
+        pass->sorted_sums[pass->routed_requests + t] = pass->partial->shared_sums[t];
+    add_batches(pass, pass->layer->info.experts, pass->routed_requests, tokens);
+    return moekit_shared_weights(pass->layer, workspace, pass->x, tokens,
+                                 pass->sorted_weights + pass->routed_requests, error);
+}
+
+static struct stage stage_for(const moekit_layer *layer, moekit_workspace *workspace, int64_t top_k,
+                              bool shared) {
+    bool reference = layer->settings.precision == MOEKIT_PRECISION_REFERENCE;
+    return (struct stage){
+        .pass = {.layer = layer,
+                 .threads = mk_workspace_threads(workspace, layer->settings.threads),
+                 .top_k = top_k,
+                 .shared = shared && layer->info.shared_intermediate_size},
+        .method = reference ? &mk_reference_method : &mk_fused_method,
+        .workspace = workspace,
+    };
+}
+
+static moekit_status run_chunk(void *context, moekit_error *error) {
+    struct stage *stage = context;
+    struct mk_pass *pass = &stage->pass;
+    pass->batch_count = 0;
+    if (pass->top_k) add_routed(stage);
+    if (pass->shared) MK_TRY(add_shared(pass, stage->workspace, error));
+    if (pass->layer->cached_layer)
+        mk_cached_layer_trace(pass->layer->cached_layer,
+                              (struct mk_trace_call){.tokens = pass->tokens,
+                                                     .top_k = pass->top_k,
+                                                     .ids = stage->ids,
+                                                     .shared = pass->shared});
+    return stage->method->run(pass, error);
+}
+
+moekit_status mk_experts_partial(const moekit_layer *layer, moekit_workspace *workspace,
+                                 const struct mk_partial *partial, moekit_error *error) {
+    if (!partial->sum_count) return MOEKIT_OK;
+    struct stage stage =
+        stage_for(layer, workspace, partial->top_k, partial->shared && partial->own_tokens);
+    struct mk_pass *pass = &stage.pass;
+    pass->partial = partial;
+    pass->x = partial->x;
+    pass->capacity = pass->tokens = partial->own_tokens + partial->remote_count;
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &stage, error));
+    stage.ids = partial->top_k ? partial->ids : NULL;
+    stage.weights = partial->weights;
+    return mk_parallel_region(pass->threads, run_chunk, &stage, error);
+}
+
+moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *workspace,
+                             moekit_experts_part part, const float *x, int64_t tokens,
+                             const int32_t *ids, const float *weights, int64_t top_k, float *y,
+                             moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    MK_REQUIRE(workspace, error);
+    MK_TRY(mk_check_range("part", part, 0, MOEKIT_SHARED_EXPERT, error));
+    if (part == MOEKIT_SHARED_EXPERT) top_k = 0;
+    MK_TRY(mk_check_ids(ids, tokens, top_k, layer->info.experts, error));
+    MK_REQUIRE_IF(tokens * top_k, weights, error);
+    MK_REQUIRE_IF(tokens, x, error);
+    MK_REQUIRE_IF(tokens, y, error);
+    for (int64_t i = 0; layer->shard.parts && i < tokens * top_k; i++)
+        if (ids[i] >= 0) MK_TRY(mk_check_held(layer, ids[i], error));
+    if (!layer->offloaded)
+        return mk_experts_on_cpu(layer, workspace, part, x, tokens, ids, weights, top_k, y, error);
+    moekit_device_call call = mk_host_call(x, NULL, tokens, y);
+    call.routed = true;
+    call.ids = mk_host_array(ids);
+    call.weights = mk_host_array(weights);
+    call.top_k = top_k;
+    call.part = part;
+    return mk_layer_offload(layer)->forward(layer, workspace, &call, error);
+}
+
+moekit_status mk_experts_on_cpu(const moekit_layer *layer, moekit_workspace *workspace,
+                                moekit_experts_part part, const float *x, int64_t tokens,
+                                const int32_t *ids, const float *weights, int64_t top_k, float *y,
+                                moekit_error *error) {
+    if (layer->experts_in_place)
+        return layer->experts_in_place(layer, workspace, part != MOEKIT_ROUTED_EXPERTS, x, tokens,
+                                       ids, weights, top_k, y, error);
+    struct stage stage = stage_for(layer, workspace, top_k, part != MOEKIT_ROUTED_EXPERTS);
+    struct mk_pass *pass = &stage.pass;
+    pass->capacity = tokens == 1 ? 1 : mk_layer_chunk(layer, tokens, bytes_per_token(stage));
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &stage, error));
+    for (int64_t done = 0; done < tokens; done += pass->tokens) {
+        pass->tokens = mk_min(pass->capacity, tokens - done);
+        pass->x = x + done * layer->info.hidden;
+        pass->y = y + done * layer->info.hidden;
+        stage.ids = top_k ? ids + done * top_k : NULL;
+        stage.weights = top_k ? weights + done * top_k : NULL;
+        MK_TRY(mk_parallel_region(pass->threads, run_chunk, &stage, error));
+    }
+    return MOEKIT_OK;
+}

@@ -1,0 +1,55 @@
+/* A pass of a shard's experts, which stops short of a token's result. It stores parts of the sum,
+ * and whoever adds those up in order gets the bits of the whole layer. */
+#ifndef MK_EXPERTS_PARTIAL_H
+#define MK_EXPERTS_PARTIAL_H
+
+#include "layer/layer.h"
+
+/* The weighed outputs of some of a token's requests. */
+struct mk_sum {
+    uint8_t *values; /* [hidden] floats, but doubles in reference precision; may be unaligned */
+    bool narrow;     /* bf16 in place of floats */
+};
+
+struct mk_partial {
+    /* The first tokens are the caller's own, and they alone may take the shared expert. */
+    const float *x;
+    int64_t own_tokens;
+    bool shared;
+
+    /* The others come in a form that `unpack` knows. In reference precision that is floats. */
+    const void **remote_tokens;
+    int64_t remote_count;
+    void (*unpack)(const moekit_layer *layer, const void *remote, const struct mk_activations *rows,
+                   int64_t row);
+
+    int64_t top_k;
+    int32_t *ids; /* [all tokens, top_k]: experts that the layer holds, or -1 */
+    float *weights;
+    int32_t *request_sums; /* the sum that each of those adds to */
+    int32_t *shared_sums;  /* [own_tokens]: the same for the shared expert */
+    struct mk_sum *sums;
+    int64_t sum_count;
+};
+
+/* Takes all tokens at once, so the caller bounds their number. */
+moekit_status mk_experts_partial(const moekit_layer *layer, moekit_workspace *workspace,
+                                 const struct mk_partial *partial, moekit_error *error);
+
+/* What a token's sum starts from: 0, or NaN if its input is not finite, which a clamp could hide.
+ */
+static inline float mk_initial_sum(const float *x, int64_t count) {
+    uint32_t carries = 0;
+    for (int64_t i = 0; i < count; i++) carries |= (mk_to_bits(x[i]) & 0x7F800000) + 0x800000;
+    return carries >> 31 ? NAN : 0;
+}
+
+/* Turns whole sums into results. Which of two NaNs a sum keeps is up to the compiler, so all become
+ * the same one. */
+static inline void mk_finish_sums(const moekit_layer *layer, float *y, int64_t count) {
+    bool round = layer->settings.precision == MOEKIT_PRECISION_BF16;
+    for (int64_t i = 0; i < count; i++) y[i] = isnan(y[i]) ? NAN : y[i];
+    for (int64_t i = 0; round && i < count; i++) y[i] = mk_round_bf16(y[i]);
+}
+
+#endif

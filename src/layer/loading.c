@@ -1,0 +1,72 @@
+/* Which of a layer's experts are in memory, and a caller's say in that. */
+#include "cache/cached_layer.h"
+#include "layer/layer.h"
+#include "options/workspace.h"
+#include <stdlib.h>
+
+moekit_cache *moekit_layer_cache(const moekit_layer *layer) {
+    return layer && layer->cached_layer ? layer->cached_layer->cache : NULL;
+}
+
+static bool packs(const moekit_layer *layer) {
+    return layer->settings.precision != MOEKIT_PRECISION_REFERENCE;
+}
+
+moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    if (!packs(layer)) return MOEKIT_OK;
+    if (layer->offloaded) return mk_layer_offload(layer)->load(layer, error);
+    if (layer->cached_layer) return mk_cached_layer_fill(layer->cached_layer, error);
+    return mk_store_load(&layer->store, NULL, layer->store.count, layer->settings.threads, error);
+}
+
+moekit_status moekit_layer_resident(const moekit_layer *layer, bool *resident,
+                                    moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    MK_REQUIRE(resident, error);
+    for (int64_t e = 0; e < layer->info.experts; e++) {
+        resident[e] = mk_layer_holds(layer, e);
+        for (int p = 0; p < MK_PROJECTIONS; p++)
+            resident[e] &= mk_weights_ready(mk_expert_weights(layer, e, p));
+        if (layer->offloaded) resident[e] = mk_layer_offload(layer)->holds(layer, e);
+    }
+    return MOEKIT_OK;
+}
+
+static moekit_status check_list(const moekit_layer *layer, const int32_t *ids, int64_t count,
+                                moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    MK_TRY(mk_check_range("the number of ids", count, 0, INT64_MAX, error));
+    MK_REQUIRE_IF(count, ids, error);
+    for (int64_t i = 0; i < count; i++)
+        MK_TRY(mk_check_range("an expert id", ids[i], -1, layer->info.experts - 1, error));
+    return MOEKIT_OK;
+}
+
+moekit_status moekit_layer_prefetch(const moekit_layer *layer, const int32_t *ids, int64_t count,
+                                    moekit_error *error) {
+    MK_TRY(check_list(layer, ids, count, error));
+    if (!layer->cached_layer || !packs(layer) || layer->offloaded) return MOEKIT_OK;
+    return mk_cached_layer_prefetch(layer->cached_layer, ids, count, error);
+}
+
+moekit_status moekit_layer_pin(const moekit_layer *layer, const int32_t *ids, int64_t count,
+                               moekit_error *error) {
+    MK_TRY(check_list(layer, ids, count, error));
+    if (!packs(layer)) return MOEKIT_OK;
+    if (layer->offloaded)
+        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
+                       "a layer on a device takes no pins: see moekit_device_place()");
+    if (layer->cached_layer) return mk_cached_layer_pin(layer->cached_layer, ids, count, error);
+    for (int64_t i = 0; i < count; i++) /* without a cache, what is loaded stays */
+        for (int p = 0; ids[i] >= 0 && p < MK_PROJECTIONS; p++)
+            MK_TRY(mk_weights_load(mk_expert_weights(layer, ids[i], p), error));
+    return MOEKIT_OK;
+}
+
+moekit_status moekit_layer_unpin(const moekit_layer *layer, const int32_t *ids, int64_t count,
+                                 moekit_error *error) {
+    MK_TRY(check_list(layer, ids, count, error));
+    return layer->cached_layer ? mk_cached_layer_unpin(layer->cached_layer, ids, count, error)
+                               : MOEKIT_OK;
+}

@@ -1,0 +1,19 @@
+/* Checks of a moekit_routing. src/routing carries the rule out. */
+#ifndef MK_LAYER_ROUTING_SPEC_H
+#define MK_LAYER_ROUTING_SPEC_H
+
+#include "base/error.h"
+#include <moekit/layer.h>
+
+/* Refuses a rule that cannot be followed, and fills in the defaults that zeros stand for. */
+moekit_status mk_routing_complete(moekit_routing *routing, moekit_error *error);
+
+/* Copies a caller's rule and completes it. */
+moekit_status mk_routing_read(moekit_routing *routing, const moekit_routing *given,
+                              moekit_error *error);
+
+/* Where token ids pick the experts, refuses ids that the table cannot answer. */
+moekit_status mk_check_token_ids(const moekit_routing *routing, const int32_t *token_ids,
+                                 int64_t tokens, moekit_error *error);
+
+#endif

@@ -1,0 +1,36 @@
+/* A caller's options, checked and resolved. */
+#ifndef MK_OPTIONS_SETTINGS_H
+#define MK_OPTIONS_SETTINGS_H
+
+#include "kernels/kernels.h"
+
+struct mk_settings {
+    struct mk_kernels kernels;
+    const char *isa;
+    moekit_precision precision;
+    moekit_quantize quantize;
+    int threads;
+    moekit_cache *cache;
+    moekit_device *device;
+    int64_t device_memory;
+};
+
+/* By moekit_precision and by moekit_quantize, with NULL last. */
+extern const char *const mk_precision_names[], *const mk_quantize_names[];
+
+/* `options` may be NULL. Refuses a device. */
+moekit_status mk_settings_init(struct mk_settings *settings, const moekit_options *options,
+                               moekit_error *error);
+
+/* The same for layers and residuals, which may have one. */
+moekit_status mk_settings_init_with_device(struct mk_settings *settings,
+                                           const moekit_options *options, moekit_error *error);
+
+/* The same engine for products that must not round their activations, such as a router's. */
+static inline struct mk_settings mk_unquantized_settings(const struct mk_settings *settings) {
+    struct mk_settings exact = *settings;
+    if (exact.precision != MOEKIT_PRECISION_REFERENCE) exact.precision = MOEKIT_PRECISION_F32;
+    return exact;
+}
+
+#endif

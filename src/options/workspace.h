@@ -1,0 +1,33 @@
+#ifndef MK_OPTIONS_WORKSPACE_H
+#define MK_OPTIONS_WORKSPACE_H
+
+#include "base/owner.h"
+#include "os/pages.h"
+
+/* A stage may call the ones listed before it, so each has memory of its own. */
+enum mk_scratch {
+    MK_SCRATCH_MATMUL,
+    MK_SCRATCH_EXPERTS,
+    MK_SCRATCH_SAVED_PASS,
+    MK_SCRATCH_ROUTING,
+    MK_SCRATCH_CPU_SHARE,
+    MK_SCRATCH_FORWARD,
+    MK_SCRATCH_RESIDUAL,
+    MK_SCRATCH_STREAMS,
+    MK_SCRATCH_COUNT
+};
+
+struct moekit_workspace {
+    struct mk_pages scratch[MK_SCRATCH_COUNT];
+    struct mk_owner on_device; /* its scratch there */
+    int threads;               /* 0 unless the caller set it */
+};
+
+static inline int mk_workspace_threads(const moekit_workspace *workspace, int otherwise) {
+    return workspace->threads ? workspace->threads : otherwise;
+}
+
+/* How many of `tokens` a stage takes at once. This is what bounds its scratch memory. */
+int64_t mk_chunk_tokens(int64_t tokens, int64_t bytes_per_token);
+
+#endif

@@ -1,0 +1,47 @@
+/* An output that appears whole or not at all: it is written beside its place and renamed into it.
+ * A device or a pipe is written directly. */
+#ifndef MK_OS_ATOMIC_FILE_H
+#define MK_OS_ATOMIC_FILE_H
+
+#include "base/error.h"
+#include <limits.h>
+#include <stdio.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+struct mk_atomic_file {
+    const char *name; /* as it was given */
+    bool direct, standard_output;
+    mode_t mode;                   /* of the file that it replaces, or 0 */
+    char path[2 * PATH_MAX];       /* with links followed */
+    char unfinished[2 * PATH_MAX]; /* empty unless it exists */
+};
+
+/* Finds most of what would make writing fail, and touches nothing. */
+moekit_status mk_atomic_file_locate(struct mk_atomic_file *file, const char *name,
+                                    moekit_error *error);
+
+/* Returns false, with errno set, for a failure that the stream does not show. */
+typedef bool mk_writer(FILE *stream, const void *context);
+
+moekit_status mk_atomic_file_write(struct mk_atomic_file *file, mk_writer *write,
+                                   const void *context, moekit_error *error);
+moekit_status mk_atomic_file_commit(struct mk_atomic_file *file, moekit_error *error);
+
+/* Safe in a signal handler. */
+static inline void mk_atomic_file_discard(const struct mk_atomic_file *file) {
+    if (file->unfinished[0]) unlink(file->unfinished);
+}
+
+/* Makes an empty, hidden folder beside `place`. False, with errno set, if it cannot. */
+bool mk_make_temporary_folder(const char *place, char file[PATH_MAX]);
+
+/* For an output that is written later, when the working folder may be another: checks the name and
+ * gives it in full, for the caller to free. */
+moekit_status mk_output_path(const char *name, char **path, moekit_error *error);
+
+/* All the steps, for a single output. */
+moekit_status mk_write_file(const char *name, mk_writer *write, const void *context,
+                            moekit_error *error);
+
+#endif

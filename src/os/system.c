@@ -1,0 +1,268 @@
+#include "os/system.h"
+
+#include "base/numbers.h"
+#include "base/sanitizer.h"
+#include <ctype.h>
+#include <dirent.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/mempolicy.h>
+#include <omp.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static FILE *open_in(const char *folder, const char *name) {
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    return fopen(path, "re");
+}
+
+/* The number after `key` at the start of a line. -1 if there is none, as for a limit of "max". */
+static int64_t read_number(const char *folder, const char *name, const char *key) {
+    FILE *file = open_in(folder, name);
+    if (!file) return -1;
+    int64_t value = -1;
+    char line[256];
+    while (value < 0 && fgets(line, sizeof line, file)) {
+        if (strncmp(line, key, strlen(key)) != 0) continue;
+        char *end = NULL;
+        int64_t number = strtoll(line + strlen(key), &end, 10);
+        if (end > line + strlen(key)) value = number;
+    }
+    fclose(file);
+    return value;
+}
+
+/* What one cgroup allows, or INT64_MAX. Of its files, only those of one version exist. */
+typedef int64_t group_limit(const char *folder);
+
+/* Any group above may be the tightest, and a container sees its own group as the top one. */
+static int64_t least_upward(const char *root, const char *mount, char *group, group_limit *limit) {
+    int64_t least = INT64_MAX;
+    for (char *end = group + strcspn(group, "\n"); end; end = strrchr(group, '/')) {
+        *end = '\0';
+        char folder[PATH_MAX];
+        snprintf(folder, sizeof folder, "%s/sys/fs/cgroup/%s%s", root, mount, group);
+        least = mk_min(least, limit(folder));
+    }
+    return least;
+}
+
+static bool is_listed(char *list, const char *name) {
+    for (const char *item; (item = strsep(&list, ","));)
+        if (!strcmp(item, name)) return true;
+    return false;
+}
+
+/* A line is "number:controllers:group", with no controllers in version 2. */
+static int64_t least_in_groups(const char *root, const char *controller, group_limit *limit) {
+    int64_t least = INT64_MAX;
+    FILE *groups = open_in(root, "proc/self/cgroup");
+    if (!groups) return least;
+    char line[1024];
+    while (fgets(line, sizeof line, groups)) {
+        char *group = line;
+        strsep(&group, ":");
+        char *controllers = strsep(&group, ":");
+        if (!group) continue;
+        const char *mount = *controllers ? controller : "";
+        if (is_listed(controllers, mount))
+            least = mk_min(least, least_upward(root, mount, group, limit));
+    }
+    fclose(groups);
+    return least;
+}
+
+static int64_t memory_left(const char *folder) {
+    static const struct {
+        const char *limit, *usage, *file_caches[2];
+    } kinds[] = {
+        {"memory.max", "memory.current", {"active_file ", "inactive_file "}},
+        {"memory.high", "memory.current", {"active_file ", "inactive_file "}},
+        {"memory.limit_in_bytes",
+         "memory.usage_in_bytes",
+         {"total_active_file ", "total_inactive_file "}},
+    };
+    int64_t left = INT64_MAX;
+    for (int k = 0; k < MK_COUNT(kinds); k++) {
+        int64_t limit = read_number(folder, kinds[k].limit, "");
+        if (limit < 0) continue;
+        int64_t used = read_number(folder, kinds[k].usage, "");
+        for (int i = 0; i < 2; i++)
+            used -= mk_max(0, read_number(folder, "memory.stat", kinds[k].file_caches[i]));
+        left = mk_min(left, mk_max(0, limit - mk_max(0, used)));
+    }
+    return left;
+}
+
+int64_t mk_free_memory(const char *root) {
+    int64_t kib = read_number(root, "proc/meminfo", "MemAvailable:");
+    int64_t left = kib >= 0 ? kib << 10 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    return mk_min(left, least_in_groups(root, "memory", memory_left));
+}
+
+int64_t mk_last_cache_bytes(void) { return sysconf(_SC_LEVEL3_CACHE_SIZE); }
+
+bool mk_program_path(char path[PATH_MAX]) { return realpath("/proc/self/exe", path); }
+
+/* Empty if there is no such file. */
+static char *read_line(const char *folder, const char *name, char *line, int room) {
+    FILE *file = open_in(folder, name);
+    if (!file || !fgets(line, room, file)) *line = '\0';
+    if (file) fclose(file);
+    return line;
+}
+
+static int64_t cpus_in_quota(const char *folder) {
+    char line[64];
+    char *rest = read_line(folder, "cpu.max", line, sizeof line);
+    int64_t quota = *line ? strtoll(line, &rest, 10) : read_number(folder, "cpu.cfs_quota_us", "");
+    if (quota <= 0) return INT64_MAX;
+    int64_t period = *line ? strtoll(rest, NULL, 10) : read_number(folder, "cpu.cfs_period_us", "");
+    return period > 0 ? (quota - 1) / period + 1 : INT64_MAX;
+}
+
+int64_t mk_cpu_quota(const char *root) { return least_in_groups(root, "cpu", cpus_in_quota); }
+
+enum { MOST_CPUS = 8192 };
+
+struct cpus {
+    cpu_set_t sets[MOST_CPUS / CPU_SETSIZE];
+};
+
+/* The calling thread's own set is not enough: OpenMP or a host may have pinned it to one CPU. */
+static struct cpus allowed_cpus(void) {
+    struct cpus all = {0};
+    for (int place = 0; place < omp_get_num_places(); place++) {
+        int ids[mk_max(1, omp_get_place_num_procs(place))];
+        omp_get_place_proc_ids(place, ids);
+        for (int i = 0; i < omp_get_place_num_procs(place); i++)
+            CPU_SET_S(ids[i], sizeof all, all.sets);
+    }
+    DIR *threads = opendir("/proc/self/task");
+    const struct dirent *entry = NULL;
+    do {
+        struct cpus own;
+        pid_t thread = entry ? (pid_t)strtol(entry->d_name, NULL, 10) : 0; /* 0 is the caller */
+        if (sched_getaffinity(thread, sizeof own, own.sets) == 0)
+            CPU_OR_S(sizeof all, all.sets, all.sets, own.sets);
+    } while (threads && (entry = readdir(threads)));
+    if (threads) closedir(threads);
+    return all;
+}
+
+int mk_allowed_cpus(void) {
+    struct cpus cpus = allowed_cpus();
+    return (int)mk_max(CPU_COUNT_S(sizeof cpus, cpus.sets), omp_get_num_procs());
+}
+
+void mk_own_cpus(bool allowed[MK_LISTED_CPUS]) {
+    cpu_set_t own;
+    bool known = sched_getaffinity(0, sizeof own, &own) == 0;
+    for (int cpu = 0; cpu < MK_LISTED_CPUS; cpu++) allowed[cpu] = !known || CPU_ISSET(cpu, &own);
+}
+
+/* Whether a list such as "0-3,8" has one of these. */
+static bool lists_any(char *list, const struct cpus *cpus) {
+    while (isdigit((unsigned char)*list)) {
+        int64_t first = strtoll(list, &list, 10);
+        int64_t last = *list == '-' ? strtoll(list + 1, &list, 10) : first;
+        for (int64_t cpu = first; cpu <= last && cpu < MOST_CPUS; cpu++)
+            if (CPU_ISSET_S(cpu, sizeof *cpus, cpus->sets)) return true;
+        list += *list == ',';
+    }
+    return false;
+}
+
+struct mk_nodes mk_nodes_with_cpus(const char *root, struct mk_nodes among) {
+    struct cpus cpus = allowed_cpus();
+    for (int node = 0; node < MK_MOST_NODES; node++) {
+        uint64_t bit = (uint64_t)1 << node % 64;
+        if (!(among.words[node / 64] & bit)) continue;
+        char name[64];
+        char list[4096];
+        snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", node);
+        if (!lists_any(read_line(root, name, list, sizeof list), &cpus))
+            among.words[node / 64] &= ~bit;
+    }
+    return among;
+}
+
+/* The system reads one bit fewer than it is told. */
+static const unsigned long node_bits = MK_MOST_NODES + 1;
+
+static struct mk_nodes near_nodes;
+static int near_node_count;
+
+static void find_near_nodes(void) {
+    if (syscall(SYS_get_mempolicy, NULL, near_nodes.words, node_bits, NULL, MPOL_F_MEMS_ALLOWED))
+        return;
+    near_nodes = mk_nodes_with_cpus("", near_nodes);
+    for (int i = 0; i < MK_COUNT(near_nodes.words); i++)
+        near_node_count += __builtin_popcountll(near_nodes.words[i]);
+}
+
+void mk_pages_interleave(struct mk_pages pages, const struct mk_nodes *nodes) {
+    int policy = MPOL_DEFAULT;
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0UL, NULL, 0UL) == 0 && policy == MPOL_DEFAULT)
+        syscall(SYS_mbind, pages.data, pages.bytes, MPOL_INTERLEAVE, nodes->words, node_bits, 0U);
+}
+
+void mk_pages_spread(struct mk_pages pages) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_near_nodes);
+    if (near_node_count > 1) mk_pages_interleave(pages, &near_nodes);
+}
+
+void mk_prefer_huge_pages(void *data, int64_t bytes) { madvise(data, bytes, MADV_HUGEPAGE); }
+
+moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error) {
+    MK_UNPOISON(pages->data, pages->bytes);
+    if (pages->bytes == bytes) return MOEKIT_OK;
+    void *data =
+        pages->data ? mremap(pages->data, pages->bytes, bytes, MREMAP_MAYMOVE)
+                    : mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) {
+        mk_pages_free(pages);
+        return mk_fail_memory(error, "an expert");
+    }
+    mk_prefer_huge_pages(data, bytes); /* neighbouring mappings merge, and share huge pages */
+    *pages = (struct mk_pages){data, bytes};
+    mk_pages_spread(*pages);
+    return MOEKIT_OK;
+}
+
+bool mk_exchange_paths(const char *one, const char *other) {
+    return renameat2(AT_FDCWD, one, AT_FDCWD, other, RENAME_EXCHANGE) == 0;
+}
+
+#ifdef __aarch64__
+struct mk_arm_extensions mk_arm_extensions(void) {
+    enum { DOTPROD = 1 << 20, I8MM = 1 << 13 }; /* which older C libraries do not name */
+    return (struct mk_arm_extensions){getauxval(AT_HWCAP) & DOTPROD, getauxval(AT_HWCAP2) & I8MM};
+}
+#endif
+
+void *mk_direct_buffer(int64_t bytes) {
+    void *buffer = aligned_alloc(MK_HUGE_PAGE, bytes);
+    if (buffer) mk_prefer_huge_pages(buffer, bytes);
+    return buffer;
+}
+
+/* The flag belongs to a descriptor, which buffered reads share. Opening another costs microseconds,
+ * and keeps a checkpoint of many shards within the limit on open files. */
+int64_t mk_file_read_direct(const struct mk_file *file, int64_t offset, int64_t bytes, void *out) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", file->descriptor);
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    if (descriptor < 0) return 0;
+    int64_t got = pread(descriptor, out, bytes, offset);
+    close(descriptor);
+    return mk_max(got, 0);
+}

@@ -1,0 +1,43 @@
+/* The threads of one OpenMP region. The first runs the caller's code and posts steps of work, which
+ * the others stand by for. A step ends when its units are done, whoever did them, so it does not
+ * wait for a thread that is late. */
+#ifndef MK_THREADS_TEAM_H
+#define MK_THREADS_TEAM_H
+
+#include "threads/parallel.h"
+
+struct mk_team;
+
+struct mk_team_plan {
+    int size;    /* of the region */
+    int threads; /* those that work */
+    bool parks;  /* the others, which OpenMP would leave spinning */
+    bool spins;  /* for a moment, before it sleeps */
+};
+
+typedef void mk_team_lead(struct mk_team *team, void *context);
+
+/* Runs `lead` on the calling thread. Returns the seconds that it lost to threads that were not
+ * running. */
+double mk_team_run(struct mk_team_plan plan, mk_team_lead *lead, void *context);
+
+struct mk_parallel_loop {
+    int threads; /* at most */
+    int64_t units;
+    mk_task *task;
+    const void *context;
+    bool may_block; /* so that a slow thread need not have lost its CPU */
+};
+
+void mk_team_loop(struct mk_team *team, struct mk_parallel_loop loop);
+
+/* The units that a thread starts on. It takes half of what is left of them at a time, so that its
+ * memory streams run long and others can take over the end. */
+static inline struct mk_range mk_initial_range(int64_t units, int threads, int thread) {
+    int64_t each = units / threads;
+    int64_t more = units % threads;
+    int64_t begin = each * thread + (thread < more ? thread : more);
+    return (struct mk_range){begin, begin + each + (thread < more), thread};
+}
+
+#endif

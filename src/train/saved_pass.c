@@ -1,0 +1,45 @@
+#include "train/saved_pass.h"
+
+#include "experts/permute.h"
+
+static void carve(void *object, struct mk_arena *arena) {
+    struct mk_saved_pass *r = object;
+    const moekit_layer_info *info = &r->layer->info;
+    int64_t requests[MK_EXPERT_KINDS] = {r->tokens * r->top_k, r->tokens * r->shared};
+    r->x = MK_TAKE(arena, float, r->tokens * info->hidden);
+    r->logits = MK_TAKE(arena, float, r->routed_here ? r->tokens * info->experts : 0);
+    r->ids = MK_TAKE(arena, int32_t, requests[MK_ROUTED]);
+    r->offsets = MK_TAKE(arena, int64_t, info->experts + 2);
+    r->requests = MK_TAKE(arena, int64_t, requests[MK_ROUTED]);
+    for (int c = 0; c < MK_EXPERT_KINDS; c++) {
+        r->weights[c] = MK_TAKE(arena, float, requests[c]);
+        for (int p = mk_first_projection(r->layer); r->keeps && p <= MOEKIT_UP; p++)
+            r->kept[c][p] =
+                MK_TAKE(arena, float, requests[c] * r->layer->kinds[c].intermediate_size);
+    }
+}
+
+moekit_status mk_saved_pass_begin(struct mk_saved_pass *saved, struct mk_pages *pages,
+                                  const float *x, moekit_error *error) {
+    MK_TRY(mk_pages_carve(pages, carve, saved, error));
+    if (saved->tokens) memcpy(saved->x, x, saved->tokens * saved->layer->info.hidden * sizeof *x);
+    return MOEKIT_OK;
+}
+
+void mk_saved_pass_copy_routing(const struct mk_saved_pass *saved, const int32_t *ids,
+                                const float *weights) {
+    int64_t requests = saved->tokens * saved->top_k;
+    if (!requests) return;
+    memcpy(saved->ids, ids, requests * sizeof *ids);
+    memcpy(saved->weights[MK_ROUTED], weights, requests * sizeof *weights);
+}
+
+moekit_status mk_saved_pass_sort(const struct mk_saved_pass *saved, moekit_workspace *workspace,
+                                 moekit_error *error) {
+    int64_t experts = saved->layer->info.experts;
+    mk_sort(saved->ids, saved->tokens * saved->top_k, experts, saved->offsets, saved->requests);
+    saved->offsets[experts + 1] = saved->offsets[experts] + saved->tokens * saved->shared;
+    if (!saved->shared) return MOEKIT_OK;
+    return moekit_shared_weights(saved->layer, workspace, saved->x, saved->tokens,
+                                 saved->weights[MK_SHARED], error);
+}

@@ -1,0 +1,40 @@
+#ifndef MK_TRAIN_SAVED_PASS_H
+#define MK_TRAIN_SAVED_PASS_H
+
+#include "layer/layer.h"
+
+/* One pass of the experts, with its requests sorted. */
+struct mk_saved_pass {
+    const moekit_layer *layer;
+    int64_t tokens, top_k;
+    bool routed_here; /* by the layer's router */
+    bool shared;      /* the shared expert takes part */
+    bool keeps;       /* the gate and up projections' outputs */
+
+    float *x, *logits;
+    int32_t *ids;
+    float *weights[MK_EXPERT_KINDS]; /* [tokens, top_k], and [tokens] */
+
+    /* As moekit_sort() gives them. Expert number `experts` is the shared one: its requests are the
+     * tokens, in order. */
+    int64_t *offsets, *requests;
+    float
+        *kept[MK_EXPERT_KINDS][2]; /* by moekit_projection: [sorted requests, intermediate_size] */
+};
+
+static inline int mk_first_projection(const moekit_layer *layer) {
+    return layer->info.activation == MOEKIT_RELU_SQUARED ? MOEKIT_UP : MOEKIT_GATE;
+}
+
+/* The steps that fill a record whose layer, sizes and flags are set. The first copies x. */
+moekit_status mk_saved_pass_begin(struct mk_saved_pass *saved, struct mk_pages *pages,
+                                  const float *x, moekit_error *error);
+
+/* Unless the router writes it there. */
+void mk_saved_pass_copy_routing(const struct mk_saved_pass *saved, const int32_t *ids,
+                                const float *weights);
+
+moekit_status mk_saved_pass_sort(const struct mk_saved_pass *saved, moekit_workspace *workspace,
+                                 moekit_error *error);
+
+#endif
