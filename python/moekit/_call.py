@@ -50,13 +50,6 @@ def is_on_cuda(value: Any) -> bool:
     return is_tensor(value) and bool(value.is_cuda)
 
 
-@functools.cache
-def cuda_side() -> Any:
-    from . import _cuda
-
-    return _cuda
-
-
 def check_shape(name: str, shape: tuple[int, ...], wanted: Shape) -> None:
     if shape == wanted:
         return

@@ -6,18 +6,15 @@ which is how it is tested without a GPU.
 
 import threading
 from ctypes import pointer
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from . import _device, _structs, _torch
 from ._call import check_shape
 from ._errors import UnsupportedError
-from ._library import WorkspaceHandle, checked, library
-
-if TYPE_CHECKING:
-    from ._layer import Layer
-    from ._residual import Residual
+from ._layer_base import LayerBase
+from ._library import ResidualHandle, WorkspaceHandle, checked, library
 
 
 class _Local(threading.local):
@@ -38,7 +35,7 @@ def _workspace(device: torch.device, stream: int) -> WorkspaceHandle:
 
 
 class _Call:
-    def __init__(self, layer: "Layer", x: torch.Tensor, *trailing: int) -> None:
+    def __init__(self, layer: LayerBase, x: torch.Tensor, *trailing: int) -> None:
         where = layer._options.get("device", "cpu")
         if x.is_cuda and _device.parse(where) != ("cuda", x.device.index):
             raise UnsupportedError(f"the input is on {x.device}, but the layer is on {where}")
@@ -96,7 +93,7 @@ class _Call:
         return out.copy_(result)
 
 
-def forward(layer: "Layer", x: torch.Tensor, token_ids: Any, out: Any) -> torch.Tensor:
+def forward(layer: LayerBase, x: torch.Tensor, token_ids: Any, out: Any) -> torch.Tensor:
     call = _Call(layer, x, layer.info.hidden)
     call.take("token_ids", token_ids, torch.int32)
     call.make("y", torch.float32, layer.info.hidden)
@@ -104,7 +101,7 @@ def forward(layer: "Layer", x: torch.Tensor, token_ids: Any, out: Any) -> torch.
     return call.activations("y", out)
 
 
-def route(layer: "Layer", x: torch.Tensor, token_ids: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def route(layer: LayerBase, x: torch.Tensor, token_ids: Any) -> tuple[torch.Tensor, torch.Tensor]:
     call = _Call(layer, x, layer.info.hidden)
     call.take("token_ids", token_ids, torch.int32)
     call.make("ids", torch.int32, layer.info.slots)
@@ -114,7 +111,7 @@ def route(layer: "Layer", x: torch.Tensor, token_ids: Any) -> tuple[torch.Tensor
 
 
 def experts(
-    layer: "Layer", x: torch.Tensor, ids: Any, weights: Any, part: int, out: Any
+    layer: LayerBase, x: torch.Tensor, ids: Any, weights: Any, part: int, out: Any
 ) -> torch.Tensor:
     """`ids` is None for the shared expert alone."""
     call, slots = _Call(layer, x, layer.info.hidden), 0
@@ -128,12 +125,17 @@ def experts(
 
 
 def around(
-    residual: "Residual", layer: "Layer", streams: torch.Tensor, token_ids: Any, out: Any
+    residual: ResidualHandle,
+    split: tuple[int, int],
+    layer: LayerBase,
+    streams: torch.Tensor,
+    token_ids: Any,
+    out: Any,
 ) -> torch.Tensor:
-    split = residual.info.streams, residual.info.hidden
+    """Runs the layer within its residual. `split` is the number of streams and the hidden size."""
     call = _Call(layer, streams, *(split if streams.shape[-2:] == split else [split[0] * split[1]]))
     if call.arrays["x"].data_ptr() == streams.data_ptr():  # C updates them in place
         call.arrays["x"] = call.arrays["x"].clone()
     call.take("token_ids", token_ids, torch.int32)
-    call.run(residual=residual._handle)
+    call.run(residual=residual)
     return call.activations("x", out)

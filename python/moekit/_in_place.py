@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from . import _torch
-from ._autograd import Tensors, places
 from ._layer import Layer
+from ._layer_autograd import Tensors, places
 from ._matrix import Matrix
 
 _READ_IN_PLACE = (torch.float32, torch.float16, torch.bfloat16)

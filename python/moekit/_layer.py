@@ -1,31 +1,52 @@
 """An MoE layer, and its stages."""
 
+import functools
 from collections.abc import Iterable
 from ctypes import pointer
-from typing import TYPE_CHECKING, Any, Self, Unpack, cast
+from typing import Any, Protocol, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _device, _info, _routing, _structs
 from ._cache import Cache, Counters, counters_of
-from ._call import Array, Call, autograd_side, cuda_side, is_on_cuda, needs_gradient
+from ._call import Array, Call, autograd_side, is_on_cuda, needs_gradient
 from ._errors import UnsupportedError
-from ._library import LayerHandle, checked, library
+from ._layer_base import LayerBase
+from ._library import LayerHandle, ModelHandle, checked, library
 from ._linear import Linear
 from ._matrix import as_matrix, as_row, struct_array
 from ._options import Options, cache_key, new_cache, to_struct
 from ._resident import Departure, Rule
-from ._resource import Resource
 from ._routing import Routing
 from ._structs import Activation, Part, Projection, value_of
 from ._tape import Tape
 
-if TYPE_CHECKING:
-    from ._model import Model
+
+class Checkpoint(Protocol):
+    """What a layer needs from the `Model` that it comes from."""
+
+    @property
+    def _handle(self) -> ModelHandle: ...
+
+    def _cache_for(self, options: Options) -> Cache | None: ...
 
 
-class Layer(Resource[LayerHandle]):
+@functools.cache
+def cuda_side() -> Any:
+    from . import _cuda
+
+    return _cuda
+
+
+@functools.cache
+def _layer_autograd_side() -> Any:
+    from . import _layer_autograd
+
+    return _layer_autograd
+
+
+class Layer(LayerBase):
     """An MoE layer, from `Model.layer` or over weights of your own.
 
     `gate`, `up` and `down` have one matrix an expert: an array [experts, outputs, inputs], or a
@@ -101,7 +122,7 @@ class Layer(Resource[LayerHandle]):
         self._describe(None, cache)
 
     @classmethod
-    def _of_model(cls, model: "Model", index: int, options: Options) -> Self:
+    def _of_model(cls, model: Checkpoint, index: int, options: Options) -> Self:
         handle, layer = LayerHandle(), object.__new__(cls)
         to_struct(options)
         cache = model._cache_for(options)
@@ -110,16 +131,12 @@ class Layer(Resource[LayerHandle]):
         layer._describe((model, index), cache)
         return layer
 
-    def _describe(self, origin: tuple["Model", int] | None, cache: Cache | None) -> None:
+    def _describe(self, origin: tuple[Checkpoint, int] | None, cache: Cache | None) -> None:
         struct = _structs.LayerInfo()
         library.moekit_layer_describe(self._handle, struct)
         self._info = _info.from_struct(struct)
         self._origin, self._cache = origin, cache
         self._rule = Rule(self._options, struct.experts)
-
-    @property
-    def info(self) -> _info.LayerInfo:
-        return self._info
 
     @property
     def routing(self) -> Routing:
@@ -214,7 +231,7 @@ class Layer(Resource[LayerHandle]):
         )
 
     def _under_autograd(self, *inputs: Any, part: Part | None = None) -> Any:
-        side, recompute = autograd_side(), self._options.get("recompute", False)
+        side, recompute = _layer_autograd_side(), self._options.get("recompute", False)
         return side.run(side.Frozen(self), {}, *inputs, part=part, recompute=recompute)[0]
 
     def __call__(
@@ -344,9 +361,6 @@ class Layer(Resource[LayerHandle]):
         h = call.output(out, ups.shape, may_be=ups)
         checked(library.moekit_activate, self._handle, gates, ups, ups.size, h)
         return call.activations(h, out)
-
-    def _run(self, function: Any, call: Call[Any], *arguments: object) -> None:
-        checked(function, self._handle, call.workspace(self._options), *arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._origin is None:

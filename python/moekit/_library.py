@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterator
 from ctypes import CDLL, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
 from itertools import count, takewhile
@@ -10,14 +11,13 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
-from . import __path__ as package_folders
 from . import _structs
 from ._errors import exception_for
 
 
 def _load() -> CDLL:
     """An editable install keeps the library in another of the package's folders than this file."""
-    for folder in package_folders:
+    for folder in sys.modules[__package__].__path__:
         if (path := Path(folder, "libmoekit.so")).exists():
             return CDLL(str(path))
     raise ImportError(

@@ -72,7 +72,7 @@ class Model(Resource[ModelHandle]):
 
     def residual(self, index: int, **options: Unpack[Options]) -> Residual:
         """The residual streams around a layer, in the families that have them."""
-        return Residual._of_model(self, int64(index), self._options | options)
+        return Residual._of_model(self._handle, int64(index), self._options | options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self._options)

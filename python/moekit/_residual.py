@@ -1,22 +1,19 @@
 """Residual streams around a layer."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _structs
-from ._call import Array, Call, cuda_side, is_on_cuda
-from ._layer import Layer
-from ._library import ResidualHandle, checked, library
+from ._call import Array, Call, is_on_cuda
+from ._layer import Layer, cuda_side
+from ._library import ModelHandle, ResidualHandle, checked, library
 from ._matrix import Matrix, as_matrix, as_row, struct_array
 from ._options import Options, to_struct
 from ._resource import Resource
 from ._structs import ResidualKind, name_of, value_of
-
-if TYPE_CHECKING:
-    from ._model import Model
 
 
 @dataclass(frozen=True)
@@ -102,9 +99,9 @@ class Residual(Resource[ResidualHandle]):
         return cls._adopt(handle, options, matrices)
 
     @classmethod
-    def _of_model(cls, model: "Model", index: int, options: Options) -> Self:
+    def _of_model(cls, model: ModelHandle, index: int, options: Options) -> Self:
         handle = ResidualHandle()
-        checked(library.moekit_model_residual, model._handle, index, to_struct(options), handle)
+        checked(library.moekit_model_residual, model, index, to_struct(options), handle)
         return cls._adopt(handle, options, None)
 
     @classmethod
@@ -144,7 +141,9 @@ class Residual(Resource[ResidualHandle]):
         if not isinstance(layer, Layer):
             raise TypeError(f"layer must be a moekit.Layer, not {type(layer).__name__}")
         if is_on_cuda(streams):
-            return cast(Array, cuda_side().around(self, layer, streams, token_ids, out))
+            split = self._info.streams, self._info.hidden
+            result = cuda_side().around(self._handle, split, layer, streams, token_ids, out)
+            return cast(Array, result)
         if layer._rule.is_on:
             x, gates = self.read(streams)
             return self.write(streams, layer(x, token_ids), gates, out=out)

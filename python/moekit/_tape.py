@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,8 @@ from . import _structs
 from ._call import Array, Call
 from ._gradients import new_gradient
 from ._info import LayerInfo
+from ._layer_base import LayerBase
 from ._library import TapeHandle, checked, library
-
-if TYPE_CHECKING:
-    from ._layer import Layer
 
 
 def _matrix_shapes(info: LayerInfo) -> dict[str, tuple[int, ...]]:
@@ -56,7 +54,7 @@ class Tape:
 
     def __init__(self, *, recompute: bool = False) -> None:
         self._handle, self._lock = TapeHandle(), threading.RLock()
-        self._layer: Layer | None = None
+        self._layer: LayerBase | None = None
         self._leading: tuple[int, ...] = ()
         self._slots = 0
         checked(library.moekit_tape_create, bool(recompute), self._handle)
@@ -67,14 +65,14 @@ class Tape:
             return int(library.moekit_tape_bytes(self._handle))
 
     def _fill(
-        self, function: Any, layer: "Layer", call: Call[Any], slots: int, *arguments: object
+        self, function: Any, layer: LayerBase, call: Call[Any], slots: int, *arguments: object
     ) -> None:
         with self._lock:
             self._layer = None
             layer._run(function, call, self._handle, *arguments)
             self._layer, self._leading, self._slots = layer.__copy__(), call.leading, slots
 
-    def _taped_layer(self) -> "Layer":
+    def _taped_layer(self) -> LayerBase:
         if self._layer is None:
             raise ValueError("the tape holds no forward pass: call layer(x, tape=tape) first")
         return self._layer

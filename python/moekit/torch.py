@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _autograd, _torch, ops
+from . import _autograd, _layer_autograd, _torch, ops
 from ._errors import UnsupportedError
 from ._in_place import InPlace, readable
 from ._layer import Layer
@@ -128,7 +128,7 @@ class MoE(_Routed):
         }
         bias = self.correction_bias
         ranking = None if bias is None else _torch.values("correction_bias", bias).copy()
-        y, *routes = _autograd.run(
+        y, *routes = _layer_autograd.run(
             InPlace(self, keywords | self.options, correction_bias=ranking),
             readable(self._tensors()),
             x,

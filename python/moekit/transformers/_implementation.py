@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from .. import _autograd, _torch
-from .._autograd import Tensors
+from .. import _layer_autograd, _torch
 from .._errors import UnsupportedError
 from .._in_place import InPlace, matrices, readable
 from .._layer import Layer
+from .._layer_autograd import Tensors
 from . import _changes
 from ._families import activation_of
 
@@ -74,4 +74,4 @@ def run_experts(
         return _current_layer(experts).experts(*inputs)
     _packed.pop(experts, None)
     weights = InPlace(experts, keywords, partial(_split, experts))
-    return _autograd.run(weights, readable(parameters), *inputs, part="routed")[0]
+    return _layer_autograd.run(weights, readable(parameters), *inputs, part="routed")[0]

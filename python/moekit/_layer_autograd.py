@@ -1,0 +1,135 @@
+"""A layer's forward and backward pass as one node of torch's autograd graph.
+
+It imports torch, so it is imported on first use.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _torch
+from ._autograd import refuse_second_order
+from ._gradients import new_gradient
+from ._structs import Part
+from ._tape import Tape
+
+Tensors = dict[str, Tensor]
+
+
+class Differentiable(Protocol):
+    """The methods of `Layer` that record on a tape."""
+
+    def __call__(self, x: Tensor, token_ids: Any, *, tape: Tape | None) -> Tensor: ...
+
+    def experts(
+        self, x: Tensor, ids: Any, weights: Any, *, part: Part, tape: Tape | None
+    ) -> Tensor: ...
+
+
+class Weights(Protocol):
+    """Where a pass gets its layer from."""
+
+    def layer(self, parameters: Tensors) -> Differentiable: ...
+
+    def split(self, parameters: Tensors) -> Tensors:
+        """Views of any of the parameters, by the names of `Tape.backward`."""
+
+
+@dataclass(frozen=True)
+class Frozen:
+    packed: Differentiable
+
+    def layer(self, parameters: Tensors) -> Differentiable:
+        return self.packed
+
+    def split(self, parameters: Tensors) -> Tensors:
+        return parameters
+
+
+def places(parameters: Tensors) -> list[tuple[Any, ...]]:
+    return [(name, t.data_ptr(), t.shape, t.stride(), t.dtype) for name, t in parameters.items()]
+
+
+@dataclass(frozen=True)
+class _Pass:
+    weights: Weights
+    names: tuple[str, ...]  # of the parameters
+    part: Part | None  # None: the whole layer, which routes, and whose `ids` are token ids
+    recompute: bool
+
+    def run(self, tape: Tape | None, x: Tensor, ids: Any, shares: Any, *rest: Tensor) -> Tensor:
+        layer = self.weights.layer(self.named(*rest))
+        if self.part is None:
+            return layer(x, ids, tape=tape)
+        return layer.experts(x, ids, shares, part=self.part, tape=tape)
+
+    def named(self, *parameters: Any) -> dict[str, Any]:
+        return dict(zip(self.names, parameters, strict=True))
+
+
+class _Taped(torch.autograd.Function):
+    """Gives y, and for a whole layer its logits, ids and weights too.
+
+    The tape hangs on the storage of a saved tensor and not on the context, so that torch frees it
+    as it does activations: after backward, or at once under a checkpoint.
+    """
+
+    @staticmethod
+    def forward(context: Any, step: _Pass, *inputs: Any) -> tuple[Tensor, ...]:
+        tape, hanger = Tape(recompute=step.recompute), torch.zeros(1, device="cpu")
+        y = step.run(tape, *inputs)
+        vars(hanger.untyped_storage())["_moekit_tape"] = tape, places(step.named(*inputs[3:]))
+        context.step = step
+        context.save_for_backward(hanger, *inputs)
+        context.set_materialize_grads(False)
+        if step.part is not None:
+            return (y,)
+        logits, ids, weights = map(torch.from_numpy, tape.routing())
+        context.mark_non_differentiable(ids, weights)
+        return y, logits, ids, weights
+
+    @staticmethod
+    def backward(
+        context: Any, dy: Tensor | None, dlogits: Tensor | None = None, *unused: None
+    ) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        step, (hanger, *inputs) = context.step, context.saved_tensors
+        tape, taped_places = vars(hanger.untyped_storage()).get("_moekit_tape", (None, None))
+        if taped_places != places(step.named(*inputs[3:])):  # hooks have copied what was saved
+            tape = Tape(recompute=step.recompute)
+            step.run(tape, *inputs)
+        gradients = [
+            torch.from_numpy(new_gradient(each.shape)) if needed else None
+            for each, needed in zip(inputs, context.needs_input_grad[1:], strict=True)
+        ]
+        dx, _, dshares, *rest = gradients
+        trained = {name: each for name, each in step.named(*rest).items() if each is not None}
+        views = {"x": dx, "routing_weights": dshares, **step.weights.split(trained)}
+        targets = {name: view.numpy() for name, view in views.items() if view is not None}
+        tape._backward(torch.zeros_like(inputs[0]) if dy is None else dy, dlogits, targets)
+        return None, *gradients
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    return value if isinstance(value, Tensor | None) else torch.from_numpy(np.array(value))
+
+
+def run(
+    weights: Weights,
+    parameters: Tensors,
+    x: Tensor,
+    ids: Any = None,
+    shares: Any = None,
+    *,
+    part: Part | None = None,
+    recompute: bool = False,
+    with_routing: bool = False,
+) -> tuple[Tensor, ...]:
+    """The outputs of `_Taped`; or only y, where nothing needs a tape."""
+    inputs: tuple[Any, ...] = x, _as_tensor(ids), _as_tensor(shares), *parameters.values()
+    trains = _torch.needs_gradient(inputs)
+    step = _Pass(weights, tuple(parameters), part, recompute or not trains)
+    return _Taped.apply(step, *inputs) if trains or with_routing else (step.run(None, *inputs),)

@@ -1,0 +1,22 @@
+"""The state of a layer, for the modules that `Layer` itself is built on."""
+
+from typing import Any
+
+from ._call import Call
+from ._info import LayerInfo
+from ._library import LayerHandle, checked
+from ._resident import Rule
+from ._resource import Resource
+
+
+class LayerBase(Resource[LayerHandle]):
+    _info: LayerInfo
+    _rule: Rule
+
+    @property
+    def info(self) -> LayerInfo:
+        return self._info
+
+    def _run(self, function: Any, call: Call[Any], *arguments: object) -> None:
+        """Calls a C function whose first two parameters are the layer and a workspace."""
+        checked(function, self._handle, call.workspace(self._options), *arguments)
