@@ -40,7 +40,7 @@ def dequantized(path: str, quantize: Any) -> Any:
         for name, stack in (("gate", gate), ("up", up), ("down", experts.down_proj)):
             count, _, inputs = stack.shape
             identities = torch.eye(inputs).repeat(count, 1)
-            rows = layer.grouped_product(identities, torch.arange(count + 1) * inputs, name)  # type: ignore[arg-type]
+            rows = layer.grouped_matmul(identities, torch.arange(count + 1) * inputs, name)  # type: ignore[arg-type]
             stack.copy_(rows.reshape(count, inputs, -1).mT)
     return model
 

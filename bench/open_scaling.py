@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 EXPERTS = 1000
-SIZE = 32  # the hidden size and the experts' width
+SIZE = 32  # the hidden size and the intermediate size
 F32_BYTES = 4
 TENSORS_PER_LAYER = 3 * EXPERTS + 1
 

@@ -59,14 +59,14 @@ def evaluate(name: str, memory: str, setting: dict[str, Any], windows: torch.Ten
     losses, guesses = zip(*(decode(model, window) for window in windows), strict=True)
     seconds, after = time.perf_counter() - start, model.moekit.cache.counters
     hits, misses = after.hits - before.hits, after.misses - before.misses
-    departure = moekit.transformers.departure(model)
+    routing_stats = moekit.transformers.routing_stats(model)
     return Outcome(
         torch.cat(losses),
         torch.cat(guesses),
         seconds,
         hits / (hits + misses),
         after.bytes_read - before.bytes_read,
-        departure.lost_weight / max(1, departure.tokens),
+        routing_stats.lost_weight / max(1, routing_stats.tokens),
     )
 
 

@@ -20,7 +20,7 @@ from ._mlp import Mlp, MlpInfo, MlpTape
 from ._model import Model
 from ._model import open as open
 from ._options import Options
-from ._resident import Departure
+from ._resident import Departure, RoutingStats
 from ._residual import Residual, ResidualInfo
 from ._routing import Routing
 from ._tape import Tape
@@ -44,6 +44,7 @@ __all__ = [
     "Residual",
     "ResidualInfo",
     "Routing",
+    "RoutingStats",
     "Tape",
     "UnsupportedError",
     "device_info",

@@ -65,11 +65,11 @@ class _Call:
     def run(self, **fields: Any) -> None:
         on_cuda, rule = self.device.type == "cuda", self.layer._rule
         stream = torch.cuda.current_stream(self.device).cuda_stream if on_cuda else 0
-        change = _structs.Departure()
+        stats = _structs.RoutingStats()
         if rule.is_on and not fields.get("routed"):
             fields["rule"] = pointer(rule.struct)
             if not (on_cuda and torch.cuda.is_current_stream_capturing()):
-                fields["departure"] = pointer(change)
+                fields["routing_stats"] = pointer(stats)
         call = _structs.DeviceCall(
             stream=stream,
             tokens=torch.Size(self.leading).numel(),
@@ -79,8 +79,8 @@ class _Call:
         )
         workspace = _workspace(self.device, stream)
         checked(library.moekit_device_forward, self.layer._handle, workspace, call)
-        if "departure" in fields:
-            rule.count(change)
+        if "routing_stats" in fields:
+            rule.count(stats)
 
     def activations(self, name: str, out: Any) -> torch.Tensor:
         result = self.arrays[name]
@@ -104,8 +104,8 @@ def forward(layer: LayerBase, x: torch.Tensor, token_ids: Any, out: Any) -> torc
 def route(layer: LayerBase, x: torch.Tensor, token_ids: Any) -> tuple[torch.Tensor, torch.Tensor]:
     call = _Call(layer, x, layer.info.hidden)
     call.take("token_ids", token_ids, torch.int32)
-    call.make("ids", torch.int32, layer.info.slots)
-    call.make("weights", torch.float32, layer.info.slots)
+    call.make("ids", torch.int32, layer.info.top_k)
+    call.make("weights", torch.float32, layer.info.top_k)
     call.run()
     return call.arrays["ids"], _torch.without_backward(call.arrays["weights"], call.inputs)
 
@@ -114,13 +114,13 @@ def experts(
     layer: LayerBase, x: torch.Tensor, ids: Any, weights: Any, part: int, out: Any
 ) -> torch.Tensor:
     """`ids` is None for the shared expert alone."""
-    call, slots = _Call(layer, x, layer.info.hidden), 0
+    call, top_k = _Call(layer, x, layer.info.hidden), 0
     if ids is not None:
         call.take("ids", ids, torch.int32, None)
-        slots = call.arrays["ids"].shape[-1]
-        call.take("weights", weights, torch.float32, slots)
+        top_k = call.arrays["ids"].shape[-1]
+        call.take("weights", weights, torch.float32, top_k)
     call.make("y", torch.float32, layer.info.hidden)
-    call.run(routed=True, slots=slots, part=part)
+    call.run(routed=True, top_k=top_k, part=part)
     return call.activations("y", out)
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from . import _structs
 from ._errors import UnsupportedError
 from ._library import DeviceHandle, checked, library
+from ._renamed import old_attributes
 
 
+@old_attributes(few_tokens="gemv_tokens", tiled_tokens="gemm_tokens")
 @dataclass(frozen=True)
 class DeviceInfo:
     """What a device is, and what moekit has done on it."""
@@ -19,9 +21,9 @@ class DeviceInfo:
     allocations: int
     uploads: int
     downloads: int
-    few_tokens: int  # through the experts, by the form of the kernels
-    tiled_tokens: int
-    cpu_requests: int  # slots that `device_memory` left to the CPU
+    gemv_tokens: int  # tokens that the experts' GEMV kernels have computed
+    gemm_tokens: int  # and those that the GEMM kernels have
+    cpu_requests: int  # pairs of a token and an expert that `device_memory` left to the CPU
 
 
 def parse(device: object) -> tuple[_structs.DeviceKind, int] | None:

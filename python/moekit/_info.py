@@ -1,24 +1,31 @@
 """What a layer is, as plain values."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from . import _structs
 from ._library import FORMATS
-from ._structs import Activation, GroupRank, Score, name_of
+from ._renamed import old_attributes
+from ._structs import Activation, GroupScore, Score, name_of
 
 
+@old_attributes(
+    slots="top_k",
+    width="intermediate_size",
+    shared_width="shared_intermediate_size",
+    group_rank="group_score",
+)
 @dataclass(frozen=True)
 class LayerInfo:
     hidden: int
-    width: int
-    shared_width: int  # 0 without a shared expert
+    intermediate_size: int
+    shared_intermediate_size: int  # 0 without a shared expert
     experts: int
-    slots: int
+    top_k: int
     groups: int
     groups_used: int
     vocabulary: int  # above 0 where token ids pick the experts
     score: Score
-    group_rank: GroupRank
+    group_score: GroupScore
     activation: Activation
     temperature: float
     scale: float
@@ -36,14 +43,17 @@ class LayerInfo:
 
 
 def from_struct(struct: _structs.LayerInfo) -> LayerInfo:
-    values = {field.name: getattr(struct, field.name) for field in fields(LayerInfo)}
-    for name, enum in (("score", Score), ("group_rank", GroupRank), ("activation", Activation)):
+    values = {name: getattr(struct, name) for name in LayerInfo.__annotations__}
+    for name, enum in (("score", Score), ("group_score", GroupScore), ("activation", Activation)):
         values[name] = name_of(enum, values[name])
     gateless = values["activation"] == "relu_squared"
-    for name, width in (("formats", struct.width), ("shared_formats", struct.shared_width)):
+    for name, intermediate_size in (
+        ("formats", struct.intermediate_size),
+        ("shared_formats", struct.shared_intermediate_size),
+    ):
         values[name] = {
             name_of(_structs.Projection, projection): FORMATS[format]
             for projection, format in enumerate(values[name])
-            if width and not (gateless and projection == 0)
+            if intermediate_size and not (gateless and projection == 0)
         }
     return LayerInfo(**values)

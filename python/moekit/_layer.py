@@ -17,7 +17,7 @@ from ._library import LayerHandle, ModelHandle, checked, library
 from ._linear import Linear
 from ._matrix import as_matrix, as_row, struct_array
 from ._options import Options, cache_key, new_cache, to_struct
-from ._resident import Departure, Rule
+from ._resident import RoutingStats, Rule
 from ._routing import Routing
 from ._structs import Activation, Part, Projection, value_of
 from ._tape import Tape
@@ -175,9 +175,11 @@ class Layer(LayerBase):
         return counters_of(cache) if cache else None
 
     @property
-    def departure(self) -> Departure:
+    def routing_stats(self) -> RoutingStats:
         """What `resident_bonus` and `skip_below` have changed so far."""
-        return self._rule.departure
+        return self._rule.routing_stats
+
+    departure = routing_stats  # its old name
 
     def resident(self) -> NDArray[np.int64]:
         """The ids of the experts that are in memory, or on its device if it has one."""
@@ -251,7 +253,7 @@ class Layer(LayerBase):
         if tape is None:
             self._run(library.moekit_forward, call, *inputs, y)
         else:
-            tape._fill(library.moekit_tape_forward, self, call, self._info.slots, *inputs, y)
+            tape._fill(library.moekit_tape_forward, self, call, self._info.top_k, *inputs, y)
         return call.activations(y, out)
 
     def logits(self, x: Array) -> Array:
@@ -270,18 +272,18 @@ class Layer(LayerBase):
         return cast(Array, autograd_side().with_backward(call.result(logits), x, backward))
 
     def route(self, x: Array, token_ids: Any = None) -> tuple[Array, Array]:
-        """Each token's experts (int32), best first, and their weights (float32): [..., slots]."""
+        """Each token's experts (int32), best first, and their weights (float32): [..., top_k]."""
         if self._is_for_autograd(None, None, x):
             return self.routing(self.logits(x), token_ids)
         if is_on_cuda(x):
             return cast(tuple[Array, Array], cuda_side().route(self, x, token_ids))
         call = Call(x)
         inputs = call.rows("x", self._info.hidden), call.token_ids(token_ids), call.tokens
-        ids, weights = call.empty(self._info.slots, dtype=np.int32), call.empty(self._info.slots)
+        ids, weights = call.empty(self._info.top_k, dtype=np.int32), call.empty(self._info.top_k)
         if self._rule.is_on:
-            change, rule = _structs.Departure(), self._rule.struct
-            self._run(library.moekit_route_resident, call, rule, *inputs, ids, weights, change)
-            self._rule.count(change)
+            stats, rule = _structs.RoutingStats(), self._rule.struct
+            self._run(library.moekit_route_resident, call, rule, *inputs, ids, weights, stats)
+            self._rule.count(stats)
         else:
             self._run(library.moekit_route, call, *inputs, ids, weights)
         return call.result(ids), call.result(weights)
@@ -296,7 +298,7 @@ class Layer(LayerBase):
         out: Array | None = None,
         tape: Tape | None = None,
     ) -> Array:
-        """Everything after routing. `ids` and `weights` are [..., slots], and -1 is an empty slot.
+        """Everything after routing. `ids` and `weights` are [..., top_k], and -1 is an empty slot.
 
         The shared expert alone takes neither.
         """
@@ -332,12 +334,12 @@ class Layer(LayerBase):
         self._run(library.moekit_shared_weights, call, rows, call.tokens, weights)
         return call.result(weights)
 
-    def grouped_product(
+    def grouped_matmul(
         self, x: Array, offsets: Any, projection: Projection, *, out: Array | None = None
     ) -> Array:
         """Multiplies x[offsets[e] : offsets[e + 1]] by that projection of expert e, for every e."""
         which, info = value_of(Projection, projection, "projection"), self._info
-        sizes = (info.hidden, info.width)
+        sizes = (info.hidden, info.intermediate_size)
         columns, outputs = reversed(sizes) if projection == "down" else sizes
         call = Call(x)
         rows = call.floats("x", x, (None, columns))
@@ -348,8 +350,10 @@ class Layer(LayerBase):
                 f"not from {offsets[0]} to {offsets[-1]}"
             )
         y = call.output(out, (len(rows), outputs))
-        self._run(library.moekit_grouped_product, call, which, rows, offsets, y)
+        self._run(library.moekit_grouped_matmul, call, which, rows, offsets, y)
         return call.activations(y, out)
+
+    grouped_product = grouped_matmul  # its old name
 
     def activate(self, gate: Array | None, up: Array, *, out: Array | None = None) -> Array:
         """The routed experts' activation. `gate` is None for squared ReLU."""
@@ -370,6 +374,6 @@ class Layer(LayerBase):
     def __repr__(self) -> str:
         info = self._info
         return (
-            f"<moekit.Layer {info.slots} of {info.experts} experts, {info.hidden} x {info.width}, "
-            f"{info.formats['up']}>"
+            f"<moekit.Layer {info.top_k} of {info.experts} experts, "
+            f"{info.hidden} x {info.intermediate_size}, {info.formats['up']}>"
         )

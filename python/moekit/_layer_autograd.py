@@ -60,11 +60,13 @@ class _Pass:
     part: Part | None  # None: the whole layer, which routes, and whose `ids` are token ids
     recompute: bool
 
-    def run(self, tape: Tape | None, x: Tensor, ids: Any, shares: Any, *rest: Tensor) -> Tensor:
+    def run(
+        self, tape: Tape | None, x: Tensor, ids: Any, routing_weights: Any, *rest: Tensor
+    ) -> Tensor:
         layer = self.weights.layer(self.named(*rest))
         if self.part is None:
             return layer(x, ids, tape=tape)
-        return layer.experts(x, ids, shares, part=self.part, tape=tape)
+        return layer.experts(x, ids, routing_weights, part=self.part, tape=tape)
 
     def named(self, *parameters: Any) -> dict[str, Any]:
         return dict(zip(self.names, parameters, strict=True))
@@ -105,9 +107,9 @@ class _Taped(torch.autograd.Function):
             torch.from_numpy(new_gradient(each.shape)) if needed else None
             for each, needed in zip(inputs, context.needs_input_grad[1:], strict=True)
         ]
-        dx, _, dshares, *rest = gradients
+        dx, _, drouting_weights, *rest = gradients
         trained = {name: each for name, each in step.named(*rest).items() if each is not None}
-        views = {"x": dx, "routing_weights": dshares, **step.weights.split(trained)}
+        views = {"x": dx, "routing_weights": drouting_weights, **step.weights.split(trained)}
         targets = {name: view.numpy() for name, view in views.items() if view is not None}
         tape._backward(torch.zeros_like(inputs[0]) if dy is None else dy, dlogits, targets)
         return None, *gradients
@@ -122,14 +124,14 @@ def run(
     parameters: Tensors,
     x: Tensor,
     ids: Any = None,
-    shares: Any = None,
+    routing_weights: Any = None,
     *,
     part: Part | None = None,
     recompute: bool = False,
     with_routing: bool = False,
 ) -> tuple[Tensor, ...]:
     """The outputs of `_Taped`; or only y, where nothing needs a tape."""
-    inputs: tuple[Any, ...] = x, _as_tensor(ids), _as_tensor(shares), *parameters.values()
+    inputs: tuple[Any, ...] = x, _as_tensor(ids), _as_tensor(routing_weights), *parameters.values()
     trains = _torch.needs_gradient(inputs)
     step = _Pass(weights, tuple(parameters), part, recompute or not trains)
     return _Taped.apply(step, *inputs) if trains or with_routing else (step.run(None, *inputs),)

@@ -137,7 +137,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "layer_unpin": (_layer, Data, _int),
     "route_resident": (
         *(_layer, _workspace, POINTER(_structs.ResidentRule)),
-        *(Data, Data, _int, Data, Data, POINTER(_structs.Departure)),
+        *(Data, Data, _int, Data, Data, POINTER(_structs.RoutingStats)),
     ),
     "forward": (_layer, _workspace, Data, Data, _int, Data),
     "route": (_layer, _workspace, Data, Data, _int, Data, Data),
@@ -147,7 +147,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "shared_weights": (_layer, _workspace, Data, _int, Data),
     "sort": (Data, _int, _int, _int, Data, Data, Data),
     "experts": (_layer, _workspace, c_int, Data, _int, Data, Data, _int, Data),
-    "grouped_product": (_layer, _workspace, c_int, Data, Data, Data),
+    "grouped_matmul": (_layer, _workspace, c_int, Data, Data, Data),
     "activate": (_layer, Data, Data, _int, Data),
     "combine": (Data, _int, _int, Data, Data, _int, _int, Data),
     "residual_create": (POINTER(_structs.ResidualSpec), _options, POINTER(_residual)),

@@ -111,8 +111,8 @@ class Matrix:
             if number is not None:
                 self._add(name, np.full((1, 1), float(number), np.float32), "F32", (1, 1))
         self._is_a_copy = any(
-            given is not None and grid.data != _address(given)
-            for grid, given in ((self._struct.weights, weights), (self._struct.bias, bias))
+            given is not None and view.data != _address(given)
+            for view, given in ((self._struct.weights, weights), (self._struct.bias, bias))
         )
 
     @property
@@ -137,8 +137,8 @@ class Matrix:
 
     def _refer(self, part: str, array: NDArray[Any], format: str, *strides: int) -> None:
         self._arrays.append(array)
-        grid = _structs.Grid(array.ctypes.data, FORMATS.index(format), *strides)
-        setattr(self._struct, part, grid)
+        view = _structs.StridedView(array.ctypes.data, FORMATS.index(format), *strides)
+        setattr(self._struct, part, view)
 
     def _add_elements(
         self, array: NDArray[Any], format: str, shape: tuple[int, int] | None

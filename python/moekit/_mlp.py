@@ -5,7 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self, Unpack
@@ -17,12 +17,14 @@ from . import _structs
 from ._call import Array, Call
 from ._library import MlpHandle, MlpTapeHandle, checked, encoded_path, int64, library
 from ._options import Options, to_struct
+from ._renamed import old_attributes, old_keywords
 from ._resource import Resource
 from ._workspace import workspace
 
 Arrays = Mapping[str, NDArray[np.float32]]
 
 
+@old_attributes(slots="top_k")
 @dataclass(frozen=True)
 class MlpInfo:
     input: int
@@ -30,7 +32,7 @@ class MlpInfo:
     output: int
     hidden_layers: int
     experts: int
-    slots: int
+    top_k: int
     epsilon: float
     renormalize: bool
 
@@ -49,6 +51,7 @@ class Mlp(Resource[MlpHandle]):
     Threads may run it at once, but `MlpTape.backward` and `step` change it and need it alone.
     """
 
+    @old_keywords(slots="top_k")
     def __init__(
         self,
         input: int,
@@ -57,7 +60,7 @@ class Mlp(Resource[MlpHandle]):
         hidden: int = 128,
         hidden_layers: int = 2,
         experts: int = 4,
-        slots: int = 2,
+        top_k: int = 2,
         renormalize: bool = False,
         epsilon: float = 1e-5,
         seed: int = 0,
@@ -69,7 +72,7 @@ class Mlp(Resource[MlpHandle]):
             output=int64(output),
             hidden_layers=int64(hidden_layers),
             experts=int64(experts),
-            slots=int64(slots),
+            top_k=int64(top_k),
             epsilon=epsilon,
             renormalize=renormalize,
         )
@@ -86,7 +89,7 @@ class Mlp(Resource[MlpHandle]):
         checked(function, *arguments, _options_struct(options), handle)
         self._hold(handle, options)
         library.moekit_mlp_describe(handle, spec)
-        self._info = MlpInfo(*(getattr(spec, field.name) for field in fields(MlpInfo)))
+        self._info = MlpInfo(*(getattr(spec, name) for name in MlpInfo.__annotations__))
 
     @property
     def info(self) -> MlpInfo:
@@ -116,10 +119,10 @@ class Mlp(Resource[MlpHandle]):
         return call.activations(y), call.result(gates)
 
     def route(self, x: Array) -> tuple[Array, Array]:
-        """Each token's experts (int32), best first, and their weights (float32): [..., slots]."""
+        """Each token's experts (int32), best first, and their weights (float32): [..., top_k]."""
         call = Call(x)
         rows = call.rows("x", self._info.input)
-        ids, weights = call.empty(self._info.slots, dtype=np.int32), call.empty(self._info.slots)
+        ids, weights = call.empty(self._info.top_k, dtype=np.int32), call.empty(self._info.top_k)
         handles = self._handle, call.workspace(self._options)
         checked(library.moekit_mlp_route, *handles, rows, call.tokens, ids, weights)
         return call.result(ids), call.result(weights)
@@ -173,7 +176,7 @@ class Mlp(Resource[MlpHandle]):
 
     def __repr__(self) -> str:
         info = self._info
-        return f"<moekit.Mlp {info.input} to {info.output}, {info.slots} of {info.experts} experts>"
+        return f"<moekit.Mlp {info.input} to {info.output}, {info.top_k} of {info.experts} experts>"
 
 
 class MlpTape:
@@ -199,11 +202,11 @@ class MlpTape:
         return self._mlp
 
     def routing(self) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.float32]]:
-        """The logits [..., experts], and ids and weights [..., slots], for the router's losses."""
+        """The logits [..., experts], and ids and weights [..., top_k], for the router's losses."""
         with self._lock:
             info, tokens = self._taped_mlp().info, math.prod(self._leading)
             logits = np.empty((*self._leading, info.experts), np.float32)
-            ids = np.empty((*self._leading, info.slots), np.int32)
+            ids = np.empty((*self._leading, info.top_k), np.int32)
             weights = np.empty(ids.shape, np.float32)
             checked(library.moekit_mlp_tape_routing, self._handle, tokens, logits, ids, weights)
         return logits, ids, weights

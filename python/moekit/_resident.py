@@ -12,7 +12,7 @@ from ._options import Options, to_rule
 
 
 @dataclass(frozen=True)
-class Departure:
+class RoutingStats:
     """How far routing has left the plain rule. Those of several layers add up."""
 
     tokens: int = 0
@@ -22,8 +22,13 @@ class Departure:
     skipped: int = 0
     lost_weight: float = 0.0  # the share of each token's plain weights that those two had, summed
 
-    def __add__(self, other: "Departure") -> "Departure":
-        return Departure(**{name: value + vars(other)[name] for name, value in vars(self).items()})
+    def __add__(self, other: "RoutingStats") -> "RoutingStats":
+        return RoutingStats(
+            **{name: value + vars(other)[name] for name, value in vars(self).items()}
+        )
+
+
+Departure = RoutingStats  # its old name, which existing pickles use too
 
 
 class Rule:
@@ -32,7 +37,7 @@ class Rule:
     def __init__(self, options: Options, experts: int) -> None:
         self.struct = to_rule(options)
         self.is_on: bool = self.struct.bonus > 0 or self.struct.skip_below > 0
-        self.departure = Departure()
+        self.routing_stats = RoutingStats()
         self._lock = threading.Lock()
         if options.get("resident") is not None:
             call: Call[Any] = Call(None)
@@ -42,6 +47,6 @@ class Rule:
             self._resident = np.isin(np.arange(experts), ids)
             self.struct.resident = self._resident.ctypes.data
 
-    def count(self, struct: _structs.Departure) -> None:
+    def count(self, struct: _structs.RoutingStats) -> None:
         with self._lock:
-            self.departure += Departure(**struct.values())
+            self.routing_stats += RoutingStats(**struct.values())

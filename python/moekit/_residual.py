@@ -223,7 +223,7 @@ class Residual(Resource[ResidualHandle]):
         outputs = _structs.ExpertOutputs(
             rows=_address(rows),
             row_count=len(rows),
-            slots=positions.shape[-1],
+            top_k=positions.shape[-1],
             positions=_address(positions),
             weights=_address(weights),
             shared=_address(shared),

@@ -9,25 +9,27 @@ import numpy as np
 from . import _structs
 from ._call import Array, Call, autograd_side, needs_gradient
 from ._library import checked, library
-from ._structs import GroupRank, Score, name_of, value_of
+from ._renamed import old_attributes
+from ._structs import GroupScore, Score, name_of, value_of
 
 
+@old_attributes(slots="top_k", group_rank="group_score")
 @dataclass(frozen=True, eq=False)
 class Routing:
-    """A routing rule: `slots` of `experts` for each token. Its tables are copied."""
+    """A routing rule: `top_k` of `experts` for each token. Its tables are copied."""
 
     experts: int
-    slots: int
+    top_k: int
     _: KW_ONLY
     score: Score = "softmax"
     renormalize: bool = False
     groups: int = 0
     groups_used: int = 0
-    group_rank: GroupRank = "best_two"
+    group_score: GroupScore = "best_two"
     temperature: float = 1.0
     scale: float = 1.0
     correction_bias: Any = field(default=None, repr=False)  # [experts]
-    token_experts: Any = field(default=None, repr=False)  # [vocabulary, slots]
+    token_experts: Any = field(default=None, repr=False)  # [vocabulary, top_k]
 
     def __post_init__(self) -> None:
         if self.temperature == 0 or self.scale == 0:  # which C would take for 1
@@ -37,16 +39,16 @@ class Routing:
             bias = call.floats("correction_bias", self.correction_bias, (self.experts,))
             object.__setattr__(self, "correction_bias", bias.copy())
         if self.token_experts is not None:
-            table = call.integers("token_experts", self.token_experts, np.int32, (None, self.slots))
+            table = call.integers("token_experts", self.token_experts, np.int32, (None, self.top_k))
             object.__setattr__(self, "token_experts", table.copy())
         checked(library.moekit_scores, self._struct(), None, 0, None, None)
 
     def _struct(self) -> _structs.Routing:
         struct = _structs.Routing(
             experts=self.experts,
-            slots=self.slots,
+            top_k=self.top_k,
             score=value_of(Score, self.score, "score"),
-            group_rank=value_of(GroupRank, self.group_rank, "group_rank"),
+            group_score=value_of(GroupScore, self.group_score, "group_score"),
             groups=self.groups,
             groups_used=self.groups_used,
             temperature=self.temperature,
@@ -61,10 +63,10 @@ class Routing:
         return struct
 
     def __call__(self, logits: Array, token_ids: Any = None) -> tuple[Array, Array]:
-        """Ids (int32) and weights (float32), both [..., slots], from logits [..., experts]."""
+        """Ids (int32) and weights (float32), both [..., top_k], from logits [..., experts]."""
         call = Call(logits)
         inputs = call.rows("logits", self.experts), call.token_ids(token_ids), call.tokens
-        ids, weights = call.empty(self.slots, dtype=np.int32), call.empty(self.slots)
+        ids, weights = call.empty(self.top_k, dtype=np.int32), call.empty(self.top_k)
         checked(
             library.moekit_route_logits, self._struct(), call.workspace({}), *inputs, ids, weights
         )
@@ -75,7 +77,7 @@ class Routing:
         """The float32 gradient by the logits, from that by the weights of the experts `ids`."""
         call = Call(logits)
         rows = call.rows("logits", self.experts)
-        ids = call.integers("ids", ids, np.int32, call.shape(self.slots))
+        ids = call.integers("ids", ids, np.int32, call.shape(self.top_k))
         inputs = rows, ids, call.floats("dweights", dweights, ids.shape), call.tokens
         dlogits = np.zeros_like(rows)
         checked(library.moekit_route_backward, self._struct(), *inputs, dlogits)
@@ -93,12 +95,12 @@ class Routing:
         )
 
     def scores(self, logits: Array) -> tuple[Array, Array]:
-        """Every expert's score, and its rank: the score plus the correction bias."""
+        """Every expert's score, and its selection score: the score plus the correction bias."""
         call = Call(logits)
         rows = call.rows("logits", self.experts)
-        scores, ranks = call.empty(self.experts), call.empty(self.experts)
-        checked(library.moekit_scores, self._struct(), rows, call.tokens, scores, ranks)
-        return call.result(scores), call.result(ranks)
+        scores, selection_scores = call.empty(self.experts), call.empty(self.experts)
+        checked(library.moekit_scores, self._struct(), rows, call.tokens, scores, selection_scores)
+        return call.result(scores), call.result(selection_scores)
 
 
 def from_struct(struct: _structs.Routing) -> Routing:
@@ -107,14 +109,14 @@ def from_struct(struct: _structs.Routing) -> Routing:
 
     return Routing(
         struct.experts,
-        struct.slots,
+        struct.top_k,
         score=name_of(Score, struct.score),
         renormalize=struct.renormalize,
         groups=struct.groups,
         groups_used=struct.groups_used,
-        group_rank=name_of(GroupRank, struct.group_rank),
+        group_score=name_of(GroupScore, struct.group_score),
         temperature=struct.temperature,
         scale=struct.scale,
         correction_bias=table(struct.correction_bias, struct.experts),
-        token_experts=table(struct.token_experts, struct.vocabulary, struct.slots),
+        token_experts=table(struct.token_experts, struct.vocabulary, struct.top_k),
     )

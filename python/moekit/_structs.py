@@ -23,7 +23,7 @@ Status = Literal["ok", "argument", "io", "format", "unsupported", "limit", "memo
 Precision = Literal["fast", "f32", "bf16", "reference"]
 Quantize = Literal[None, "int8", "int4"]
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "winners_softmax"]
-GroupRank = Literal["best_two", "best"]
+GroupScore = Literal["best_two", "best"]
 Activation = Literal["swiglu", "gpt_oss_glu", "relu_squared"]
 Part = Literal["all", "routed", "shared"]
 Projection = Literal["gate", "up", "down"]
@@ -101,7 +101,7 @@ class ResidentRule(Sized):
     )
 
 
-class Departure(Sized):
+class RoutingStats(Sized):
     _fields_ = (
         ("size", c_size_t),
         *_all(c_int64, "tokens changed_tokens picks replaced skipped"),
@@ -109,7 +109,7 @@ class Departure(Sized):
     )
 
 
-class Grid(Structure):
+class StridedView(Structure):
     _fields_ = (("data", c_void_p), ("format", c_int), *_all(c_int64, "row_stride column_stride"))
 
 
@@ -117,17 +117,17 @@ class Matrix(Sized):
     _fields_ = (
         ("size", c_size_t),
         *_all(c_int64, "rows columns"),
-        *_all(Grid, "weights scales"),
+        *_all(StridedView, "weights scales"),
         *_all(c_int64, "group_rows group_columns"),
-        *_all(Grid, "offsets column_groups factor divisor bias"),
+        *_all(StridedView, "offsets column_groups factor divisor bias"),
     )
 
 
 class Routing(Sized):
     _fields_ = (
         ("size", c_size_t),
-        *_all(c_int64, "experts slots"),
-        *_all(c_int, "score group_rank"),
+        *_all(c_int64, "experts top_k"),
+        *_all(c_int, "score group_score"),
         *_all(c_int64, "groups groups_used"),
         *_all(c_float, "temperature scale"),
         ("renormalize", c_bool),
@@ -155,8 +155,9 @@ class LayerSpec(Sized):
 class LayerInfo(Sized):
     _fields_ = (
         ("size", c_size_t),
-        *_all(c_int64, "hidden width shared_width experts slots groups groups_used vocabulary"),
-        *_all(c_int, "score group_rank activation"),
+        *_all(c_int64, "hidden intermediate_size shared_intermediate_size"),
+        *_all(c_int64, "experts top_k groups groups_used vocabulary"),
+        *_all(c_int, "score group_score activation"),
         *_all(c_float, "temperature scale limit shared_limit"),
         *_all(c_bool, "renormalize has_correction_bias has_shared_router"),
         ("router_format", c_int),
@@ -168,7 +169,7 @@ class LayerInfo(Sized):
 class MlpSpec(Sized):
     _fields_ = (
         ("size", c_size_t),
-        *_all(c_int64, "input hidden output hidden_layers experts slots"),
+        *_all(c_int64, "input hidden output hidden_layers experts top_k"),
         ("epsilon", c_float),
         ("renormalize", c_bool),
         ("padding", c_bool * 3),
@@ -239,7 +240,7 @@ class ExpertOutputs(Sized):
     _fields_ = (
         ("size", c_size_t),
         ("rows", c_void_p),
-        *_all(c_int64, "row_count slots"),
+        *_all(c_int64, "row_count top_k"),
         *_all(c_void_p, "positions weights shared shared_weights"),
     )
 
@@ -248,7 +249,7 @@ class DsaQuery(Sized):
     _fields_ = (
         ("size", c_size_t),
         ("queries", c_void_p),
-        *_all(c_int64, "heads width"),
+        *_all(c_int64, "heads head_dim"),
         ("head_weights", c_void_p),
         ("head_weight_count", c_int64),
     )
@@ -270,7 +271,7 @@ class DeviceInfo(Sized):
         ("name", c_char * 128),
         ("context", c_void_p),
         *_all(c_int64, "memory held_bytes launches allocations uploads downloads"),
-        *_all(c_int64, "few_tokens tiled_tokens cpu_requests"),
+        *_all(c_int64, "gemv_tokens gemm_tokens cpu_requests"),
     )
 
 
@@ -284,12 +285,12 @@ class DeviceCall(Sized):
         ("stream", c_void_p),
         ("tokens", c_int64),
         *_all(DeviceArray, "x y token_ids ids weights"),
-        ("slots", c_int64),
+        ("top_k", c_int64),
         ("part", c_int),
         *_all(c_bool, "routed on_host"),
         ("padding", c_int16),
         ("rule", POINTER(ResidentRule)),
-        ("departure", POINTER(Departure)),
+        ("routing_stats", POINTER(RoutingStats)),
         ("residual", c_void_p),
         *_all(DeviceArray, "carried next_weight next_normed"),
     )

@@ -19,13 +19,17 @@ def _matrix_shapes(info: LayerInfo) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {"router": (info.experts, info.hidden)}
     if info.has_shared_router:
         shapes["shared_router"] = 1, info.hidden
-    for prefix, stack, width in (
-        ("", [info.experts], info.width),
-        ("shared_", [], info.shared_width),
+    for prefix, stack, intermediate_size in (
+        ("", [info.experts], info.intermediate_size),
+        ("shared_", [], info.shared_intermediate_size),
     ):
         for name in get_args(_structs.Projection):
             if name in (info.shared_formats if prefix else info.formats):
-                sizes = (info.hidden, width) if name == "down" else (width, info.hidden)
+                sizes = (
+                    (info.hidden, intermediate_size)
+                    if name == "down"
+                    else (intermediate_size, info.hidden)
+                )
                 shapes[prefix + name] = (*stack, *sizes)
     return shapes | {name + "_bias": shape[:-1] for name, shape in shapes.items()}
 
@@ -56,7 +60,7 @@ class Tape:
         self._handle, self._lock = TapeHandle(), threading.RLock()
         self._layer: LayerBase | None = None
         self._leading: tuple[int, ...] = ()
-        self._slots = 0
+        self._top_k = 0
         checked(library.moekit_tape_create, bool(recompute), self._handle)
 
     @property
@@ -65,12 +69,12 @@ class Tape:
             return int(library.moekit_tape_bytes(self._handle))
 
     def _fill(
-        self, function: Any, layer: LayerBase, call: Call[Any], slots: int, *arguments: object
+        self, function: Any, layer: LayerBase, call: Call[Any], top_k: int, *arguments: object
     ) -> None:
         with self._lock:
             self._layer = None
             layer._run(function, call, self._handle, *arguments)
-            self._layer, self._leading, self._slots = layer.__copy__(), call.leading, slots
+            self._layer, self._leading, self._top_k = layer.__copy__(), call.leading, top_k
 
     def _taped_layer(self) -> LayerBase:
         if self._layer is None:
@@ -78,10 +82,10 @@ class Tape:
         return self._layer
 
     def routing(self) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.float32]]:
-        """The logits [..., experts], and ids and weights [..., slots], of a whole layer's pass."""
+        """The logits [..., experts], and ids and weights [..., top_k], of a whole layer's pass."""
         with self._lock:
             logits = np.empty((*self._leading, self._taped_layer().info.experts), np.float32)
-            ids = np.empty((*self._leading, self._slots), np.int32)
+            ids = np.empty((*self._leading, self._top_k), np.int32)
             weights, tokens = np.empty(ids.shape, np.float32), int(np.prod(self._leading))
             checked(library.moekit_tape_routing, self._handle, tokens, logits, ids, weights)
         return logits, ids, weights
@@ -98,7 +102,7 @@ class Tape:
             info, targets = self._taped_layer().info, {}
             shapes = {
                 "x": (*self._leading, info.hidden),
-                "routing_weights": (*self._leading, self._slots),
+                "routing_weights": (*self._leading, self._top_k),
                 **_matrix_shapes(info),
             }
             for name in [wanted] if isinstance(wanted, str) else wanted:

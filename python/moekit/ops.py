@@ -25,7 +25,7 @@ __all__ = [
 
 
 def sort(ids: Array, experts: int) -> tuple[Array, Array, Array]:
-    """Sorts ids [..., slots] by expert, stably. Request r is slot r % slots of token r // slots.
+    """Sorts ids [..., top_k] by expert, stably. Request r is slot r % top_k of token r // top_k.
 
     Returns offsets [experts + 1], the request at each sorted position, and each request's position
     or -1, in the shape of `ids`.
@@ -55,10 +55,10 @@ def rms_norm(x: Array, weight: Any, epsilon: float, *, out: Array | None = None)
     """x * weight / sqrt(mean(x^2) + epsilon), over the last dimension."""
     call = Call(x)
     rows = call.rows("x", None)
-    width = rows.shape[-1]
-    weight = call.floats("weight", weight, (width,))
+    columns = rows.shape[-1]
+    weight = call.floats("weight", weight, (columns,))
     y = call.output(out, rows.shape, may_be=rows)
-    checked(library.moekit_rms_norm, rows, call.tokens, width, weight, width, float(epsilon), y)
+    checked(library.moekit_rms_norm, rows, call.tokens, columns, weight, columns, float(epsilon), y)
     return call.activations(y, out)
 
 
@@ -71,29 +71,29 @@ def rope(
     """
     call = Call(x)
     rows = call.rows("x", None)
-    width = rows.shape[-1]
-    numbers = int64(width if rotary is None else rotary), int64(position), float(theta)
+    head_dim = rows.shape[-1]
+    numbers = int64(head_dim if rotary is None else rotary), int64(position), float(theta)
     y = call.output(out, rows.shape, may_be=rows)
-    checked(library.moekit_rope, rows, call.tokens, width, *numbers, y)
+    checked(library.moekit_rope, rows, call.tokens, head_dim, *numbers, y)
     return call.activations(y, out)
 
 
 def dsa_scores(queries: Array, head_weights: Any, keys: Any, **options: Unpack[Options]) -> Array:
-    """Sparse attention's float32 score of each of keys [..., width], for queries [heads, width]."""
+    """The sparse-attention score of each key [..., head_dim], for queries [heads, head_dim]."""
     call = Call(queries)
     array = call.floats("queries", queries, (None, None))
-    heads, width = array.shape
+    heads, head_dim = array.shape
     head_weights = call.floats("head_weights", head_weights, (heads,))
-    keys = call.lead("keys", call.floats("keys", keys), width)
+    keys = call.lead("keys", call.floats("keys", keys), head_dim)
     query = _structs.DsaQuery(
         queries=array.ctypes.data,
         heads=heads,
-        width=width,
+        head_dim=head_dim,
         head_weights=head_weights.ctypes.data,
         head_weight_count=heads,
     )
     scores, engine = call.empty(), (to_struct(options), call.workspace(options))
-    checked(library.moekit_dsa_scores, *engine, query, keys, call.tokens, width, scores)
+    checked(library.moekit_dsa_scores, *engine, query, keys, call.tokens, head_dim, scores)
     return call.result(scores)
 
 
@@ -135,17 +135,17 @@ def _mask(call: Call[Any], mask: Any) -> NDArray[np.float32] | None:
 def balance_loss(logits: Array, ids: Any, mask: Any = None) -> tuple[float, Array]:
     """Switch Transformer's load-balancing loss, and its gradient by the logits [..., experts].
 
-    `ids` is [..., slots], or the number of slots for each token's highest logits. `mask` [...] is
-    each token's weight in the means, 0 for padding.
+    `ids` is [..., top_k], or just top_k, which selects each token's highest logits. `mask` [...]
+    is each token's weight in the means, 0 for padding.
     """
     call = Call(logits)
     rows = call.rows("logits", None)
     if isinstance(ids, int):
-        ids, slots = None, int64(ids)
+        ids, top_k = None, int64(ids)
     else:
         ids = call.integers("ids", ids, np.int32, call.shape(None))
-        slots = ids.shape[-1]
-    sizes = call.tokens, rows.shape[-1], slots
+        top_k = ids.shape[-1]
+    sizes = call.tokens, rows.shape[-1], top_k
     return _loss(library.moekit_balance_loss, call, rows, ids, _mask(call, mask), *sizes)
 
 

@@ -13,6 +13,7 @@ from ._errors import UnsupportedError
 from ._in_place import InPlace, readable
 from ._layer import Layer
 from ._options import Options, to_struct
+from ._renamed import old_attributes
 from ._routing import Routing
 from ._structs import Activation, Precision, value_of
 
@@ -23,8 +24,8 @@ class Routes(NamedTuple):
     """How a call routed. The logits and the weights are float32, and have gradients."""
 
     logits: Tensor  # [..., experts], before the temperature
-    ids: Tensor  # [..., slots] in int32, best first
-    weights: Tensor  # [..., slots]
+    ids: Tensor  # [..., top_k] in int32, best first
+    weights: Tensor  # [..., top_k]
 
 
 class _Routed(nn.Module):
@@ -47,26 +48,27 @@ def _require_tensor(x: object) -> None:
         raise TypeError(f"x must be a torch tensor, not {type(x).__name__}")
 
 
+@old_attributes(width="intermediate_size", shared_width="shared_intermediate_size")
 class MoE(_Routed):
     """An MoE layer whose weights are ordinary parameters, which every call reads in place.
 
-    They are named as `moekit.Layer`'s matrices: `router` [experts, hidden], `gate` and `up`
-    [experts, width, hidden], `down` [experts, hidden, width], the same with `shared_` and without
-    the first dimension, `shared_router` [1, hidden], and biases with `_bias`. Those that the layer
-    lacks are None. Sums are in float32 whatever their dtype.
+    With E experts and an intermediate size of I, the parameters are `router` [E, hidden], `gate`
+    and `up` [E, I, hidden] and `down` [E, hidden, I]. The shared expert's have the prefix `shared_`
+    and no first dimension, and `shared_router` is [1, hidden]. A bias has the suffix `_bias`. A
+    parameter that the layer lacks is None. Sums are in float32, whatever the parameters' dtype.
     """
 
     def __init__(
         self,
         hidden: int,
-        width: int,
+        intermediate_size: int,
         routing: Routing,
         *,
         activation: Activation = "swiglu",
         limit: float = 0.0,
         bias: bool = False,
         router_bias: bool = False,
-        shared_width: int = 0,
+        shared_intermediate_size: int = 0,
         shared_limit: float = 0.0,
         shared_router: bool = False,
         recompute: bool = False,
@@ -78,13 +80,17 @@ class MoE(_Routed):
     ) -> None:
         super().__init__(routing, device)
         value_of(Activation, activation, "activation")
-        if min(map(operator.index, (hidden, width, shared_width + 1))) < 1:
-            raise ValueError("hidden and width must be above 0, and shared_width 0 or more")
+        if min(map(operator.index, (hidden, intermediate_size, shared_intermediate_size + 1))) < 1:
+            raise ValueError(
+                "hidden and intermediate_size must be above 0, "
+                "and shared_intermediate_size 0 or more"
+            )
         if not (limit >= 0 and shared_limit >= 0):
             raise ValueError("an activation's limit must be 0 or more")
-        if (shared_router or shared_limit) and not shared_width:
-            raise ValueError("shared_router and shared_limit need a shared_width")
-        self.hidden, self.width, self.shared_width = hidden, width, shared_width
+        if (shared_router or shared_limit) and not shared_intermediate_size:
+            raise ValueError("shared_router and shared_limit need a shared_intermediate_size")
+        self.hidden, self.intermediate_size = hidden, intermediate_size
+        self.shared_intermediate_size = shared_intermediate_size
         self.activation, self.limit, self.shared_limit = activation, limit, shared_limit
         self.recompute = recompute
         self.options = Options(precision=precision, threads=threads, isa=isa)
@@ -100,7 +106,10 @@ class MoE(_Routed):
                     setattr(self, name + suffix, nn.Parameter(values))
 
         add("router", True, router_bias, routing.experts, hidden)
-        for prefix, stack, size in (("", [routing.experts], width), ("shared_", [], shared_width)):
+        for prefix, stack, size in (
+            ("", [routing.experts], intermediate_size),
+            ("shared_", [], shared_intermediate_size),
+        ):
             add(prefix + "gate", size and activation != "relu_squared", bias, *stack, size, hidden)
             add(prefix + "up", size, bias, *stack, size, hidden)
             add(prefix + "down", size, bias, *stack, hidden, size)
@@ -142,10 +151,12 @@ class MoE(_Routed):
         return y, Routes(logits, ids, self.routing._with_backward(logits, ids, weights))
 
     def extra_repr(self) -> str:
-        shared = f", shared {self.shared_width}" if self.shared_width else ""
+        shared = (
+            f", shared {self.shared_intermediate_size}" if self.shared_intermediate_size else ""
+        )
         return (
-            f"{self.routing.slots} of {self.routing.experts} experts, "
-            f"{self.hidden} x {self.width}{shared}, {self.activation}"
+            f"{self.routing.top_k} of {self.routing.experts} experts, "
+            f"{self.hidden} x {self.intermediate_size}{shared}, {self.activation}"
         )
 
 
@@ -200,8 +211,8 @@ def _loss(compute: Callable[..., Any], logits: Layers, mask: Tensor | None) -> T
 def balance_loss(logits: Layers, ids: Layers | int, mask: Tensor | None = None) -> Tensor:
     """Switch Transformer's load-balancing loss, of one layer's logits or of a sequence of them.
 
-    `ids` are the chosen experts, or the number of slots, which takes each token's highest logits as
-    transformers does. `mask` has one value a token of a layer, 0 for padding.
+    `ids` are the chosen experts, or just top_k, which selects each token's highest logits as
+    transformers does. `mask` has a value for each token of one layer, and 0 marks padding.
     """
     chosen = ids if isinstance(ids, int) else _rows(ids)
     return _loss(lambda rows, mask: ops.balance_loss(rows, chosen, mask), logits, mask)

@@ -30,26 +30,26 @@ def error(got, wanted):
 def chosen(rule, scores, token_ids):
     if rule.token_experts is not None:
         return torch.as_tensor(rule.token_experts).long()[token_ids]
-    ranks = scores.detach()
+    selection_scores = scores.detach()
     if rule.correction_bias is not None:
-        ranks = ranks + torch.as_tensor(rule.correction_bias)
+        selection_scores = selection_scores + torch.as_tensor(rule.correction_bias)
     if rule.groups:
-        grouped = ranks.unflatten(-1, (rule.groups, -1))
-        worth = grouped.topk(2 if rule.group_rank == "best_two" else 1).values.sum(-1)
-        is_out = worth < worth.topk(rule.groups_used).values[..., -1:]
-        ranks = grouped.masked_fill(is_out[..., None], -torch.inf).flatten(-2)
-    return ranks.topk(rule.slots).indices
+        grouped = selection_scores.unflatten(-1, (rule.groups, -1))
+        group_scores = grouped.topk(2 if rule.group_score == "best_two" else 1).values.sum(-1)
+        is_out = group_scores < group_scores.topk(rule.groups_used).values[..., -1:]
+        selection_scores = grouped.masked_fill(is_out[..., None], -torch.inf).flatten(-2)
+    return selection_scores.topk(rule.top_k).indices
 
 
 def route(rule, logits, token_ids=None):
     scores = SCORES[rule.score](logits / rule.temperature)
     ids = chosen(rule, scores, token_ids)
-    shares = scores.gather(-1, ids)
+    routing_weights = scores.gather(-1, ids)
     if rule.score == "winners_softmax":
-        shares = shares.softmax(-1)
+        routing_weights = routing_weights.softmax(-1)
     if rule.renormalize:
-        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-    return ids, shares * rule.scale
+        routing_weights = routing_weights / (routing_weights.sum(-1, keepdim=True) + 1e-20)
+    return ids, routing_weights * rule.scale
 
 
 def mlp(weights, prefix, expert, x, activation, limit):
@@ -68,9 +68,9 @@ def mlp(weights, prefix, expert, x, activation, limit):
     return project("down", gate * gate.sigmoid() * up)
 
 
-def routed(weights, x, ids, shares, activation="swiglu", limit=0):
+def routed(weights, x, ids, routing_weights, activation="swiglu", limit=0):
     return sum(
-        (shares * (ids == expert)).sum(-1, keepdim=True)
+        (routing_weights * (ids == expert)).sum(-1, keepdim=True)
         * mlp(weights, "", expert, x, activation, limit)
         for expert in range(len(weights["up"]))
     )
@@ -90,8 +90,8 @@ def logits_of(weights, x):
 
 
 def layer(weights, rule, x, token_ids=None, activation="swiglu", limit=0, shared_limit=0):
-    ids, shares = route(rule, logits_of(weights, x), token_ids)
-    y = routed(weights, x, ids, shares, activation, limit)
+    ids, routing_weights = route(rule, logits_of(weights, x), token_ids)
+    y = routed(weights, x, ids, routing_weights, activation, limit)
     return y + shared(weights, x, activation, shared_limit)
 
 

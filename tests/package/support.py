@@ -20,8 +20,8 @@ def normal(*shape, seed=0):
 def assert_close(got, wanted, tolerance=2e-5):
     got, wanted = np.asarray(got), np.asarray(wanted)
     assert got.shape == wanted.shape
-    width = wanted.shape[-1]
-    assert worst_error(got.reshape(-1, width), wanted.reshape(-1, width)) <= tolerance
+    columns = wanted.shape[-1]
+    assert worst_error(got.reshape(-1, columns), wanted.reshape(-1, columns)) <= tolerance
 
 
 def output_of(*command, cwd=None, **variables):

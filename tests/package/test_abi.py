@@ -17,7 +17,7 @@ ENUMS = {
     _structs.Precision: ("moekit_precision", "PRECISION_"),
     _structs.Quantize: ("moekit_quantize", "QUANTIZE_"),
     _structs.Score: ("moekit_score", "SCORE_"),
-    _structs.GroupRank: ("moekit_group_rank", "GROUP_"),
+    _structs.GroupScore: ("moekit_group_rank", "GROUP_"),
     _structs.Activation: ("moekit_activation", ""),
     _structs.DeviceKind: ("moekit_device_kind", "DEVICE_"),
     _structs.Part: ("moekit_experts_part", ""),

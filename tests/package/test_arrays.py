@@ -119,9 +119,9 @@ def test_tensors_that_need_a_gradient(layer, x):
     assert np.array_equal(y.detach(), layer(x))
     y += tensor
     y.sum().backward()
-    shares = layer.shared_weights(tensor)
+    factors = layer.shared_weights(tensor)
     with pytest.raises(NotImplementedError, match="no backward pass"):
-        shares.sum().backward()
+        factors.sum().backward()
     with pytest.raises(ValueError, match="gradient"):
         layer(tensor, out=torch.empty(TOKENS, 64))
     with torch.no_grad():

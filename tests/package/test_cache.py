@@ -14,7 +14,7 @@ from tiny_models import FAMILIES, logits_of, save
 
 import moekit
 from moekit._library import library
-from moekit.transformers import departure, from_pretrained
+from moekit.transformers import from_pretrained, routing_stats
 
 
 @pytest.fixture
@@ -126,8 +126,8 @@ def test_a_rule_reaches_every_way_to_call_a_layer(tmp_path):
     assert set(ids.ravel()) == {2, 5}
     assert np.array_equal(layer(x), layer.experts(x, ids, weights))
     model.residual(LAYER)(streams, layer)
-    assert layer.departure.tokens == 3 * TOKENS
-    assert 0 < (layer.departure + layer.departure).lost_weight <= 6 * TOKENS
+    assert layer.routing_stats.tokens == 3 * TOKENS
+    assert 0 < (layer.routing_stats + layer.routing_stats).lost_weight <= 6 * TOKENS
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -143,7 +143,7 @@ def test_transformers_streams_and_lets_moekit_route(tmp_path, family):
     assert torch.allclose(logits_of(routed), wanted, atol=1e-4)
     skipping = from_pretrained(tmp_path, resident=[], skip_below=1, protect=1)
     assert not torch.allclose(logits_of(skipping), wanted, atol=1e-4)
-    assert departure(skipping).skipped > 0 == departure(routed).changed_tokens
+    assert routing_stats(skipping).skipped > 0 == routing_stats(routed).changed_tokens
 
 
 def test_experts_stream_unasked_if_they_do_not_fit_beside_the_rest(tmp_path, monkeypatch):

@@ -36,7 +36,13 @@ def test_description(path):
     assert (model.family, model.container, model.path) == ("deepseek_v3", "safetensors", path)
     assert (model.layer_count, model.moe_layers) == (2, (1,))
     info = model.describe(1)
-    assert (info.hidden, info.width, info.experts, info.slots, info.groups) == (64, 96, 8, 3, 4)
+    assert (info.hidden, info.intermediate_size, info.experts, info.top_k, info.groups) == (
+        64,
+        96,
+        8,
+        3,
+        4,
+    )
     assert (info.score, info.activation, info.scale) == ("sigmoid", "swiglu", 2.5)
     assert info.formats == info.shared_formats == dict.fromkeys(["gate", "up", "down"], "BF16")
     assert info.bytes == 2 * (9 * 3 * 64 * 96 + 8 * 64)

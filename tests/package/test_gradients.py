@@ -23,17 +23,17 @@ RULES = {
         for score in dense_moe.SCORES
         for renormalize in (False, True)
     },
-    "best-group": {"groups": 4, "groups_used": 2, "group_rank": "best", "scale": 2.5},
+    "best-group": {"groups": 4, "groups_used": 2, "group_score": "best", "scale": 2.5},
     "biased-groups": {"score": "sigmoid", "groups": 2, "groups_used": 1, "correction_bias": BIAS},
     "temperature": {"score": "sqrt_softplus", "temperature": 0.7, "renormalize": True},
     "by-token": {"score": "sqrt_softplus", "token_experts": TABLE, "renormalize": True},
 }
-SHARED = {"shared_width": 24, "shared_router": True}
+SHARED = {"shared_intermediate_size": 24, "shared_router": True}
 KINDS = {
     "swiglu": {},
-    "clamped": {"limit": 0.5, "shared_width": 24, "shared_limit": 0.3},
+    "clamped": {"limit": 0.5, "shared_intermediate_size": 24, "shared_limit": 0.3},
     "gpt-oss": {"activation": "gpt_oss_glu", "limit": 0.5, "bias": True, "router_bias": True},
-    "relu-squared": {"activation": "relu_squared", "shared_width": 40},
+    "relu-squared": {"activation": "relu_squared", "shared_intermediate_size": 40},
     "everything": SHARED | {"limit": 0.6, "bias": True, "router_bias": True},
 }
 
@@ -42,9 +42,9 @@ def tensor(*shape, seed=0):
     return torch.from_numpy(normal(*shape, seed=seed))
 
 
-def check_module(rule, kind, shape=(3, 7, 44), width=36, **options):
+def check_module(rule, kind, shape=(3, 7, 44), intermediate_size=36, **options):
     torch.manual_seed(0)
-    module = MoE(shape[-1], width, rule, **kind, **options)
+    module = MoE(shape[-1], intermediate_size, rule, **kind, **options)
     x, dy = tensor(*shape).requires_grad_(), tensor(*shape, seed=1)
     token_ids = torch.randint(len(TABLE), shape[:-1])
     given = dict(module.named_parameters(), x=x)
@@ -96,12 +96,12 @@ def test_routes_have_gradients():
     given = dict(module.named_parameters(), x=x)
     exact, mix = leaves(given), tensor(3, 7, 3)
     logits = dense_moe.logits_of(exact, exact["x"])
-    ids, shares = dense_moe.route(rule, logits)
-    wanted = dense_moe.routed(exact, exact["x"], ids, shares)
+    ids, routing_weights = dense_moe.route(rule, logits)
+    wanted = dense_moe.routed(exact, exact["x"], ids, routing_weights)
     y, routes = module(x, return_routes=True)
     assert torch.equal(routes.ids.long(), ids)
     (y.sum() + routes.logits.sin().sum() + (routes.weights * mix).sum()).backward()
-    (wanted.sum() + logits.sin().sum() + (shares * mix).sum()).backward()
+    (wanted.sum() + logits.sin().sum() + (routing_weights * mix).sum()).backward()
     assert_gradients(given, exact)
 
 
@@ -211,12 +211,14 @@ def test_routing_of_ones_own(part):
     weights = dict(MoE(44, 36, Routing(4, 1), **SHARED).named_parameters())
     layer = moekit.Layer(**weights, routing=Routing(4, 1))
     ids = torch.tensor([[0, 0, -1], [3, 1, 0], [-1, -1, -1]])
-    given = {"x": tensor(3, 44).requires_grad_(), "shares": tensor(3, 3).requires_grad_()}
+    given = {"x": tensor(3, 44).requires_grad_(), "routing_weights": tensor(3, 3).requires_grad_()}
     exact = leaves(weights | given)
-    routed = dense_moe.routed(exact, exact["x"], ids, exact["shares"])
+    routed = dense_moe.routed(exact, exact["x"], ids, exact["routing_weights"])
     shared = dense_moe.shared(exact, exact["x"])
     {"all": routed + shared, "routed": routed, "shared": shared}[part].sin().sum().backward()
-    layer.experts(given["x"], ids.tolist(), given["shares"], part=part).sin().sum().backward()
+    layer.experts(
+        given["x"], ids.tolist(), given["routing_weights"], part=part
+    ).sin().sum().backward()
     assert_gradients(given, exact)
 
 

@@ -43,7 +43,7 @@ def dense(info, parameters, x):
 
     logits = functional.linear(x, *pair("router"))
     scores = logits.softmax(-1)
-    gates = scores * torch.zeros_like(scores).scatter(-1, scores.topk(info.slots).indices, 1)
+    gates = scores * torch.zeros_like(scores).scatter(-1, scores.topk(info.top_k).indices, 1)
     if info.renormalize:
         gates = gates / gates.sum(-1, keepdim=True)
     y = sum(gates[..., e, None] * expert(f"experts.{e}", x) for e in range(info.experts))
@@ -63,9 +63,9 @@ def assert_gradient(got, wanted, name):
         ((33,), {"precision": "reference", "hidden": 24}),
         ((33,), {"isa": moekit.instruction_sets()[0], "renormalize": True}),
         ((33,), {"hidden_layers": 0, "hidden": 19, "output": 131, "epsilon": 0.3}),
-        ((33,), {"slots": 4, "input": 5}),
-        ((33,), {"slots": 1, "hidden_layers": 5, "hidden": 48}),
-        ((3,), {"experts": 17, "slots": 3}),
+        ((33,), {"top_k": 4, "input": 5}),
+        ((33,), {"top_k": 1, "hidden_layers": 5, "hidden": 48}),
+        ((3,), {"experts": 17, "top_k": 3}),
         ((), {}),
         ((2500,), {"hidden": 32}),
     ],

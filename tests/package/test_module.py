@@ -25,7 +25,7 @@ RULE = Routing(6, 2, score="sigmoid", renormalize=True, correction_bias=normal(6
 
 def make(seed=0, **keywords):
     torch.manual_seed(seed)
-    return MoE(32, 24, RULE, bias=True, shared_width=16, shared_router=True, **keywords)
+    return MoE(32, 24, RULE, bias=True, shared_intermediate_size=16, shared_router=True, **keywords)
 
 
 @pytest.fixture
@@ -285,7 +285,11 @@ def test_a_trainable_router_over_quantised_experts(path):
         (lambda: MoE(8, 8, 4), TypeError, "moekit.Routing"),
         (lambda: MoE(8, 8, RULE, activation="gelu"), ValueError, "activation must be"),
         (lambda: MoE(8, 8, RULE, limit=-1), ValueError, "limit"),
-        (lambda: MoE(8, 8, RULE, shared_router=True), ValueError, "need a shared_width"),
+        (
+            lambda: MoE(8, 8, RULE, shared_router=True),
+            ValueError,
+            "need a shared_intermediate_size",
+        ),
         (lambda: make()(torch.ones(3, 31)), ValueError, r"x must have the shape \[3, 32\]"),
         (lambda: make()(torch.ones(3, 32).long()), TypeError, "x must hold floats"),
         (lambda: make()(torch.ones(3, 32).numpy()), TypeError, "x must be a torch tensor"),

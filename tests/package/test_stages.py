@@ -19,9 +19,9 @@ def test_routing(layer, written, x):
     logits = layer.logits(x)
     assert_close(logits, x @ written.layer.router.weight.T)
     assert all(map(np.array_equal, layer.routing(logits), (ids, weights)))
-    scores, ranks = layer.routing.scores(logits)
+    scores, selection_scores = layer.routing.scores(logits)
     assert_close(scores, 1 / (1 + np.exp(-logits)))
-    assert_close(ranks, scores + written.layer.correction_bias)
+    assert_close(selection_scores, scores + written.layer.correction_bias)
 
 
 def test_a_rule_by_token_id_outlives_its_layer(tmp_path, x):
@@ -36,9 +36,9 @@ def test_a_rule_by_token_id_outlives_its_layer(tmp_path, x):
 def routed_rows(layer, x):
     ids, weights = layer.route(x)
     offsets, requests, positions = ops.sort(ids, layer.info.experts)
-    rows = x[requests // layer.info.slots]
-    gate, up = (layer.grouped_product(rows, offsets, name) for name in ("gate", "up"))
-    return layer.grouped_product(layer.activate(gate, up), offsets, "down"), positions, weights
+    rows = x[requests // layer.info.top_k]
+    gate, up = (layer.grouped_matmul(rows, offsets, name) for name in ("gate", "up"))
+    return layer.grouped_matmul(layer.activate(gate, up), offsets, "down"), positions, weights
 
 
 @pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
@@ -66,10 +66,10 @@ def test_sort_skips_empty_slots():
         (lambda layer, x: layer.experts(x[0], [1, 2], [1.0]), "weights must have"),
         (lambda layer, x: layer.experts(x, [[1]], [[1.0]]), "ids must have"),
         (lambda layer, x: layer.experts(x, part="some"), "part must be one of"),
-        (lambda layer, x: layer.grouped_product(x, [0] * 8 + [13], "up"), "12 rows"),
-        (lambda layer, x: layer.grouped_product(x, [0, 99] + [12] * 7, "up"), "offset"),
-        (lambda layer, x: layer.grouped_product(x, [0, 12], "up"), "offsets must have"),
-        (lambda layer, x: layer.grouped_product(x, [0] + [12] * 8, "down"), "96"),
+        (lambda layer, x: layer.grouped_matmul(x, [0] * 8 + [13], "up"), "12 rows"),
+        (lambda layer, x: layer.grouped_matmul(x, [0, 99] + [12] * 7, "up"), "offset"),
+        (lambda layer, x: layer.grouped_matmul(x, [0, 12], "up"), "offsets must have"),
+        (lambda layer, x: layer.grouped_matmul(x, [0] + [12] * 8, "down"), "96"),
         (lambda layer, x: layer.activate(x[1:], x), "gate must have"),
         (lambda layer, x: layer.routing(x), "logits must have"),
         (lambda layer, x: moekit.Routing(4, 5), "experts per token"),
@@ -136,9 +136,9 @@ def test_residual_streams(tmp_path, family):
     x, gates = residual.read(before)
     assert np.array_equal(residual.write(before, layer(x), gates), after)
     weight = normal(streams.WIDTH, seed=1)
-    shares = layer.shared_weights(x)
-    shared = layer.experts(x, part="shared") / shares[:, None]
-    extras = {"shared": shared, "shared_weights": shares, "next_weight": weight}
+    factors = layer.shared_weights(x)
+    shared = layer.experts(x, part="shared") / factors[:, None]
+    extras = {"shared": shared, "shared_weights": factors, "next_weight": weight}
     fused, normed = residual.combine(before, *routed_rows(layer, x), gates, **extras)
     assert_close(fused, wanted)
     assert_close(normed, streams.rms(fused) * weight.reshape(streams.STREAMS, -1))

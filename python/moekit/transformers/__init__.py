@@ -7,8 +7,10 @@ from transformers.integrations.moe import ExpertsInterface
 
 from ._implementation import run_experts
 from ._loading import from_pretrained
-from ._modules import departure
+from ._modules import routing_stats
 
-__all__ = ["departure", "from_pretrained"]
+__all__ = ["departure", "from_pretrained", "routing_stats"]
+
+departure = routing_stats  # its old name
 
 ExpertsInterface.register("moekit", run_experts)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _linear
 from .._options import Options
+from .._renamed import old_attributes
 from ._stored import StoredMatrix
 
 _WITHOUT_VALUES = {
@@ -20,7 +21,7 @@ _WITHOUT_VALUES = {
 }
 
 
-class _Product(_linear.Linear):
+class _Matmul(_linear.Linear):
     """Pickles as its place in the checkpoint, as a layer does."""
 
     def __init__(self, stored: StoredMatrix, options: Options) -> None:
@@ -28,7 +29,10 @@ class _Product(_linear.Linear):
         self._stored = stored
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Product, (self._stored, self._options)
+        return _Matmul, (self._stored, self._options)
+
+
+_Product = _Matmul  # its name in existing pickles
 
 
 class _Weight(torch.Tensor):
@@ -65,6 +69,7 @@ class _StandIn(nn.Module):
         return twin
 
 
+@old_attributes(product="matmul")
 class Linear(_StandIn, nn.Linear):
     """Multiplies float32 activations by the weights as they are stored, with no rounding.
 
@@ -76,23 +81,23 @@ class Linear(_StandIn, nn.Linear):
         self, stored: StoredMatrix, bias: nn.Parameter | None, dtype: torch.dtype, options: Options
     ) -> None:
         super().__init__(dtype)
-        product = _Product(stored, options)
-        self.product: _Product | None = product
-        self.out_features, self.in_features = product.shape
+        matmul = _Matmul(stored, options)
+        self.matmul: _Matmul | None = matmul
+        self.out_features, self.in_features = matmul.shape
         self.register_parameter("bias", bias)
 
     @torch.compiler.disable
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.product is None:
+        if self.matmul is None:
             return super().forward(x)
-        y = self.product(x)
+        y = self.matmul(x)
         return y if self.bias is None else y + self.bias
 
     def unpack(self) -> torch.Tensor:
         """Makes the weight an ordinary, frozen parameter."""
-        if self.product is not None:
+        if self.matmul is not None:
             with torch.inference_mode(False):
-                values = self.product._stored.dequantize().to(self.like)
+                values = self.matmul._stored.dequantize().to(self.like)
                 self.weight = nn.Parameter(values, requires_grad=False)
         return self.weight
 
@@ -103,19 +108,19 @@ class Linear(_StandIn, nn.Linear):
         return twin
 
     def __getattr__(self, name: str) -> Any:
-        if name != "weight" or self.product is None:
+        if name != "weight" or self.matmul is None:
             return super().__getattr__(name)
-        weight = self.like.new_empty(()).expand(self.product.shape).as_subclass(_Weight)
+        weight = self.like.new_empty(()).expand(self.matmul.shape).as_subclass(_Weight)
         weight.owner = self
         return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and self.product is not None:
+        if name == "weight" and self.matmul is not None:
             if not isinstance(value, nn.Parameter):
-                if _has_values(value, self.product._stored):  # `tie_weights` gives an Embedding's
+                if _has_values(value, self.matmul._stored):  # `tie_weights` gives an Embedding's
                     return
                 raise TypeError(f"weight must be an nn.Parameter, not {type(value).__name__}")
-            self.product = None
+            self.matmul = None
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -124,7 +129,7 @@ class Linear(_StandIn, nn.Linear):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() if self.product is None else repr(self.product)
+        return super().extra_repr() if self.matmul is None else repr(self.matmul)
 
 
 def _has_values(value: object, stored: StoredMatrix) -> bool:

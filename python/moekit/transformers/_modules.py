@@ -7,7 +7,7 @@ from torch import nn
 
 from .._errors import UnsupportedError
 from .._layer import Layer
-from .._resident import Departure
+from .._resident import RoutingStats
 
 
 class Experts(nn.Module):
@@ -44,7 +44,7 @@ class Experts(nn.Module):
         return repr(self.layer)
 
 
-def departure(model: nn.Module) -> Departure:
+def routing_stats(model: nn.Module) -> RoutingStats:
     """What `resident_bonus` and `skip_below` have changed so far, over all layers."""
     layers = [module.layer for module in model.modules() if isinstance(module, Experts)]
-    return sum((layer.departure for layer in layers), Departure())
+    return sum((layer.routing_stats for layer in layers), RoutingStats())

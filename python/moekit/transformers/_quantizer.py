@@ -56,7 +56,7 @@ def _check_agreement(name: str, experts: Any, layer: Layer) -> None:
     """moekit reads config.json itself, and so does not see what the caller overrides."""
     info, (activation, limit) = layer.info, _families.activation_of(experts)
     shape = tuple(_families.stack_of(experts, "down_proj").shape)
-    stored_shape = info.experts, info.hidden, info.width
+    stored_shape = info.experts, info.hidden, info.intermediate_size
     same_limit = math.isclose(limit, info.limit, rel_tol=1e-6)
     if (shape, activation) != (stored_shape, info.activation) or not same_limit:
         raise UnsupportedError(
