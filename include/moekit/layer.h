@@ -129,6 +129,12 @@ MOEKIT_API void moekit_layer_describe(const moekit_layer *layer, moekit_layer_in
 /* The layer's own rule and tables, valid while it lives. */
 MOEKIT_API const moekit_routing *moekit_layer_routing(const moekit_layer *layer);
 
+/* Copies out the router as floats: `weights` [experts, hidden], with any scales and factor applied,
+ * and `bias` [experts], which is zeros if it has none. Either may be NULL. Fails for a layer that
+ * was made without a router. */
+MOEKIT_API moekit_status moekit_layer_read_router(const moekit_layer *layer, float *weights,
+                                                  float *bias, moekit_error *error);
+
 MOEKIT_API void moekit_layer_free(moekit_layer *layer);
 
 /* y = layer(x), both [tokens, hidden]; they may be the same array. `token_ids` is [tokens], and may

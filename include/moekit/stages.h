@@ -49,6 +49,11 @@ typedef enum moekit_experts_part {
     MOEKIT_SHARED_EXPERT = 2, /* `ids`, `weights` and `top_k` are not used */
 } moekit_experts_part;
 
+/* moekit_layer_load() for the routed experts, the shared expert or both. A host that computes one
+ * part itself can thus keep it out of memory. A layer on a device always loads both. */
+MOEKIT_API moekit_status moekit_layer_load_experts(const moekit_layer *layer,
+                                                   moekit_experts_part part, moekit_error *error);
+
 /* Everything after routing, with routing of your own: any number of slots, and an expert may repeat
  * within a token. x and y may be the same array. */
 MOEKIT_API moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *workspace,
@@ -68,6 +73,14 @@ MOEKIT_API moekit_status moekit_grouped_matmul(const moekit_layer *layer,
                                                moekit_projection projection, const float *x,
                                                const int64_t *offsets, float *y,
                                                moekit_error *error);
+
+/* The same without each matrix's `factor`, `divisor` and `bias`, for a host that applies those
+ * itself. The scales of blocks and groups are part of the weights, and still apply. */
+MOEKIT_API moekit_status moekit_grouped_matmul_raw(const moekit_layer *layer,
+                                                   moekit_workspace *workspace,
+                                                   moekit_projection projection, const float *x,
+                                                   const int64_t *offsets, float *y,
+                                                   moekit_error *error);
 
 /* The earlier name of moekit_grouped_matmul(). */
 MOEKIT_API moekit_status moekit_grouped_product(const moekit_layer *layer,

@@ -28,3 +28,8 @@ void mk_sized_write(void *theirs, const void *ours, size_t size) {
     if (common > sizeof(size_t))
         memcpy((size_t *)theirs + 1, (const size_t *)ours + 1, common - sizeof(size_t));
 }
+
+void mk_sized_fill(void *theirs, const void *ours, size_t size, size_t first_size) {
+    if (mk_load_u64(theirs) == 0) memcpy(theirs, &first_size, sizeof first_size);
+    mk_sized_write(theirs, ours, size);
+}

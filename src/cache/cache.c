@@ -83,6 +83,6 @@ moekit_status moekit_cache_save(moekit_cache *cache, moekit_error *error) {
 
 void moekit_cache_count(moekit_cache *cache, moekit_cache_counters *counters) {
     if (!cache || !counters || mk_cache_lock(cache, NULL) != MOEKIT_OK) return;
-    mk_sized_write(counters, &cache->counters, sizeof cache->counters);
+    MK_SIZED_FILL(moekit_cache_counters, counters, &cache->counters);
     mk_cache_unlock(cache);
 }

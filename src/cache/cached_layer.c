@@ -116,18 +116,19 @@ static moekit_status let_go(struct mk_entry *entry, moekit_status status, moekit
     return status;
 }
 
-moekit_status mk_cached_layer_fill(struct mk_cached_layer *cached_layer, moekit_error *error) {
+moekit_status mk_cached_layer_fill(struct mk_cached_layer *cached_layer, int64_t first, int64_t end,
+                                   moekit_error *error) {
     moekit_cache *cache = cached_layer->cache;
     MK_TRY(mk_cache_lock(cache, error));
     /* From the shared expert down, since every token needs that one. */
-    for (int64_t e = cached_layer->usage.experts - 1; e >= 0; e--) {
+    for (int64_t e = end - 1; e >= first; e--) {
         struct mk_entry *entry = &cached_layer->entries[e];
         entry->holds++;
         if (entry->bytes) mk_entry_fetch(entry, &cache->background, MK_UNEVICTABLE);
         mk_entry_settle(entry);
     }
     moekit_status status = MOEKIT_OK;
-    for (int64_t e = cached_layer->usage.experts - 1; e >= 0; e--)
+    for (int64_t e = end - 1; e >= first; e--)
         status = let_go(&cached_layer->entries[e], status, error);
     mk_cache_unlock(cache);
     return status;

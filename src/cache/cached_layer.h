@@ -16,8 +16,9 @@ void mk_cached_layer_free(struct mk_cached_layer *cached_layer);
 /* Fills in the call's layer. */
 void mk_cached_layer_trace(const struct mk_cached_layer *cached_layer, struct mk_trace_call call);
 
-/* Loads as many experts as fit without evicting any. */
-moekit_status mk_cached_layer_fill(struct mk_cached_layer *cached_layer, moekit_error *error);
+/* Loads as many of experts `first` to `end` as fit without evicting any. */
+moekit_status mk_cached_layer_fill(struct mk_cached_layer *cached_layer, int64_t first, int64_t end,
+                                   moekit_error *error);
 
 moekit_status mk_cached_layer_prefetch(struct mk_cached_layer *cached_layer, const int32_t *ids,
                                        int64_t count, moekit_error *error);

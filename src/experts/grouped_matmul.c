@@ -1,29 +1,35 @@
-/* The experts' steps one by one, for engines that keep the arrays between them. */
+/* One projection of all experts at a time, for hosts that keep the arrays between projections. */
 #include "layer/layer.h"
 #include "matmul/matmul.h"
 
-struct group {
+struct call {
     const moekit_layer *layer;
     moekit_workspace *workspace;
     moekit_projection projection;
     const float *x;
     const int64_t *offsets;
     float *y;
+    bool raw; /* leave out the matrices' factors and biases */
     struct mk_lease lease;
 };
 
 static void carve(void *object, struct mk_arena *arena) {
-    struct group *group = object;
-    mk_lease_take(&group->lease, group->layer->info.experts, arena);
+    struct call *call = object;
+    mk_lease_take(&call->lease, call->layer->info.experts, arena);
 }
 
-static moekit_status multiply(const struct group *group, int64_t expert, moekit_error *error) {
-    struct mk_weights *weights = mk_expert_weights(group->layer, expert, group->projection);
+static moekit_status multiply(const struct call *call, int64_t expert, moekit_error *error) {
+    struct mk_weights *weights = mk_expert_weights(call->layer, expert, call->projection);
+    struct mk_weights raw;
+    if (call->raw) {
+        mk_weights_borrow_raw(&raw, weights);
+        weights = &raw;
+    }
     const moekit_matrix *matrix = &weights->source.matrix;
-    int64_t first = group->offsets[expert];
-    return mk_matmul(&group->layer->settings, group->workspace, weights,
-                     group->x + first * matrix->columns, group->offsets[expert + 1] - first,
-                     group->y + first * matrix->rows, error);
+    int64_t first = call->offsets[expert];
+    return mk_matmul(&call->layer->settings, call->workspace, weights,
+                     call->x + first * matrix->columns, call->offsets[expert + 1] - first,
+                     call->y + first * matrix->rows, error);
 }
 
 static moekit_status multiply_arrivals(const struct mk_lease *lease, const void *context,
@@ -33,36 +39,34 @@ static moekit_status multiply_arrivals(const struct mk_lease *lease, const void 
     return MOEKIT_OK;
 }
 
-static moekit_status multiply_all(struct group *group, moekit_error *error) {
-    const moekit_layer *layer = group->layer;
+static moekit_status multiply_all(struct call *call, moekit_error *error) {
+    const moekit_layer *layer = call->layer;
     int64_t experts = layer->info.experts;
     if (layer->settings.precision == MOEKIT_PRECISION_REFERENCE) {
         for (int64_t e = 0; e < experts; e++)
-            if (mk_layer_holds(layer, e)) MK_TRY(multiply(group, e, error));
+            if (mk_layer_holds(layer, e)) MK_TRY(multiply(call, e, error));
         return MOEKIT_OK;
     }
-    struct mk_lease *lease = &group->lease;
-    *lease = mk_layer_lease(layer, mk_workspace_threads(group->workspace, layer->settings.threads));
-    MK_TRY(mk_pages_carve(&group->workspace->scratch[MK_SCRATCH_EXPERTS], carve, group, error));
-    for (int32_t e = 0; e < experts; e++) {
-        int64_t rows = mk_min(group->offsets[e + 1] - group->offsets[e], INT32_MAX);
-        if (rows) lease->demands[lease->count++] = (struct mk_demand){e, (int32_t)rows};
-    }
-    /* The same tokens come once for each projection, and should teach the cache once. */
-    int64_t tokens = mk_ceil_div(group->offsets[experts], layer->info.top_k);
-    return mk_lease_run(lease, group->projection == MOEKIT_UP ? tokens : 0, multiply_arrivals,
-                        group, error);
+    struct mk_lease *lease = &call->lease;
+    *lease = mk_layer_lease(layer, mk_workspace_threads(call->workspace, layer->settings.threads));
+    MK_TRY(mk_pages_carve(&call->workspace->scratch[MK_SCRATCH_EXPERTS], carve, call, error));
+    mk_demand_sorted(lease, call->offsets, 0, experts);
+    /* The same tokens come once for each projection, but the cache should count them only once. */
+    int64_t tokens = mk_ceil_div(call->offsets[experts], layer->info.top_k);
+    return mk_lease_run(lease, call->projection == MOEKIT_UP ? tokens : 0, multiply_arrivals, call,
+                        error);
 }
 
-moekit_status moekit_grouped_matmul(const moekit_layer *layer, moekit_workspace *workspace,
-                                    moekit_projection projection, const float *x,
-                                    const int64_t *offsets, float *y, moekit_error *error) {
+static moekit_status run(const moekit_layer *layer, moekit_workspace *workspace,
+                         moekit_projection projection, bool raw, const float *x,
+                         const int64_t *offsets, float *y, moekit_error *error) {
     MK_REQUIRE(layer, error);
     MK_REQUIRE(workspace, error);
     MK_REQUIRE(offsets, error);
     if (layer->offloaded)
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
-                       "a layer on a device has no separate products");
+                       "a layer on a device has no separate products: a grouped matmul needs a "
+                       "layer on the CPU");
     MK_TRY(mk_check_range("projection", projection, 0, MOEKIT_DOWN, error));
     if (projection == MOEKIT_GATE && layer->info.activation == MOEKIT_RELU_SQUARED)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer's experts have no gate");
@@ -75,7 +79,20 @@ moekit_status moekit_grouped_matmul(const moekit_layer *layer, moekit_workspace 
     if (offsets[experts] == 0) return MOEKIT_OK;
     MK_REQUIRE(x, error);
     MK_REQUIRE(y, error);
-    return multiply_all(&(struct group){layer, workspace, projection, x, offsets, .y = y}, error);
+    return multiply_all(&(struct call){layer, workspace, projection, x, offsets, y, .raw = raw},
+                        error);
+}
+
+moekit_status moekit_grouped_matmul(const moekit_layer *layer, moekit_workspace *workspace,
+                                    moekit_projection projection, const float *x,
+                                    const int64_t *offsets, float *y, moekit_error *error) {
+    return run(layer, workspace, projection, false, x, offsets, y, error);
+}
+
+moekit_status moekit_grouped_matmul_raw(const moekit_layer *layer, moekit_workspace *workspace,
+                                        moekit_projection projection, const float *x,
+                                        const int64_t *offsets, float *y, moekit_error *error) {
+    return run(layer, workspace, projection, true, x, offsets, y, error);
 }
 
 moekit_status moekit_grouped_product(const moekit_layer *layer, moekit_workspace *workspace,

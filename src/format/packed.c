@@ -19,6 +19,23 @@ static bool variant_suits(const struct mk_variant *variant, const struct mk_layo
                                : layout->group % variant->span == 0);
 }
 
+static enum mk_variant_id choose_variant(const struct mk_layout *layout) {
+    for (int id = 0; mk_is_integer(layout) && id < MK_VARIANT_COUNT; id++)
+        if (variant_suits(&mk_variants[id], layout)) return id;
+    return MK_NO_VARIANT;
+}
+
+moekit_status mk_packed_check(const struct mk_packed *packed, moekit_error *error) {
+    const struct mk_layout *layout = &packed->layout;
+    if (!mk_is_integer(layout) || packed->variant != MK_NO_VARIANT) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
+                   "no kernel variant takes %s %d-bit %s in groups of %" PRId64
+                   " with %s of scales",
+                   layout->values == MK_SIGNED ? "signed" : "unsigned", layout->bits,
+                   layout->table ? "table entries" : "codes", layout->group,
+                   mk_is_two_level(layout) ? "two levels" : "one level");
+}
+
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
                      struct mk_arena *arena) {
     struct mk_layout layout = request->layout;
@@ -31,12 +48,10 @@ void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *req
         .columns = request->columns,
         .panels = mk_ceil_div(request->rows, MK_PANEL),
         .kblocks = mk_ceil_div(reordered ? groups * layout.group : request->columns, MK_KBLOCK),
+        .variant = choose_variant(&layout),
         .factor = layout.unit,
         .reordered = reordered,
     };
-    while (mk_is_integer(&layout) && packed->variant + 1 < MK_VARIANT_COUNT &&
-           !variant_suits(&mk_variants[packed->variant], &layout))
-        packed->variant++;
 
     int64_t last_group = (packed->kblocks * MK_KBLOCK - 1) / layout.group;
     packed->panel_scale_bytes =

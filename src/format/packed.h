@@ -16,6 +16,7 @@
 #define MK_FORMAT_PACKED_H
 
 #include "base/arena.h"
+#include "base/error.h"
 #include "format/layout.h"
 
 /* What integer kernels are specialised for, fastest first: X(name, bits, table, span, chain).
@@ -59,14 +60,15 @@ struct mk_variant {
 
 #define MK_VARIANT_ID(name, ...) mk_variant_##name,
 enum mk_variant_id {
-    MK_ONE_LEVEL_VARIANTS(MK_VARIANT_ID) MK_TWO_LEVEL_VARIANTS(MK_VARIANT_ID) MK_VARIANT_COUNT
+    MK_ONE_LEVEL_VARIANTS(MK_VARIANT_ID) MK_TWO_LEVEL_VARIANTS(MK_VARIANT_ID) MK_VARIANT_COUNT,
+    MK_NO_VARIANT
 };
 
 extern const struct mk_variant mk_variants[MK_VARIANT_COUNT];
 
 struct mk_packed {
     struct mk_layout layout;    /* its group counts packed columns, and is a multiple of 16 */
-    enum mk_variant_id variant; /* for integers */
+    enum mk_variant_id variant; /* MK_NO_VARIANT for floats, and if none fits */
     int64_t rows, columns, panels, kblocks;
     int64_t plane_stride, panel_scale_bytes;
     uint8_t *codes, *scales;
@@ -149,6 +151,9 @@ struct mk_pack_request {
  * the same one unscattered. */
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
                      struct mk_arena *arena);
+
+/* Refuses integer weights that no kernel variant can multiply. */
+moekit_status mk_packed_check(const struct mk_packed *packed, moekit_error *error);
 
 /* Zeroes the rows that pad the last panel, since a slot may have been another matrix's. Call it
  * before packing any. */

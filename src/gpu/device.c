@@ -72,7 +72,7 @@ void moekit_device_describe(const moekit_device *device, moekit_device_info *inf
     now.few_tokens = device->few_tokens;
     now.tiled_tokens = device->tiled_tokens;
     now.cpu_requests = device->cpu_requests;
-    mk_sized_write(info, &now, sizeof now);
+    MK_SIZED_FILL(moekit_device_info, info, &now);
 }
 
 moekit_status mk_buffer_create(moekit_device *device, struct mk_buffer *buffer, int64_t bytes,

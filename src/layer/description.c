@@ -140,5 +140,5 @@ void mk_description_summarize(const struct mk_description *description, moekit_q
             description->experts[routing->experts].projections[p].matrix.weights.format;
     }
     count_bytes(description, quantize, &whole);
-    mk_sized_write(info, &whole, sizeof whole);
+    MK_SIZED_FILL(moekit_layer_info, info, &whole);
 }

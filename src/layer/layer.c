@@ -163,7 +163,7 @@ int64_t mk_layer_chunk(const moekit_layer *layer, int64_t tokens, int64_t bytes_
 }
 
 void moekit_layer_describe(const moekit_layer *layer, moekit_layer_info *info) {
-    if (layer && info) mk_sized_write(info, &layer->info, sizeof layer->info);
+    if (layer && info) MK_SIZED_FILL(moekit_layer_info, info, &layer->info);
 }
 
 const moekit_routing *moekit_layer_routing(const moekit_layer *layer) {

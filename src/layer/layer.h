@@ -79,4 +79,15 @@ static inline struct mk_lease mk_layer_lease(const moekit_layer *layer, int thre
         .cached_layer = layer->cached_layer, .store = &layer->store, .threads = threads};
 }
 
+/* Adds to a lease those of experts `first` to `end` that have requests. `offsets` are as
+ * moekit_sort() gives them. */
+static inline void mk_demand_sorted(struct mk_lease *lease, const int64_t *offsets, int64_t first,
+                                    int64_t end) {
+    for (int64_t e = first; e < end; e++) {
+        int64_t requests = mk_min(offsets[e + 1] - offsets[e], INT32_MAX);
+        if (requests)
+            lease->demands[lease->count++] = (struct mk_demand){(int32_t)e, (int32_t)requests};
+    }
+}
+
 #endif

@@ -12,12 +12,23 @@ static bool packs(const moekit_layer *layer) {
     return layer->settings.precision != MOEKIT_PRECISION_REFERENCE;
 }
 
-moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error) {
+moekit_status moekit_layer_load_experts(const moekit_layer *layer, moekit_experts_part part,
+                                        moekit_error *error) {
     MK_REQUIRE(layer, error);
+    MK_TRY(mk_check_range("part", part, 0, MOEKIT_SHARED_EXPERT, error));
     if (!packs(layer)) return MOEKIT_OK;
     if (layer->offloaded) return mk_layer_offload(layer)->load(layer, error);
-    if (layer->cached_layer) return mk_cached_layer_fill(layer->cached_layer, error);
-    return mk_store_load(&layer->store, NULL, layer->store.count, layer->settings.threads, error);
+    int64_t shared = layer->info.experts; /* the shared expert's number */
+    int64_t first = part == MOEKIT_SHARED_EXPERT ? shared : 0;
+    int64_t end = part == MOEKIT_ROUTED_EXPERTS ? shared : shared + 1;
+    if (layer->cached_layer) return mk_cached_layer_fill(layer->cached_layer, first, end, error);
+    struct mk_store matrices = {mk_expert_weights(layer, first, MOEKIT_GATE),
+                                .count = (end - first) * MK_PROJECTIONS};
+    return mk_store_load(&matrices, NULL, matrices.count, layer->settings.threads, error);
+}
+
+moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error) {
+    return moekit_layer_load_experts(layer, MOEKIT_ALL_EXPERTS, error);
 }
 
 moekit_status moekit_layer_resident(const moekit_layer *layer, bool *resident,

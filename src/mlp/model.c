@@ -72,7 +72,7 @@ moekit_status moekit_mlp_create(const moekit_mlp_spec *spec, int64_t seed,
 }
 
 void moekit_mlp_describe(const moekit_mlp *mlp, moekit_mlp_spec *spec) {
-    if (mlp && spec) mk_sized_write(spec, &mlp->spec, sizeof mlp->spec);
+    if (mlp && spec) MK_SIZED_FILL(moekit_mlp_spec, spec, &mlp->spec);
 }
 
 void moekit_mlp_free(moekit_mlp *mlp) {
@@ -92,7 +92,7 @@ moekit_status moekit_mlp_parameter_at(moekit_mlp *mlp, int64_t index,
     struct mk_mlp_tensor tensor = mk_mlp_tensor(&mlp->spec, index);
     tensor.parameter.values = mlp->values + tensor.place;
     tensor.parameter.gradient = mlp->gradients + tensor.place;
-    mk_sized_write(parameter, &tensor.parameter, sizeof tensor.parameter);
+    MK_SIZED_FILL(moekit_mlp_parameter, parameter, &tensor.parameter);
     return MOEKIT_OK;
 }
 

@@ -198,5 +198,5 @@ void moekit_mpi_count(const moekit_mpi *mpi, moekit_mpi_counters *counters) {
     if (!mpi || !counters) return;
     moekit_mpi_counters now = mpi->counters;
     now.scratch_bytes = mpi->lists.bytes + mpi->routing.bytes + mpi->round.bytes;
-    mk_sized_write(counters, &now, sizeof now);
+    MK_SIZED_FILL(moekit_mpi_counters, counters, &now);
 }

@@ -137,7 +137,7 @@ moekit_status moekit_residual_create(const moekit_residual_spec *spec,
 }
 
 void moekit_residual_describe(const moekit_residual *residual, moekit_residual_info *info) {
-    if (residual && info) mk_sized_write(info, &residual->info, sizeof residual->info);
+    if (residual && info) MK_SIZED_FILL(moekit_residual_info, info, &residual->info);
 }
 
 void moekit_residual_free(moekit_residual *residual) {

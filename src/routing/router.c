@@ -4,6 +4,7 @@
 #include "base/vectors.h"
 #include "layer/layer.h"
 #include "matmul/matmul.h"
+#include "matmul/unpack.h"
 #include "routing/resident_rule.h"
 #include "threads/parallel.h"
 
@@ -117,6 +118,15 @@ static moekit_status check_input(const moekit_layer *layer, const moekit_workspa
 moekit_status mk_check_router(const moekit_layer *layer, int kind, moekit_error *error) {
     if (mk_source_exists(&mk_router_weights(layer, kind)->source)) return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer was made without a router");
+}
+
+moekit_status moekit_layer_read_router(const moekit_layer *layer, float *weights, float *bias,
+                                       moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    MK_TRY(mk_check_router(layer, MK_ROUTED, error));
+    const struct mk_weights *router = mk_router_weights(layer, MK_ROUTED);
+    if (weights) MK_TRY(mk_unpack_weights(&layer->settings, router, weights, error));
+    return bias ? mk_unpack_bias(&layer->settings, router, bias, error) : MOEKIT_OK;
 }
 
 static moekit_status multiply_router(const moekit_layer *layer, moekit_workspace *workspace,

@@ -46,6 +46,7 @@ static moekit_status open_packer(struct packer *packer, struct mk_weights *weigh
     struct mk_pack_request request = mk_source_request(&weights->source, weights->quantize);
     request.scattered = reader->groups != NULL;
     mk_packed_place(packed, &request, &(struct mk_arena){.data = weights->buffer});
+    MK_TRY(mk_packed_check(packed, error));
     mk_pack_padding(packed);
     packed->factor *= reader->factor;
     if (packed->column_order)
@@ -92,6 +93,18 @@ moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error) {
     pthread_mutex_unlock(&weights->loading);
     mk_file_window_free(&window);
     return status;
+}
+
+void mk_weights_borrow_raw(struct mk_weights *raw, const struct mk_weights *weights) {
+    static const enum mk_part left_out[] = {MK_FACTOR, MK_DIVISOR, MK_BIAS};
+    *raw = (struct mk_weights){weights->source, weights->quantize, weights->in_place,
+                               weights->packed, .loaded = true};
+    for (int i = 0; i < MK_COUNT(left_out); i++) {
+        mk_matrix_part(&raw->source.matrix, left_out[i])->data = NULL;
+        raw->source.places[left_out[i]].file = NULL;
+    }
+    raw->packed.factor = raw->packed.layout.unit;
+    raw->packed.bias = NULL;
 }
 
 void mk_weights_unload(struct mk_weights *weights) {

@@ -46,6 +46,10 @@ static inline bool mk_weights_ready(const struct mk_weights *weights) {
 /* Does nothing if they are ready. After a failure it can be tried again. */
 moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error);
 
+/* Makes `raw` stand for the same weights without their factor, divisor and bias. It borrows their
+ * packed form, so that must be loaded already unless only the source is read. */
+void mk_weights_borrow_raw(struct mk_weights *raw, const struct mk_weights *weights);
+
 /* Gives back the memory of a matrix in the store's own slots. The caller keeps other threads away.
  */
 void mk_weights_unload(struct mk_weights *weights);

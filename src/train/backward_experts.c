@@ -148,8 +148,8 @@ static moekit_status run_segment(void *context, moekit_error *error) {
     if (plan.dh) MK_TRY(pass_back(b, MOEKIT_DOWN, b->dy, b->dh, false, error));
     for (int64_t i = 0; plan.ds && i < segment->batch_count; i++)
         if (down_bias(b, i))
-            MK_TRY(mk_read_bias(&r->layer->settings, weights_of(b, i, MOEKIT_DOWN), down_bias(b, i),
-                                error));
+            MK_TRY(mk_unpack_bias(&r->layer->settings, weights_of(b, i, MOEKIT_DOWN),
+                                  down_bias(b, i), error));
     mk_parallel(segment->threads, segment->row_count, differentiate_rows, b);
 
     for (int64_t i = 0; i < segment->batch_count; i++)

@@ -1,7 +1,7 @@
 #include "train/matmul_queue.h"
 
 #include "matmul/matmul.h"
-#include "store/reader.h"
+
 #include "train/reference.h"
 
 struct mk_matmul_queue *mk_matmul_queue_take(const struct mk_settings *settings,
@@ -81,23 +81,4 @@ moekit_status mk_queue_matrix_gradient(struct mk_matmul_queue *matmuls,
     gemm.c_column_stride = in_floats(target->bias_stride);
     gemm.add = add;
     return enqueue(matmuls, gemm, error);
-}
-
-moekit_status mk_read_bias(const struct mk_settings *settings, const struct mk_weights *weights,
-                           float *bias, moekit_error *error) {
-    const moekit_matrix *matrix = &weights->source.matrix;
-    if (weights->in_place) {
-        for (int64_t i = 0; i < matrix->rows; i++)
-            bias[i] = mk_load_number(matrix->bias.format, mk_view_at(&matrix->bias, 0, i));
-        return MOEKIT_OK;
-    }
-    if (settings->precision != MOEKIT_PRECISION_REFERENCE) {
-        memcpy(bias, weights->packed.bias, matrix->rows * sizeof *bias);
-        return MOEKIT_OK;
-    }
-    struct mk_reader reader;
-    moekit_status status = mk_reader_open(&reader, &weights->source, weights->quantize, error);
-    if (status == MOEKIT_OK) memcpy(bias, reader.bias, matrix->rows * sizeof *bias);
-    mk_reader_close(&reader);
-    return status;
 }

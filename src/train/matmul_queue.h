@@ -5,6 +5,7 @@
 #define MK_TRAIN_MATMUL_QUEUE_H
 
 #include "matmul/strided_gemm.h"
+#include "matmul/unpack.h"
 #include "store/store.h"
 #include <moekit/train.h>
 
@@ -40,13 +41,5 @@ moekit_status mk_queue_matrix_gradient(struct mk_matmul_queue *matmuls,
 static inline bool mk_gradient_wanted(const moekit_matrix_gradient *target) {
     return target->weights || target->bias;
 }
-
-static inline bool mk_has_bias(const struct mk_weights *weights) {
-    return mk_has_part(mk_source_parts(&weights->source), MK_BIAS);
-}
-
-/* bias[rows], of weights that have one. Packed weights must be loaded. */
-moekit_status mk_read_bias(const struct mk_settings *settings, const struct mk_weights *weights,
-                           float *bias, moekit_error *error);
 
 #endif

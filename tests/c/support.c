@@ -48,11 +48,10 @@ float *random_floats(int64_t count, float deviation) {
 }
 
 void check_rows(const char *what, const float *got, const float *want, int64_t rows,
-                int64_t intermediate_size, double tolerance) {
+                int64_t columns, double tolerance) {
     for (int64_t row = 0; row < rows; row++) {
-        double error = relative_error(got + row * intermediate_size, want + row * intermediate_size,
-                                      intermediate_size);
-        if (!(error <= tolerance) || !isfinite(want[row * intermediate_size]))
+        double error = relative_error(got + row * columns, want + row * columns, columns);
+        if (!(error <= tolerance) || !isfinite(want[row * columns]))
             STOP("%s: row %" PRId64 " is off by %g, and %g is allowed", what, row, error,
                  tolerance);
     }

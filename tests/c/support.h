@@ -52,7 +52,7 @@ int end_test(void **state);
 
 /* Fails on the first row whose relative L2 error is above the tolerance, or not a number. */
 void check_rows(const char *what, const float *got, const float *want, int64_t rows,
-                int64_t intermediate_size, double tolerance);
+                int64_t columns, double tolerance);
 
 moekit_options options_with(moekit_precision precision, int64_t threads, const char *isa);
 

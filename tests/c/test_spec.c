@@ -1,5 +1,7 @@
 /* What a caller may get wrong in describing a layer, and callers of other releases. */
-#include "support.h"
+#include "base/sized.h"
+#include "disk_model.h"
+#include <moekit/mlp.h>
 
 static const struct preset preset = {.hidden = 64,
                                      .intermediate_size = 32,
@@ -95,6 +97,59 @@ static void structs_of_older_and_newer_callers_work(void **state) {
     assert_true(info.hidden == preset.hidden && info.intermediate_size == -1);
 }
 
+/* `call` fills `out`, and must do the same whether that starts from zeros or from its defaults. */
+#define CHECK_ZEROED(name, call)                                                                   \
+    do {                                                                                           \
+        moekit_##name results[2];                                                                  \
+        memset(results, 0, sizeof results);                                                        \
+        results[1].size = sizeof results[1];                                                       \
+        for (moekit_##name *out = results; out < results + 2; out++) call;                         \
+        assert_int_equal(results[0].size, mk_first_size_moekit_##name);                            \
+        assert_memory_equal(&results[0].size + 1, &results[1].size + 1,                            \
+                            results[0].size - sizeof(size_t));                                     \
+    } while (0)
+
+static void release_mlp(void *mlp) { moekit_mlp_free(mlp); }
+
+static void a_zeroed_struct_is_filled(void **state) {
+    const moekit_layer *layer =
+        layer_of(&weights_of(&preset, "F32")->spec, moekit_default_options());
+    CHECK_ZEROED(layer_info, moekit_layer_describe(layer, out));
+    moekit_cache *cache = cache_of(1 << 20);
+    CHECK_ZEROED(cache_counters, moekit_cache_count(cache, out));
+
+    moekit_mlp_spec sizes = {sizeof sizes, .input = 3,   .hidden = 4,
+                             .output = 2,  .experts = 2, .top_k = 1};
+    moekit_mlp *mlp = NULL;
+    OK(moekit_mlp_create(&sizes, 1, NULL, &mlp, &failure));
+    at_end(mlp, release_mlp);
+    CHECK_ZEROED(mlp_spec, moekit_mlp_describe(mlp, out));
+    CHECK_ZEROED(mlp_parameter, OK(moekit_mlp_parameter_at(mlp, 1, out, &failure)));
+
+    moekit_residual_spec streams = {sizeof streams,
+                                    .streams = 2,
+                                    .epsilon = 1e-6F,
+                                    .norm = matrix_of("F32", 1, 16),
+                                    .down = matrix_of("F32", 4, 16),
+                                    .up = matrix_of("F32", 16, 4),
+                                    .inject = matrix_of("F32", 2, 16)};
+    const moekit_residual *residual = residual_of(&streams, moekit_default_options());
+    CHECK_ZEROED(residual_info, moekit_residual_describe(residual, out));
+}
+
+static void earlier_names_are_the_same_things(void **state) {
+    moekit_routing routing = {sizeof routing, 8, 2, .group_rank = MOEKIT_GROUP_BEST};
+    assert_true(routing.slots == 2 && routing.top_k == 2 &&
+                routing.group_score == MOEKIT_GROUP_BEST);
+    moekit_layer_info info = moekit_default_layer_info();
+    moekit_layer_describe(layer_of(&weights_of(&preset, "F32")->spec, moekit_default_options()),
+                          &info);
+    assert_true(info.width == 32 && info.shared_width == 32 && info.slots == 2);
+    moekit_departure departure = moekit_default_departure();
+    const moekit_routing_stats *stats = &departure;
+    assert_int_equal(stats->size, sizeof *stats);
+}
+
 static void a_layer_without_a_router_runs_its_experts_only(void **state) {
     moekit_layer_spec spec = weights_of(&preset, "F32")->spec;
     spec.router = NULL;
@@ -111,6 +166,8 @@ int main(void) {
         TEST(a_matrix_that_does_not_fit_is_refused),
         TEST(unknown_options_are_refused),
         TEST(structs_of_older_and_newer_callers_work),
+        TEST(a_zeroed_struct_is_filled),
+        TEST(earlier_names_are_the_same_things),
         TEST(a_layer_without_a_router_runs_its_experts_only),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
