@@ -1,13 +1,13 @@
 /* The experts stage: cuts the tokens into chunks, and each chunk into batches by expert. */
 #include "experts/experts.h"
 #include "cache/cached_layer.h"
-#include "experts/pass.h"
-#include "experts/permute.h"
+#include "experts/fused.h"
+#include "experts/reference.h"
 #include "threads/parallel.h"
 
 struct stage {
     struct mk_pass pass;
-    const struct mk_method *method;
+    bool reference;
     moekit_workspace *workspace;
     int64_t *offsets, *requests;
 
@@ -18,6 +18,7 @@ struct stage {
 static void carve(void *object, struct mk_arena *arena) {
     struct stage *stage = object;
     struct mk_pass *pass = &stage->pass;
+    if (stage->reference) return; /* it allocates for itself */
     int64_t experts = pass->layer->info.experts;
     int64_t requests = pass->capacity * (pass->top_k + 1);
     stage->offsets = MK_TAKE(arena, int64_t, experts + 1);
@@ -26,12 +27,13 @@ static void carve(void *object, struct mk_arena *arena) {
     pass->sorted_sums = pass->partial ? MK_TAKE(arena, int32_t, requests) : pass->sorted_tokens;
     pass->sorted_weights = MK_TAKE(arena, float, requests);
     pass->batches = MK_TAKE(arena, struct mk_batch, mk_most_batches(pass));
-    pass->scratch = stage->method->take_scratch(pass, arena);
+    pass->scratch = mk_fused_take_scratch(pass, arena);
 }
 
 /* Measures two capacities, so that what does not grow with them cancels out. */
 static int64_t bytes_per_token(struct stage stage) {
     enum { TOKENS = 64 };
+    if (stage.reference) return stage.pass.layer->info.hidden * (int64_t)sizeof(double);
     int64_t used[2];
     for (int i = 0; i < 2; i++) {
         struct mk_arena arena = {0};
@@ -44,32 +46,21 @@ static int64_t bytes_per_token(struct stage stage) {
 
 static void add_batches(struct mk_pass *pass, int64_t expert, int64_t first, int64_t count) {
     for (int64_t i = 0; i < mk_batch_count(count); i++) {
-        int64_t start = mk_batch_start(count, i);
+        struct mk_token_range batch = mk_batch_at(count, i);
         pass->batches[pass->batch_count++] =
-            (struct mk_batch){expert, first + start, mk_batch_start(count, i + 1) - start};
+            (struct mk_batch){expert, first + batch.first, batch.count};
     }
 }
 
-/* As mk_sort(), and returns how many there are. One token's requests are put in order sooner than
- * every expert's are counted. */
+/* Returns how many requests there are. For a token or two, comparing the requests with each other
+ * is faster than counting those of every expert. */
 static int64_t sort_requests(const struct stage *stage) {
-    enum { FEW_REQUESTS = 16 };
+    enum { MOST_COMPARED = 16 };
     int64_t experts = stage->pass.layer->info.experts;
     int64_t count = stage->pass.tokens * stage->pass.top_k;
-    if (count > FEW_REQUESTS) {
-        mk_sort(stage->ids, count, experts, stage->offsets, stage->requests);
-        return stage->offsets[experts];
-    }
-    int64_t sorted = 0;
-    for (int64_t i = 0; i < count; i++) {
-        if (stage->ids[i] < 0) continue;
-        int64_t place = 0;
-        for (int64_t j = 0; j < count; j++)
-            place += (uint32_t)stage->ids[j] < (uint32_t)stage->ids[i] + (j < i); /* -1 is last */
-        stage->requests[place] = i;
-        sorted++;
-    }
-    return sorted;
+    if (count <= MOST_COMPARED) return mk_sort_short(stage->ids, count, stage->requests);
+    mk_sort(stage->ids, count, experts, stage->offsets, stage->requests);
+    return stage->offsets[experts];
 }
 
 static void add_routed(struct stage *stage) {
@@ -91,7 +82,7 @@ static void add_routed(struct stage *stage) {
 
 static moekit_status add_shared(struct mk_pass *pass, moekit_workspace *workspace,
                                 moekit_error *error) {
-    int64_t tokens = mk_own_tokens(pass);
+    int64_t tokens = pass->partial ? pass->partial->own_tokens : pass->tokens;
     for (int32_t t = 0; t < tokens; t++) pass->sorted_tokens[pass->routed_requests + t] = t;
     for (int32_t t = 0; pass->partial && t < tokens; t++)
         pass->sorted_sums[pass->routed_requests + t] = pass->partial->shared_sums[t];
@@ -102,30 +93,45 @@ static moekit_status add_shared(struct mk_pass *pass, moekit_workspace *workspac
 
 static struct stage stage_for(const moekit_layer *layer, moekit_workspace *workspace, int64_t top_k,
                               bool shared) {
-    bool reference = layer->settings.precision == MOEKIT_PRECISION_REFERENCE;
+
     return (struct stage){
         .pass = {.layer = layer,
                  .threads = mk_workspace_threads(workspace, layer->settings.threads),
                  .top_k = top_k,
                  .shared = shared && layer->info.shared_intermediate_size},
-        .method = reference ? &mk_reference_method : &mk_fused_method,
+        .reference = layer->settings.precision == MOEKIT_PRECISION_REFERENCE,
         .workspace = workspace,
     };
+}
+
+static moekit_status run_fused(struct stage *stage, moekit_error *error) {
+    struct mk_pass *pass = &stage->pass;
+    pass->batch_count = 0;
+    if (pass->top_k) add_routed(stage);
+    if (pass->shared) MK_TRY(add_shared(pass, stage->workspace, error));
+    return mk_fused_run(pass, error);
+}
+
+static moekit_status run_reference(struct stage *stage, moekit_error *error) {
+    const struct mk_pass *pass = &stage->pass;
+    if (pass->partial)
+        return mk_partial_reference(pass->layer, stage->workspace, pass->partial, error);
+    struct mk_reference_input input = {pass->layer, stage->workspace, pass->x,        pass->tokens,
+                                       pass->top_k, stage->ids,       stage->weights, pass->shared};
+    return mk_reference_experts(&input, pass->y, error);
 }
 
 static moekit_status run_chunk(void *context, moekit_error *error) {
     struct stage *stage = context;
     struct mk_pass *pass = &stage->pass;
-    pass->batch_count = 0;
-    if (pass->top_k) add_routed(stage);
-    if (pass->shared) MK_TRY(add_shared(pass, stage->workspace, error));
+
     if (pass->layer->cached_layer)
         mk_cached_layer_trace(pass->layer->cached_layer,
                               (struct mk_trace_call){.tokens = pass->tokens,
                                                      .top_k = pass->top_k,
                                                      .ids = stage->ids,
                                                      .shared = pass->shared});
-    return stage->method->run(pass, error);
+    return (stage->reference ? run_reference : run_fused)(stage, error);
 }
 
 moekit_status mk_experts_partial(const moekit_layer *layer, moekit_workspace *workspace,

@@ -10,7 +10,8 @@
  *
  * Experts that come from a disk arrive in waves. The first step takes each as it comes; the second
  * takes those that no earlier expert is still missing before. */
-#include "experts/pass.h"
+#include "experts/fused.h"
+#include "experts/sums.h"
 #include "threads/parallel.h"
 
 /* The sums that a thread keeps going at once should stay in its second-level cache. */
@@ -24,7 +25,7 @@ struct handover {
     struct mk_operand down;
 };
 
-struct scratch {
+struct mk_fused_scratch {
     struct mk_activations x, h[MK_EXPERT_KINDS];
     float *starts;         /* [sums] */
     mk_panel_sums *totals; /* [panels, sums] */
@@ -41,10 +42,10 @@ static int64_t down_unit_count(const struct mk_pass *pass) {
     return mk_ceil_div(pass->layer->info.hidden, MK_PANEL);
 }
 
-static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
+struct mk_fused_scratch *mk_fused_take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
     const moekit_layer *layer = pass->layer;
-    struct scratch *placed = MK_TAKE(arena, struct scratch, 1);
-    struct scratch s = {.input_bytes = mk_reorder_bytes(layer->input_needs, 1)};
+    struct mk_fused_scratch *placed = MK_TAKE(arena, struct mk_fused_scratch, 1);
+    struct mk_fused_scratch s = {.input_bytes = mk_reorder_bytes(layer->input_needs, 1)};
     s.x = mk_activations_take(arena, layer->input_needs, pass->capacity, layer->info.hidden);
     for (int c = 0; c < MK_EXPERT_KINDS; c++) {
         const struct mk_expert_kind *kind = &layer->kinds[c];
@@ -67,7 +68,7 @@ static void *take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
 }
 
 static void list_demands(const struct mk_pass *pass) {
-    struct scratch *s = pass->scratch;
+    struct mk_fused_scratch *s = pass->scratch;
     struct mk_lease *lease = &s->lease;
     lease->count = 0;
     for (int64_t i = 0; i < pass->batch_count; i++) {
@@ -89,7 +90,7 @@ struct wave {
 
 static void prepare_tokens(const void *context, struct mk_range range) {
     const struct mk_pass *pass = context;
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     int64_t hidden = s->x.columns;
     for (int64_t t = range.begin; t < range.end; t++) {
         s->starts[t] = mk_initial_sum(pass->x + t * hidden, hidden);
@@ -99,7 +100,7 @@ static void prepare_tokens(const void *context, struct mk_range range) {
 
 static void prepare_partial_tokens(const void *context, struct mk_range range) {
     const struct mk_pass *pass = context;
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     const struct mk_partial *partial = pass->partial;
     for (int64_t t = range.begin; t < range.end; t++) {
         int64_t remote = t - partial->own_tokens;
@@ -130,7 +131,7 @@ static int64_t kblocks_of(const struct mk_pass *pass, int kind) {
 /* Hands activated panels, [panel][token] from `first_kblock` on, to the down projection. */
 static void write_h(const struct mk_pass *pass, const struct mk_batch *batch, int64_t first_kblock,
                     int64_t panels, mk_panel_sums *activated) {
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     const struct mk_activations *rows = &s->h[mk_batch_kind(pass, batch)];
     bool weigh = weighs_early(pass, batch);
     for (int64_t panel = 0; panel < panels; panel += KBLOCK_PANELS) {
@@ -151,7 +152,7 @@ static void write_h(const struct mk_pass *pass, const struct mk_batch *batch, in
 
 static void gate_up_kblocks(const struct mk_pass *pass, const struct mk_batch *batch, int64_t begin,
                             int64_t end, int thread) {
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     const struct mk_settings *settings = &pass->layer->settings;
     const struct mk_gating *gating = &pass->layer->kinds[mk_batch_kind(pass, batch)].gating;
     int first = gating->curve == MK_CURVE_RELU_SQUARED ? MOEKIT_UP : MOEKIT_GATE;
@@ -181,7 +182,7 @@ static void gate_up_kblocks(const struct mk_pass *pass, const struct mk_batch *b
 
 static void bind_down(const struct mk_pass *pass, const struct mk_batch *batch,
                       struct mk_operand *down) {
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     const struct mk_settings *settings = &pass->layer->settings;
     const struct mk_activations *h = &s->h[mk_batch_kind(pass, batch)];
     int64_t first = first_h_row(pass, batch);
@@ -198,7 +199,7 @@ static int64_t gate_up_unit_count(const struct wave *wave) {
 static void gate_up_units(const void *context, struct mk_range range) {
     const struct wave *wave = context;
     const struct mk_pass *pass = wave->pass;
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     int64_t routed_units = wave->routed_arrived * kblocks_of(pass, MK_ROUTED);
     for (int64_t unit = range.begin; unit < range.end;) {
         bool shared = unit >= routed_units;
@@ -218,7 +219,7 @@ static void gate_up_units(const void *context, struct mk_range range) {
 static void add_batch(const struct wave *wave, const struct mk_batch *batch,
                       struct mk_range panels) {
     const struct mk_pass *pass = wave->pass;
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     const int32_t *rows = pass->sorted_sums + batch->first;
     int64_t row_count = mk_sum_count(pass, pass->tokens);
     const float *weights = pass->sorted_weights + batch->first;
@@ -237,7 +238,7 @@ static void add_batch(const struct wave *wave, const struct mk_batch *batch,
 }
 
 static void write_output(const struct mk_pass *pass, struct mk_range panels) {
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     int64_t hidden = pass->layer->info.hidden;
     int64_t end = mk_min(hidden, panels.end * MK_PANEL);
     for (int64_t t = 0; t < pass->tokens; t++) {
@@ -250,7 +251,7 @@ static void write_output(const struct mk_pass *pass, struct mk_range panels) {
 }
 
 static void write_sums(const struct mk_pass *pass, struct mk_range panels) {
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     const struct mk_partial *partial = pass->partial;
     for (int64_t row = 0; row < partial->sum_count; row++)
         for (int64_t panel = panels.begin; panel < panels.end; panel++) {
@@ -271,7 +272,7 @@ static void write_sums(const struct mk_pass *pass, struct mk_range panels) {
 static void down_units(const void *context, struct mk_range range) {
     const struct wave *wave = context;
     const struct mk_pass *pass = wave->pass;
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     int64_t rows = mk_sum_count(pass, pass->tokens);
     int64_t most = mk_max(FEWEST_PANELS, TOTALS_BYTES / (rows * sizeof(mk_panel_sums)));
     for (int64_t begin = range.begin; begin < range.end; begin += most) {
@@ -291,7 +292,7 @@ static moekit_status run_wave(const struct mk_lease *lease, const void *context,
                               moekit_error *error) {
     (void)error;
     const struct mk_pass *pass = context;
-    const struct scratch *s = pass->scratch;
+    const struct mk_fused_scratch *s = pass->scratch;
     struct wave wave = {pass, .begin = s->first_batches[lease->released],
                         .end = s->first_batches[lease->ready]};
     for (int64_t i = 0; i < lease->arrival_count; i++) {
@@ -309,8 +310,8 @@ static moekit_status run_wave(const struct mk_lease *lease, const void *context,
     return MOEKIT_OK;
 }
 
-static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
-    struct scratch *s = pass->scratch;
+moekit_status mk_fused_run(const struct mk_pass *pass, moekit_error *error) {
+    struct mk_fused_scratch *s = pass->scratch;
     list_demands(pass);
     const struct mk_partial *partial = pass->partial;
     if (partial) memset(s->starts, 0, partial->sum_count * sizeof *s->starts);
@@ -318,5 +319,3 @@ static moekit_status run(const struct mk_pass *pass, moekit_error *error) {
                 partial ? prepare_partial_tokens : prepare_tokens, pass);
     return mk_lease_run(&s->lease, pass->tokens, run_wave, pass, error);
 }
-
-const struct mk_method mk_fused_method = {take_scratch, run};

@@ -36,20 +36,8 @@ struct mk_partial {
 moekit_status mk_experts_partial(const moekit_layer *layer, moekit_workspace *workspace,
                                  const struct mk_partial *partial, moekit_error *error);
 
-/* What a token's sum starts from: 0, or NaN if its input is not finite, which a clamp could hide.
- */
-static inline float mk_initial_sum(const float *x, int64_t count) {
-    uint32_t carries = 0;
-    for (int64_t i = 0; i < count; i++) carries |= (mk_to_bits(x[i]) & 0x7F800000) + 0x800000;
-    return carries >> 31 ? NAN : 0;
-}
-
-/* Turns whole sums into results. Which of two NaNs a sum keeps is up to the compiler, so all become
- * the same one. */
-static inline void mk_finish_sums(const moekit_layer *layer, float *y, int64_t count) {
-    bool round = layer->settings.precision == MOEKIT_PRECISION_BF16;
-    for (int64_t i = 0; i < count; i++) y[i] = isnan(y[i]) ? NAN : y[i];
-    for (int64_t i = 0; round && i < count; i++) y[i] = mk_round_bf16(y[i]);
-}
+/* What that does in reference precision. */
+moekit_status mk_partial_reference(const moekit_layer *layer, moekit_workspace *workspace,
+                                   const struct mk_partial *partial, moekit_error *error);
 
 #endif

@@ -2,7 +2,6 @@
 #include "experts/permute.h"
 
 #include "base/vectors.h"
-#include "options/workspace.h"
 
 static moekit_status check_requests(int64_t tokens, int64_t top_k, moekit_error *error) {
     MK_TRY(mk_check_tokens(tokens, error));
@@ -31,6 +30,33 @@ void mk_sort(const int32_t *ids, int64_t count, int64_t experts, int64_t *offset
     /* Filling from the back moves each offset from its expert's end to its start. */
     for (int64_t i = count - 1; i >= 0; i--)
         if (ids[i] >= 0) requests[--offsets[ids[i]]] = i;
+}
+
+/* Lists the indices of the keys that are not -1, by ascending key and then by index. Counting the
+ * keys that come before each one takes no branch that the CPU could mispredict. */
+static int64_t order_by_key(const int64_t *keys, int64_t count, int64_t *order) {
+    int64_t listed = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (keys[i] < 0) continue;
+        int64_t place = 0;
+        for (int64_t j = 0; j < count; j++)
+            place += (uint64_t)keys[j] < (uint64_t)keys[i] + (j < i); /* as unsigned, -1 is last */
+        order[place] = i;
+        listed++;
+    }
+    return listed;
+}
+
+int64_t mk_sort_short(const int32_t *ids, int64_t count, int64_t *requests) {
+    int64_t keys[MOEKIT_MAX_TOP_K];
+    for (int64_t i = 0; i < count; i++) keys[i] = ids[i];
+    return order_by_key(keys, count, requests);
+}
+
+int64_t mk_segment_end(const int64_t *offsets, int64_t experts, int64_t begin, int64_t capacity) {
+    int64_t end = begin;
+    for (int64_t e = 1; e <= experts && offsets[e] <= begin + capacity; e++) end = offsets[e];
+    return end > begin ? end : begin + capacity;
 }
 
 moekit_status moekit_sort(const int32_t *ids, int64_t tokens, int64_t top_k, int64_t experts,
@@ -65,21 +91,16 @@ moekit_status mk_check_combination(const struct mk_combination *combination, moe
 
 void mk_combine_token(const struct mk_combination *combination, int64_t token, float *restrict y) {
     int64_t columns = combination->columns;
-    int64_t first = token * combination->top_k;
-    const int64_t *positions = combination->positions;
-    int64_t order[MOEKIT_MAX_TOP_K];
-    int64_t count = 0;
-    for (int64_t request = first; request < first + combination->top_k; request++) {
-        if (positions[request] < 0) continue;
-        int64_t place = count++;
-        for (; place > 0 && positions[order[place - 1]] > positions[request]; place--)
-            order[place] = order[place - 1];
-        order[place] = request;
-    }
+    int64_t top_k = combination->top_k;
     memset(y, 0, columns * sizeof *y);
+    if (!top_k) return;
+    const int64_t *positions = combination->positions + token * top_k;
+    const float *weights = combination->weights + token * top_k;
+    int64_t slots[MOEKIT_MAX_TOP_K];
+    int64_t count = order_by_key(positions, top_k, slots);
     for (int64_t k = 0; k < count; k++)
-        mk_add_scaled(y, combination->weights[order[k]],
-                      combination->rows + positions[order[k]] * columns, columns);
+        mk_add_scaled(y, weights[slots[k]], combination->rows + positions[slots[k]] * columns,
+                      columns);
 }
 
 moekit_status moekit_combine(const float *rows, int64_t row_count, int64_t columns,

@@ -74,12 +74,18 @@ void mk_operand_bind(struct mk_operand *operand, const struct mk_settings *setti
 /* sums[t] = that panel's outputs for token t, complete with factor and bias. */
 void mk_multiply_panel(const struct mk_operand *operand, int64_t panel, mk_panel_sums *sums);
 
-/* Splits `total` tokens into the fewest even batches of at most MK_MAX_TOKENS. */
+/* A kernel takes at most MK_MAX_TOKENS tokens, so `total` tokens are cut into this many batches. */
 static inline int64_t mk_batch_count(int64_t total) { return mk_ceil_div(total, MK_MAX_TOKENS); }
 
-/* A multiple of 12, which every kernel's tiles divide. */
-static inline int64_t mk_batch_start(int64_t total, int64_t batch) {
-    return mk_min(total, batch * mk_round_up(mk_ceil_div(total, mk_batch_count(total)), 12));
+struct mk_token_range {
+    int64_t first, count;
+};
+
+/* The batches are about equal. All but the last are a multiple of 12 tokens, which the tile sizes
+ * of all kernels divide. */
+static inline struct mk_token_range mk_batch_at(int64_t total, int64_t index) {
+    int64_t size = mk_round_up(mk_ceil_div(total, mk_batch_count(total)), 12);
+    return (struct mk_token_range){index * size, mk_min(size, total - index * size)};
 }
 
 #endif

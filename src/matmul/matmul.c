@@ -89,16 +89,15 @@ static void multiply_units(const void *context, struct mk_range range) {
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
     struct mk_operand operand;
     for (int64_t unit = range.begin; unit < range.end; unit++) {
-        int64_t batch = unit / w->panels;
+        struct mk_token_range batch = mk_batch_at(p->tokens, unit / w->panels);
         int64_t panel = unit % w->panels;
-        int64_t first = mk_batch_start(p->tokens, batch);
-        int64_t count = mk_batch_start(p->tokens, batch + 1) - first;
+
         if (unit == range.begin || panel == 0)
-            mk_operand_bind(&operand, p->settings, w, &p->rows, NULL, first, count,
+            mk_operand_bind(&operand, p->settings, w, &p->rows, NULL, batch.first, batch.count,
                             p->reorder_buffer +
                                 range.thread * mk_reorder_bytes(p->needs, MK_MAX_TOKENS));
         multiply_panel(p, &operand, panel, sums);
-        write_panel(p, panel, first, count, sums);
+        write_panel(p, panel, batch.first, batch.count, sums);
     }
 }
 

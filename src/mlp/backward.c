@@ -172,7 +172,8 @@ static moekit_status run(void *context, moekit_error *error) {
     MK_TRY(run_router(pass, error));
     for (struct mk_mlp_segment *segment = &pass->segment; segment->begin < positions;
          segment->begin = segment->end) {
-        segment->end = mk_min(segment->begin + pass->capacity, positions);
+        segment->end = mk_segment_end(segment->routes->offsets, pass->tape->spec.experts,
+                                      segment->begin, pass->capacity);
         MK_TRY(run_segment(pass, error));
     }
     return MOEKIT_OK;

@@ -65,7 +65,8 @@ static moekit_status run_chunk(void *context, moekit_error *error) {
     MK_TRY(moekit_sort(routes->ids, routes->tokens, spec->top_k, spec->experts, routes->offsets,
                        routes->requests, routes->positions, error));
     for (segment->begin = 0; segment->begin < positions; segment->begin = segment->end) {
-        segment->end = mk_min(segment->begin + pass->capacity, positions);
+        segment->end =
+            mk_segment_end(routes->offsets, spec->experts, segment->begin, pass->capacity);
         if (!keeps_activations(pass)) segment->activations.first = segment->begin;
         MK_TRY(mk_mlp_run_experts(segment, routes->outputs, error));
     }

@@ -46,11 +46,10 @@ int mk_mlp_threads(const moekit_mlp *mlp, const moekit_workspace *workspace, int
 }
 
 struct mk_mlp_batch mk_mlp_batch(const struct mk_mlp_segment *segment, int64_t expert) {
-    const int64_t *offsets = segment->routes->offsets;
-    int64_t first = mk_max(offsets[expert], segment->begin);
-    int64_t count = mk_max(0, mk_min(offsets[expert + 1], segment->end) - first);
+    struct mk_batch batch =
+        mk_batch_within(segment->routes->offsets, expert, segment->begin, segment->end);
     struct mk_mlp_map map = mk_mlp_map(&segment->mlp->spec, expert, segment->depth);
-    return (struct mk_mlp_batch){first, map, {count, map.rows, map.columns}};
+    return (struct mk_mlp_batch){batch.first, map, {batch.count, map.rows, map.columns}};
 }
 
 struct mk_layer_norm mk_mlp_norm_at(const struct mk_mlp_segment *segment, int64_t position) {

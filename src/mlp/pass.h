@@ -3,6 +3,7 @@
 #ifndef MK_MLP_PASS_H
 #define MK_MLP_PASS_H
 
+#include "experts/permute.h"
 #include "matmul/strided_gemm.h"
 #include "mlp/model.h"
 

@@ -1,5 +1,7 @@
 #include "mpi/round.h"
 
+#include "experts/permute.h"
+#include "experts/sums.h"
 #include "threads/parallel.h"
 
 struct mk_request {
@@ -81,17 +83,14 @@ void mk_round_carve(void *object, struct mk_arena *arena) {
         round->buffers[flow] = mk_arena_take(arena, capacity * bytes_in(round, flow));
 }
 
-/* Stable, as the pass's own sort is, since a token may ask for an expert twice. */
 static void sort_requests(struct mk_round *round, int64_t token) {
-    struct mk_request *sorted = round->requests + token * round->top_k;
-    int32_t count = 0;
-    for (int64_t at = token * round->top_k; at < (token + 1) * round->top_k; at++) {
-        if (round->ids[at] < 0) continue;
-        int32_t place = count++;
-        for (; place > 0 && sorted[place - 1].expert > round->ids[at]; place--)
-            sorted[place] = sorted[place - 1];
-        sorted[place] = (struct mk_request){round->ids[at], round->weights[at]};
-    }
+    int64_t first = token * round->top_k;
+    int64_t slots[MOEKIT_MAX_TOP_K];
+    int32_t count =
+        round->top_k ? (int32_t)mk_sort_short(round->ids + first, round->top_k, slots) : 0;
+    for (int32_t i = 0; i < count; i++)
+        round->requests[first + i] =
+            (struct mk_request){round->ids[first + slots[i]], round->weights[first + slots[i]]};
     round->token_counts[token] = (struct mk_token_counts){.requests = count};
 }
 

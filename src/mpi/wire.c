@@ -1,5 +1,7 @@
 #include "mpi/wire.h"
 
+#include "experts/sums.h"
+
 static bool is_bf16(const moekit_layer *layer) {
     return layer->settings.precision == MOEKIT_PRECISION_BF16;
 }

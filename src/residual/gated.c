@@ -78,11 +78,11 @@ static void norm_fused(const void *context, struct mk_range tokens) {
 /* Binds a batch of `rows` to a matrix, and returns the batch's first token. */
 static int64_t bind_batch(const struct fused *f, struct mk_operand *operand, int part,
                           const struct mk_activations *rows, int64_t batch, int thread) {
-    int64_t first = mk_batch_start(f->read->tokens, batch);
+    struct mk_token_range tokens = mk_batch_at(f->read->tokens, batch);
     mk_operand_bind(operand, &f->read->residual->settings, &weights_of(f->read, part)->packed, rows,
-                    NULL, first, mk_batch_start(f->read->tokens, batch + 1) - first,
+                    NULL, tokens.first, tokens.count,
                     f->reorder_buffer + thread * f->reorder_bytes);
-    return first;
+    return tokens.first;
 }
 
 static int64_t stacked_panels(const struct mk_residual_read *read) {

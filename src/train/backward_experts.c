@@ -43,7 +43,7 @@ static struct plan plan_for(const struct backward *b, int kind) {
                    mk_gradient_wanted(&matrices[MOEKIT_UP]);
     plan.dh = plan.ds || plan.gate_up;
     plan.down = mk_gradient_wanted(&matrices[MOEKIT_DOWN]);
-    plan.x = !b->saved->keeps || matrices[MOEKIT_GATE].weights || matrices[MOEKIT_UP].weights;
+    plan.x = matrices[MOEKIT_GATE].weights || matrices[MOEKIT_UP].weights;
     return plan;
 }
 
@@ -140,10 +140,8 @@ static moekit_status run_segment(void *context, moekit_error *error) {
     const struct mk_saved_pass *r = b->saved;
     struct plan plan = b->plans[segment->kind];
     int first = mk_first_projection(r->layer);
-    if (plan.x) mk_segment_gather(segment, r->x, segment->x);
-    if (!r->keeps)
-        MK_TRY(mk_segment_project(segment, first, MOEKIT_UP, segment->x, segment->gate_up + first,
-                                  error));
+    if (!r->keeps) MK_TRY(mk_segment_gate_up(segment, segment->gate_up, error));
+    else if (plan.x) mk_segment_gather(segment, r->x, segment->x);
     mk_segment_gather(segment, b->token_dy, b->dy);
     if (plan.dh) MK_TRY(pass_back(b, MOEKIT_DOWN, b->dy, b->dh, false, error));
     for (int64_t i = 0; plan.ds && i < segment->batch_count; i++)

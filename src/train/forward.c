@@ -1,6 +1,7 @@
 /* The experts' forward pass in separate products, for what the fused one cannot do: keep the gate
  * and up projections' outputs, and read weights in place. On packed weights it gives the same bits.
  */
+#include "experts/sums.h"
 #include "threads/parallel.h"
 #include "train/segment.h"
 
@@ -34,10 +35,9 @@ static moekit_status run_segment(void *context, moekit_error *error) {
     int first = mk_first_projection(f->saved->layer);
     for (int p = first; p <= MOEKIT_UP; p++)
         f->gate_up[p] = f->saved->keeps ? mk_segment_kept(segment, p) : segment->gate_up[p];
-    mk_segment_gather(segment, f->saved->x, segment->x);
-    MK_TRY(mk_segment_project(segment, first, MOEKIT_UP, segment->x, f->gate_up + first, error));
+    MK_TRY(mk_segment_gate_up(segment, f->gate_up, error));
     mk_parallel(segment->threads, segment->row_count, activate_rows, f);
-    MK_TRY(mk_segment_project(segment, MOEKIT_DOWN, MOEKIT_DOWN, segment->h, &segment->out, error));
+    MK_TRY(mk_segment_down(segment, error));
     mk_segment_combine(segment, f->saved->weights[segment->kind], f->y);
     return MOEKIT_OK;
 }

@@ -37,41 +37,50 @@ struct run {
     int64_t tokens;
 };
 
-static moekit_status end_segment(const struct run *run, moekit_error *error) {
-    if (run->segment->row_count) MK_TRY(run->callback(run->context, error));
-    run->segment->row_count = run->segment->batch_count = 0;
-    return MOEKIT_OK;
+/* Lists the batches and rows of experts `first` to `last` that lie between two positions. */
+static void fill(struct mk_segment *segment, int64_t first, int64_t last, int64_t begin,
+                 int64_t end) {
+    const struct mk_saved_pass *saved = segment->saved;
+    bool shared = first == saved->layer->info.experts;
+    segment->kind = shared ? MK_SHARED : MK_ROUTED;
+    segment->first = shared ? begin - saved->offsets[first] : begin;
+    segment->row_count = end - begin;
+    segment->batch_count = 0;
+    for (int64_t expert = first; expert <= last; expert++) {
+        struct mk_batch batch = mk_batch_within(saved->offsets, expert, begin, end);
+        if (!batch.count) continue;
+        batch.first -= begin;
+        for (int64_t row = batch.first; row < batch.first + batch.count; row++) {
+            int64_t request = shared ? segment->first + row : saved->requests[begin + row];
+            segment->rows[row] = (struct mk_segment_row){shared ? request : request / saved->top_k,
+                                                         request, segment->batch_count};
+        }
+        segment->batches[segment->batch_count++] = batch;
+    }
 }
 
-static moekit_status add_expert(const struct run *run, int64_t expert, moekit_error *error) {
+/* Runs the segments of experts `first` to `last`, which are all routed or are the shared one. */
+static moekit_status run_experts(const struct run *run, int64_t first, int64_t last,
+                                 moekit_error *error) {
     struct mk_segment *segment = run->segment;
-    const struct mk_saved_pass *r = segment->saved;
-    int kind = expert == r->layer->info.experts ? MK_SHARED : MK_ROUTED;
-    int64_t base = kind == MK_SHARED ? r->offsets[expert] : 0;
-    int64_t end = r->offsets[expert + 1] - base;
-    for (int64_t at = r->offsets[expert] - base; at < end;) {
-        int64_t count = mk_min(segment->capacity, end - at);
-        if (kind != segment->kind || segment->row_count + count > segment->capacity)
-            MK_TRY(end_segment(run, error));
-        if (!segment->row_count) segment->first = at;
-        segment->kind = kind;
-        segment->batches[segment->batch_count] =
-            (struct mk_batch){expert, segment->row_count, count};
-        for (; count > 0; count--, at++) {
-            int64_t request = kind == MK_SHARED ? at : r->requests[at];
-            segment->rows[segment->row_count++] = (struct mk_segment_row){
-                kind == MK_SHARED ? at : request / r->top_k, request, segment->batch_count};
-        }
-        segment->batch_count++;
+    const int64_t *offsets = segment->saved->offsets;
+    for (int64_t begin = offsets[first]; begin < offsets[last + 1]; begin += segment->row_count) {
+        fill(segment, first, last, begin,
+             mk_segment_end(offsets, last + 1, begin, segment->capacity));
+        MK_TRY(run->callback(run->context, error));
     }
     return MOEKIT_OK;
 }
 
 static moekit_status run_ready(const struct mk_lease *lease, const void *context,
                                moekit_error *error) {
-    for (int64_t i = lease->released; i < lease->ready; i++)
-        MK_TRY(add_expert(context, lease->demands[i].expert, error));
-    return end_segment(context, error);
+    const struct run *run = context;
+    if (lease->released == lease->ready) return MOEKIT_OK;
+    int64_t shared = run->segment->saved->layer->info.experts;
+    int64_t first = lease->demands[lease->released].expert;
+    int64_t last = lease->demands[lease->ready - 1].expert;
+    if (first < shared) MK_TRY(run_experts(run, first, mk_min(last, shared - 1), error));
+    return last == shared ? run_experts(run, shared, shared, error) : MOEKIT_OK;
 }
 
 static moekit_status run_all(void *context, moekit_error *error) {
@@ -89,11 +98,8 @@ moekit_status mk_segment_run(struct mk_segment *segment, const bool wanted[MK_EX
     const struct mk_saved_pass *r = segment->saved;
     struct mk_lease *lease = &segment->lease;
     int64_t experts = r->layer->info.experts;
-    for (int32_t e = 0; e <= experts; e++) {
-        int64_t count = mk_min(r->offsets[e + 1] - r->offsets[e], INT32_MAX);
-        if (count && wanted[e == experts])
-            lease->demands[lease->count++] = (struct mk_demand){e, (int32_t)count};
-    }
+    if (wanted[MK_ROUTED]) mk_demand_sorted(lease, r->offsets, 0, experts);
+    if (wanted[MK_SHARED]) mk_demand_sorted(lease, r->offsets, experts, experts + 1);
     return mk_parallel_region(segment->threads, run_all,
                               &(struct run){segment, callback, context, tokens}, error);
 }
@@ -117,8 +123,9 @@ void mk_segment_gather(const struct mk_segment *segment, const float *by_token, 
                 &(struct move){segment, by_token, NULL, rows});
 }
 
-moekit_status mk_segment_project(const struct mk_segment *segment, int first, int last,
-                                 const float *inputs, float *const *outputs, moekit_error *error) {
+/* Applies projections `first` to `last` of each row's expert. `outputs` starts with the first's. */
+static moekit_status project(const struct mk_segment *segment, int first, int last,
+                             const float *inputs, float *const *outputs, moekit_error *error) {
     for (int64_t i = 0; i < segment->batch_count; i++)
         for (int p = first; p <= last; p++) {
             struct mk_batch batch = segment->batches[i];
@@ -129,6 +136,17 @@ moekit_status mk_segment_project(const struct mk_segment *segment, int first, in
                                    outputs[p - first] + batch.first * matrix->rows, error));
         }
     return mk_matmul_queue_flush(segment->matmuls, error);
+}
+
+moekit_status mk_segment_gate_up(const struct mk_segment *segment, float *const gate_up[2],
+                                 moekit_error *error) {
+    int first = mk_first_projection(segment->saved->layer);
+    mk_segment_gather(segment, segment->saved->x, segment->x);
+    return project(segment, first, MOEKIT_UP, segment->x, gate_up + first, error);
+}
+
+moekit_status mk_segment_down(const struct mk_segment *segment, moekit_error *error) {
+    return project(segment, MOEKIT_DOWN, MOEKIT_DOWN, segment->h, &segment->out, error);
 }
 
 static void combine_columns(const void *context, struct mk_range range) {

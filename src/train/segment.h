@@ -4,7 +4,7 @@
 #ifndef MK_TRAIN_SEGMENT_H
 #define MK_TRAIN_SEGMENT_H
 
-#include "experts/pass.h"
+#include "experts/permute.h"
 #include "train/matmul_queue.h"
 #include "train/saved_pass.h"
 
@@ -60,9 +60,13 @@ moekit_status mk_segment_run(struct mk_segment *segment, const bool wanted[MK_EX
 /* rows[i] = by_token[row i's token], both `hidden` wide. */
 void mk_segment_gather(const struct mk_segment *segment, const float *by_token, float *rows);
 
-/* Projections `first` to `last` of each row's expert; `outputs` starts with the first's. */
-moekit_status mk_segment_project(const struct mk_segment *segment, int first, int last,
-                                 const float *inputs, float *const *outputs, moekit_error *error);
+/* Gathers `x`, and multiplies each row by the gate and up matrices of its expert. The forward pass
+ * and a backward pass that recomputes both call this, so they get the same bits. */
+moekit_status mk_segment_gate_up(const struct mk_segment *segment, float *const gate_up[2],
+                                 moekit_error *error);
+
+/* Computes `out` from `h`. */
+moekit_status mk_segment_down(const struct mk_segment *segment, moekit_error *error);
 
 /* Adds each row of `out` to its token's, times its request's weight unless `weights` is NULL. */
 void mk_segment_combine(const struct mk_segment *segment, const float *weights, float *by_token);

@@ -1,15 +1,10 @@
 /* One pass of the experts over a chunk of routed tokens. */
-#ifndef MK_EXPERTS_PASS_H
-#define MK_EXPERTS_PASS_H
+#ifndef MK_EXPERTS_FUSED_H
+#define MK_EXPERTS_FUSED_H
 
 #include "experts/partial.h"
+#include "experts/permute.h"
 #include "options/workspace.h"
-
-/* Up to MK_MAX_TOKENS sorted requests for one expert. */
-struct mk_batch {
-    int64_t expert;
-    int64_t first, count; /* sorted positions */
-};
 
 struct mk_pass {
     const moekit_layer *layer;
@@ -30,17 +25,12 @@ struct mk_pass {
     float *sorted_weights;
     struct mk_batch *batches;
 
-    void *scratch; /* carved by the method below, which alone knows its type */
+    struct mk_fused_scratch *scratch;
 };
 
 static inline int64_t mk_most_batches(const struct mk_pass *pass) {
     int64_t requests = pass->capacity * (pass->top_k + 1);
     return pass->layer->info.experts + 1 + requests / MK_MAX_TOKENS;
-}
-
-/* Of the tokens, those in x. */
-static inline int64_t mk_own_tokens(const struct mk_pass *pass) {
-    return pass->partial ? pass->partial->own_tokens : pass->tokens;
 }
 
 /* How many rows add up for this many tokens. */
@@ -52,13 +42,11 @@ static inline int mk_batch_kind(const struct mk_pass *pass, const struct mk_batc
     return batch->expert == pass->layer->info.experts ? MK_SHARED : MK_ROUTED;
 }
 
-/* A way to compute y from x and the batches. It reads all of x before it writes y. A token's
- * experts add up in ascending id, the shared one last. */
-struct mk_method {
-    void *(*take_scratch)(const struct mk_pass *pass, struct mk_arena *arena);
-    moekit_status (*run)(const struct mk_pass *pass, moekit_error *error);
-};
+/* Takes the pass's `scratch`, for up to `capacity` tokens. */
+struct mk_fused_scratch *mk_fused_take_scratch(const struct mk_pass *pass, struct mk_arena *arena);
 
-extern const struct mk_method mk_fused_method, mk_reference_method;
+/* Computes y from x and the batches. It reads all of x before it writes y. A token's experts are
+ * added in ascending id, and the shared one last. */
+moekit_status mk_fused_run(const struct mk_pass *pass, moekit_error *error);
 
 #endif
