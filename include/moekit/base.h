@@ -1,8 +1,9 @@
-/* Errors, options and the workspace: what every other part of moekit shares.
+/* Errors, options and the workspace, which every other part of moekit uses.
  *
  * Structs that begin with `size` may grow in later releases. Start from their moekit_default_*()
- * call, which fills in the size that your program was compiled with. A field called `padding` is
- * never used: it makes sure that a new field changes the size. */
+ * call, which fills in the size that your program was compiled with. A struct that the library only
+ * fills, as in a describe or count call, may also start as zeros. A field called `padding` is never
+ * used: it makes sure that a new field changes the size. */
 #ifndef MOEKIT_BASE_H
 #define MOEKIT_BASE_H
 
@@ -46,8 +47,8 @@ typedef enum moekit_status {
     MOEKIT_ERR_DEVICE = 7,      /* a device is missing, or its driver failed */
 } moekit_status;
 
-/* Written only when a call fails, and always optional. The message is one line of printable UTF-8.
- */
+/* This is written only when a call fails, and any call accepts NULL for it. The message is one line
+ * of printable UTF-8. */
 typedef struct moekit_error {
     moekit_status status;
     char message[1020];
@@ -55,16 +56,16 @@ typedef struct moekit_error {
 
 #define MOEKIT_MAX_DIMENSION 1048576 /* rows or columns of one matrix */
 #define MOEKIT_MAX_EXPERTS 65536
-#define MOEKIT_MAX_TOP_K 1024 /* experts a token */
+#define MOEKIT_MAX_TOP_K 1024 /* experts per token */
 #define MOEKIT_MAX_THREADS 1024
 
 #define MOEKIT_MAX_SLOTS MOEKIT_MAX_TOP_K /* its earlier name */
 
 typedef enum moekit_precision {
-    MOEKIT_PRECISION_FAST = 0,      /* int8 activations, in blocks, against integer weights */
+    MOEKIT_PRECISION_FAST = 0,      /* block-quantised int8 activations for integer weights */
     MOEKIT_PRECISION_F32 = 1,       /* f32 activations on vector kernels */
     MOEKIT_PRECISION_BF16 = 2,      /* f32 sums with DeepSeek's bf16 rounding points */
-    MOEKIT_PRECISION_REFERENCE = 3, /* scalar loops in double: slow, and the definition */
+    MOEKIT_PRECISION_REFERENCE = 3, /* slow scalar loops in double, which define the result */
 } moekit_precision;
 
 typedef enum moekit_quantize {
@@ -79,17 +80,18 @@ typedef struct moekit_device moekit_device; /* see device.h */
 typedef struct moekit_options {
     size_t size;
     moekit_precision precision;
-    moekit_quantize quantize; /* for experts' floats and wider integers, as they load */
-    int64_t threads;          /* at most; 0: one for each CPU that the process may use */
+    /* Quantises experts as they load, if they are floats or wider integers. */
+    moekit_quantize quantize;
+    int64_t threads;          /* the most to use; 0 is one for each available CPU */
     const char *isa;          /* a name from moekit_isa_name(), or NULL for the fastest */
 
-    /* Holds a layer's experts. With NULL they all stay in memory, unless they are a model's that
-     * does not fit there: that gets a cache of its own. */
+    /* The cache that holds a layer's experts. With NULL they all stay in memory, except that a
+     * model that does not fit in memory gets a cache of its own. */
     moekit_cache *cache;
 
-    /* Runs a layer or a residual, in fast or f32 precision; NULL for the CPU. `device_memory` is
-     * the bytes there for each layer's routed experts, and 0 takes them all. The CPU computes the
-     * rest, whose weights must then outlive the layer. */
+    /* The device that runs a layer or a residual, in fast or f32 precision, or NULL for the CPU.
+     * `device_memory` is how many bytes each layer's routed experts may take there, and 0 puts them
+     * all there. The CPU computes the rest, whose weights must then outlive the layer. */
     moekit_device *device;
     int64_t device_memory;
 } moekit_options;
@@ -100,12 +102,13 @@ static inline moekit_options moekit_default_options(void) {
 
 MOEKIT_API const char *moekit_version(void);
 
-/* The instruction sets that this machine can run, slowest first; NULL past the last. */
+/* Names the instruction sets that this machine can run, slowest first. Returns NULL past the
+ * last. */
 MOEKIT_API const char *moekit_isa_name(int64_t index);
 
 /* Scratch memory for one call at a time. One workspace serves any number of layers. It grows to a
- * bound that does not depend on the number of tokens, and calls then allocate nothing, but to load
- * an expert or in reference precision. */
+ * bound that does not depend on the number of tokens. After that, calls allocate only to load an
+ * expert or in reference precision. */
 typedef struct moekit_workspace moekit_workspace;
 
 MOEKIT_API moekit_status moekit_workspace_create(moekit_workspace **workspace, moekit_error *error);

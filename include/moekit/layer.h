@@ -1,5 +1,5 @@
-/* An MoE layer: how to describe one over your own memory, and how to run it.
- * Activations are dense f32 arrays, one row a token. */
+/* An MoE layer: how to describe one over your own memory, and how to run it. Activations are dense
+ * f32 arrays with one row per token. */
 #ifndef MOEKIT_LAYER_H
 #define MOEKIT_LAYER_H
 
@@ -13,28 +13,32 @@ typedef enum moekit_score {
     MOEKIT_SCORE_SOFTMAX = 0, /* over all experts */
     MOEKIT_SCORE_SIGMOID = 1,
     MOEKIT_SCORE_SQRT_SOFTPLUS = 2,
-    MOEKIT_SCORE_WINNERS_SOFTMAX = 3, /* logits rank; a softmax over the winners weighs */
+    MOEKIT_SCORE_WINNERS_SOFTMAX = 3, /* the top k logits, with a softmax over only those */
 } moekit_score;
 
 typedef enum moekit_group_rank {
-    MOEKIT_GROUP_BEST_TWO = 0, /* a group is worth the sum of its two best ranks */
+    MOEKIT_GROUP_BEST_TWO = 0, /* a group scores the sum of its two best selection scores */
     MOEKIT_GROUP_BEST = 1,
 } moekit_group_score;
 
 typedef moekit_group_score moekit_group_rank; /* its earlier name */
 
-/* How logits become experts and weights. */
+/* The routing rule. A token's logits become scores, and each score plus its correction bias is that
+ * expert's selection score. The `top_k` experts with the highest selection scores are chosen. Their
+ * scores, without the bias, become the routing weights. */
 typedef struct moekit_routing {
     size_t size;
     int64_t experts;
-    MOEKIT_RENAMED(int64_t, top_k, slots); /* experts a token */
+    MOEKIT_RENAMED(int64_t, top_k, slots); /* experts per token */
     moekit_score score;
     MOEKIT_RENAMED(moekit_group_score, group_score, group_rank);
-    int64_t groups, groups_used;  /* only the best groups' experts can win; 0: no groups */
+    /* Experts are chosen only from the best `groups_used` of `groups` equal groups. 0 means no
+     * groups. */
+    int64_t groups, groups_used;
     float temperature;            /* divides the logits; 0 means 1 */
-    float scale;                  /* multiplies the weights last; 0 means 1 */
-    bool renormalize;             /* divide the winners' scores by their sum */
-    const float *correction_bias; /* [experts] or NULL: added to the scores for ranking only */
+    float scale;                  /* multiplies the routing weights last; 0 means 1 */
+    bool renormalize;             /* divide the chosen experts' scores by their sum */
+    const float *correction_bias; /* [experts] or NULL */
     const int32_t *token_experts; /* [vocabulary, top_k] or NULL: the token id picks the experts */
     int64_t vocabulary;
 } moekit_routing;
@@ -43,20 +47,21 @@ static inline moekit_routing moekit_default_routing(void) {
     MOEKIT_RETURN_DEFAULTS(moekit_routing);
 }
 
-/* With a limit L, first gate = min(gate, L) and up = clamp(up, -L, L). */
+/* A limit L first clamps the inputs: gate = min(gate, L) and up = clamp(up, -L, L). */
 typedef enum moekit_activation {
     MOEKIT_SWIGLU = 0,       /* silu(gate) * up */
     MOEKIT_GPT_OSS_GLU = 1,  /* gate * sigmoid(1.702 gate) * (up + 1) */
     MOEKIT_RELU_SQUARED = 2, /* max(up, 0)^2; there is no gate matrix */
 } moekit_activation;
 
-/* A part of a file that the caller has mapped. Matrices whose bytes lie in it are read from the
- * file instead, so that they are not held twice and a read error is no signal. */
+/* A part of a file that the caller has mapped into memory. Matrices whose bytes lie in it are read
+ * from the file instead, so that they are not held twice and a read error does not raise a
+ * signal. */
 typedef struct moekit_mapping {
     size_t size;
     const char *path;
     const void *address;
-    int64_t offset, bytes; /* `address` shows the file's byte at `offset` */
+    int64_t offset, bytes; /* `address` maps the file's byte at `offset` */
 } moekit_mapping;
 
 static inline moekit_mapping moekit_default_mapping(void) {
@@ -68,11 +73,11 @@ typedef struct moekit_layer_spec {
     size_t size;
     const moekit_routing *routing;
     const moekit_matrix *router;           /* [experts, hidden]; NULL if you route yourself */
-    const moekit_matrix *gate, *up, *down; /* arrays, one matrix an expert */
+    const moekit_matrix *gate, *up, *down; /* arrays with one matrix per expert */
     const moekit_matrix *shared_gate, *shared_up, *shared_down; /* the shared expert, or NULL */
     const moekit_matrix
         *shared_router;        /* [1, hidden] or NULL: its sigmoid weighs the shared expert */
-    float limit, shared_limit; /* 0: none */
+    float limit, shared_limit; /* see moekit_activation; 0 means no limit */
     moekit_activation activation;
     int32_t padding;
     int64_t index;                  /* the layer's number in messages, profiles and traces */
@@ -92,14 +97,14 @@ typedef struct moekit_layer_info {
     int64_t experts;
     MOEKIT_RENAMED(int64_t, top_k, slots);
     int64_t groups, groups_used;
-    int64_t vocabulary; /* above 0 where token ids pick the experts */
+    int64_t vocabulary; /* above 0 if token ids pick the experts */
     moekit_score score;
     MOEKIT_RENAMED(moekit_group_score, group_score, group_rank);
     moekit_activation activation;
     float temperature, scale, limit, shared_limit;
     bool renormalize, has_correction_bias, has_shared_router;
     moekit_format router_format;
-    moekit_format formats[3], shared_formats[3];  /* gate, up, down; the first expert's */
+    moekit_format formats[3], shared_formats[3];  /* of gate, up and down in the first expert */
     int64_t bytes;                                /* of all matrices, as the source stores them */
     int64_t bytes_per_token;                      /* of those that one token uses */
     int64_t packed_bytes, packed_bytes_per_token; /* the same in memory, once loaded */
@@ -121,12 +126,13 @@ MOEKIT_API moekit_status moekit_layer_create(const moekit_layer_spec *spec,
                                              const moekit_options *options, moekit_layer **layer,
                                              moekit_error *error);
 
-/* Loads every expert now instead of on first use; with a cache, as many as it has room for. */
+/* Loads every expert now instead of on first use. With a cache, it loads as many as there is room
+ * for. */
 MOEKIT_API moekit_status moekit_layer_load(const moekit_layer *layer, moekit_error *error);
 
 MOEKIT_API void moekit_layer_describe(const moekit_layer *layer, moekit_layer_info *info);
 
-/* The layer's own rule and tables, valid while it lives. */
+/* Returns the layer's own rule and tables, which are valid until the layer is freed. */
 MOEKIT_API const moekit_routing *moekit_layer_routing(const moekit_layer *layer);
 
 /* Copies out the router as floats: `weights` [experts, hidden], with any scales and factor applied,

@@ -53,14 +53,17 @@ typedef enum moekit_format {
     MOEKIT_UINT8 = 35,
 
     /* 4-bit codes in 32-bit words, with `scales` and zero points. The view's elements are words. */
-    MOEKIT_GPTQ4 = 36,    /* a word holds 8 columns of a row; zero points are stored less one */
-    MOEKIT_GPTQ4_V2 = 37, /* the same, with zero points as they are */
-    MOEKIT_AWQ4 = 38,     /* a word holds 8 rows of a column, as 0 2 4 6 1 3 5 7; zero points too */
+    /* A word holds 8 columns of a row. Zero points are stored minus one. */
+    MOEKIT_GPTQ4 = 36,
+    MOEKIT_GPTQ4_V2 = 37, /* the same, with zero points stored as they are */
+    /* A word holds 8 rows of a column, in the order 0 2 4 6 1 3 5 7. So do the zero points'
+     * words. */
+    MOEKIT_AWQ4 = 38,
 } moekit_format;
 
-/* A two-dimensional array of any alignment; absent if `data` is NULL. Element (i, j) lies at
- * data + i * row_stride + j * column_stride, in bytes. A stride of 0 means densely packed, row
- * after row. GGUF blocks and bit streams take no column stride. */
+/* A two-dimensional array of any alignment, which is absent if `data` is NULL. Element (i, j) lies
+ * at data + i * row_stride + j * column_stride, in bytes. A stride of 0 means contiguous, row after
+ * row. GGUF blocks and bit streams take no column stride. */
 typedef struct moekit_grid {
     const void *data;
     moekit_format format;
@@ -74,23 +77,25 @@ typedef struct moekit_matrix {
     int64_t rows, columns;
     moekit_strided_view weights;
 
-    /* One scale (F32, F16, BF16, E8M0 or FP8_E4M3) for each block of group_rows x group_columns
-     * weights; the last blocks may be short. 0 means one row, and all columns. */
+    /* One scale (F32, F16, BF16, E8M0 or FP8_E4M3) for each group of group_rows x group_columns
+     * weights. The last groups may be short. A `group_rows` of 0 means 1, and a `group_columns` of
+     * 0 means all columns. */
     moekit_strided_view scales;
     int64_t group_rows, group_columns;
 
-    /* For unsigned codes, one of two things. In the format of `scales` and of their shape:
-     * weight = code * scale + offset. As I32: zero points as wide as the codes, those of
-     * neighbouring rows sharing a word, and weight = (code - zero point) * scale. */
+    /* Unsigned codes may have one of two kinds of offset:
+     * - Floats with the format and shape of `scales`: weight = code * scale + offset.
+     * - Zero points as I32: weight = (code - zero point) * scale. A zero point has as many bits as
+     *   a code, and those of neighbouring rows share a word. */
     moekit_strided_view offsets;
 
-    /* I32 [1, columns]: each column's group, where groups are scattered. None may have more than
-     * group_columns. */
+    /* I32 [1, columns]: each column's group, for groups that are not runs of neighbouring columns
+     * (GPTQ's g_idx). No group may have more than group_columns columns. */
     moekit_strided_view column_groups;
 
     moekit_strided_view factor;  /* one float that multiplies every weight */
     moekit_strided_view divisor; /* one float that divides every weight */
-    moekit_strided_view bias;    /* floats [1, rows], added to the product */
+    moekit_strided_view bias;    /* floats [1, rows], added to the matmul's result */
 } moekit_matrix;
 
 static inline moekit_matrix moekit_default_matrix(void) { MOEKIT_RETURN_DEFAULTS(moekit_matrix); }
@@ -106,10 +111,11 @@ static inline moekit_matrix moekit_dense_matrix(moekit_format format, int64_t ro
     return matrix;
 }
 
-/* Such as "Q4_K"; NULL for a value that is no format. */
+/* Returns a name such as "Q4_K", or NULL for a value that is not a format. */
 MOEKIT_API const char *moekit_format_name(moekit_format format);
 
-/* The bytes of a dense row, without separate scales; -1 if the format cannot hold such a row. */
+/* Returns the bytes of a contiguous row without separate scales, or -1 if the format cannot hold a
+ * row of that length. */
 MOEKIT_API int64_t moekit_row_bytes(moekit_format format, int64_t columns);
 
 #ifdef __cplusplus

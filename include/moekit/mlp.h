@@ -16,16 +16,17 @@ extern "C" {
 #define MOEKIT_MLP_MAX_TENSORS 524288
 #define MOEKIT_MLP_MAX_FLOATS 2147483647
 
-/* An expert is `hidden_layers` + 1 times (a linear map with bias to `hidden` values, LayerNorm,
- * exact GELU), then a linear map with bias to `output` values. */
+/* An expert has `hidden_layers` + 1 blocks and then a linear layer with `output` outputs. A block
+ * is a linear layer with `hidden` outputs, LayerNorm and exact GELU. Every linear layer has a
+ * bias. */
 typedef struct moekit_mlp_spec {
     size_t size;
     int64_t input, hidden, output;
     int64_t hidden_layers; /* may be 0 */
     int64_t experts;
-    MOEKIT_RENAMED(int64_t, top_k, slots); /* experts a token */
+    MOEKIT_RENAMED(int64_t, top_k, slots); /* experts per token */
     float epsilon;                         /* LayerNorm's; 0 means 1e-5 */
-    bool renormalize;                      /* divide the winners' scores by their sum */
+    bool renormalize;                      /* divide the chosen experts' scores by their sum */
     bool padding[3];
 } moekit_mlp_spec;
 
@@ -35,9 +36,9 @@ static inline moekit_mlp_spec moekit_default_mlp_spec(void) {
 
 typedef struct moekit_mlp moekit_mlp;
 
-/* Draws weights and biases evenly from within 1 / sqrt(a map's inputs) of zero, as PyTorch does. A
- * seed gives the same bits on every machine. `options` may be NULL, and takes no device, cache or
- * quantising. Every precision but reference computes in f32. */
+/* Draws weights and biases uniformly from within 1 / sqrt(fan-in) of zero, as PyTorch does. A seed
+ * gives the same bits on every machine. `options` may be NULL, and must not ask for a device, a
+ * cache or quantising. Every precision except reference computes in f32. */
 MOEKIT_API moekit_status moekit_mlp_create(const moekit_mlp_spec *spec, int64_t seed,
                                            const moekit_options *options, moekit_mlp **mlp,
                                            moekit_error *error);
@@ -55,31 +56,33 @@ MOEKIT_API moekit_status moekit_mlp_save(const moekit_mlp *mlp, const char *fold
 MOEKIT_API void moekit_mlp_describe(const moekit_mlp *mlp, moekit_mlp_spec *spec);
 MOEKIT_API void moekit_mlp_free(moekit_mlp *mlp);
 
-/* y [tokens, output] from x [tokens, input]. `gates` is NULL or [tokens, experts]: the router's
- * weights, with 0 for the experts that were not chosen. No two arrays may overlap. A token's result
- * does not depend on the other tokens of the call. */
+/* Computes y [tokens, output] from x [tokens, input]. `gates` is NULL or [tokens, experts], and
+ * gets the routing weights, with 0 for the experts that were not chosen. No two arrays may overlap.
+ * A token's result does not depend on the other tokens of the call. */
 MOEKIT_API moekit_status moekit_mlp_forward(const moekit_mlp *mlp, moekit_workspace *workspace,
                                             const float *x, int64_t tokens, float *y, float *gates,
                                             moekit_error *error);
 
-/* The router alone: `ids` and `weights` [tokens, top_k], best first. */
+/* Runs only the router. `ids` and `weights` are [tokens, top_k], best first. */
 MOEKIT_API moekit_status moekit_mlp_route(const moekit_mlp *mlp, moekit_workspace *workspace,
                                           const float *x, int64_t tokens, int32_t *ids,
                                           float *weights, moekit_error *error);
 
-/* What backward needs of one forward pass: copies of the input, the routing and the experts'
- * outputs and activations. Each forward pass replaces the last, and allocates only to grow. */
+/* What the backward pass needs from one forward pass: copies of the input, the routing and the
+ * experts' outputs and activations. Each forward pass replaces the last, and allocates only if the
+ * tape must grow. */
 typedef struct moekit_mlp_tape moekit_mlp_tape;
 
-/* With `recompute` the tape leaves out the activations, and backward computes them again, to the
- * same bits. */
+/* With `recompute` the tape leaves out the activations, and the backward pass computes them again
+ * with the same bits. */
 MOEKIT_API moekit_status moekit_mlp_tape_create(bool recompute, moekit_mlp_tape **tape,
                                                 moekit_error *error);
 
 MOEKIT_API int64_t moekit_mlp_tape_bytes(const moekit_mlp_tape *tape);
 MOEKIT_API void moekit_mlp_tape_free(moekit_mlp_tape *tape);
 
-/* moekit_mlp_forward(), to the same bits. After a failure the tape is empty. */
+/* Gives the same bits as moekit_mlp_forward(), and fills the tape. After a failure the tape is
+ * empty. */
 MOEKIT_API moekit_status moekit_mlp_tape_forward(const moekit_mlp *mlp, moekit_workspace *workspace,
                                                  moekit_mlp_tape *tape, const float *x,
                                                  int64_t tokens, float *y, float *gates,
@@ -91,11 +94,11 @@ MOEKIT_API moekit_status moekit_mlp_tape_routing(const moekit_mlp_tape *tape, in
                                                  float *logits, int32_t *ids, float *weights,
                                                  moekit_error *error);
 
-/* From dy [tokens, output], the loss's gradient by y, ADDS to the parameters' gradients, and writes
- * dx [tokens, input] unless that is NULL. `dgates` and `dlogits` are NULL or [tokens, experts]: the
- * gradients of other terms of the loss. No two arrays may overlap. The tape must be of this model,
- * with no step since. It is only read. After running out of memory the gradients are unspecified.
- */
+/* Takes dy [tokens, output], the gradient of the loss with respect to y. It ADDS to the parameters'
+ * gradients, and writes dx [tokens, input] unless that is NULL. `dgates` and `dlogits` are NULL or
+ * [tokens, experts], and hold the gradients from other terms of the loss. No two arrays may
+ * overlap. The tape must come from this model, with no optimizer step since, and is only read.
+ * After running out of memory the gradients are unspecified. */
 MOEKIT_API moekit_status moekit_mlp_backward(moekit_mlp *mlp, moekit_workspace *workspace,
                                              const moekit_mlp_tape *tape, const float *dy,
                                              const float *dgates, const float *dlogits,
@@ -103,8 +106,8 @@ MOEKIT_API moekit_status moekit_mlp_backward(moekit_mlp *mlp, moekit_workspace *
 
 MOEKIT_API void moekit_mlp_clear_gradients(moekit_mlp *mlp);
 
-/* The arrays are the model's own, dense, and valid while it lives. You may write to them, but not
- * to the values between a forward pass and its backward pass. */
+/* The arrays belong to the model, are contiguous, and are valid until it is freed. You may write to
+ * them, but not to the values between a forward pass and its backward pass. */
 typedef struct moekit_mlp_parameter {
     size_t size;
     char name[64];         /* as in a saved file, such as "experts.3.linear.0.weight" */
@@ -125,7 +128,8 @@ MOEKIT_API moekit_status moekit_mlp_parameter_named(moekit_mlp *mlp, const char 
                                                     moekit_mlp_parameter *parameter,
                                                     moekit_error *error);
 
-/* Here zero means zero. The defaults are those of torch.optim.AdamW. */
+/* Unlike in other structs, a field of 0 does not stand for a default. The defaults are those of
+ * torch.optim.AdamW. */
 typedef struct moekit_adamw {
     size_t size;
     double learning_rate;

@@ -1,4 +1,4 @@
-/* Checkpoints: GGUF and safetensors, whole or in parts. */
+/* Checkpoints: GGUF and safetensors, in one file or in several. */
 #ifndef MOEKIT_MODEL_H
 #define MOEKIT_MODEL_H
 
@@ -16,7 +16,7 @@ typedef struct moekit_model moekit_model;
 MOEKIT_API moekit_status moekit_model_open(const char *path, moekit_model **model,
                                            moekit_error *error);
 
-/* Layers that came from the model stay usable: its files close with the last of them. */
+/* Layers that came from the model stay usable. Its files close when the last of them is freed. */
 MOEKIT_API void moekit_model_close(moekit_model *model);
 
 /* "gguf" or "safetensors". */
@@ -30,7 +30,7 @@ MOEKIT_API int64_t moekit_model_layer_count(const moekit_model *model);
 
 MOEKIT_API bool moekit_model_is_moe_layer(const moekit_model *model, int64_t index);
 
-/* From the headers alone. */
+/* Reads no weights: the headers are enough. */
 MOEKIT_API moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t index,
                                                      moekit_layer_info *info, moekit_error *error);
 

@@ -28,12 +28,13 @@ MOEKIT_API void moekit_mpi_free(moekit_mpi *mpi);
 MOEKIT_API moekit_status moekit_mpi_agree(moekit_mpi *mpi, moekit_status status,
                                           moekit_error *error);
 
-/* This rank holds experts `first` to `first + count` of a layer that has `experts`. It may be none.
- */
+/* This rank holds experts `first` to `first + count` of a layer that has `experts`. The count may
+ * be 0. */
 MOEKIT_API void moekit_mpi_shard(const moekit_mpi *mpi, int64_t experts, int64_t *first,
                                  int64_t *count);
 
-/* Collective. moekit_cache_create(), but the ranks of a machine divide an automatic budget. */
+/* Collective. Like moekit_cache_create(), but the ranks of one machine divide an automatic budget
+ * between them. */
 MOEKIT_API moekit_status moekit_mpi_cache_create(moekit_mpi *mpi,
                                                  const moekit_cache_options *options,
                                                  moekit_cache **cache, moekit_error *error);
@@ -57,7 +58,7 @@ MOEKIT_API moekit_status moekit_mpi_forward(moekit_mpi *mpi, const moekit_layer 
                                             const int32_t *token_ids, int64_t tokens, float *y,
                                             moekit_error *error);
 
-/* Collective. The same for moekit_experts(). Every rank gives the same number of slots. */
+/* Collective. The same for moekit_experts(). Every rank must give the same top_k. */
 MOEKIT_API moekit_status moekit_mpi_experts(moekit_mpi *mpi, const moekit_layer *layer,
                                             moekit_workspace *workspace, moekit_experts_part part,
                                             const float *x, int64_t tokens, const int32_t *ids,
@@ -68,15 +69,15 @@ MOEKIT_API moekit_status moekit_mpi_experts(moekit_mpi *mpi, const moekit_layer 
 MOEKIT_API moekit_status moekit_mpi_resident(moekit_mpi *mpi, const moekit_layer *layer,
                                              bool *resident, moekit_error *error);
 
-/* Of this rank, over all its calls of moekit_mpi_forward() and moekit_mpi_experts(). */
+/* This rank's totals over all its calls of moekit_mpi_forward() and moekit_mpi_experts(). */
 typedef struct moekit_mpi_counters {
     size_t size;
     int64_t rounds;                                 /* times that tokens went out and came back */
     int64_t tokens;                                 /* its own */
     MOEKIT_RENAMED(int64_t, remote_tokens, guests); /* other ranks' tokens that it computed */
-    int64_t token_bytes, result_bytes;              /* sent for the one kind and for the other */
+    int64_t token_bytes, result_bytes;              /* sent as its tokens, and as others' results */
     int64_t bytes_sent;                             /* both, and the counts that precede them */
-    int64_t scratch_bytes;                          /* reserved now, beside the workspace's */
+    int64_t scratch_bytes;                          /* reserved now, in addition to the workspace */
 } moekit_mpi_counters;
 
 static inline moekit_mpi_counters moekit_default_mpi_counters(void) {

@@ -1,4 +1,4 @@
-/* The operations around GLM-5.2's MoE layers, and products with a single matrix. Each refuses
+/* The operations around GLM-5.2's MoE layers, and matmuls with a single matrix. Each refuses
  * lengths that disagree and scalars that are not finite. */
 #ifndef MOEKIT_OPS_H
 #define MOEKIT_OPS_H
@@ -56,12 +56,12 @@ MOEKIT_API moekit_status moekit_dequantize(const moekit_matrix *matrix, float *o
 /* One packed matrix. Any number of threads may use it at once. */
 typedef struct moekit_linear moekit_linear;
 
-/* Copies the weights, but in reference precision, where they must outlive it. */
+/* Copies the weights, except in reference precision, where they must outlive the handle. */
 MOEKIT_API moekit_status moekit_linear_create(const moekit_matrix *matrix,
                                               const moekit_options *options, moekit_linear **linear,
                                               moekit_error *error);
 
-/* y [tokens, rows] from x [tokens, columns]; they must not overlap. */
+/* Computes y [tokens, rows] from x [tokens, columns]. They must not overlap. */
 MOEKIT_API moekit_status moekit_linear_apply(const moekit_linear *linear,
                                              moekit_workspace *workspace, const float *x,
                                              int64_t tokens, int64_t columns, float *y,

@@ -1,5 +1,5 @@
-/* Routing that favours the experts that are in memory. It trades accuracy for fewer reads, so no
- * call but these two ever applies it. Hand their ids and weights to moekit_experts(). */
+/* Routing that favours resident experts, which are those in memory. It trades accuracy for fewer
+ * reads, so it applies only where you pass a rule. Hand the ids and weights to moekit_experts(). */
 #ifndef MOEKIT_RESIDENT_H
 #define MOEKIT_RESIDENT_H
 
@@ -11,11 +11,16 @@ extern "C" {
 
 typedef struct moekit_resident_rule {
     size_t size;
-    float bonus;          /* above 0: resident experts' scores rank as if times exp(bonus) */
-    float skip_below;     /* above 0: absent experts with less than this share of the scores go */
-    int64_t protect;      /* each token's best picks, which neither rule touches */
-    int64_t exact_tail;   /* the last tokens of the call, which are routed plainly */
-    const bool *resident; /* [experts]; NULL: what the layer has in memory as the call begins */
+    /* If above 0, resident experts are selected as if their scores were multiplied by
+     * exp(bonus). */
+    float bonus;
+    /* If above 0, a chosen expert that is not resident is dropped when its score is less than this
+     * fraction of the sum of the token's chosen scores. */
+    float skip_below;
+    int64_t protect;      /* how many of a token's best picks are never changed */
+    int64_t exact_tail;   /* how many of the call's last tokens ignore the rule */
+    /* [experts], or NULL for what the layer has in memory as the call begins. */
+    const bool *resident;
 } moekit_resident_rule;
 
 static inline moekit_resident_rule moekit_default_resident_rule(void) {
@@ -26,13 +31,14 @@ static inline moekit_resident_rule moekit_default_resident_rule(void) {
     return rule;
 }
 
-/* How far routing has departed from the plain rule. Calls add to it. */
+/* How much a resident rule has changed the routing. Each call adds to the counts. */
 typedef struct moekit_departure {
     size_t size;
     int64_t tokens, changed_tokens;
-    int64_t picks;             /* of plain routing */
-    int64_t replaced, skipped; /* of those: given to another expert, or left empty */
-    double lost_weight;        /* the share of each token's plain weights that they had, summed */
+    int64_t picks;             /* experts that routing without the rule would have chosen */
+    int64_t replaced, skipped; /* picks that went to another expert, or were dropped */
+    /* The sum over tokens of the fraction of the routing weight that those picks would have had. */
+    double lost_weight;
 } moekit_routing_stats;
 
 static inline moekit_routing_stats moekit_default_routing_stats(void) {
@@ -51,7 +57,7 @@ MOEKIT_API moekit_status moekit_route_resident(
     const float *x, const int32_t *token_ids, int64_t tokens, int32_t *ids, float *weights,
     moekit_routing_stats *routing_stats, moekit_error *error);
 
-/* moekit_route_logits() under a rule, which must list what is resident. */
+/* moekit_route_logits() under a rule, whose `resident` must not be NULL. */
 MOEKIT_API moekit_status moekit_route_logits_resident(
     const moekit_routing *routing, moekit_workspace *workspace, const moekit_resident_rule *rule,
     const float *logits, const int32_t *token_ids, int64_t tokens, int32_t *ids, float *weights,

@@ -1,6 +1,6 @@
-/* Residual streams around a layer. A token is `streams` vectors of the layer's width, one after
- * another. Reading mixes them into the layer's input; writing adds its output back. All of it is
- * computed in f32 whatever the precision, because the router sees the result. */
+/* Residual streams around a layer. A token is `streams` vectors of the layer's hidden size, one
+ * after another. Reading mixes them into the layer's input, and writing adds its output back. All
+ * of it is computed in f32 whatever the precision, because the router sees the result. */
 #ifndef MOEKIT_RESIDUAL_H
 #define MOEKIT_RESIDUAL_H
 
@@ -17,7 +17,7 @@ typedef enum moekit_residual_kind {
     MOEKIT_RESIDUAL_SINKHORN = 1, /* DeepSeek-V4 */
 } moekit_residual_kind;
 
-/* With H streams of width D. */
+/* The shapes below are for H streams of hidden size D. */
 typedef struct moekit_residual_spec {
     size_t size;
     int64_t streams;
@@ -33,7 +33,7 @@ typedef struct moekit_residual_spec {
     float sinkhorn_epsilon;
     bool needs_pre; /* DeepSeek-V4.1: `pre` comes from the sublayer before */
 
-    bool norm_less_one; /* `norm` holds its weights less one */
+    bool norm_less_one; /* `norm` holds its weights minus one */
     int16_t padding;
 } moekit_residual_spec;
 
@@ -44,8 +44,8 @@ static inline moekit_residual_spec moekit_default_residual_spec(void) {
 typedef struct moekit_residual_info {
     size_t size;
     int64_t streams, hidden;
-    /* The floats that reading hands to writing, for each token. Gated: H factors. Sinkhorn: pre[H],
-     * post[H] and the mixing matrix [H, H]. */
+    /* How many floats per token reading passes on to writing. A gated residual has H factors.
+     * Sinkhorn has pre[H], post[H] and the mixing matrix [H, H]. */
     int64_t gates;
     moekit_residual_kind kind;
     bool needs_pre;
@@ -59,12 +59,12 @@ static inline moekit_residual_info moekit_default_residual_info(void) {
 /* Any number of threads may use one at once, each with a workspace of its own. */
 typedef struct moekit_residual moekit_residual;
 
-/* Copies the weights, but in reference precision, where they must outlive it. */
+/* Copies the weights, except in reference precision, where they must outlive the handle. */
 MOEKIT_API moekit_status moekit_residual_create(const moekit_residual_spec *spec,
                                                 const moekit_options *options,
                                                 moekit_residual **residual, moekit_error *error);
 
-/* The streams around a model's MoE layer. */
+/* Loads the residual around one of a model's MoE layers. */
 MOEKIT_API moekit_status moekit_model_residual(moekit_model *model, int64_t index,
                                                const moekit_options *options,
                                                moekit_residual **residual, moekit_error *error);
@@ -73,8 +73,8 @@ MOEKIT_API void moekit_residual_describe(const moekit_residual *residual,
                                          moekit_residual_info *info);
 MOEKIT_API void moekit_residual_free(moekit_residual *residual);
 
-/* Read, layer and write: streams [tokens, H * D] are updated in place. After a failure, some tokens
- * may be updated and the rest not. */
+/* Reads the streams, runs the layer and writes back. `streams` [tokens, H * D] is updated in place.
+ * After a failure, some tokens may be updated and the rest not. */
 MOEKIT_API moekit_status moekit_residual_forward(const moekit_residual *residual,
                                                  const moekit_layer *layer,
                                                  moekit_workspace *workspace, float *streams,
@@ -94,7 +94,7 @@ MOEKIT_API moekit_status moekit_residual_write(const moekit_residual *residual, 
                                                const float *gates, int64_t tokens, float *streams,
                                                moekit_error *error);
 
-/* Each stream's RMS norm times `weight` [H * D]: how a gated sublayer begins. */
+/* Computes each stream's RMS norm times `weight` [H * D], which is how a gated sublayer begins. */
 MOEKIT_API moekit_status moekit_residual_norm(const moekit_residual *residual, const float *streams,
                                               const float *weight, int64_t tokens, float *normed,
                                               moekit_error *error);
@@ -115,8 +115,9 @@ static inline moekit_expert_outputs moekit_default_expert_outputs(void) {
     MOEKIT_RETURN_DEFAULTS(moekit_expert_outputs);
 }
 
-/* One pass over memory with the bits of these steps: moekit_combine(), adding the weighed shared
- * expert, moekit_residual_write() and, unless `next_weight` is NULL, moekit_residual_norm(). */
+/* Does these steps in one pass over memory, with the same bits: moekit_combine(), adding the
+ * weighted shared expert, moekit_residual_write() and, unless `next_weight` is NULL,
+ * moekit_residual_norm(). */
 MOEKIT_API moekit_status moekit_residual_combine(const moekit_residual *residual,
                                                  moekit_workspace *workspace,
                                                  const moekit_expert_outputs *outputs,

@@ -1,5 +1,6 @@
-/* The steps of moekit_forward(), each callable alone. `ids` and `weights` are [tokens, top_k], and
- * an id of -1 is an empty slot. */
+/* The stages of moekit_forward(), each callable alone. `ids` and `weights` (the routing weights)
+ * are [tokens, top_k]. A slot is one of a token's top_k places, and an id of -1 leaves it empty. A
+ * request is one slot of one token. */
 #ifndef MOEKIT_STAGES_H
 #define MOEKIT_STAGES_H
 
@@ -9,12 +10,12 @@
 extern "C" {
 #endif
 
-/* Picks each token's experts, best first, with exact ties to the lower id. */
+/* Picks each token's experts, best first. Exact ties go to the lower id. */
 MOEKIT_API moekit_status moekit_route(const moekit_layer *layer, moekit_workspace *workspace,
                                       const float *x, const int32_t *token_ids, int64_t tokens,
                                       int32_t *ids, float *weights, moekit_error *error);
 
-/* The router's product with its bias, [tokens, experts], before the temperature. */
+/* Computes the router's logits [tokens, experts], with its bias and before the temperature. */
 MOEKIT_API moekit_status moekit_logits(const moekit_layer *layer, moekit_workspace *workspace,
                                        const float *x, int64_t tokens, float *logits,
                                        moekit_error *error);
@@ -25,17 +26,19 @@ MOEKIT_API moekit_status moekit_route_logits(const moekit_routing *routing,
                                              const int32_t *token_ids, int64_t tokens, int32_t *ids,
                                              float *weights, moekit_error *error);
 
-/* Every expert's score, and its rank: the score plus the correction bias. All [tokens, experts]. */
+/* Computes every expert's score, and its selection score: the score plus the correction bias. All
+ * three arrays are [tokens, experts]. */
 MOEKIT_API moekit_status moekit_scores(const moekit_routing *routing, const float *logits,
                                        int64_t tokens, float *scores, float *selection_scores,
                                        moekit_error *error);
 
-/* What the shared expert's output is multiplied by, [tokens]: its router's sigmoid, or 1. */
+/* Computes the weight of the shared expert's output, [tokens]. It is the sigmoid of the shared
+ * router's logit, or 1 without that router. */
 MOEKIT_API moekit_status moekit_shared_weights(const moekit_layer *layer,
                                                moekit_workspace *workspace, const float *x,
                                                int64_t tokens, float *weights, moekit_error *error);
 
-/* A stable sort of the requests by expert. Request r is slot r % slots of token r / slots.
+/* A stable sort of the requests by expert. Request r is slot r % top_k of token r / top_k.
  *   offsets   [experts + 1]     expert e owns sorted positions offsets[e] to offsets[e + 1]
  *   requests  [tokens * top_k]  the request at each sorted position, up to offsets[experts]
  *   positions [tokens * top_k]  each request's sorted position, or -1; may be NULL */
@@ -54,8 +57,8 @@ typedef enum moekit_experts_part {
 MOEKIT_API moekit_status moekit_layer_load_experts(const moekit_layer *layer,
                                                    moekit_experts_part part, moekit_error *error);
 
-/* Everything after routing, with routing of your own: any number of slots, and an expert may repeat
- * within a token. x and y may be the same array. */
+/* Runs everything after routing, on ids and weights of your own. `top_k` need not be the layer's,
+ * and an expert may repeat within a token. x and y may be the same array. */
 MOEKIT_API moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *workspace,
                                         moekit_experts_part part, const float *x, int64_t tokens,
                                         const int32_t *ids, const float *weights, int64_t top_k,
@@ -89,13 +92,13 @@ MOEKIT_API moekit_status moekit_grouped_product(const moekit_layer *layer,
                                                 const int64_t *offsets, float *y,
                                                 moekit_error *error);
 
-/* The routed experts' activation over `count` values. h may be `gate` or `up`. */
+/* Applies the routed experts' activation to `count` values. h may be `gate` or `up`. */
 MOEKIT_API moekit_status moekit_activate(const moekit_layer *layer, const float *gate,
                                          const float *up, int64_t count, float *h,
                                          moekit_error *error);
 
-/* y[t] = the sum over slots of weights[t, k] * rows[positions[t, k]], in ascending position.
- * `rows` is [row_count, columns] and y [tokens, columns]. */
+/* y[t] = the sum over k of weights[t, k] * rows[positions[t, k]], added in ascending position.
+ * `rows` is [row_count, columns] and y is [tokens, columns]. */
 MOEKIT_API moekit_status moekit_combine(const float *rows, int64_t row_count, int64_t columns,
                                         const int64_t *positions, const float *weights,
                                         int64_t tokens, int64_t top_k, float *y,

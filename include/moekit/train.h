@@ -12,27 +12,28 @@ extern "C" {
 
 /* moekit_layer_create() for weights that change between calls. Matrices of F32, F16 or BF16 with no
  * factor or divisor are never copied: every call reads them, their biases and the correction bias
- * where they lie, at any strides, so they must outlive the layer. The other matrices are frozen and
+ * in place, at any strides, so they must outlive the layer. The other matrices are frozen and
  * packed as usual, and so are matrices in a mapping, and experts under `quantize` or a cache. The
- * layer works with every call that takes one. It takes no device and no bf16 precision. */
+ * layer works with every call that takes one. It cannot have a device or bf16 precision. */
 MOEKIT_API moekit_status moekit_layer_create_trainable(const moekit_layer_spec *spec,
                                                        const moekit_options *options,
                                                        moekit_layer **layer, moekit_error *error);
 
-/* What backward needs of one forward pass: copies of the input and the routing, and the gate and up
- * projections' outputs. Each forward pass replaces the last, and allocates only to grow. */
+/* What the backward pass needs from one forward pass: copies of the input and the routing, and the
+ * gate and up projections' outputs. Each forward pass replaces the last, and allocates only if the
+ * tape must grow. */
 typedef struct moekit_tape moekit_tape;
 
-/* With `recompute` the tape leaves out the projections' outputs, and backward computes them again,
- * to the same bits. */
+/* With `recompute` the tape leaves out the projections' outputs, and the backward pass computes
+ * them again with the same bits. */
 MOEKIT_API moekit_status moekit_tape_create(bool recompute, moekit_tape **tape,
                                             moekit_error *error);
 
 MOEKIT_API int64_t moekit_tape_bytes(const moekit_tape *tape);
 MOEKIT_API void moekit_tape_free(moekit_tape *tape);
 
-/* moekit_forward(), to the same bits, on any layer that is whole and on the CPU. After a failure
- * the tape is empty. */
+/* Gives the same bits as moekit_forward(), and fills the tape. The layer must be on the CPU and not
+ * spread over MPI ranks. After a failure the tape is empty. */
 MOEKIT_API moekit_status moekit_tape_forward(const moekit_layer *layer, moekit_workspace *workspace,
                                              moekit_tape *tape, const float *x,
                                              const int32_t *token_ids, int64_t tokens, float *y,
@@ -61,9 +62,9 @@ typedef struct moekit_matrix_gradient {
     int64_t bias_expert_stride, bias_stride;
 } moekit_matrix_gradient;
 
-/* Every pointer may be NULL, which skips the work that only it needs. One for a matrix or bias that
- * the layer lacks, or for a router or shared expert that the taped pass did not use, is an error.
- * No two may overlap. */
+/* Any pointer may be NULL, which skips the work that only it needs. It is an error to ask for the
+ * gradient of a matrix or bias that the layer lacks, or of a router or shared expert that the taped
+ * pass did not use. No two arrays may overlap. */
 typedef struct moekit_gradients {
     size_t size;
     float *x;               /* [tokens, hidden]; may be the same array as `dy` */
@@ -71,8 +72,8 @@ typedef struct moekit_gradients {
     moekit_matrix_gradient router, gate, up, down;
     moekit_matrix_gradient shared_router, shared_gate, shared_up, shared_down;
 
-    /* Add to the matrices' gradients. Otherwise they are overwritten, as the first two always are,
-     * and an expert with no token gets zeros. */
+    /* If set, the matrices' gradients are added to. Otherwise they are overwritten, and an expert
+     * with no token gets zeros. `x` and `routing_weights` are always overwritten. */
     bool accumulate;
     bool padding[7];
 } moekit_gradients;
@@ -81,11 +82,11 @@ static inline moekit_gradients moekit_default_gradients(void) {
     MOEKIT_RETURN_DEFAULTS(moekit_gradients);
 }
 
-/* From dy [tokens, hidden], the loss's gradient by y, to its gradients. `dlogits` is NULL, or
- * [tokens, experts]: what other terms of the loss add to the gradient by the logits. The tape must
- * be of this layer, whose weights must not have changed since. It is only read, so it can be used
- * again. The workspace grows with the tokens here. After a failure the gradients are unspecified.
- */
+/* Computes the gradients from dy [tokens, hidden], the gradient of the loss with respect to y.
+ * `dlogits` is NULL or [tokens, experts], and holds what other terms of the loss add to the logits'
+ * gradient. The tape must come from this layer, whose weights must not have changed since. It is
+ * only read, so it can be used again. In this call the workspace grows with the number of tokens.
+ * After a failure the gradients are unspecified. */
 MOEKIT_API moekit_status moekit_backward(const moekit_layer *layer, moekit_workspace *workspace,
                                          const moekit_tape *tape, const float *dy,
                                          const float *dlogits, int64_t tokens,
@@ -106,13 +107,14 @@ MOEKIT_API moekit_status moekit_route_backward(const moekit_routing *routing, co
                                                const int32_t *ids, const float *dweights,
                                                int64_t tokens, float *dlogits, moekit_error *error);
 
-/* In both losses `mask` is NULL or [tokens]: each token's weight in the means, 0 for padding. With
- * no weight at all the loss is 0. `loss` gets the plain loss, and `dlogits` the gradient of
- * coefficient * loss. Either may be NULL. */
+/* In both losses `mask` is NULL or [tokens], and gives each token's weight in the means, with 0 for
+ * padding. If all weights are 0, so is the loss. `loss` gets the loss without the coefficient, and
+ * `dlogits` the gradient of coefficient * loss. Either may be NULL. */
 
 /* Switch Transformer's load-balancing loss as transformers defines it: `experts` times the sum over
- * experts of (its slots a token) * (its mean softmax probability). `ids` is [tokens, top_k], or
- * NULL for each token's highest logits. For several layers, put their tokens one after another. */
+ * experts of (its requests per token) * (its mean softmax probability). `ids` is [tokens, top_k],
+ * or NULL for each token's highest logits. For several layers, put their tokens one after
+ * another. */
 MOEKIT_API moekit_status moekit_balance_loss(const float *logits, const int32_t *ids,
                                              const float *mask, int64_t tokens, int64_t experts,
                                              int64_t top_k, float coefficient, float *loss,

@@ -4,7 +4,7 @@
 #include "base/sanitizer.h"
 #include <stddef.h>
 
-/* A gap after each piece, where AddressSanitizer catches an overrun. */
+/* Each piece is followed by a gap, in which AddressSanitizer catches an overrun. */
 enum { GUARD_BYTES = MK_CACHE_LINE };
 
 void *mk_arena_take(struct mk_arena *arena, int64_t bytes) {

@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-/* The length of the printable UTF-8 character at `text`, or 0. */
+/* Returns the length of the printable UTF-8 character at `text`, or 0 if there is none. */
 static int printable_length(const unsigned char *text) {
     if (text[0] < 0x80) return text[0] >= 0x20 && text[0] != 0x7F;
     if (text[0] < 0xC2 || text[0] > 0xF4) return 0;

@@ -12,7 +12,8 @@ MK_PRINTF(3) void mk_set_error(moekit_error *error, moekit_status status, const 
 /* Puts "<context>: " before the message that is already there. */
 MK_PRINTF(2) void mk_add_context(moekit_error *error, const char *format, ...);
 
-/* A macro, so that static analysis sees which status comes back. */
+/* Sets the error and yields the status. It is a macro so that static analysis sees which status is
+ * returned. */
 #define mk_fail(error, status, ...) (mk_set_error(error, status, __VA_ARGS__), (status))
 
 #define mk_fail_memory(error, what) mk_fail(error, MOEKIT_ERR_MEMORY, "out of memory for %s", what)
@@ -23,7 +24,7 @@ MK_PRINTF(2) void mk_add_context(moekit_error *error, const char *format, ...);
         if (tried_ != MOEKIT_OK) return tried_;                                                    \
     } while (0)
 
-/* Refuses a NULL argument by name. */
+/* Returns an error that names the argument if it is NULL. */
 #define MK_REQUIRE(pointer, error)                                                                 \
     do {                                                                                           \
         if (!(pointer)) return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s is NULL", #pointer);        \

@@ -11,7 +11,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(size_t) == 8,
 
 #define MK_COUNT(array) ((int64_t)(sizeof(array) / sizeof(__typeof__(*(array)))))
 
-/* For a body that is specialised by its constant arguments. */
+/* Forces inlining, so that a function is specialised for its constant arguments. */
 #define MK_INLINE static inline __attribute__((always_inline))
 
 static inline int64_t mk_min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -40,7 +40,7 @@ static inline float mk_from_f16(uint16_t half) {
     return mk_from_bits(sign | ((rest << 13) + (rest < 0x7C00 ? 0x38000000U : 0x70000000U)));
 }
 
-/* The least half that is not below `value`, which must not be negative. */
+/* Rounds a value that is not negative up to an f16. */
 static inline uint16_t mk_to_f16_upward(float value) {
     if (!(value <= 65504)) return isnan(value) ? 0x7E00 : 0x7C00;
     if (value < 0x1p-14F) return (uint16_t)ceilf(value * 0x1p24F);
@@ -49,7 +49,7 @@ static inline uint16_t mk_to_f16_upward(float value) {
 
 static inline float mk_from_bf16(uint16_t half) { return mk_from_bits((uint32_t)half << 16); }
 
-/* To nearest, ties to even. */
+/* Rounds to nearest, with ties to even. */
 static inline uint16_t mk_to_bf16(float value) {
     uint32_t bits = mk_to_bits(value);
     return (uint16_t)((isnan(value) ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16);

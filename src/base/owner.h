@@ -1,7 +1,8 @@
 #ifndef MK_BASE_OWNER_H
 #define MK_BASE_OWNER_H
 
-/* An object of another part, and how to let go of it. */
+/* A reference to an object from a later folder, such as a model, with the function that releases
+ * it. */
 struct mk_owner {
     void *object;
     void (*release)(void *object);

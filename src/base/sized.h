@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 
-/* Copies a caller's struct into the library's own, of `size` bytes. Fields that the caller lacks
- * become zero; fields that the library lacks must be zero. */
+/* Copies a caller's struct into the library's own, which has `size` bytes. Fields that the caller
+ * lacks become zero, and fields that the library lacks must be zero. */
 moekit_status mk_sized_read(void *ours, size_t size, const void *theirs, const char *name,
                             moekit_error *error);
 

@@ -11,7 +11,7 @@ static inline void mk_add_scaled(float *restrict sum, float scale, const float *
     for (int64_t i = 0; i < count; i++) sum[i] += scale * x[i];
 }
 
-/* Its sums are independent, so that the compiler may keep them in vectors. */
+/* Keeps several independent sums, so that the compiler can vectorise the loop. */
 static inline double mk_dot_in_double(const float *a, const float *b, int64_t count) {
     enum { SUMS = 8 };
     double sums[SUMS] = {0};
@@ -27,7 +27,7 @@ static inline double mk_dot_in_double(const float *a, const float *b, int64_t co
  * fixed. */
 enum { MK_REDUCTION_LANES = 32 };
 
-/* The greatest value of each lane, leaving out NaN. */
+/* Finds the greatest value of each lane, ignoring NaN. */
 static inline void mk_lane_maxima(const float *restrict values, int64_t count,
                                   float maxima[restrict MK_REDUCTION_LANES]) {
     for (int i = 0; i < MK_REDUCTION_LANES; i++) maxima[i] = -INFINITY;

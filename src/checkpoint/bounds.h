@@ -1,4 +1,5 @@
-/* What the readers accept. Each bound is far above any real model, and docs/models.md lists it. */
+/* The limits of the checkpoint readers. Each is far above any real model, and docs/models.md lists
+ * them. */
 #ifndef MK_CHECKPOINT_BOUNDS_H
 #define MK_CHECKPOINT_BOUNDS_H
 
@@ -12,8 +13,8 @@ enum {
     MK_MAX_GGUF_KEYS = 65536,
     MK_MAX_CONFIG_BYTES = 32 << 20,
     MK_MAX_NESTING = 32,
-    /* json-c spends some 800 bytes on an empty object, so a text's length alone bounds too little.
-     */
+    /* json-c takes some 800 bytes for an empty object, so limiting a text's length does not limit
+     * its memory enough. */
     MK_MAX_CONFIG_OBJECTS = 1 << 17,
     MK_MAX_CONFIG_VALUES = 1 << 20,
     MK_MAX_ENTRY_BYTES =

@@ -7,7 +7,8 @@
 #include "checkpoint/paths.h"
 #include <sys/stat.h>
 
-/* By content first, since stores such as Ollama's keep GGUF files under names of their own. */
+/* The content decides before the name does, since Ollama and others keep GGUF files under names of
+ * their own. */
 static moekit_status choose_container(const struct mk_file *file, enum mk_container *container,
                                       moekit_error *error) {
     char magic[4] = {0};

@@ -8,7 +8,7 @@
 
 enum mk_container { MK_GGUF, MK_SAFETENSORS };
 
-/* Tensors point into it, so it must stay where it is. */
+/* Tensors point into this struct, so it must not be moved or copied. */
 struct mk_checkpoint {
     enum mk_container container;
     json_object *keys;   /* config.json, or a GGUF file's keys as one flat object */
@@ -18,11 +18,11 @@ struct mk_checkpoint {
     struct mk_file files[MK_MAX_SHARDS];
 };
 
-/* Fills a zeroed checkpoint, which needs closing after a failure too. */
+/* Fills a zeroed checkpoint. Close it whether this succeeds or not. */
 moekit_status mk_checkpoint_open(struct mk_checkpoint *checkpoint, const char *path,
                                  moekit_error *error);
 
-/* For the containers' readers: opens one more file. */
+/* Opens one more file. The GGUF and safetensors readers call this. */
 moekit_status mk_checkpoint_add_file(struct mk_checkpoint *checkpoint, const char *path,
                                      const struct mk_file **file, moekit_error *error);
 

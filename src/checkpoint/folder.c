@@ -12,7 +12,7 @@ static const char SINGLE_FILE[] = "model.safetensors";
 
 struct listing {
     const char *folder;
-    json_object *shards; /* file names as keys: a set that keeps its order */
+    json_object *shards; /* file names as keys, which makes an ordered set */
 };
 
 static moekit_status list_shard(struct listing *listing, const char *name, moekit_error *error) {
@@ -67,8 +67,8 @@ static moekit_status list_index(struct listing *listing, const char *name, moeki
                    path.text);
 }
 
-/* A numbered name tells of shards that may be missing. Some writers count from 0, and then the
- * last number may or may not be the count. */
+/* A numbered name says how many files there should be, which reveals missing ones. Some writers
+ * count from 0, and then the last number may or may not be the count. */
 static moekit_status list_with_siblings(struct listing *listing, const char *name,
                                         moekit_error *error) {
     if (mk_json_member(listing->shards, name)) return MOEKIT_OK;
@@ -107,7 +107,7 @@ static moekit_status fail_no_weights(const char *folder, struct dirent *const *e
 /* macOS leaves a ._NAME beside each file that it copies to another file system. */
 static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
 
-/* Shorter names first, so that shard 2 comes before shard 10. versionsort() is GNU's alone. */
+/* Sorts shorter names first, so that file 2 comes before file 10. Only glibc has versionsort(). */
 static int by_number(const struct dirent **one, const struct dirent **other) {
     int longer = (int)strlen((*one)->d_name) - (int)strlen((*other)->d_name);
     return longer ? longer : strcmp((*one)->d_name, (*other)->d_name);
@@ -141,7 +141,7 @@ static moekit_status list_shards(struct listing *listing, const char *chosen, mo
     MK_TRY(list_default(listing, error));
     if (!mk_has_suffix(chosen, ".safetensors") || mk_json_member(listing->shards, chosen))
         return MOEKIT_OK;
-    /* The user named another set of weights than the folder's own. */
+    /* The user named a file that is not among the folder's own weights. */
     json_object_put(listing->shards);
     listing->shards = json_object_new_object();
     if (!listing->shards) return mk_fail_memory(error, "a list of shards");

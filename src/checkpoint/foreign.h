@@ -3,8 +3,8 @@
 
 #include "os/file.h"
 
-/* For a file that is not what it should be (`expected`, such as "a GGUF file"): writes a message
- * that says what it is instead, where its first bytes tell. */
+/* Writes a message for a file that is not what `expected` says, such as "a GGUF file". The message
+ * says what the file is instead, if its first bytes tell. */
 void mk_explain_foreign(const struct mk_file *file, const char *expected, moekit_error *error);
 
 #define mk_fail_foreign(file, expected, error)                                                     \

@@ -4,7 +4,7 @@
 #include "checkpoint/gguf_header.h"
 #include "checkpoint/paths.h"
 
-/* All 0 in a file that is not split. */
+/* All of these are 0 in a file that is not split. */
 struct split {
     int64_t index, count, tensors;
 };

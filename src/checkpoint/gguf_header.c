@@ -33,13 +33,13 @@ static const struct {
 } tensor_formats[] = {{0, MOEKIT_F32},  {1, MOEKIT_F16},   {26, MOEKIT_I32},
                       {27, MOEKIT_I64}, {30, MOEKIT_BF16}, MK_GGUF_BLOCKS(BLOCK_TYPE)};
 
-/* Known by name only, for the message when a layer uses one. */
+/* These types are not supported. Their names are for the message when a layer uses one. */
 static const char *const other_types[] = {
     [9] = "Q8_1",   [15] = "Q8_K",  [24] = "I8",   [25] = "I16",  [28] = "F64",
     [34] = "TQ1_0", [35] = "TQ2_0", [41] = "Q1_0", [42] = "Q2_0",
 };
 
-/* A header's length is known only at its end, so it is read through a window. */
+/* A header's length is known only once it has been parsed, so it is read through a window. */
 struct cursor {
     const struct mk_file *file;
     moekit_error *error;
@@ -131,7 +131,7 @@ static json_object *new_number(uint64_t type, uint64_t bits) {
 }
 
 static moekit_status skip_strings(struct cursor *cursor, uint64_t count) {
-    /* Each has a length, which bounds the count before any is walked. */
+    /* Each string has a length field, so the file's size bounds their number before any is read. */
     int64_t start = cursor->position;
     MK_TRY(skip(cursor, count, 8));
     cursor->position = start;
@@ -206,7 +206,8 @@ static void set_type(struct mk_tensor *tensor, uint64_t id) {
 
 static moekit_status set_bytes(struct mk_tensor *tensor, moekit_error *error) {
     if (tensor->format == MK_NO_FORMAT || tensor->elements == 0) return MOEKIT_OK;
-    /* In two steps, since a tensor that no layer uses may be wider than any matrix. */
+    /* The size is computed in two steps, since a tensor that no layer uses may be wider than the
+     * limit for a matrix. */
     moekit_format format = (moekit_format)tensor->format;
     int64_t columns = tensor->ndim ? tensor->shape[tensor->ndim - 1] : 1;
     int64_t rest = columns % LARGEST_BLOCK ? moekit_row_bytes(format, columns % LARGEST_BLOCK) : 0;

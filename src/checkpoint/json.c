@@ -13,7 +13,7 @@ static moekit_status allocate(struct mk_json *json, const char *path, int64_t by
     return json->text && json->tokener ? MOEKIT_OK : mk_fail_memory(error, "JSON text");
 }
 
-/* The next character that is not white space. */
+/* Returns the next character that is not white space. */
 static char peek(struct mk_json *json) {
     json->position += (int64_t)strspn(json->text + json->position, " \t\r\n");
     return json->text[json->position];
@@ -137,7 +137,8 @@ moekit_status mk_json_document(struct mk_json *json, mk_json_visitor *visit, voi
     return check_end(json, error);
 }
 
-/* Counts punctuation within strings too, which errs on the safe side. */
+/* Estimates the size of json-c's tree from the punctuation. It counts that within strings too,
+ * which errs on the safe side. */
 static moekit_status check_tree_size(const struct mk_json *json, moekit_error *error) {
     int64_t objects = 0;
     int64_t values = 0;

@@ -1,5 +1,5 @@
-/* JSON with bounded memory. Headers and indexes are read one member at a time, since json-c's tree
- * of a whole one would take over a kilobyte a tensor. */
+/* Reads JSON in bounded memory. Headers and indexes are read one member at a time, since json-c's
+ * tree of a whole one would take over a kilobyte per tensor. */
 #ifndef MK_CHECKPOINT_JSON_H
 #define MK_CHECKPOINT_JSON_H
 
@@ -14,7 +14,7 @@ struct mk_json {
     json_tokener *tokener;
 };
 
-/* Each of these three needs mk_json_close(), after a failure too. */
+/* After any of these three, call mk_json_close() whether it succeeded or not. */
 moekit_status mk_json_open_range(struct mk_json *json, const struct mk_file *file, int64_t offset,
                                  int64_t bytes, moekit_error *error);
 moekit_status mk_json_open_file(struct mk_json *json, const struct mk_file *file,
@@ -35,27 +35,30 @@ moekit_status mk_json_members(struct mk_json *json, mk_json_visitor *visit, void
 moekit_status mk_json_document(struct mk_json *json, mk_json_visitor *visit, void *context,
                                moekit_error *error);
 
-/* Parses the value at the position, for the caller to put. JSON's null gives NULL. */
+/* Parses the value at the position. The caller releases it with json_object_put(). JSON's null
+ * gives NULL. */
 moekit_status mk_json_value(struct mk_json *json, json_object **value, moekit_error *error);
 
 /* Reads a whole file that holds one object. */
 moekit_status mk_json_read_config(const char *path, json_object **config, moekit_error *error);
 
-/* Takes over `value`, on failure too. NULL counts as a failed allocation. */
+/* Sets a member, and takes ownership of `value` even on failure. A NULL value counts as a failed
+ * allocation. */
 moekit_status mk_json_set(json_object *object, const char *key, json_object *value,
                           moekit_error *error);
 
-/* NULL unless the value is a string. Unlike json-c's call it never writes to the value. */
+/* Returns NULL unless the value is a string. Unlike json-c's function, it never writes to the
+ * value. */
 static inline const char *mk_json_string(json_object *value) {
     return json_object_is_type(value, json_type_string) ? json_object_get_string(value) : NULL;
 }
 
-/* NULL if the member is absent or null, or `object` is no object. */
+/* Returns NULL if the member is absent or null, or if `object` is not an object. */
 static inline json_object *mk_json_member(const json_object *object, const char *key) {
     return json_object_object_get(object, key);
 }
 
-/* 0 unless the value is an array. */
+/* Returns 0 unless the value is an array. */
 static inline int64_t mk_json_length(const json_object *value) {
     if (!json_object_is_type(value, json_type_array)) return 0;
     return (int64_t)json_object_array_length(value);

@@ -20,7 +20,8 @@ struct storage {
 
 static const char *skip_spaces(const char *at) { return at + strspn(at, " \t\r\n"); }
 
-/* The value of a key in the header, which is a Python dict literal; "" if there is none. */
+/* Finds a key's value in the header, which is a Python dict literal. Returns "" if there is
+ * none. */
 static const char *find_value(const char *text, const char *key) {
     const char *at = strstr(text, key);
     if (!at) return "";
@@ -124,7 +125,7 @@ static float to_float(const struct storage *storage, uint64_t bits) {
     return (float)wide;
 }
 
-/* False if the value does not fit. */
+/* Returns false if the value does not fit. */
 static bool to_int32(const struct storage *storage, uint64_t bits, int32_t *out) {
     int unused = 64 - 8 * storage->item_bytes;
     int64_t value = (int64_t)(bits << unused) >> unused;
@@ -133,7 +134,7 @@ static bool to_int32(const struct storage *storage, uint64_t bits, int32_t *out)
     return *out == value;
 }
 
-/* Where the file's element number `stored` belongs in a row-major array. */
+/* Returns where the file's element number `stored` belongs in a row-major array. */
 static int64_t position_of(const struct mk_npy *array, const struct storage *storage,
                            int64_t stored) {
     if (!storage->column_major) return stored;

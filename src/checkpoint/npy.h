@@ -8,7 +8,7 @@ enum { MK_NPY_MAX_NDIM = 32, MK_NPY_HEADER_BYTES = 1024 };
 
 enum mk_npy_kind { MK_NPY_FLOAT32, MK_NPY_INT32 };
 
-/* Row-major and in the machine's byte order. */
+/* The array is row-major and in the machine's byte order. */
 struct mk_npy {
     enum mk_npy_kind kind;
     int ndim;

@@ -1,4 +1,5 @@
-/* File names. Links are never resolved: in a Hugging Face cache only a link has its siblings. */
+/* File names. Links are never resolved, because in a Hugging Face cache a checkpoint's other files
+ * are beside the link and not beside its target. */
 #ifndef MK_CHECKPOINT_PATHS_H
 #define MK_CHECKPOINT_PATHS_H
 
@@ -27,7 +28,7 @@ struct mk_shard_name {
 
 bool mk_shard_name_parse(const char *name, struct mk_shard_name *shard);
 
-/* The same name with another number. */
+/* Gives the same name with another number. */
 moekit_status mk_shard_sibling(const struct mk_shard_name *shard, int number, struct mk_path *path,
                                moekit_error *error);
 

@@ -6,7 +6,7 @@
 
 enum { LENGTH_BYTES = 8 };
 
-/* A tensor of another type is bounded by its offsets alone, and no layer can use it. */
+/* A tensor of any other type is checked only by its offsets, and no layer can use it. */
 static const struct {
     const char *name;
     int bytes, format;
@@ -24,7 +24,7 @@ struct shard {
     const struct mk_file *file;
 };
 
-/* False unless `list` holds nothing but at most `room` integers from 0 up. */
+/* Returns false unless `list` is at most `room` integers, none of them negative. */
 static bool read_sizes(const json_object *list, int64_t *sizes, int64_t room) {
     if (!json_object_is_type(list, json_type_array) || mk_json_length(list) > room) return false;
     for (int64_t i = 0; i < mk_json_length(list); i++) {
@@ -129,7 +129,7 @@ static moekit_status read_header_length(const struct mk_file *file, int64_t *len
     char start[LENGTH_BYTES + 1] = {0};
     MK_TRY(mk_file_read(file, 0, mk_min(file->bytes, sizeof start), start, error));
     uint64_t stated = mk_load_u64(start);
-    /* The format has no magic number, but its header is an object. */
+    /* The format has no magic number, but its header must start like a JSON object. */
     char first = start[LENGTH_BYTES];
     if (first != '{' && (!first || !strchr(" \t\r\n", first) || stated > UINT32_MAX))
         return mk_fail_foreign(file, "a safetensors file", error);
@@ -145,8 +145,8 @@ static moekit_status read_header_length(const struct mk_file *file, int64_t *len
                    file->path, file->bytes, LENGTH_BYTES + *length);
 }
 
-/* Spare bytes mean that the data has shifted, as after a download that resumed at the wrong place.
- */
+/* Extra bytes mean that the data has shifted, as after a download that resumed at the wrong
+ * place. */
 static moekit_status check_no_excess(const struct shard *shard, int64_t first, int64_t data_start,
                                      moekit_error *error) {
     const struct mk_tensors *tensors = &shard->checkpoint->tensors;

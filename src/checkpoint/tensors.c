@@ -9,7 +9,8 @@ moekit_status mk_tensor_set_shape(struct mk_tensor *tensor, const int64_t *shape
     tensor->elements = 1;
     for (int i = 0; i < ndim; i++) {
         if (i < MK_KEPT_NDIM) tensor->shape[i] = shape[i];
-        /* The margin lets callers multiply by the bits of any element. */
+        /* The margin lets callers multiply the count by the bits of any element without
+         * overflow. */
         if (shape[i] < 0 || __builtin_mul_overflow(tensor->elements, shape[i], &tensor->elements) ||
             tensor->elements > INT64_MAX / 64)
             return mk_fail(error, MOEKIT_ERR_FORMAT,
@@ -19,9 +20,10 @@ moekit_status mk_tensor_set_shape(struct mk_tensor *tensor, const int64_t *shape
     return MOEKIT_OK;
 }
 
-/* The slot that holds `name`, or the empty one where it belongs. */
+/* Returns the bucket that holds `name`, or the empty one where it belongs. */
 static int32_t *find_bucket(const struct mk_tensors *table, const char *name) {
-    /* Seeded by a randomised address, so that no file can be made to collide. */
+    /* The hash is seeded with a randomised address, so that no file can be built to make names
+     * collide. */
     uint64_t hash = (uintptr_t)table->buckets;
     for (const char *at = name; *at; at++) {
         hash = (hash ^ (uint8_t)*at) * 0x9E3779B97F4A7C15U;

@@ -1,4 +1,5 @@
-/* The experts stage: cuts the tokens into chunks, and each chunk into batches by expert. */
+/* The experts stage. It cuts the tokens into chunks, sorts each chunk's requests into batches by
+ * expert, and runs the fused pass or the reference on them. */
 #include "experts/experts.h"
 #include "cache/cached_layer.h"
 #include "experts/fused.h"
@@ -11,7 +12,7 @@ struct stage {
     moekit_workspace *workspace;
     int64_t *offsets, *requests;
 
-    const int32_t *ids; /* the chunk's */
+    const int32_t *ids; /* of the current chunk */
     const float *weights;
 };
 
@@ -30,7 +31,8 @@ static void carve(void *object, struct mk_arena *arena) {
     pass->scratch = mk_fused_take_scratch(pass, arena);
 }
 
-/* Measures two capacities, so that what does not grow with them cancels out. */
+/* Measures the scratch at two capacities, so that the part that does not grow with the tokens
+ * cancels out. */
 static int64_t bytes_per_token(struct stage stage) {
     enum { TOKENS = 64 };
     if (stage.reference) return stage.pass.layer->info.hidden * (int64_t)sizeof(double);

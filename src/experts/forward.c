@@ -1,4 +1,4 @@
-/* Calls that route for themselves. */
+/* The calls that do their own routing: moekit_forward() and moekit_layer_prefetch_for(). */
 #include "layer/layer.h"
 #include "layer/routing_spec.h"
 #include "options/workspace.h"
@@ -40,7 +40,8 @@ static moekit_status run_chunks(void *context, moekit_error *error) {
     return MOEKIT_OK;
 }
 
-/* Runs the chosen experts into y, or with no y starts reading them. */
+/* Routes the tokens and runs their experts into y. If y is NULL, it prefetches those experts
+ * instead. */
 static moekit_status route_and_use(const moekit_layer *layer, moekit_workspace *workspace,
                                    const float *x, const int32_t *token_ids, int64_t tokens,
                                    float *y, moekit_error *error) {

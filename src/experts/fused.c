@@ -1,25 +1,26 @@
-/* The tuned pass, in two main steps.
+/* The fused pass, which is the CPU's fast path. It is two parallel loops.
  *
- * Gate and up: a unit is 32 rows of both for one batch. That is one step of the down projection's
- * input, so the unit also activates and quantises its results while they are in the cache. What
- * needs a whole row (scales over 256 columns, a column order) falls to whichever thread ends a
- * batch's last unit, so it takes no step of its own.
+ * Gate and up: a unit of work is 32 rows of both matrices for one batch. That is one K-block of the
+ * down projection's input, so the unit also activates and quantises its results while they are in
+ * the CPU's cache. Some work needs a whole row: scales per super-block, and a column order. The
+ * thread that finishes a batch's last unit does it, so it needs no loop of its own.
  *
- * Down and combine: a unit is 16 output columns for all tokens. It goes through the experts in
- * order and adds up in place, so no expert's output is stored and no sum depends on the threads.
+ * Down and combine: a unit of work is 16 output columns for all tokens. It goes through the experts
+ * in order and adds up in place, so no expert's output is stored and no sum depends on the threads.
  *
- * Experts that come from a disk arrive in waves. The first step takes each as it comes; the second
- * takes those that no earlier expert is still missing before. */
+ * Experts that are read from a disk arrive in waves, and both loops run once per wave. The first
+ * loop takes every expert that has arrived. The second takes an expert only once all earlier ones
+ * have arrived, which keeps the order of the sums. */
 #include "experts/fused.h"
 #include "experts/sums.h"
 #include "threads/parallel.h"
 
-/* The sums that a thread keeps going at once should stay in its second-level cache. */
+/* The totals that a thread works on at once should stay in its L2 cache. */
 enum { TOTALS_BYTES = 192 << 10, FEWEST_PANELS = 4 };
 
 enum { KBLOCK_PANELS = MK_KBLOCK / MK_PANEL };
 
-/* A batch's way from the first step to the second. */
+/* What a batch passes from the first loop to the second. */
 struct handover {
     _Alignas(MK_CACHE_LINE) _Atomic int64_t kblocks_left;
     struct mk_operand down;
@@ -27,15 +28,15 @@ struct handover {
 
 struct mk_fused_scratch {
     struct mk_activations x, h[MK_EXPERT_KINDS];
-    float *starts;         /* [sums] */
+    float *starts;         /* [sums]: the value that each sum starts from */
     mk_panel_sums *totals; /* [panels, sums] */
     struct mk_lease lease;
-    int64_t *first_batches;       /* of each demand, and the end of the last */
-    int64_t *arrived;             /* batches */
-    struct handover *handovers;   /* by batch */
-    uint8_t *input_buffer;        /* to reorder columns: two operands' for each thread */
-    uint8_t *h_buffer;            /* the same for each request */
-    int64_t input_bytes, h_bytes; /* of one such row */
+    int64_t *first_batches;       /* the first batch of each demand, and the end of the last */
+    int64_t *arrived;             /* the batches whose experts came in this wave */
+    struct handover *handovers;   /* one for each batch */
+    uint8_t *input_buffer;        /* for reordered columns of x: two batches per thread */
+    uint8_t *h_buffer;            /* for reordered columns of h: one row per request */
+    int64_t input_bytes, h_bytes; /* of one row in those two buffers */
 };
 
 static int64_t down_unit_count(const struct mk_pass *pass) {
@@ -84,8 +85,8 @@ static void list_demands(const struct mk_pass *pass) {
 
 struct wave {
     const struct mk_pass *pass;
-    int64_t arrived, routed_arrived; /* how many batches take the first step */
-    int64_t begin, end;              /* the batches that take the second */
+    int64_t arrived, routed_arrived; /* how many batches take the first loop */
+    int64_t begin, end;              /* the batches that take the second loop */
 };
 
 static void prepare_tokens(const void *context, struct mk_range range) {
@@ -118,7 +119,8 @@ static int64_t first_h_row(const struct mk_pass *pass, const struct mk_batch *ba
     return batch->first - (mk_batch_kind(pass, batch) == MK_SHARED ? pass->routed_requests : 0);
 }
 
-/* bf16 precision weighs before the down projection, unless that would miss its bias. */
+/* bf16 precision applies the routing weight before the down projection, unless that has a bias,
+ * which the weight would then miss. */
 static bool weighs_early(const struct mk_pass *pass, const struct mk_batch *batch) {
     return pass->layer->settings.precision == MOEKIT_PRECISION_BF16 &&
            !packed(pass, batch, MOEKIT_DOWN)->bias;
@@ -128,7 +130,8 @@ static int64_t kblocks_of(const struct mk_pass *pass, int kind) {
     return mk_ceil_div(pass->layer->kinds[kind].intermediate_size, MK_KBLOCK);
 }
 
-/* Hands activated panels, [panel][token] from `first_kblock` on, to the down projection. */
+/* Writes activated panels to h, the down projection's input. They are [panel][token], from
+ * `first_kblock` on. */
 static void write_h(const struct mk_pass *pass, const struct mk_batch *batch, int64_t first_kblock,
                     int64_t panels, mk_panel_sums *activated) {
     const struct mk_fused_scratch *s = pass->scratch;
@@ -162,7 +165,8 @@ static void gate_up_kblocks(const struct mk_pass *pass, const struct mk_batch *b
                         batch->first, batch->count,
                         s->input_buffer + (2 * thread + p) * s->input_bytes * MK_MAX_TOKENS);
 
-    /* Few tokens leave room to stay with one matrix for long, which keeps its streams running. */
+    /* With few tokens, many panels fit in `sums`. Staying with one matrix for that long keeps the
+     * hardware prefetcher running. */
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[2][KBLOCK_PANELS * MK_MAX_TOKENS];
     int64_t run = MK_MAX_TOKENS / batch->count;
     for (int64_t kblock = begin; kblock < end; kblock += run) {

@@ -1,4 +1,5 @@
-/* One pass of the experts over a chunk of routed tokens. */
+/* The fused pass: the experts of one chunk of tokens, whose requests have been sorted into
+ * batches. */
 #ifndef MK_EXPERTS_FUSED_H
 #define MK_EXPERTS_FUSED_H
 
@@ -9,19 +10,20 @@
 struct mk_pass {
     const moekit_layer *layer;
     int threads;
-    int64_t capacity; /* tokens */
+    int64_t capacity; /* the most tokens in a chunk */
     int64_t top_k;
     bool shared;
 
     int64_t tokens;
     const float *x;
     float *y;
-    const struct mk_partial *partial; /* if not NULL, its sums stand in place of y */
+    const struct mk_partial *partial; /* if not NULL, its sums are written instead of y */
 
     /* The shared expert's requests follow the routed ones, and so do its batches. */
     int64_t routed_requests, routed_batches, batch_count;
     int32_t *sorted_tokens;
-    int32_t *sorted_sums; /* the same array, but in a partial pass */
+    /* The sum that each request adds to. Outside a partial pass, this is `sorted_tokens`. */
+    int32_t *sorted_sums;
     float *sorted_weights;
     struct mk_batch *batches;
 
@@ -33,7 +35,7 @@ static inline int64_t mk_most_batches(const struct mk_pass *pass) {
     return pass->layer->info.experts + 1 + requests / MK_MAX_TOKENS;
 }
 
-/* How many rows add up for this many tokens. */
+/* Returns how many separate sums the pass keeps for this many tokens. */
 static inline int64_t mk_sum_count(const struct mk_pass *pass, int64_t tokens) {
     return pass->partial ? pass->partial->sum_count : tokens;
 }

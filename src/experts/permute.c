@@ -1,4 +1,5 @@
-/* From tokens to experts and back. */
+/* Sorts requests by expert, and combines the experts' outputs back into tokens. vLLM calls these
+ * permute and unpermute. */
 #include "experts/permute.h"
 
 #include "base/vectors.h"

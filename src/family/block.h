@@ -1,12 +1,13 @@
-/* The parts of an MoE block that both containers describe alike. */
+/* The parts of an MoE block that are read in the same way from GGUF and from safetensors. */
 #ifndef MK_FAMILY_BLOCK_H
 #define MK_FAMILY_BLOCK_H
 
 #include "family/keys.h"
 #include "family/stack.h"
 
-/* The stems of a feed-forward network's matrices. A '#' stands for the expert's number; routed
- * experts without one are stacked. */
+/* The stems of a feed-forward network's matrices. A stem is a tensor's name without the layer's
+ * prefix and without a suffix such as ".weight". A '#' stands for the expert's number. Routed
+ * experts whose stems have none are stacked in one tensor. */
 struct mk_ffn_names {
     const char *gate, *up, *down;
     bool fused; /* `up` holds the gate's rows too */
@@ -28,7 +29,7 @@ void mk_read_experts(struct mk_scope *scope, const struct mk_ffn *ffn,
 void mk_read_shared_expert(struct mk_scope *scope, const struct mk_ffn *ffn,
                            struct mk_description *description);
 
-/* Sets the number of experts, and of those that a token uses. */
+/* Reads the number of experts and top_k. */
 void mk_read_counts(struct mk_keys keys, const char *experts_key, const char *top_k_key,
                     moekit_routing *routing);
 
@@ -36,11 +37,12 @@ void mk_read_counts(struct mk_keys keys, const char *experts_key, const char *to
 void mk_read_groups(struct mk_keys keys, const char *count_key, int64_t default_count,
                     const char *used_key, int64_t default_used, moekit_routing *routing);
 
-/* A hash layer's table. */
+/* Reads a hash layer's table of experts by token id. */
 void mk_read_token_experts(struct mk_scope *scope, const struct mk_tensor *table,
                            struct mk_description *description);
 
-/* Refuses experts that work in a width of their own, between two projections. */
+/* Refuses latent MoE, whose experts work between two extra projections at a hidden size of their
+ * own. */
 void mk_refuse_latent_experts(struct mk_keys keys);
 
 #endif

@@ -3,7 +3,7 @@
 #include "family/scope.h"
 #include <stdlib.h>
 
-/* -1 for a tensor of no layer. */
+/* Returns -1 for a tensor that belongs to no layer. */
 static int64_t layer_of(const struct mk_catalog *catalog, const char *name) {
     size_t length = strlen(catalog->layer_prefix);
     if (strncmp(name, catalog->layer_prefix, length) != 0) return -1;

@@ -1,4 +1,5 @@
-/* A checkpoint whose family is known: which layers it has, and where their keys and tensors are. */
+/* A catalog is a checkpoint whose family is known. It says which layers there are, and where their
+ * keys and tensors are. */
 #ifndef MK_FAMILY_CATALOG_H
 #define MK_FAMILY_CATALOG_H
 
@@ -6,34 +7,36 @@
 #include "family/quantization.h"
 #include "layer/description.h"
 
-/* A checkpoint of this type has no layers: src/mlp reads it. */
+/* A checkpoint of this type has no MoE layers. src/mlp reads it. */
 #define MK_MLP_MODEL_TYPE "moekit_mlp"
 
 struct mk_scope;
 struct mk_stack;
 
-/* Constant once it is open. */
+/* It does not change once it is open. */
 struct mk_catalog {
     struct mk_checkpoint checkpoint;
     const struct mk_dialect *dialect;
     const void *family; /* a row of the dialect's table */
     const char *family_name;
-    json_object *keys;        /* the language model's */
+    json_object *keys;        /* of the language model */
     char key_prefix[32];      /* such as "qwen3moe." */
     const char *layer_prefix; /* such as "model.layers." */
     int64_t layer_count;
     struct mk_quantization quantization;
     bool is_moe[MK_MAX_LAYERS];
 
-    /* Chains through each layer's tensors. A link is an index into the table + 1, or 0. */
+    /* Linked lists of each layer's tensors. A link is an index into the table plus 1, or 0 at the
+     * end. */
     int32_t first_in_layer[MK_MAX_LAYERS];
     int32_t *next_in_layer;
 };
 
-/* How one container names things. */
+/* A dialect is one container's way of naming keys and tensors: GGUF's, or Hugging Face's. */
 struct mk_dialect {
     const char *container;
-    void (*identify)(struct mk_scope *scope, struct mk_catalog *catalog); /* up to `is_moe` */
+    /* fills in the catalog up to `is_moe` */
+    void (*identify)(struct mk_scope *scope, struct mk_catalog *catalog);
     bool (*is_moe)(struct mk_scope *scope);
     void (*describe)(struct mk_scope *scope, struct mk_description *description);
     void (*read_matrix)(struct mk_scope *scope, struct mk_stack *stack);
@@ -42,10 +45,10 @@ struct mk_dialect {
 extern const struct mk_dialect mk_gguf_dialect;
 extern const struct mk_dialect mk_hf_dialect;
 
-/* Fills a zeroed catalog, which needs closing after a failure too. */
+/* Fills a zeroed catalog. Close it whether this succeeds or not. */
 moekit_status mk_catalog_open(struct mk_catalog *catalog, const char *path, moekit_error *error);
 
-/* For an MoE layer. The caller frees description->experts, unless this fails. */
+/* Describes an MoE layer. The caller frees description->experts, unless this fails. */
 moekit_status mk_catalog_describe(const struct mk_catalog *catalog, int64_t layer,
                                   struct mk_description *description, moekit_error *error);
 

@@ -1,11 +1,12 @@
-/* Colibri's conversions of GLM: flat bytes and flat scales, whose two lengths tell the format. */
+/* Colibri's conversions of GLM. They store the codes and the scales as flat arrays, whose two
+ * lengths tell the format. */
 #include "base/numbers.h"
 #include "family/hf_families.h"
 #include "family/hf_layouts.h"
 
 /* In the order in which Colibri itself tries them. */
 static const struct packing {
-    const char *name; /* as a stamp spells it */
+    const char *name; /* as a file's metadata spells it */
     moekit_format format;
     int bits;
     int group; /* 0: a whole row */

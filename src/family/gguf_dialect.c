@@ -6,7 +6,7 @@
 enum presence { ABSENT, OPTIONAL, REQUIRED };
 enum renormalize { BY_KEY, YES, NO };
 
-/* What follows from an architecture's name alone. */
+/* The facts that follow from an architecture's name alone. */
 static const struct architecture {
     const char *name;
     moekit_score score;
@@ -69,7 +69,7 @@ static void identify(struct mk_scope *scope, struct mk_catalog *catalog) {
     catalog->layer_count = blocks - mk_key_integer(keys, "nextn_predict_layers", 0, 0, blocks - 1);
 }
 
-/* Experts without a router are an MoE layer with a missing tensor, not a dense one. */
+/* A layer with experts and no router is an MoE layer with a missing tensor, not a dense layer. */
 static bool is_moe(struct mk_scope *scope) {
     return mk_peek(scope, "ffn_gate_inp", ".weight") || mk_peek(scope, "ffn_down_exps", ".weight");
 }
@@ -87,7 +87,7 @@ static void read_matrix(struct mk_scope *scope, struct mk_stack *stack) {
               matrix->columns);
     mk_attach_floats(scope, stack, MK_FACTOR, mk_take(scope, stem, ".scale"), 1);
     mk_attach_floats(scope, stack, MK_BIAS, mk_take(scope, stem, ".bias"), matrix->rows);
-    mk_take(scope, stem, ".input_scale"); /* for engines with 4-bit activations */
+    mk_take(scope, stem, ".input_scale"); /* only for engines with 4-bit activations */
 }
 
 static moekit_score read_score(struct mk_scope *scope, const struct architecture *architecture) {
@@ -99,7 +99,8 @@ static moekit_score read_score(struct mk_scope *scope, const struct architecture
     int64_t key =
         mk_key_integer(mk_keys_of(scope), "expert_gating_func", 0, 0, MK_COUNT(by_key) - 1);
     if (key > 0) return by_key[key];
-    /* GLM-4.7-Flash shares DeepSeek-V2's architecture and lacks the key, but has this bias. */
+    /* GLM-4.7-Flash has DeepSeek-V2's architecture and lacks the key, but this bias tells it
+     * apart. */
     if (architecture->correction_bias == OPTIONAL && mk_peek(scope, "exp_probs_b", ".bias"))
         return MOEKIT_SCORE_SIGMOID;
     return architecture->score;
@@ -116,7 +117,8 @@ static void read_routing(struct mk_scope *scope, const struct architecture *arch
     routing->scale = mk_key_nonnegative(keys, "expert_weights_scale", 0);
     mk_read_groups(keys, "expert_group_count", 0, "expert_group_used_count", MK_NO_FALLBACK,
                    routing);
-    /* As DeepSeek-V2's own code does. llama.cpp sums the best two for every model. */
+    /* A group scores as its best expert, as in DeepSeek-V2's own code. llama.cpp sums the best two
+     * for every model. */
     if (routing->groups && routing->score == MOEKIT_SCORE_SOFTMAX)
         routing->group_score = MOEKIT_GROUP_BEST;
 }
@@ -144,7 +146,8 @@ static const struct mk_tensor *peek_down(const struct mk_scope *scope,
     return mk_peek(scope, stem.text, ".weight");
 }
 
-/* The width comes from the tensors, since architectures keep it under different keys. */
+/* The intermediate size comes from the tensors, since architectures keep it under different
+ * keys. */
 static struct mk_ffn find_ffn(struct mk_scope *scope, const struct mk_ffn_names *names,
                               int64_t hidden) {
     struct mk_ffn ffn = {.block = BLOCK, .names = names, .hidden = hidden, .intermediate_size = 1};
@@ -203,7 +206,7 @@ static void describe(struct mk_scope *scope, struct mk_description *description)
     mk_read_experts(scope, &ffn, description);
     if (has_shared_expert(scope, architecture))
         read_shared(scope, architecture, hidden, description);
-    /* The norm is named like a part of the block, but comes before it. */
+    /* The norm is named like a part of the block, but is applied before it, so it is ignored. */
     mk_take(scope, "ffn_norm", ".weight");
     mk_take(scope, "ffn_norm", ".bias");
     mk_refuse_untaken(scope, BLOCK);

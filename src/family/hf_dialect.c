@@ -3,12 +3,12 @@
 #include "family/hf_families.h"
 #include "family/hf_layouts.h"
 
-/* Whole prefixes, since draft heads and vision towers have layers too. */
+/* Whole prefixes are matched, since draft heads and vision towers have numbered layers too. */
 static const char *const layer_prefixes[] = {"model.layers.", "model.language_model.layers.",
                                              "language_model.model.layers.", "backbone.layers.",
                                              "layers."};
 
-/* Whatever a family's own arrangement of experts, tools may save it in one of these. */
+/* Tools may save any family's experts in one of these arrangements instead of its own. */
 static const struct mk_ffn_names other_arrangements[] = {
     {NULL, "experts.gate_up_proj", "experts.down_proj", true},
     {"switch_mlp.gate_proj", "switch_mlp.up_proj", "switch_mlp.down_proj", false},
@@ -64,7 +64,7 @@ static void identify(struct mk_scope *scope, struct mk_catalog *catalog) {
     catalog->quantization = mk_read_quantization(scope);
 }
 
-/* This layer's entry in a list of words; NULL without the list. */
+/* Returns this layer's entry in a list of strings, or NULL if there is no such list. */
 static const char *layer_type(struct mk_keys keys, const char *name) {
     json_object *list = mk_key_list(keys, name);
     if (!list) return NULL;
@@ -194,7 +194,8 @@ static void read_router(struct mk_scope *scope, const struct mk_hf_family *famil
     const struct mk_hf_names *names = family->names;
     struct mk_name router = mk_name("%s%s", names->block, names->router);
     int64_t experts = description->routing.experts;
-    /* First, because DeepSeek-V4 names its correction bias like a bias of the product. */
+    /* This comes first, because DeepSeek-V4 names its correction bias like the router's own
+     * bias. */
     if (is_hash_layer(mk_keys_of(scope), family)) {
         mk_read_token_experts(scope, mk_require(scope, router.text, ".tid2eid"), description);
         mk_take(scope, router.text, ".bias");
@@ -226,7 +227,7 @@ static const struct mk_ffn_names *find_arrangement(const struct mk_scope *scope,
     return &names->experts;
 }
 
-/* One of the two tensors may be square, but never both. */
+/* One of the two tensors may be square, but never both, so the shapes always tell. */
 static bool is_transposed(const struct mk_scope *scope, const struct mk_ffn *ffn, int64_t experts) {
     const struct mk_tensor *up = mk_peek(scope, ffn->block, ffn->names->up);
     const struct mk_tensor *down = mk_peek(scope, ffn->block, ffn->names->down);

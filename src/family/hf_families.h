@@ -5,12 +5,12 @@
 #include "family/block.h"
 
 struct mk_hf_names {
-    const char *block;                    /* within the layer */
-    const char *router, *correction_bias; /* these and `experts` within the block */
+    const char *block;                    /* relative to the layer */
+    const char *router, *correction_bias; /* these and `experts` are relative to the block */
     struct mk_ffn_names experts;
-    const char *shared_block; /* within the layer; NULL without a shared expert */
+    const char *shared_block; /* relative to the layer; NULL without a shared expert */
     struct mk_ffn_names shared;
-    const char *shared_router; /* within the block */
+    const char *shared_router; /* relative to the block */
 };
 
 enum mk_layer_rule {
@@ -31,18 +31,18 @@ enum mk_renormalize {
 
 enum mk_group_rule {
     MK_NO_GROUPS,
-    MK_GROUPS_BY_METHOD, /* only if topk_method asks; a group is worth its best score */
+    MK_GROUPS_BY_METHOD, /* only if topk_method asks; a group scores as its best expert */
     MK_GROUPS_BY_KEYS,
 };
 
-/* Numbers are defaults for absent keys. A `scale`, `limit` or `temperature` of 0 means that the
+/* The numbers are defaults for absent keys. A `scale`, `limit` or `temperature` of 0 means that the
  * family has no such key. */
 struct mk_hf_family {
     const char *model_type;
     const struct mk_hf_names *names;
     const char *intermediate_key;        /* NULL: moe_intermediate_size */
-    const char *shared_intermediate_key; /* NULL: n_shared_experts times the width */
-    int shared_experts;                  /* with a key for the width: 1 if that key is required */
+    const char *shared_intermediate_key; /* NULL: n_shared_experts times the routed size */
+    int shared_experts;                  /* with a key for its size: 1 if that key is required */
     enum mk_layer_rule layers;
     int dense_layers, hash_layers;
     moekit_score score;
@@ -51,12 +51,12 @@ struct mk_hf_family {
     int groups, groups_used;
     float scale, limit, temperature;
     moekit_activation activation;
-    int fp8_block;  /* 0: the usual one */
+    int fp8_block;  /* the block size of FP8 scales; 0 for the usual one */
     bool score_key; /* scoring_func may choose another score */
-    bool colibri;   /* Colibri's packing is known for it */
+    bool colibri;   /* Colibri's packed formats can be read for it */
 };
 
-/* NULL if there is none. Ignores a "_text" at the end of the type. */
+/* Returns NULL if there is none. Ignores a "_text" at the end of the type. */
 const struct mk_hf_family *mk_hf_family_find(const char *model_type);
 
 #endif

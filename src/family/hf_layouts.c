@@ -16,7 +16,7 @@ static const struct mk_tensor *companion(const struct mk_reading *r, const char 
     return (required ? mk_require : mk_take)(r->scope, r->stack->stem.text, suffix);
 }
 
-/* Rows that are bit streams, in elements of `element_bits`. */
+/* Attaches weights whose rows are bit streams, stored in elements of `element_bits`. */
 static void attach_codes(const struct mk_reading *r, moekit_format format, int64_t bits,
                          int64_t element_bits) {
     mk_attach(r->scope, r->stack, MK_WEIGHTS, r->weights, format, r->rows,
@@ -33,7 +33,7 @@ static void attach_scales(const struct mk_reading *r, int64_t group_rows, int64_
               mk_ceil_div(r->columns, group_columns));
 }
 
-/* The config's group size; else the one that divides a row evenly among its scales. */
+/* Returns the config's group size, or else the one that divides a row evenly among its scales. */
 static int64_t group_size(const struct mk_reading *r, int64_t stated) {
     if (stated != 0) return stated < 0 ? r->columns : mk_min(stated, r->columns);
     int64_t groups = mk_per_row(r->stack, r->scales);
@@ -72,7 +72,7 @@ static void read_fp8_blocks(const struct mk_reading *r) {
     else attach_scales(r, usual, usual);
 }
 
-/* Bytes with scales by block, by matrix, by row or by group. */
+/* Reads 8-bit weights with scales per block, per matrix, per row or per group. */
 static void read_scaled_bytes(const struct mk_reading *r) {
     const struct mk_quantization *stated = settings(r);
     attach_codes(r, mk_has_type(r->weights, "I8") ? MOEKIT_INT8 : MOEKIT_FP8_E4M3, 8, 8);
@@ -122,7 +122,8 @@ static void read_packed_integers(const struct mk_reading *r) {
     attach_column_groups(r, ".weight_g_idx");
 }
 
-/* GPTQ and AWQ share their names, and store everything with the inputs as the slow axis. */
+/* GPTQ and AWQ have the same tensor names, and store every tensor with the inputs as its first
+ * axis. */
 static void read_gptq_or_awq(const struct mk_reading *r) {
     const struct mk_quantization *stated = settings(r);
     int64_t row_words = mk_ceil_div(r->rows, 8);
@@ -172,7 +173,8 @@ static void read_mlx(const struct mk_reading *r) {
               r->columns / group);
 }
 
-/* A layout is told by the suffix and the dtype of two tensors. The first row that fits applies. */
+/* A layout is recognised by the suffixes and dtypes of two tensors. The first row that matches
+ * applies. */
 static const struct layout {
     const char *weights, *weight_types;
     const char *scales, *scale_types;
@@ -197,7 +199,8 @@ static const struct layout {
     {"_blocks", "U8", "_scales", E8M0_TYPES, read_mxfp4_blocks},
 };
 
-/* They describe how a GPU engine rounds activations, or repeat the shape. */
+/* These tensors are ignored. They describe how a GPU engine quantises activations, or repeat the
+ * shape. */
 static const char *const idle_companions[] = {".input_scale", ".input_global_scale",
                                               ".input_zero_point", ".weight_shape"};
 
@@ -224,7 +227,7 @@ static enum fit fit_of(const struct mk_scope *scope, const char *stem,
     return mk_has_type(scales, layout->scale_types) ? FITS_ALL : FITS_NAMES;
 }
 
-/* NULL after a refusal, which says what the nearest layout lacks. */
+/* Returns NULL after a refusal, whose message says what the closest layout lacks. */
 static const struct layout *recognize(struct mk_scope *scope, const char *stem) {
     const struct layout *nearest = NULL;
     enum fit best = FITS_NOT;

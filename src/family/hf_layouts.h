@@ -4,7 +4,7 @@
 
 #include "family/stack.h"
 
-/* A matrix whose layout is recognised, with the two tensors that told it. */
+/* A matrix whose layout has been recognised, and the two tensors that it was recognised by. */
 struct mk_reading {
     struct mk_scope *scope;
     struct mk_stack *stack;
@@ -12,7 +12,7 @@ struct mk_reading {
     const struct mk_tensor *weights, *scales;
 };
 
-/* Whether there are weights of any layout under this stem. */
+/* Says whether there are weights of any layout under this stem. */
 bool mk_hf_has_matrix(const struct mk_scope *scope, const char *stem);
 
 void mk_hf_read_matrix(struct mk_scope *scope, struct mk_stack *stack);

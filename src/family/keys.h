@@ -1,5 +1,6 @@
 /* Typed values from config.json or from a GGUF file's keys. A null counts as absent. In GGUF, a
- * list holds a value for each layer. After a refusal a call returns a value that it allows. */
+ * list holds one value per layer. After a refusal, a call still returns a value within its allowed
+ * range. */
 #ifndef MK_FAMILY_KEYS_H
 #define MK_FAMILY_KEYS_H
 
@@ -9,41 +10,42 @@
 
 struct mk_keys {
     struct mk_scope *scope;
-    json_object *object; /* NULL has no keys */
+    json_object *object; /* NULL stands for an object with no keys */
     const char *prefix;
 };
 
-/* The language model's keys. */
+/* Returns the language model's keys. */
 static inline struct mk_keys mk_keys_of(struct mk_scope *scope) {
     return (struct mk_keys){scope, scope->catalog->keys, scope->catalog->key_prefix};
 }
 
-/* NULL if absent. */
+/* Returns NULL if the key is absent. */
 json_object *mk_key(struct mk_keys keys, const char *name);
 
-/* The keys of a nested object. */
+/* Returns the keys of a nested object. */
 struct mk_keys mk_key_object(struct mk_keys keys, const char *name);
 
-/* NULL if absent. */
+/* Returns NULL if the key is absent. */
 json_object *mk_key_list(struct mk_keys keys, const char *name);
 
 /* Also takes a whole number that is written as a float. */
 int64_t mk_key_integer(struct mk_keys keys, const char *name, int64_t fallback, int64_t least,
                        int64_t most);
 
-/* A required integer from 1 to `most`, which is one of moekit's limits. */
+/* Reads a required integer from 1 to `most`, which is one of moekit's limits. */
 int64_t mk_key_size(struct mk_keys keys, const char *name, int64_t most);
 
-/* Finite, and above 0 or at least 0. */
+/* These two read a finite number: the first above 0, the second at least 0. */
 float mk_key_positive(struct mk_keys keys, const char *name, float fallback);
 float mk_key_nonnegative(struct mk_keys keys, const char *name, float fallback);
 
 bool mk_key_flag(struct mk_keys keys, const char *name, bool fallback);
 
-/* NULL if absent. */
+/* Returns NULL if the key is absent. */
 const char *mk_key_string(struct mk_keys keys, const char *name);
 
-/* The value's index among `choices`, which end with NULL, in any case; 0 if the key is absent. */
+/* Returns the value's index among `choices`, ignoring letter case, or 0 if the key is absent.
+ * `choices` ends with NULL. */
 int mk_key_choice(struct mk_keys keys, const char *name, const char *const *choices);
 
 #define MK_CHOICES(...) ((const char *const[]){__VA_ARGS__, NULL})

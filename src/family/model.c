@@ -14,8 +14,8 @@ struct moekit_model {
 
     /* For layers that are given no cache. */
     pthread_mutex_t lock;
-    int64_t budget;      /* as the first was made */
-    moekit_cache *cache; /* if they outgrow it */
+    int64_t budget;      /* the automatic budget when the first of them was made */
+    moekit_cache *cache; /* made if they do not fit in that budget */
     struct total {
         struct mk_shard shard;
         int64_t bytes; /* of all layers; 0 until it has been needed */
@@ -119,7 +119,7 @@ moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t ind
     return MOEKIT_OK;
 }
 
-/* A layer that cannot be described will take no memory. */
+/* A layer that cannot be described cannot be loaded, so it counts as 0. */
 static int64_t count_all_bytes(const moekit_model *model, struct mk_shard shard,
                                moekit_quantize quantize) {
     int64_t bytes = 0;
@@ -134,7 +134,8 @@ static int64_t count_all_bytes(const moekit_model *model, struct mk_shard shard,
     return bytes;
 }
 
-/* Layers differ in format, but never so much that a model far below the budget needs counting. */
+/* Says whether the model fits in the budget. Layers can differ in format, but not by much, so a
+ * model that one layer shows to be far below the budget is not counted layer by layer. */
 static bool fits(moekit_model *model, const struct mk_description *one, moekit_quantize quantize) {
     enum { WIDEST_RATIO = 16 };
     int64_t share = model->budget / WIDEST_RATIO / model->catalog.layer_count;

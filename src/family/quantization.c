@@ -72,8 +72,8 @@ static struct mk_quantization read_scheme(struct mk_keys weights) {
     return scheme;
 }
 
-/* Schemes pick their modules by patterns. Keep what all of them agree on, and leave the rest to the
- * tensors. */
+/* Schemes pick their modules by patterns. This keeps what all schemes agree on, and the tensors'
+ * shapes decide the rest. */
 static void merge_scheme(struct mk_quantization *result, struct mk_quantization scheme) {
     if (result->group_size != scheme.group_size) result->group_size = 0;
     if (result->bits != scheme.bits) result->bits = 0;

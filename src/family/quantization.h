@@ -1,5 +1,5 @@
-/* What a config.json says of quantisation. A matrix's layout is told by its tensors; this adds only
- * what their names and shapes cannot. */
+/* What a config.json says about quantisation. A matrix's layout is recognised by its tensors, so
+ * this holds only what their names and shapes cannot tell. */
 #ifndef MK_FAMILY_QUANTIZATION_H
 #define MK_FAMILY_QUANTIZATION_H
 
@@ -24,7 +24,7 @@ struct mk_quantization {
     int64_t bits;                      /* of compressed-tensors' codes */
     bool asymmetric;                   /* zero points must exist */
     bool reordered;                    /* each column's group must be listed */
-    bool exact_zero_points;            /* GPTQ's are not stored less one */
+    bool exact_zero_points;            /* GPTQ's zero points are not stored minus one */
 };
 
 struct mk_scope;

@@ -1,5 +1,6 @@
-/* The reading of one layer. The first refusal sticks, and calls after it return harmless values, so
- * that a family's rules can be written down one after another. */
+/* The state of reading one layer's keys and tensors. The first refusal is kept, and later calls
+ * return harmless values, so a family's rules can be written one after another without checks
+ * between them. */
 #ifndef MK_FAMILY_SCOPE_H
 #define MK_FAMILY_SCOPE_H
 
@@ -8,7 +9,7 @@
 struct mk_scope {
     const struct mk_catalog *catalog; /* may be NULL for reading a config's keys */
     int64_t layer;
-    uint8_t *taken; /* a bit for each tensor of the checkpoint */
+    uint8_t *taken; /* one bit per tensor, set once it has been used */
     moekit_status status;
     moekit_error *error;
 };
@@ -32,13 +33,14 @@ MK_PRINTF(1) struct mk_name mk_name(const char *format, ...);
 /* A tensor's name is the layer's prefix, its number, a dot, `stem` and `suffix`. */
 struct mk_name mk_full_name(const struct mk_scope *scope, const char *stem, const char *suffix);
 
-/* NULL if there is none. */
+/* Looks a tensor up. Returns NULL if there is none. */
 const struct mk_tensor *mk_peek(const struct mk_scope *scope, const char *stem, const char *suffix);
 
-/* Also marks the tensor as understood. NULL if there is none, or if it was taken before. */
+/* Looks a tensor up and marks it as used. Returns NULL if there is none, or if it was taken
+ * before. */
 const struct mk_tensor *mk_take(struct mk_scope *scope, const char *stem, const char *suffix);
 
-/* The same, but NULL comes with a refusal. */
+/* The same, but a missing tensor is a refusal. */
 const struct mk_tensor *mk_require(struct mk_scope *scope, const char *stem, const char *suffix);
 
 /* Refuses any tensor that starts with `stem` and was not taken: it would change the result in some

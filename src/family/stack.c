@@ -20,7 +20,7 @@ bool mk_has_shape(const struct mk_tensor *tensor, struct mk_axes shape) {
     return axis == tensor->ndim;
 }
 
-/* In the order in which the container's own tools list the axes. */
+/* Formats a shape in the order in which the container's own tools list the axes. */
 static struct mk_name show_shape(const struct mk_scope *scope, const int64_t *sizes, int ndim) {
     if (ndim > MK_KEPT_NDIM) return mk_name("%d axes", ndim);
     bool fastest_first = scope->catalog->checkpoint.container == MK_GGUF;
@@ -48,7 +48,7 @@ bool mk_check_shape(struct mk_scope *scope, const struct mk_tensor *tensor, stru
 bool mk_has_type(const struct mk_tensor *tensor, const char *types) {
     for (const char *word = types; *word; word += strspn(word, ", ")) {
         size_t length = strcspn(word, ", ");
-        bool is_type = word[0] != 'o'; /* rather than "or" */
+        bool is_type = word[0] != 'o'; /* the word is not "or" */
         if (is_type && strlen(tensor->type) == length && memcmp(word, tensor->type, length) == 0)
             return true;
         word += length;
@@ -111,7 +111,7 @@ struct mk_source mk_stack_matrix(const struct mk_stack *stack, int64_t index) {
     return source;
 }
 
-/* How many of the matrix's rows share one row of the part's grid. */
+/* Returns how many of the matrix's rows share one row of the part's view. */
 static int64_t rows_covered(const moekit_matrix *matrix, enum mk_part part) {
     if (part == MK_WEIGHTS) return matrix->weights.format == MOEKIT_AWQ4 ? 8 : 1;
     if (part == MK_OFFSETS && matrix->offsets.format == MOEKIT_I32)

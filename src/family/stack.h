@@ -1,4 +1,5 @@
-/* From tensors to sources. A stack is one matrix, or one for each expert along a leading axis. */
+/* Turns tensors into sources. A stack is one matrix, or one matrix per expert along a leading
+ * axis. */
 #ifndef MK_FAMILY_STACK_H
 #define MK_FAMILY_STACK_H
 
@@ -8,7 +9,7 @@ struct mk_stack {
     struct mk_name stem;          /* what its tensors' names start with */
     int64_t count;                /* the length of the leading axis; 0 if there is none */
     bool transposed;              /* plain weights are stored as [columns, rows] */
-    struct mk_source first;       /* its rows and columns are what the tensors must have */
+    struct mk_source first;       /* the first matrix, whose shape the tensors must match */
     int64_t steps[MK_PART_COUNT]; /* bytes from one matrix to the next */
 };
 
@@ -32,40 +33,41 @@ bool mk_has_type(const struct mk_tensor *tensor, const char *types);
 
 #define MK_FLOAT_TYPES "F32, F16 or BF16"
 
-/* The format of a tensor that must hold plain floats. */
+/* Returns the format of a tensor, and refuses one that does not hold plain floats. */
 moekit_format mk_float_format(struct mk_scope *scope, const struct mk_tensor *tensor);
 
-/* Makes a part of a tensor that is already checked, with `rows` rows a matrix. */
+/* Sets a part from a tensor that has been checked and has `rows` rows per matrix. */
 void mk_set_part(struct mk_stack *stack, enum mk_part part, const struct mk_tensor *tensor,
                  moekit_format format, int64_t rows);
 
-/* Makes a part whose grid is [rows, columns] of the tensor's own elements. */
+/* Checks that a tensor is [rows, columns] per matrix, in its own elements, and sets a part from
+ * it. */
 void mk_attach(struct mk_scope *scope, struct mk_stack *stack, enum mk_part part,
                const struct mk_tensor *tensor, moekit_format format, int64_t rows, int64_t columns);
 
-/* The same grid, from a tensor that is [columns, rows]. */
+/* The same for a tensor that is stored as [columns, rows]. */
 void mk_attach_transposed(struct mk_scope *scope, struct mk_stack *stack, enum mk_part part,
                           const struct mk_tensor *tensor, moekit_format format, int64_t rows,
                           int64_t columns);
 
-/* Makes a part of one row of plain floats. */
+/* Sets a part that is one row of plain floats. */
 void mk_attach_floats(struct mk_scope *scope, struct mk_stack *stack, enum mk_part part,
                       const struct mk_tensor *tensor, int64_t length);
 
-/* The elements that the tensor has for each row of one matrix; at least 1. */
+/* Returns how many elements the tensor has per row of one matrix, and at least 1. */
 int64_t mk_per_row(const struct mk_stack *stack, const struct mk_tensor *tensor);
 
 struct mk_source mk_stack_matrix(const struct mk_stack *stack, int64_t index);
 
-/* Half 0 or 1 of every matrix: its first or last rows, or its even or odd ones. */
+/* Returns half 0 or 1 of every matrix: its first or last rows, or its even or odd ones. */
 struct mk_stack mk_stack_half(struct mk_scope *scope, const struct mk_stack *stack, int half,
                               bool interleaved);
 
-/* One matrix in any layout of the checkpoint's container. */
+/* Reads one matrix in any layout of the checkpoint's container. */
 struct mk_source mk_read_matrix(struct mk_scope *scope, struct mk_name stem, int64_t rows,
                                 int64_t columns);
 
-/* A tensor of plain floats, as [1, length]; an absent source for NULL. */
+/* Reads a tensor of plain floats as [1, length]. A NULL tensor gives an absent source. */
 struct mk_source mk_read_vector(struct mk_scope *scope, const struct mk_tensor *tensor,
                                 int64_t length);
 

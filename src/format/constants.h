@@ -36,15 +36,17 @@ enum mk_offset {
 
 enum { MK_PANEL = 16, MK_KBLOCK = 32, MK_QUAD = 4, MK_QUADS = MK_KBLOCK / MK_QUAD, MK_LINE = 64 };
 
-/* `width` bits of a quad's codes, from bit `to` up, lie in a plane's bytes from bit `from` up. */
+/* One piece of a quad's packed codes. Bits `to` to `to + width` of each code are stored in bits
+ * `from` to `from + width` of a byte in that plane. */
 struct mk_piece {
     unsigned char plane, from, width, to;
 };
 
 enum { MK_PIECES = 3 };
 
-/* For codes of 2 to 6 bits; a width of 0 is no piece. Most quads lie whole, and cost a mask and at
- * most one shift. The rest fill the bits that those leave. */
+/* The pieces of each quad, for codes of 2 to 6 bits. A width of 0 marks an unused piece. Most quads
+ * are in one piece, which costs a mask and at most one shift to unpack. The others fill the bits
+ * that are left. */
 /* clang-format off */
 #define MK_CODE_PIECES { \
     {{{0, 0, 2, 0}}, {{0, 2, 2, 0}}, {{0, 4, 2, 0}}, {{0, 6, 2, 0}}, \

@@ -1,4 +1,5 @@
-/* A format is a layout, and the way to take its bytes apart. Decoding and packing follow. */
+/* A format is a layout and a function that splits its bytes into codes and scales. Decoding and
+ * packing are both built on that function. */
 #ifndef MK_FORMAT_FORMAT_H
 #define MK_FORMAT_FORMAT_H
 
@@ -18,26 +19,27 @@ struct mk_format {
     const char *name;
     enum mk_storage storage;
     bool needs_scales;
-    struct mk_layout layout; /* without what a matrix's own scales and offsets add */
+    struct mk_layout layout; /* a matrix's own scales and offsets add to this */
     int block_weights, block_bytes;
     void (*split)(const uint8_t *restrict block, const struct mk_row *out);
 };
 
-/* NULL for a value that is no format. */
+/* Returns NULL for a value that is not a format. */
 const struct mk_format *mk_format(moekit_format format);
 
-/* The scaling that stores numbers of this format, or MK_SCALE_NONE. */
+/* Returns the mk_scaling for scales of this format, or MK_SCALE_NONE. */
 enum mk_scaling mk_scaling_of(moekit_format format);
 
 /* Twice the values of FP4 codes, plus 12 to make them unsigned. */
 extern const int8_t mk_fp4_table[16];
 #define MK_FP4_VALUES .bits = 4, .table = mk_fp4_table, .largest = 24, .zero = 12, .unit = 0.5F
 
-/* Codes of `n` bits that stand for themselves. */
+/* The layout fields of `n`-bit unsigned codes that need no table. */
 #define MK_PLAIN_CODES(n) .bits = (n), .largest = (1 << (n)) - 1
 
-/* GGUF keeps codes in planes: `run` bytes hold `run` codes in their lowest `bits` bits, the next
- * `run` codes in the bits above, and so on. With a shift, they go above the bits already there. */
+/* Unpacks GGUF's bit planes: `run` bytes hold `run` codes in their lowest `bits` bits, the next
+ * `run` codes in the bits above, and so on. With a shift, the bits go above those already in
+ * `codes`. */
 MK_INLINE void mk_split_planes(uint8_t *restrict codes, const uint8_t *restrict bytes, int count,
                                int bits, int run, int shift) {
     for (int first = 0; first < count; bytes += run)
@@ -54,7 +56,7 @@ static inline uint64_t mk_spread_bits(uint8_t bits) {
     return (kept + 0x7F7F7F7F7F7F7F7FU) >> 7 & 0x0101010101010101U;
 }
 
-/* Field `index` of a stream of `bits`-bit fields that do not straddle bytes. */
+/* Returns field `index` of a stream of `bits`-bit fields, none of which crosses a byte boundary. */
 static inline int mk_field(const uint8_t *bytes, int index, int bits) {
     return bytes[index * bits / 8] >> (index * bits % 8) & ((1 << bits) - 1);
 }

@@ -54,7 +54,8 @@ void mk_decode_row(const struct mk_layout *layout, const struct mk_row *row, con
             mk_group_affine(layout, row->scales + group * mk_scale_bytes(layout->scaling),
                             row->offsets + group * mk_offset_bytes(layout),
                             row->super_scales + first / MK_SUPERBLOCK * 2);
-        /* A loop for each kind of value, since quantising at load spends its time here. */
+        /* Each type of value has its own loop, since quantising at load spends most of its time
+         * here. */
 #define DECODE(values, bytes)                                                                      \
     decode_as(values, layout->table, bytes, layout->unit, affine, row->codes + first * (bytes),    \
               mk_min(run, columns - first), weights + first)

@@ -1,9 +1,13 @@
-/* What all formats boil down to. A weight is
+/* The one formula that covers every format. A weight is
  *
  *     unit * (scale * (value - zero - zero point) + minimum)
  *
- * where the value is a float, a code, or a code's entry in a table, and a group of neighbouring
- * columns shares the scale and the offset (a zero point or a minimum). */
+ * where the value is a float, a code, or a code's entry in a table. `unit` and `zero` are constants
+ * of the format. A group of neighbouring columns shares the scale and the offset, which is a zero
+ * point or a minimum.
+ *
+ * With two levels of scales, as in GGUF's K-quants, a group's scale and minimum are small integers.
+ * They are multiplied by the f16 values d and m of its super-block of 256 columns. */
 #ifndef MK_FORMAT_LAYOUT_H
 #define MK_FORMAT_LAYOUT_H
 
@@ -16,18 +20,19 @@ struct mk_layout {
     int bits;            /* of a code */
     const int8_t *table; /* 16 values by code, or NULL */
     int largest;
-    int64_t group; /* columns */
+    int64_t group; /* columns that share a scale */
     enum mk_scaling scaling;
     enum mk_offset offset;
     float zero, unit;
 };
 
-/* One row, or one block of it, taken apart. Nothing is converted, so nothing is lost. */
+/* One row, or one block of it, split into codes and scales. Nothing is converted, so nothing is
+ * lost. */
 struct mk_row {
     uint8_t *codes;         /* a byte each, or the float's own bytes */
-    uint8_t *scales;        /* one a group */
-    uint8_t *offsets;       /* one a group */
-    uint16_t *super_scales; /* d and m for every MK_SUPERBLOCK columns */
+    uint8_t *scales;        /* one per group */
+    uint8_t *offsets;       /* one per group */
+    uint16_t *super_scales; /* d and m of each super-block */
 };
 
 static inline bool mk_is_integer(const struct mk_layout *layout) {
@@ -49,7 +54,7 @@ static inline int64_t mk_offset_bytes(const struct mk_layout *layout) {
     return layout->offset == MK_OFFSET_MINIMUM ? mk_scale_bytes(layout->scaling) : 1;
 }
 
-/* How many of d and m there are. */
+/* Returns how many scales a super-block has: none, d, or d and m. */
 static inline int64_t mk_super_scale_count(enum mk_scaling scaling) {
     return (scaling >= MK_SCALE_SUB_I8) + (scaling >= MK_SCALE_SUB_U8);
 }
@@ -62,11 +67,11 @@ struct mk_affine {
     float scale, zero, minimum; /* weight / unit = scale * (value - zero) + minimum */
 };
 
-/* A group's terms from its stored scale and offset. */
+/* Decodes a group's stored scale and offset. */
 struct mk_affine mk_group_affine(const struct mk_layout *layout, const uint8_t *scale,
                                  const uint8_t *offset, const uint16_t super_scales[2]);
 
-/* A number of one of the single-level scalings. */
+/* Loads a number that is stored in one of the one-level scalings. */
 float mk_load_scale(enum mk_scaling scaling, const uint8_t *bytes);
 
 static inline float mk_code_value(const struct mk_layout *layout, const uint8_t *code) {
@@ -79,7 +84,7 @@ static inline float mk_code_value(const struct mk_layout *layout, const uint8_t 
     }
 }
 
-/* The weights of a row. `groups` gives each column's group where they are scattered. */
+/* Decodes a row. `groups` gives each column's group, or is NULL if groups are contiguous. */
 void mk_decode_row(const struct mk_layout *layout, const struct mk_row *row, const int32_t *groups,
                    int64_t columns, float *weights);
 

@@ -2,7 +2,7 @@
 
 #include "format/format.h"
 
-#define LARGEST_STRIDE ((int64_t)1 << 40) /* times any dimension, it stays far from overflow */
+#define LARGEST_STRIDE ((int64_t)1 << 40) /* times any dimension, this is far from overflow */
 
 static const char *const part_names[MK_PART_COUNT] = {
     "weights", "scales", "offsets", "column groups", "factor", "divisor", "bias"};
@@ -36,7 +36,7 @@ struct mk_shape mk_part_shape(const moekit_matrix *matrix, enum mk_part part) {
     return shape;
 }
 
-/* Codes that leave their zero to the matrix: the middle code, or what its offsets say. */
+/* Says whether a format's zero comes from the matrix: from its offsets, or else the middle code. */
 static bool takes_offsets(const struct mk_format *format) {
     return format->needs_scales && format->storage != MK_NUMBERS && !format->layout.table;
 }

@@ -5,11 +5,12 @@
 const struct mk_variant mk_variants[] = {MK_ONE_LEVEL_VARIANTS(ONE_LEVEL)
                                              MK_TWO_LEVEL_VARIANTS(TWO_LEVEL)};
 
-/* Keeps planes that would be a multiple of 4 KiB apart out of each other's cache sets. */
+/* Planes that would be a multiple of 4 KiB apart are shifted by this, so that they do not compete
+ * for the same cache sets. */
 enum { PLANE_SKEW = 9 * MK_LINE, PAGE = 4096 };
 
 static bool variant_suits(const struct mk_variant *variant, const struct mk_layout *layout) {
-    /* Each 16-bit sum takes two products of a quad, and an activation reaches 127. */
+    /* Each quad adds two products to a 16-bit sum, and an activation can be as large as 127. */
     bool sums_fit = layout->values == MK_SIGNED
                         ? variant->chain == 0
                         : variant->chain * 2 * layout->largest * INT8_MAX <= INT16_MAX;
@@ -59,7 +60,8 @@ void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *req
     int64_t plane_bytes = packed->panels * packed->kblocks * mk_kblock_bytes(layout.bits);
     int64_t skew = plane_bytes >= PAGE && plane_bytes % (PAGE / 2) == 0 ? PLANE_SKEW : 0;
     packed->plane_stride = plane_bytes + skew;
-    /* Room for the skew either way, so that more K-blocks never take less. */
+    /* The skew is reserved whether it is used or not, so that more K-blocks never need less
+     * memory. */
     int64_t plane_room = plane_bytes + (plane_bytes >= PAGE ? PLANE_SKEW : 0);
     packed->codes = MK_TAKE(arena, uint8_t, plane_room * mk_plane_count(layout.bits));
     packed->scales = MK_TAKE(arena, uint8_t, packed->panels * packed->panel_scale_bytes);
@@ -107,7 +109,8 @@ MK_INLINE void pack_narrow(const struct mk_packed *w, uint8_t *lane, const uint8
 MK_INLINE void pack_wide(const struct mk_packed *w, uint8_t *panel, int64_t row,
                          const uint8_t *codes, int64_t code_bytes, int64_t lane_bytes) {
     int64_t stride = w->plane_stride;
-    int64_t lanes = code_bytes * 2 * MK_QUAD / lane_bytes; /* of a row, in a plane's K-block */
+    /* that a row has per plane and K-block */
+    int64_t lanes = code_bytes * 2 * MK_QUAD / lane_bytes;
     uint8_t *kblock = panel + row * lane_bytes;
     for (int64_t kblocks = w->kblocks; kblocks > 0;
          kblocks--, kblock += lanes * lane_bytes * MK_PANEL)
@@ -171,8 +174,8 @@ static void pack_scales(const struct mk_packed *w, int64_t index, const struct m
     }
 }
 
-/* Kernels would read FP8's NaN as 480. All ones is not finite in any scaling, so the row's first
- * scale takes the NaN over. */
+/* Kernels would read FP8's NaN as 480. If a row has one, its first scale is set to all ones, which
+ * is not finite in any scaling, so the row's output is not finite either. */
 static void keep_fp8_nan(const struct mk_packed *w, const struct mk_row *row) {
     uint8_t largest = 0;
     for (int64_t i = 0, columns = w->columns; i < columns; i++) {

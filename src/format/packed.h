@@ -1,17 +1,20 @@
-/* The compute layout: rows in lanes.
+/* The packed layout, in which kernels read every format. docs/architecture.md has a picture.
  *
- * A panel is 16 rows, a K-block 32 columns of it, and a quad 4 columns. An unpacked quad is 64
- * bytes, four for each row in turn, so a kernel multiplies it by four broadcast activations with no
- * shuffle and no horizontal sum.
+ * A panel is 16 rows. Along its columns, a quad is 4 columns, a K-block 32 and a super-block 256.
+ * An unpacked quad is 64 bytes, four for each row in turn. Each row thus has its own 32-bit vector
+ * lane, and a kernel multiplies the quad by four broadcast activations with no shuffle and no
+ * horizontal sum.
  *
- * A K-block's bytes are dealt out over several planes, each running through all K-blocks and
- * panels, because a core reads several streams from memory faster than one.
- *   - Codes of up to 6 bits: one 64-byte line a plane, whose bits mk_code_piece() deals out.
- *   - Bytes and floats: four planes of two quads. Floats go column by column, but bf16 and FP8 in
- * pairs of columns, which shifts and masks take apart.
+ * A K-block's bytes are divided among several arrays, called planes, because a core reads several
+ * streams from memory faster than one. Each plane runs through all K-blocks and panels.
+ * - Codes of up to 6 bits have one plane per bit, with 64 bytes per K-block. mk_code_piece() says
+ *   which bits belong to which quad.
+ * - Bytes and floats have four planes of two quads each. Floats go column by column, except that
+ *   bf16 and FP8 go in pairs of columns, which a shift and a mask separate.
  *
- * The scales are a stream of their own. For each panel and group: 16 scales, then 16 offsets. With
- * two levels, 16 d and 16 m precede the groups of each MK_SUPERBLOCK columns. */
+ * The scales are an array of their own. Each group of a panel has a record of 16 scales and then 16
+ * offsets. With two levels of scales, the records of each super-block are preceded by 16 d and 16
+ * m. */
 #ifndef MK_FORMAT_PACKED_H
 #define MK_FORMAT_PACKED_H
 
@@ -19,9 +22,9 @@
 #include "base/error.h"
 #include "format/layout.h"
 
-/* What integer kernels are specialised for, fastest first: X(name, bits, table, span, chain).
- * A span is the columns that one scale is applied to. A chain is how many quads can be summed in 16
- * bits, and 0 marks signed values. */
+/* The kernel variants that integer kernels are compiled for, fastest first, as X(name, bits, table,
+ * span, chain). A span is the columns that are summed before a scale is applied. A chain is how
+ * many quads can be summed in 16 bits without overflow, and a chain of 0 marks signed values. */
 #define MK_ONE_LEVEL_VARIANTS(X) MK_UNSIGNED_ONE_LEVEL_VARIANTS(X) MK_SIGNED_VARIANTS(X)
 #define MK_UNSIGNED_ONE_LEVEL_VARIANTS(X)                                                          \
     X(u2_16, 2, false, 16, 4)                                                                      \
@@ -36,7 +39,7 @@
 #define MK_SIGNED_VARIANTS(X)                                                                      \
     X(s8_32, 8, false, 32, 0) X(s8_16, 8, false, 16, 0) X(signed_table4_32, 4, true, 32, 0)
 
-/* The same for two levels of scales, where the span is the group. */
+/* The same for two levels of scales, where the span equals the group size. */
 #define MK_TWO_LEVEL_VARIANTS(X)                                                                   \
     MK_UNSIGNED_TWO_LEVEL_VARIANTS(X) X(sub_signed_table4_32, 4, true, 32, 0)
 #define MK_UNSIGNED_TWO_LEVEL_VARIANTS(X)                                                          \
@@ -73,22 +76,23 @@ struct mk_packed {
     int64_t plane_stride, panel_scale_bytes;
     uint8_t *codes, *scales;
     float *bias;  /* [panels * MK_PANEL] or NULL */
-    float factor; /* of every weight, the layout's unit included */
+    float factor; /* multiplies every weight; includes the layout's unit */
 
-    /* If reordered, for each packed column, the matrix's column or -1. The order brings a group's
-     * columns together and pads groups of an awkward size. */
+    /* If the columns are reordered, `column_order` gives each packed column's original column, or
+     * -1 for padding. The order brings each group's columns together, and pads groups to a multiple
+     * of 16. */
     bool reordered;
     int32_t *column_order;
 };
 
 static inline int mk_plane_count(int bits) { return bits < 8 ? bits : 4; }
 
-/* A K-block's bytes in each plane. */
+/* Returns the bytes that a K-block has in each plane. */
 static inline int64_t mk_kblock_bytes(int bits) {
     return (int64_t)MK_LINE * bits / mk_plane_count(bits);
 }
 
-/* From a K-block's start to one of its quads, for bytes and floats. */
+/* Returns the offset from a K-block's start to one of its quads, for bytes and floats. */
 static inline int64_t mk_wide_quad_offset(int64_t plane_stride, int bits, int64_t quad) {
     return quad / 2 * plane_stride + quad % 2 * MK_LINE * bits / 8;
 }
@@ -103,7 +107,7 @@ static inline uint32_t mk_move_bits(uint32_t word, int from, int width, int to) 
     return (word >> from & 0x01010101U * ((1U << width) - 1)) << to;
 }
 
-/* Columns of floats that lie together for each row. */
+/* Returns how many neighbouring columns of one row are stored together, for float weights. */
 static inline int mk_lane_columns(enum mk_values values) {
     return values == MK_BFLOAT16 || values == MK_FLOAT8 ? 2 : 1;
 }
@@ -113,10 +117,10 @@ static inline const uint8_t *mk_kblock_codes(const struct mk_packed *w, int64_t 
     return w->codes + (panel * w->kblocks + kblock) * mk_kblock_bytes(w->layout.bits);
 }
 
-/* How far ahead of their work kernels fetch each plane. */
+/* How far ahead of their work kernels prefetch each plane. */
 enum { MK_PREFETCH_BYTES = 512 };
 
-/* Fetches what a kernel starting at this panel would have fetched had it been running. */
+/* Prefetches the start of a panel, which a kernel's own prefetching is too late for. */
 static inline void mk_prefetch_panel(const struct mk_packed *w, int64_t panel) {
     for (int64_t at = 0; at < MK_PREFETCH_BYTES; at += MK_LINE) {
         __builtin_prefetch(w->scales + panel * w->panel_scale_bytes + at);
@@ -125,7 +129,7 @@ static inline void mk_prefetch_panel(const struct mk_packed *w, int64_t panel) {
     }
 }
 
-/* Where a panel's scales lie. */
+/* Offsets into a panel's scales, for one group. */
 struct mk_scale_place {
     int64_t super_scales, scales, offsets;
 };
@@ -147,24 +151,25 @@ struct mk_pack_request {
     bool has_bias;
 };
 
-/* Fills in `packed` and takes its memory from `arena`. A scattered request never takes less than
- * the same one unscattered. */
+/* Fills in `packed` and takes its memory from `arena`. Setting `scattered` never makes a matrix
+ * smaller, so memory that is planned with it is enough either way. */
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
                      struct mk_arena *arena);
 
 /* Refuses integer weights that no kernel variant can multiply. */
 moekit_status mk_packed_check(const struct mk_packed *packed, moekit_error *error);
 
-/* Zeroes the rows that pad the last panel, since a slot may have been another matrix's. Call it
- * before packing any. */
+/* Zeroes the rows that pad the last panel, since the buffer may have held another matrix. Call it
+ * before packing any row. */
 void mk_pack_padding(const struct mk_packed *packed);
 
-/* Fills the column order from each column's group and place in it, or for runs of `group` columns
- * if `groups` is NULL. */
+/* Fills the column order from each column's group and its index in that group. If `groups` is NULL,
+ * the groups are runs of `group` columns. */
 void mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
                           const int32_t *places, int64_t group);
 
-/* `row` must be zero past the matrix's last column. `spare` has room for a packed row's codes. */
+/* Packs one row. `row` must be zero past the matrix's last column, and `spare` must have room for a
+ * packed row's codes. */
 void mk_pack_row(const struct mk_packed *packed, int64_t index, const struct mk_row *row,
                  uint8_t *spare);
 

@@ -5,11 +5,11 @@
 
 enum { GROUP = 32, GROUPS = MK_SUPERBLOCK / GROUP };
 
-/* 8.5 bits a weight. bf16 scales cannot underflow as halves would. */
+/* This takes 8.5 bits per weight. The scales are bf16, because f16 could underflow. */
 static const struct mk_layout int8_layout = {
     .values = MK_SIGNED, .bits = 8, .group = GROUP, .scaling = MK_SCALE_BF16, .unit = 1};
 
-/* 4.625 bits a weight. */
+/* This takes 4.625 bits per weight. */
 static const struct mk_layout int4_layout = {MK_PLAIN_CODES(4), .group = GROUP,
                                              .scaling = MK_SCALE_SUB_U8,
                                              .offset = MK_OFFSET_MINIMUM, .unit = 1};
@@ -41,7 +41,7 @@ struct grid {
     float scale, minimum;
 };
 
-/* The nearest codes from 0 to `largest`. NaN gives 0. */
+/* Rounds a group to the nearest codes from 0 to `largest`. NaN gives 0. */
 static void round_to_grid(const float *restrict w, struct grid grid, float largest,
                           int32_t *restrict codes) {
     float inverse = grid.scale >= FLT_MIN ? 1 / grid.scale : 0;
@@ -62,8 +62,8 @@ static void quantize_int8(const float *w, uint8_t *codes, uint8_t *scale) {
     memcpy(scale, &stored, sizeof stored);
 }
 
-/* Rounds to the grid that spans the weights, then fits a better one to those codes by least
- * squares. */
+/* Rounds with the scale and minimum that span the weights, then fits better ones to those codes by
+ * least squares. */
 static struct grid fit_int4(const float *w) {
     struct interval range = interval_of(w);
     struct grid grid = {(range.most - range.least) / 15, range.least};
@@ -87,7 +87,8 @@ static struct grid fit_int4(const float *w) {
     return scale > 0 && minimum <= 0 ? (struct grid){scale, minimum} : grid;
 }
 
-/* Stores GROUPS values that are not negative as a half and a byte each, and rounds them so. */
+/* Stores GROUPS values that are not negative as one f16 times a byte each, and replaces the values
+ * with what was stored. */
 static uint16_t to_two_levels(float values[GROUPS], uint8_t bytes[GROUPS]) {
     float most = 0;
     for (int i = 0; i < GROUPS; i++) most = values[i] > most || isnan(values[i]) ? values[i] : most;

@@ -5,11 +5,12 @@
 #include "format/layout.h"
 #include <moekit/base.h>
 
-/* The layout that weights stored as `stored` take, or NULL if they are narrow enough already. */
+/* Returns the layout that weights are quantised to, or NULL if `stored` is narrow enough
+ * already. */
 const struct mk_layout *mk_quantized_layout(const struct mk_layout *stored, moekit_quantize to);
 
-/* `weights` has zeros after its end, up to a multiple of MK_SUPERBLOCK. A group with a weight that
- * is not finite gets a scale that is not. */
+/* `weights` must be padded with zeros to a multiple of MK_SUPERBLOCK. A group that has a NaN or an
+ * infinity gets a scale that is not finite. */
 void mk_quantize_row(const struct mk_layout *layout, const float *weights, int64_t columns,
                      const struct mk_row *out);
 

@@ -2,7 +2,7 @@
 
 #include "format/format.h"
 
-/* Where AWQ puts row n of eight within its word. */
+/* The nibble in which AWQ stores each of a word's eight rows. */
 static const int awq_nibble[8] = {0, 4, 1, 5, 2, 6, 3, 7};
 
 struct mk_row mk_row_take(struct mk_arena *arena, const struct mk_layout *layout, int64_t columns) {
@@ -73,7 +73,7 @@ static void split_bit_stream(uint8_t *restrict codes, const uint8_t *restrict by
     }
 }
 
-/* Field `field` of `count` words. */
+/* Extracts field number `field` from each of `count` words. */
 static void gather_fields(uint8_t *out, const uint8_t *words, int64_t stride, int64_t count,
                           int field, int bits) {
     for (int64_t i = 0; i < count; i++) out[i] = (uint8_t)mk_field(words + i * stride, field, bits);

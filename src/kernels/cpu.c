@@ -58,7 +58,7 @@ static unsigned detected;
 
 static void detect_once(void) { detected = detect(); }
 
-/* Asking takes tens of microseconds in a virtual machine. */
+/* The answer is cached, because asking takes tens of microseconds in a virtual machine. */
 unsigned mk_cpu_features(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, detect_once);

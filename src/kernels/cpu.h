@@ -1,4 +1,4 @@
-/* What the CPU can run, and the operating system lets it. */
+/* The instruction sets that the CPU has and the operating system allows. */
 #ifndef MK_KERNELS_CPU_H
 #define MK_KERNELS_CPU_H
 
@@ -14,7 +14,7 @@ enum {
 
 unsigned mk_cpu_features(void);
 
-/* What an x86 CPU says of itself; a leaf that it lacks is zeros. */
+/* The results of CPUID and XGETBV. A leaf that the CPU lacks is zeros. */
 struct mk_x86_registers {
     uint32_t leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax;
     uint32_t saved_state; /* XCR0 */

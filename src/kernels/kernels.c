@@ -7,10 +7,11 @@ struct level {
     const char *name;
     unsigned needs;
     mk_panel_kernel *integer;                 /* one kernel for all variants, or NULL */
-    void (*init)(struct mk_kernels *kernels); /* for the other slots, or NULL */
+    void (*init)(struct mk_kernels *kernels); /* sets the other kernels; may be NULL */
 };
 
-/* Slowest first. A level builds on those whose needs are among its own. */
+/* The instruction sets, slowest first. Each inherits the kernels of those whose required features
+ * it has too. */
 static const struct level levels[] = {
     {"portable", 0, NULL, mk_kernels_init_portable},
 #ifdef __x86_64__
@@ -50,7 +51,8 @@ static moekit_status refuse_isa(const char *isa, moekit_error *error) {
 static void override(struct mk_kernels *kernels, const struct level *level) {
     for (int i = 0; level->integer && i < MK_VARIANT_COUNT; i++)
         kernels->integer[i] = level->integer;
-    if (level->integer) { /* dot instructions sum in 32 bits */
+    /* Dot-product instructions sum in 32 bits, so they do not need AVX2's two extra forms. */
+    if (level->integer) {
         kernels->quantize_pairs = NULL;
         kernels->quantize_subscaled = NULL;
     }

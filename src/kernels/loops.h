@@ -1,14 +1,15 @@
-/* What the loops of every vector instruction set share. */
+/* Helpers for the loops of every vector instruction set. */
 #ifndef MK_KERNELS_LOOPS_H
 #define MK_KERNELS_LOOPS_H
 
 #include "kernels/kernels.h"
 
-/* Instrumenting or imitating the unrolled loops would take minutes. */
+/* Sanitized and SIMDe builds leave the loops rolled, because they would take minutes to compile
+ * otherwise. */
 #if defined(MK_SANITIZED) || defined(MK_SIMDE)
 #define MK_ROLLED
 #define MK_UNROLL
-#elif defined(__clang__) /* given a count, it would unroll before the bounds are constants */
+#elif defined(__clang__) /* given a count, clang would unroll before the bounds are constant */
 #define MK_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define MK_UNROLL _Pragma("GCC unroll 32")
@@ -28,17 +29,17 @@ MK_INLINE void mk_prefetch_kblock(const uint8_t *kblock, int64_t plane_stride, i
     }
 }
 
-/* Walks along a panel's scales. */
+/* A position in a panel's scales. */
 struct mk_scale_cursor {
     const uint8_t *record;
-    int64_t columns_left; /* in its group */
+    int64_t columns_left; /* in the current group */
 };
 
 MK_INLINE struct mk_scale_cursor mk_panel_scales(const struct mk_packed *w, int64_t panel) {
     return (struct mk_scale_cursor){w->scales + panel * w->panel_scale_bytes, w->layout.group};
 }
 
-/* `kblock` begins a run of MK_SUPERBLOCK columns. */
+/* `kblock` must be the first of a super-block. */
 MK_INLINE struct mk_scale_cursor mk_scales_from(const struct mk_packed *w, int64_t panel,
                                                 int64_t kblock) {
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);

@@ -12,12 +12,13 @@ struct mk_layer_norm {
 
 /* No two arrays overlap. */
 struct mk_norm_kernels {
-    /* Brings `row` to mean 0 and variance 1 in place, and gives active = gelu(row * gain + shift).
-     * Returns 1 / the standard deviation. */
+    /* Normalises `row` in place to mean 0 and variance 1, and sets active = gelu(row * gain +
+     * shift). Returns 1 / the standard deviation. */
     float (*forward)(const struct mk_layer_norm *norm, float *row, float *active);
 
-    /* `normed` and `scale` are what that left. `dshift` comes as the gradient by `active`, and
-     * becomes this row's share of the gradient by the shift. `dgain` gets the same for the gain. */
+    /* `normed` and `scale` are the results of `forward`. On entry `dshift` is the gradient of
+     * `active`. On return it is this row's term of the shift's gradient, and `dgain` is the same
+     * for the gain. */
     void (*backward)(const struct mk_layer_norm *norm, const float *normed, float scale,
                      float *dshift, float *dgain, float *drow);
 };

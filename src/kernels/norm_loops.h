@@ -1,5 +1,5 @@
-/* The kernels of norm.h in plain C, which the compiler vectorises for each file that includes this.
- */
+/* The kernels of norm.h in plain C. Each file that includes this has it vectorised for its own
+ * instruction set. */
 #ifndef MK_KERNELS_NORM_LOOPS_H
 #define MK_KERNELS_NORM_LOOPS_H
 
@@ -10,12 +10,13 @@ enum { LANES = 8 };
 
 #define PEAK_DENSITY 0.3989422804014327 /* 1 / sqrt(2 pi) */
 
-/* The standard normal distribution at a point. */
+/* The standard normal distribution's CDF and density at one point. */
 struct normal {
     float below, density;
 };
 
-/* For a power from -126 to 0. Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
+/* Returns 2^power for a power from -126 to 0. Adding 1.5 * 2^23 leaves the nearest integer in the
+ * low bits. */
 MK_INLINE float power_of_two(float power) {
     static const float fit[] = {1.0000001F,   0.69314694F,  0.24022122F,
                                 0.055507425F, 0.009675469F, 0.001326698F};
@@ -40,7 +41,8 @@ MK_INLINE struct normal normal_at(float z) {
     return (struct normal){z < 0 ? tail : 1 - tail, bell * (float)PEAK_DENSITY};
 }
 
-/* Of a[i] * b[i], or of a[i] if b is NULL. In lanes, so that it vectorises in a fixed order. */
+/* Returns the mean of a[i] * b[i], or of a[i] if b is NULL. It sums in lanes, so that it vectorises
+ * in a fixed order. */
 MK_INLINE double mean_of(const float *a, const float *b, int64_t count) {
     double lanes[LANES] = {0};
     double sum = 0;
@@ -53,7 +55,7 @@ MK_INLINE double mean_of(const float *a, const float *b, int64_t count) {
     return sum / (double)count;
 }
 
-/* Gives GELU's argument in `z`. */
+/* Also writes GELU's argument to `z`. */
 MK_INLINE float normalize(const struct mk_layer_norm *norm, float *restrict row,
                           float *restrict z) {
     int64_t columns = norm->columns;

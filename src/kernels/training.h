@@ -1,5 +1,5 @@
-/* The kernels of training: products with matrices that are read where they lie, or against the
- * grain of the compute layout, and the activation's derivative. */
+/* The kernels of training: GEMMs with matrices that are read in place or are packed but needed
+ * transposed, and the activation's derivative. */
 #ifndef MK_KERNELS_TRAINING_H
 #define MK_KERNELS_TRAINING_H
 
@@ -8,8 +8,9 @@
 
 struct mk_gating;
 
-/* Memory that will be needed next, as `runs` runs of `run_bytes`. A kernel may fetch some of it,
- * from `offset` in the first run on, and then moves past that. */
+/* Memory that will be needed next: `runs` runs of `run_bytes` each. A kernel prefetches some of it
+ * as it works, starting at `offset` in the first run, and advances the struct past what it
+ * fetched. */
 struct mk_lookahead {
     const uint8_t *run;
     int64_t offset, run_bytes, stride, runs;
@@ -42,17 +43,18 @@ struct mk_tiles {
 struct mk_training_kernels {
     void (*multiply)(const struct mk_tiles *tiles);
 
-    /* panel[depth, MK_PANEL] from the first rows and `columns` columns of F32, F16 or BF16 numbers,
-     * with zeros past those. */
+    /* Fills panel[depth, MK_PANEL] from the first `depth` rows and `columns` columns of F32, F16 or
+     * BF16 numbers, and pads it with zeros. */
     void (*fill_panel)(const moekit_strided_view *from, int64_t depth, int64_t columns,
                        float *panel);
 
-    /* out[columns, MK_PANEL] = a panel's weights, without the factor, for the MK_SUPERBLOCK columns
-     * from step `first` on or as many as there are. `out` is aligned to a cache line. */
+    /* Converts one super-block of a panel to f32, without the factor. It starts at K-block `first`,
+     * and is shorter at the end of a row. `out` is [columns, MK_PANEL], aligned to a cache line. */
     void (*widen)(const struct mk_packed *w, int64_t panel, int64_t first, float *out);
 
-    /* Turns `gate` and `up` into their gradients, given that of the activation as scale * dh. A
-     * value at or past its limit gets none. Without a gate matrix, `gate` is `up`. */
+    /* Replaces `gate` and `up` with their gradients, given that the activation's gradient is scale
+     * * dh. A value at or past its limit gets a gradient of 0. Without a gate matrix, `gate` is
+     * `up`. */
     void (*differentiate)(const struct mk_gating *gating, const float *dh, float scale,
                           int64_t count, float *gate, float *up);
 };
@@ -62,14 +64,14 @@ void mk_training_kernels_avx2(struct mk_training_kernels *kernels);
 void mk_training_kernels_avx512(struct mk_training_kernels *kernels);
 void mk_training_kernels_neon(struct mk_training_kernels *kernels);
 
-/* For the strides and edges that an instruction set has no better way for. */
+/* The other instruction sets fall back on this for unusual strides and for edges. */
 void mk_fill_panel_portable(const moekit_strided_view *from, int64_t depth, int64_t columns,
                             float *panel);
 
 void mk_fill_panel_avx2(const moekit_strided_view *from, int64_t depth, int64_t columns,
                         float *panel);
 
-/* One of F32, F16 or BF16. */
+/* `format` is F32, F16 or BF16. */
 MK_INLINE float mk_load_number(moekit_format format, const uint8_t *bytes) {
     if (format == MOEKIT_F32) return mk_load_f32(bytes);
     uint16_t half = mk_load_u16(bytes);

@@ -1,4 +1,5 @@
-/* What a layer is, with nothing left of the model, file or tensor names that it came from. */
+/* A description says what a layer computes and where its matrices are stored. It has nothing left
+ * of the model family or tensor names that it came from. */
 #ifndef MK_LAYER_DESCRIPTION_H
 #define MK_LAYER_DESCRIPTION_H
 
@@ -12,13 +13,14 @@ struct mk_expert_sources {
     struct mk_source projections[MK_PROJECTIONS]; /* by moekit_projection */
 };
 
-/* One of `parts` nearly equal runs of the routed experts. All zero for a whole layer. */
+/* The routed experts that one MPI rank holds: number `part` of `parts` nearly equal ranges. It is
+ * all zeros for a whole layer. */
 struct mk_shard {
     int64_t part, parts;
     int64_t sharers; /* processes that share this machine's memory, this one among them */
 };
 
-/* The first expert of a part. The last parts are the shortest. */
+/* Returns the first expert of a part. The last parts are the shortest. */
 static inline int64_t mk_shard_start(int64_t experts, int64_t part, int64_t parts) {
     return mk_ceil_div(part * experts, parts);
 }
@@ -34,8 +36,8 @@ static inline bool mk_shard_holds(struct mk_shard shard, int64_t experts, int64_
 
 struct mk_description {
     int64_t index;
-    struct mk_shard shard;  /* the other experts are described, but never read */
-    moekit_routing routing; /* its two tables are the sources below, not its pointers */
+    struct mk_shard shard;  /* other shards' experts are described, but never read */
+    moekit_routing routing; /* its table pointers are unused: see the sources below */
     moekit_activation activation;
     bool trainable; /* see moekit_layer_create_trainable() */
     float limit, shared_limit;
@@ -47,25 +49,25 @@ struct mk_description {
         *experts; /* from calloc: routing.experts of them, then the shared one */
 };
 
-/* Refuses a description that is past a limit or at odds with itself, and fills in the defaults that
- * zeros stand for. Reads no file. */
+/* Checks a description against the limits and against itself, and fills in the defaults that zeros
+ * stand for. It is then called completed. This reads no file. */
 moekit_status mk_description_complete(struct mk_description *description, moekit_error *error);
 
-/* For a completed description. `info` may be of any release's size. */
+/* Fills `info` from a completed description. `info` may have any release's size. */
 void mk_description_summarize(const struct mk_description *description, moekit_quantize quantize,
                               moekit_layer_info *info);
 
-/* The memory that all it holds takes once loaded. */
+/* Returns the memory that the routers and this shard's experts take once they are loaded. */
 int64_t mk_description_held_bytes(const struct mk_description *description,
                                   moekit_quantize quantize);
 
-/* Completes the description. Takes over its `experts` and one release of `owner`, which keeps its
- * files open, on failure too. */
+/* Completes the description and makes a layer of it. Even on failure, it takes over the
+ * description's `experts` and the reference `owner`, which keeps its files open. */
 moekit_status mk_layer_create(struct mk_description *description, struct mk_owner owner,
                               const moekit_options *options, moekit_layer **layer,
                               moekit_error *error);
 
-/* moekit_layer_create() with what a spec cannot say. */
+/* moekit_layer_create() with two settings that a spec does not have. */
 moekit_status mk_spec_layer(const moekit_layer_spec *spec, struct mk_shard shard, bool trainable,
                             const moekit_options *options, moekit_layer **layer,
                             moekit_error *error);

@@ -1,4 +1,4 @@
-/* A layer's life: from a description to a handle, and back to nothing. */
+/* Creates a layer from a description, and frees it. */
 #include "layer/layer.h"
 
 #include "base/sized.h"
@@ -82,7 +82,8 @@ static bool can_stay_in_place(const struct mk_weights *weights) {
            !weights->source.places[MK_BIAS].file;
 }
 
-/* Reference precision reads every matrix at each call anyway. */
+/* Marks the matrices of a trainable layer that are read in place. Reference precision needs no
+ * marks, because it reads every matrix at each call anyway. */
 static moekit_status leave_in_place(moekit_layer *layer, moekit_error *error) {
     const struct mk_settings *settings = &layer->settings;
     if (settings->device || settings->precision == MOEKIT_PRECISION_BF16)
@@ -154,7 +155,8 @@ moekit_status mk_check_held(const moekit_layer *layer, int64_t expert, moekit_er
                    "expert %" PRId64 " is on another rank: use the calls of moekit/mpi.h", expert);
 }
 
-/* Each chunk reads its experts anew, so a layer that streams spends more scratch on larger ones. */
+/* Each chunk reads its experts from the disk again, so a layer that streams spends more scratch
+ * memory to have fewer, larger chunks. */
 int64_t mk_layer_chunk(const moekit_layer *layer, int64_t tokens, int64_t bytes_per_token) {
     enum { STREAMING_TOKENS = 1 << 16, STREAMING_BYTES = 1 << 30 };
     if (!layer->cached_layer || !layer->cached_layer->cache->streaming)

@@ -7,23 +7,25 @@
 #include "matmul/activations.h"
 #include "store/store.h"
 
-/* What the routed experts have in common, or the same for the shared one. */
+/* There are two kinds of expert, routed and shared. This is what the experts of one kind have in
+ * common. */
 struct mk_expert_kind {
-    int64_t intermediate_size; /* 0 if there is none */
+    int64_t intermediate_size; /* 0 if the layer has no expert of this kind */
     struct mk_gating gating;
     struct mk_input_needs needs; /* of the down projections */
 };
 
 enum { MK_ROUTED, MK_SHARED, MK_EXPERT_KINDS };
 
-/* What decides the forms in which tokens and sums may pass between shards and lose nothing. */
+/* The facts about the routed experts that decide how small a form tokens and sums can take between
+ * MPI ranks without changing a result. */
 struct mk_routed_traits {
     struct mk_input_needs input_needs;
-    bool reads_floats; /* and not only to make int8 of them */
+    bool reads_floats; /* some matrix multiplies floats, not int8 made from them */
     bool down_bias;
 };
 
-/* mk_experts_on_cpu() for experts that are read in place. src/train provides it. */
+/* Replaces mk_experts_on_cpu() for experts that are read in place. src/train provides it. */
 typedef moekit_status mk_experts_in_place(const moekit_layer *layer, moekit_workspace *workspace,
                                           bool shared, const float *x, int64_t tokens,
                                           const int32_t *ids, const float *weights, int64_t top_k,
@@ -32,7 +34,7 @@ typedef moekit_status mk_experts_in_place(const moekit_layer *layer, moekit_work
 struct moekit_layer {
     struct mk_settings settings;
     moekit_layer_info info;
-    moekit_routing routing; /* owns its two tables, but a trainable layer's bias is the caller's */
+    moekit_routing routing; /* owns its tables, except a trainable layer's correction bias */
     struct mk_expert_kind kinds[MK_EXPERT_KINDS];
     struct mk_input_needs input_needs; /* of the gate and up projections */
     struct mk_store store; /* each expert's projections, the shared expert's, then the routers */
@@ -40,14 +42,14 @@ struct moekit_layer {
     struct mk_owner owner;
     struct mk_device_layer *offloaded; /* if it has a device */
 
-    uint64_t identity; /* no other layer of this process has had it */
+    uint64_t identity; /* unique among the layers that this process has made */
     bool trainable;
-    mk_experts_in_place *experts_in_place; /* NULL if all their matrices are packed */
+    mk_experts_in_place *experts_in_place; /* NULL if all the experts' matrices are packed */
 
     int64_t index;
     struct mk_shard shard;          /* the experts of other shards are absent from the store */
-    struct mk_routed_traits routed; /* of every shard's experts */
-    int32_t serial;                 /* the same in all of a layer's shards */
+    struct mk_routed_traits routed; /* covers the experts of all shards */
+    int32_t serial;                 /* identifies the layer across MPI ranks */
 };
 
 static inline bool mk_layer_holds(const moekit_layer *layer, int64_t expert) {
@@ -56,7 +58,7 @@ static inline bool mk_layer_holds(const moekit_layer *layer, int64_t expert) {
 
 moekit_status mk_check_held(const moekit_layer *layer, int64_t expert, moekit_error *error);
 
-/* For a layer that has a device. */
+/* The layer must have a device. */
 static inline const struct mk_offload *mk_layer_offload(const moekit_layer *layer) {
     return mk_offload_of(layer->settings.device);
 }
@@ -71,7 +73,7 @@ static inline struct mk_weights *mk_router_weights(const moekit_layer *layer, in
     return &layer->store.weights[(layer->info.experts + 1) * MK_PROJECTIONS + kind];
 }
 
-/* How many of `tokens` go through the experts at once. */
+/* Returns how many of `tokens` go through the experts at once, as one chunk. */
 int64_t mk_layer_chunk(const moekit_layer *layer, int64_t tokens, int64_t bytes_per_token);
 
 static inline struct mk_lease mk_layer_lease(const moekit_layer *layer, int threads) {

@@ -1,4 +1,4 @@
-/* Which of a layer's experts are in memory, and a caller's say in that. */
+/* Loading, prefetching and pinning a layer's experts, and asking which are in memory. */
 #include "cache/cached_layer.h"
 #include "layer/layer.h"
 #include "options/workspace.h"
@@ -69,7 +69,8 @@ moekit_status moekit_layer_pin(const moekit_layer *layer, const int32_t *ids, in
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
                        "a layer on a device takes no pins: see moekit_device_place()");
     if (layer->cached_layer) return mk_cached_layer_pin(layer->cached_layer, ids, count, error);
-    for (int64_t i = 0; i < count; i++) /* without a cache, what is loaded stays */
+    /* Without a cache nothing is evicted, so loading is enough. */
+    for (int64_t i = 0; i < count; i++)
         for (int p = 0; ids[i] >= 0 && p < MK_PROJECTIONS; p++)
             MK_TRY(mk_weights_load(mk_expert_weights(layer, ids[i], p), error));
     return MOEKIT_OK;

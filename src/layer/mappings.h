@@ -3,8 +3,8 @@
 
 #include "layer/description.h"
 
-/* Points the parts of the experts that lie in a caller's mappings at the mapped files. `owner`
- * keeps those open; release it whether this succeeds or not. */
+/* Redirects those parts of the experts that lie in a caller's mappings to the mapped files. `owner`
+ * keeps the files open. Release it whether this succeeds or not. */
 moekit_status mk_follow_mappings(struct mk_description *description, const moekit_mapping *mappings,
                                  int64_t count, struct mk_owner *owner, moekit_error *error);
 

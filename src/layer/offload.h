@@ -1,12 +1,13 @@
-/* All that layers and residuals know of a device. src/gpu provides it, so the core links without.
- */
+/* The functions through which layers and residuals use a device. src/gpu provides them, so that
+ * this folder does not depend on that one. */
 #ifndef MK_LAYER_OFFLOAD_H
 #define MK_LAYER_OFFLOAD_H
 
 #include <moekit/device.h>
 
 struct mk_offload {
-    /* Set the handle's `offloaded`, which the next two release even if these fail. */
+    /* The adopt functions set the handle's `offloaded`. The release functions free it, and must be
+     * called even if adopting failed. */
     moekit_status (*adopt_layer)(moekit_layer *layer, moekit_error *error);
     moekit_status (*adopt_residual)(moekit_residual *residual, moekit_error *error);
     void (*release_layer)(moekit_layer *layer);
@@ -23,7 +24,7 @@ struct mk_offload {
                           float *gates, moekit_error *error);
 };
 
-/* A device begins with a pointer to this. */
+/* A moekit_device begins with a pointer to its functions. */
 static inline const struct mk_offload *mk_offload_of(const moekit_device *handle) {
     return *(const struct mk_offload *const *)handle;
 }

@@ -12,7 +12,7 @@ moekit_status mk_routing_complete(moekit_routing *routing, moekit_error *error);
 moekit_status mk_routing_read(moekit_routing *routing, const moekit_routing *given,
                               moekit_error *error);
 
-/* Where token ids pick the experts, refuses ids that the table cannot answer. */
+/* If token ids pick the experts, refuses ids that the table has no valid row for. */
 moekit_status mk_check_token_ids(const moekit_routing *routing, const int32_t *token_ids,
                                  int64_t tokens, moekit_error *error);
 

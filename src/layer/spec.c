@@ -1,11 +1,11 @@
-/* Turns a caller's layer over their own memory into a description. */
+/* Turns a moekit_layer_spec, which points into the caller's memory, into a description. */
 #include "base/sized.h"
 #include "layer/description.h"
 #include "layer/mappings.h"
 #include "layer/routing_spec.h"
 #include <stdlib.h>
 
-/* An array's stride is the size that its caller was compiled with. */
+/* The array's stride is the struct size that the caller was compiled with. */
 static moekit_status copy_matrix(struct mk_source *source, const moekit_matrix *array,
                                  int64_t index, const char *name, moekit_error *error) {
     if (!array) return MOEKIT_OK;

@@ -1,6 +1,6 @@
 #include "matmul/activations.h"
 
-/* The extra line keeps rows out of each other's cache sets. */
+/* One extra cache line per row keeps neighbouring rows out of each other's cache sets. */
 static int64_t float_stride(int64_t kblocks) {
     return kblocks * MK_KBLOCK + MK_CACHE_LINE / sizeof(float);
 }
@@ -53,7 +53,8 @@ void mk_activations_pad(const struct mk_activations *rows, int64_t row) {
            (rows->kblocks * MK_KBLOCK - rows->columns) * sizeof(float));
 }
 
-/* Into a row, from its K-block `first` on. A form that goes by blocks takes one block. */
+/* Quantises into a row, from its K-block `first` on. The forms with a scale per super-block take
+ * one super-block per call. */
 static void quantize_kblocks(const struct mk_settings *settings, enum mk_form form, const float *x,
                              int64_t first, int64_t kblocks, void *row) {
     void *out = (uint8_t *)row + mk_form_bytes(form, first);

@@ -1,23 +1,24 @@
-/* Activations in the forms that kernels read, and their product with a panel of weights. */
+/* Activations in the forms that kernels read (f32, or one of the int8 forms of enum mk_form), and
+ * their matmul with one panel of weights. */
 #ifndef MK_MATMUL_ACTIVATIONS_H
 #define MK_MATMUL_ACTIVATIONS_H
 
 #include "options/settings.h"
 
-/* What a set of matrices needs of its input. */
+/* The forms in which a set of matrices needs its input. */
 struct mk_input_needs {
     bool floats;
-    unsigned forms;            /* bit f for enum mk_form f */
-    int64_t reordered_kblocks; /* of the widest matrix that has a column order */
+    unsigned forms;            /* bit f is set for enum mk_form f */
+    int64_t reordered_kblocks; /* the K-blocks of the widest matrix that has a column order */
 };
 
 void mk_input_needs_add(struct mk_input_needs *needs, const struct mk_packed *w,
                         const struct mk_settings *settings);
 
-/* One row a token, padded with zeros to whole K-blocks. */
+/* One row per token, padded with zeros to whole K-blocks. */
 struct mk_activations {
     int64_t columns, kblocks;
-    float *floats; /* a form is NULL if nothing needs it */
+    float *floats; /* NULL if no matrix needs them, as is each form below */
     uint8_t *forms[MK_FORMS];
 };
 
@@ -28,7 +29,7 @@ int64_t mk_activation_bytes(struct mk_input_needs needs, int64_t columns);
 
 float *mk_activation_floats(const struct mk_activations *rows, int64_t row);
 
-/* Of one row. */
+/* Returns the bytes of one row in that form. */
 int64_t mk_form_bytes(enum mk_form form, int64_t kblocks);
 
 static inline void *mk_activation_form(const struct mk_activations *rows, enum mk_form form,
@@ -39,20 +40,21 @@ static inline void *mk_activation_form(const struct mk_activations *rows, enum m
 /* Zeros the padding of a row whose floats are written in place. */
 void mk_activations_pad(const struct mk_activations *rows, int64_t row);
 
-/* Writes `count` values to a row from `first` on, a multiple of MK_KBLOCK, and pads their last
- * K-block. In bf16 precision it rounds them. */
+/* Writes `count` values to a row from column `first` on, which is a multiple of MK_KBLOCK, and pads
+ * their last K-block. In bf16 precision it rounds them. */
 void mk_activations_write(const struct mk_settings *settings, const struct mk_activations *rows,
                           int64_t row, int64_t first, int64_t count, const float *values);
 
-/* Once all of a row is written: makes the forms whose scales span several K-blocks. */
+/* Makes the forms whose scales cover a super-block. Call it once the whole row is written. */
 void mk_activations_finish(const struct mk_settings *settings, const struct mk_activations *rows,
                            int64_t row);
 
-/* Both, for a whole row. */
+/* Writes and finishes a whole row. */
 void mk_activations_set(const struct mk_settings *settings, const struct mk_activations *rows,
                         int64_t row, const float *values);
 
-/* Some of the rows, made ready for one matrix. */
+/* A batch of tokens bound to one matrix: the kernel to call, and each token's row in the form that
+ * this kernel reads. */
 struct mk_operand {
     const struct mk_packed *w;
     mk_panel_kernel *kernel;
@@ -61,17 +63,17 @@ struct mk_operand {
     const void *x[MK_MAX_TOKENS];
 };
 
-/* The room that mk_operand_bind() needs to reorder columns. */
+/* Returns the size of the buffer that mk_operand_bind() needs to reorder columns. */
 static inline int64_t mk_reorder_bytes(struct mk_input_needs needs, int64_t tokens) {
     return needs.reordered_kblocks * MK_KBLOCK * tokens * (int64_t)sizeof(float);
 }
 
-/* Takes rows indices[first + i], or first + i if `indices` is NULL, for i below `tokens`. */
+/* Binds `tokens` rows. Token i is row indices[first + i], or row first + i if `indices` is NULL. */
 void mk_operand_bind(struct mk_operand *operand, const struct mk_settings *settings,
                      const struct mk_packed *w, const struct mk_activations *rows,
                      const int32_t *indices, int64_t first, int64_t tokens, void *reorder_buffer);
 
-/* sums[t] = that panel's outputs for token t, complete with factor and bias. */
+/* Sets sums[t] to that panel's outputs for token t, with the factor and the bias applied. */
 void mk_multiply_panel(const struct mk_operand *operand, int64_t panel, mk_panel_sums *sums);
 
 /* A kernel takes at most MK_MAX_TOKENS tokens, so `total` tokens are cut into this many batches. */

@@ -5,8 +5,9 @@
 #include "matmul/reference.h"
 #include "threads/parallel.h"
 
-/* A router has too few rows to give many threads a panel each, so its columns are cut into slices
- * too, to make this many units. The cuts depend on its shape alone, and so do the bits. */
+/* A router has too few rows to give many threads a panel each. Its columns are therefore cut into
+ * slices too (split-K), to make this many units of work. The cuts depend only on its shape, so the
+ * bits do not depend on the number of threads. */
 enum { SLICED_UNITS = 64 };
 
 struct matmul {
@@ -15,7 +16,7 @@ struct matmul {
     const struct mk_packed *w;
     int64_t slices;
     struct mk_input_needs needs;
-    int64_t tokens, all_tokens; /* of this chunk, and of the call */
+    int64_t tokens, all_tokens; /* in this chunk, and in the whole call */
     const float *x;
     float *y;
     struct mk_activations rows;
@@ -23,7 +24,7 @@ struct matmul {
     mk_panel_sums *slice_sums; /* [panels, slices, tokens] */
 };
 
-/* Scales and column orders run through a whole panel. */
+/* A matrix with scales or a column order is not sliced, because those run through a whole panel. */
 static int64_t slices_of(const struct mk_packed *w) {
     if (w->layout.scaling != MK_SCALE_NONE || w->reordered) return 1;
     return mk_min(w->kblocks, mk_ceil_div(SLICED_UNITS, w->panels));
@@ -44,7 +45,7 @@ static void write_tokens(const void *context, struct mk_range range) {
         mk_activations_set(p->settings, &p->rows, t, p->x + t * p->w->columns);
 }
 
-/* A slice of a panel is a matrix of its own. The first has the bias. */
+/* Treats a slice of a panel as a matrix of its own. Only the first slice adds the bias. */
 static void multiply_slice(const struct matmul *p, const struct mk_operand *whole, int64_t panel,
                            int64_t slice, mk_panel_sums *sums) {
     const struct mk_packed *w = p->w;
@@ -82,7 +83,7 @@ static void write_panel(const struct matmul *p, int64_t panel, int64_t first, in
         memcpy(p->y + (first + t) * p->w->rows + panel * MK_PANEL, sums[t], rows * sizeof(float));
 }
 
-/* A unit is one panel for one batch of tokens. */
+/* A unit of work is one panel for one batch of tokens. */
 static void multiply_units(const void *context, struct mk_range range) {
     const struct matmul *p = context;
     const struct mk_packed *w = p->w;
@@ -101,7 +102,7 @@ static void multiply_units(const void *context, struct mk_range range) {
     }
 }
 
-/* A unit is one slice of a panel, for a few tokens. */
+/* A unit of work is one slice of a panel, for at most MK_SMALL_BATCH tokens. */
 static void slice_units(const void *context, struct mk_range range) {
     const struct matmul *p = context;
     struct mk_operand operand;

@@ -3,7 +3,8 @@
 
 #include "store/store.h"
 
-/* Reads the weights' source, not their packed form. */
+/* Computes y[tokens, rows] with scalar sums in double. It decodes the weights' source, and does not
+ * use their packed form. */
 moekit_status mk_matmul_reference(const struct mk_weights *weights, int threads, const float *x,
                                   int64_t tokens, float *y, moekit_error *error);
 

@@ -1,9 +1,9 @@
-/* Every product runs on one kernel, which broadcasts a and takes b in panels of 16 columns. One
- * operand is small and stays in the second-level cache, and the large one passes once:
- *   - b, if it is weights. Each panel is filled just before its use, from lines that the kernel
- *     fetched while it worked on earlier ones.
- *   - c, if a is transposed, as for a weight gradient. It is written along its rows.
- * Sums go through the depth in blocks whose size does not depend on how the work is shared. */
+/* Every GEMM here runs on one kernel, which broadcasts a and takes b in panels of 16 columns. One
+ * operand is small and stays in the L2 cache, while the large one is streamed once:
+ * - If b is weights, b is the large one. Each panel is filled just before its use, from cache lines
+ *   that the kernel prefetched while it worked on earlier panels.
+ * - If a is transposed, as for a weight gradient, c is the large one. It is written along its rows.
+ * Sums go through the depth in blocks whose size does not depend on how threads divide the work. */
 #include "matmul/strided_gemm.h"
 
 #include "format/matrix.h"
@@ -11,17 +11,18 @@
 
 enum {
     DEPTH = 256,
-    PACKED_DEPTH = 128, /* its panels are filled a whole block at a time */
+    PACKED_DEPTH = 128, /* smaller, as a packed b is unpacked a whole block at a time */
     ROWS = 144,
     COLUMNS = 1024,
     UNIT_COLUMNS = 32,
-    STRIP_COLUMNS = 64, /* of b, fetched together */
-    /* Of the copies of a and c, whose rows must stay out of each other's cache sets. */
+    STRIP_COLUMNS = 64, /* columns of b that are prefetched together */
+    /* The strides of the copies of a and c. The padding keeps their rows out of each other's cache
+     * sets. */
     A_STRIDE = DEPTH + MK_PANEL,
     C_STRIDE = COLUMNS + MK_PANEL,
     TRANSPOSED_ROWS = 48,
     B_FLOATS = PACKED_DEPTH * MK_SUPERBLOCK,
-    WIDEST = 512, /* columns of c, with a transposed a */
+    WIDEST = 512, /* the most columns of c in a block, if a is transposed */
 };
 
 struct buffer {
@@ -41,7 +42,7 @@ struct job {
     struct buffer *buffers;
 };
 
-/* A part of c. With a column order, the columns are packed ones. */
+/* A rectangle of c. If b has a column order, the columns are counted in that order. */
 struct block {
     int64_t row, rows, column, columns;
 };
@@ -50,8 +51,8 @@ static int64_t column_count(const struct mk_gemm *g) {
     return g->packed && g->packed->reordered ? g->packed->kblocks * MK_KBLOCK : g->columns;
 }
 
-/* Where compilers know a bound on memcpy()'s size they use string instructions, which are slow to
- * start. */
+/* Hides the count from the compiler. Given a bound on it, compilers turn memcpy() into string
+ * instructions, which are slow to start. */
 static void copy_floats(float *restrict to, const float *restrict from, int64_t count) {
     __asm__("" : "+r"(count));
     memcpy(to, from, count * sizeof *to);
@@ -100,7 +101,8 @@ static struct mk_lookahead strip_at(const struct mk_gemm *g, int64_t k, int64_t 
                                  .runs = by_rows ? depth : columns};
 }
 
-/* The strip that multiply_weights() goes to after this one, or that the next block begins with. */
+/* Returns the strip of b to prefetch: the one that multiply_weights() takes next, or the first of
+ * the next block. */
 static struct mk_lookahead next_strip(const struct mk_gemm *g, struct block block, int64_t k,
                                       int64_t offset) {
     if (offset + STRIP_COLUMNS < block.columns)
@@ -122,7 +124,8 @@ static void prefetch_packed(const struct mk_packed *w, int64_t panel, int64_t st
         __builtin_prefetch(w->scales + panel * w->panel_scale_bytes + at, 0, 2);
 }
 
-/* The compute layout has rows in lanes, so each square of it is widened and then transposed. */
+/* A packed matrix has its rows in vector lanes, so each 16 x 16 square of it is converted to f32
+ * and then transposed. */
 static void fill_from_packed(const struct job *job, const struct mk_packed *w, struct block block,
                              int64_t k, int64_t depth, struct buffer *buffer) {
     int64_t step = block.column / MK_KBLOCK;
@@ -226,10 +229,10 @@ static void multiply_reference(const struct mk_gemm *g, struct block block) {
         }
 }
 
-/* Units of work cover c in bands. A band shares the small operand, so neighbouring units of it are
- * taken together. */
+/* Units of work cover c in bands. The units of a band have the same small operand, so a thread
+ * takes neighbouring ones together. */
 struct units {
-    int64_t rows, columns; /* of one */
+    int64_t rows, columns; /* of one unit */
     int64_t in_band, count;
 };
 
@@ -249,7 +252,8 @@ static struct units units_of(const struct mk_gemm *g) {
     return units;
 }
 
-/* Takes one block of the units from `begin` to `end`, and returns how many it covers. */
+/* Multiplies one block that starts at unit `begin` and stops by unit `end`. Returns how many units
+ * it covered. */
 static int64_t multiply_block(const struct job *job, const struct mk_gemm *g, struct units units,
                               int64_t begin, int64_t end, struct buffer *buffer) {
     int64_t band = begin / units.in_band;

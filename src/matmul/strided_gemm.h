@@ -1,5 +1,6 @@
-/* Products of f32 activations with matrices that are read where they lie. A result's bits depend on
- * neither the threads nor the other rows. In reference precision they are scalar sums in double. */
+/* GEMMs of f32 activations with matrices that are read in place, at any strides. Training uses
+ * them. A result's bits depend on neither the threads nor the other rows. In reference precision
+ * they are scalar sums in double. */
 #ifndef MK_MATMUL_STRIDED_GEMM_H
 #define MK_MATMUL_STRIDED_GEMM_H
 
@@ -12,18 +13,19 @@ struct mk_gemm {
 
     const float *a;
     int64_t a_stride;  /* in floats */
-    bool a_transposed; /* it lies as [depth, rows] */
+    bool a_transposed; /* a is stored as [depth, rows] */
 
-    moekit_strided_view b;          /* F32, F16 or BF16, with both strides */
-    const struct mk_packed *packed; /* stands for b if not NULL; never in reference precision */
-    moekit_strided_view bias;       /* [1, columns], or absent; not with a transposed a */
+    moekit_strided_view b;          /* F32, F16 or BF16; neither stride may be left as 0 */
+    /* used instead of b if not NULL; never in reference precision */
+    const struct mk_packed *packed;
+    moekit_strided_view bias;       /* [1, columns] or absent; always absent if a is transposed */
 
     float *c;
     int64_t c_stride, c_column_stride; /* in floats */
-    bool add;                          /* to what c holds */
+    bool add;                          /* add the result to c instead of overwriting it */
 };
 
-/* Shares all the products out among the threads at once. */
+/* Runs `count` independent GEMMs as one parallel loop. */
 moekit_status mk_gemms(const struct mk_settings *settings, moekit_workspace *workspace,
                        const struct mk_gemm *gemms, int64_t count, moekit_error *error);
 
@@ -33,7 +35,8 @@ static inline moekit_strided_view mk_float_view(const float *data, int64_t row_s
                                  column_stride * (int64_t)sizeof(float)};
 }
 
-/* The three products of a linear map w[outputs, inputs], with every array dense. */
+/* The shape of a linear layer w[outputs, inputs]. The functions below describe the GEMMs of its
+ * forward and backward pass, on contiguous arrays. */
 struct mk_linear_shape {
     int64_t tokens, outputs, inputs;
 };

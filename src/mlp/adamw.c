@@ -5,9 +5,9 @@
 
 struct step {
     const moekit_mlp *mlp;
-    float decay;               /* what is left of a parameter */
-    float new1, beta2, new2;   /* the shares of old and new in the moments */
-    float rate, root, epsilon; /* the first two undo the moments' bias towards zero */
+    float decay;               /* the factor that weight decay leaves */
+    float new1, beta2, new2;   /* the weights in the moments' moving averages */
+    float rate, root, epsilon; /* `rate` and `root` include the bias correction */
 };
 
 static void update(const void *context, struct mk_range range) {
@@ -41,7 +41,7 @@ static moekit_status read_settings(moekit_adamw *ours, const moekit_adamw *given
     MK_TRY(check_setting("learning_rate", ours->learning_rate, 0, FLT_MAX, error));
     MK_TRY(check_setting("beta1", ours->beta1, 0, 1, error));
     MK_TRY(check_setting("beta2", ours->beta2, 0, 1, error));
-    /* With none, an expert that has had no token would get 0 / 0. */
+    /* With an epsilon of 0, an expert that has had no token would get 0 / 0. */
     MK_TRY(check_setting("epsilon", ours->epsilon, FLT_MIN, FLT_MAX, error));
     return check_setting("weight_decay", ours->weight_decay, 0, FLT_MAX, error);
 }

@@ -1,10 +1,11 @@
-/* The backward pass: the router's part, then each span from its last depth down. */
+/* The backward pass: first the router, then each segment from its last linear layer to its
+ * first. */
 #include "base/vectors.h"
 #include "mlp/tape.h"
 #include "threads/parallel.h"
 
-/* For one map: the gradients by its weight, its bias and its input, and by its norm's two vectors.
- */
+/* A linear layer needs the gradients of its weight, its bias and its input, and of its norm's gain
+ * and shift. */
 enum { GEMMS_A_MAP = 5 };
 
 struct backward {
@@ -16,10 +17,10 @@ struct backward {
     int64_t capacity;
     float *dweights, *dlogits; /* of all tokens */
 
-    /* A row for each position of the span, as wide as the depth needs. */
-    float *dresults;         /* by the map's result */
-    float *dinputs;          /* by its input */
-    float *dshifts, *dgains; /* each position's share */
+    /* These have one row per position in the segment, as wide as the current depth needs. */
+    float *dresults;         /* the gradient of the linear layer's output */
+    float *dinputs;          /* the gradient of its input */
+    float *dshifts, *dgains; /* each position's term of those gradients */
 };
 
 static void carve(void *object, struct mk_arena *arena) {
@@ -34,7 +35,7 @@ static void carve(void *object, struct mk_arena *arena) {
     pass->dlogits = MK_TAKE(arena, float, tape->routes.tokens * spec->experts);
     pass->dresults = MK_TAKE(arena, float, rows *widest_result);
     pass->dinputs = MK_TAKE(arena, float, rows *widest_input);
-    pass->dshifts = MK_TAKE(arena, float, rows *widest_input); /* the two trade places */
+    pass->dshifts = MK_TAKE(arena, float, rows *widest_input); /* swaps with dinputs */
     pass->dgains = MK_TAKE(arena, float, rows * spec->hidden);
     if (tape->recompute) mk_mlp_activations_carve(&pass->segment.activations, spec, rows, arena);
     else pass->segment.activations = tape->activations;
@@ -45,7 +46,8 @@ static struct mk_gemm adding(struct mk_gemm gemm) {
     return gemm;
 }
 
-/* Lists the products of one map's backward pass, and returns their number. `dinput` may be NULL. */
+/* Lists the GEMMs of one linear layer's backward pass, and returns their number. `dinput` may be
+ * NULL. */
 static int64_t list_map(const struct backward *pass, struct mk_mlp_map map, int64_t tokens,
                         const float *input, const float *dresult, float *dinput,
                         struct mk_gemm *gemms) {

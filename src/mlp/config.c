@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A version is for a change that an older reader would get wrong in silence. */
+/* The version changes only when an older reader would silently misread the model. */
 static void read_identity(struct mk_keys keys) {
     const char *type = mk_key_string(keys, "model_type");
     if (!type) mk_refuse(keys.scope, MOEKIT_ERR_FORMAT, "key 'model_type' is missing");
@@ -45,7 +45,7 @@ moekit_status mk_mlp_config_read(json_object *config, moekit_mlp_spec *spec, moe
     return mk_mlp_spec_complete(spec, error);
 }
 
-/* With few digits, if they give the same float. */
+/* Writes a float with few digits, if those read back as the same float. */
 static json_object *new_float(float value) {
     char text[32];
     snprintf(text, sizeof text, "%g", value);

@@ -8,7 +8,7 @@
 /* Gives a completed spec. */
 moekit_status mk_mlp_config_read(json_object *config, moekit_mlp_spec *spec, moekit_error *error);
 
-/* For the caller to put, after a failure too. */
+/* Release `config` with json_object_put(), after a failure too. */
 moekit_status mk_mlp_config_make(const moekit_mlp_spec *spec, json_object **config,
                                  moekit_error *error);
 

@@ -7,8 +7,8 @@ struct forward {
     struct mk_mlp_segment segment;
     moekit_mlp_tape *tape; /* may be NULL */
     struct mk_mlp_routes routes;
-    int64_t chunk, capacity; /* tokens, and a span's positions */
-    float *y, *gates;        /* the chunk's */
+    int64_t chunk, capacity; /* the most tokens in a chunk, and positions in a segment */
+    float *y, *gates;        /* of the current chunk */
 };
 
 static bool keeps_activations(const struct forward *pass) {

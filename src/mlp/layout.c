@@ -41,7 +41,7 @@ static struct mk_mlp_map map_at(int64_t place, int64_t rows, int64_t columns) {
     return (struct mk_mlp_map){rows, columns, place, bias, bias + rows, bias + 2 * rows};
 }
 
-/* Of an expert's maps and norms before that depth. */
+/* Returns the floats in an expert's linear layers and norms before that depth. */
 static int64_t floats_before(const moekit_mlp_spec *spec, int64_t depth) {
     if (depth == 0) return 0;
     return spec->hidden * (spec->input + 3 + (depth - 1) * (spec->hidden + 3));
@@ -96,7 +96,7 @@ struct mk_mlp_tensor mk_mlp_tensor(const moekit_mlp_spec *spec, int64_t index) {
     return tensor;
 }
 
-/* The next number in a name, or 0. */
+/* Returns the next number in a name, or 0. */
 static int64_t next_number(const char **name, int64_t most) {
     char *end = NULL;
     int64_t number = strtoll(*name + strcspn(*name, "0123456789"), &end, 10);

@@ -6,19 +6,20 @@
 #include "base/error.h"
 #include <moekit/mlp.h>
 
-/* Refuses sizes that make no model or are past the limits, and fills in the default epsilon. */
+/* Refuses sizes that make no model or are past the limits, and fills in the default epsilon. The
+ * spec is then called completed. */
 moekit_status mk_mlp_spec_complete(moekit_mlp_spec *spec, moekit_error *error);
 
-/* The rest needs a completed spec. */
+/* The functions below need a completed spec. */
 
-/* A linear map and the LayerNorm after it, as places in the array. The router and an expert's last
- * map have no norm. */
+/* A linear layer and the LayerNorm after it, as offsets into the array. The router and an expert's
+ * last linear layer have no norm. */
 struct mk_mlp_map {
     int64_t rows, columns;
     int64_t weight, bias, gain, shift;
 };
 
-/* The depth of an expert's last map, which is also its number of norms. */
+/* Returns the depth of an expert's last linear layer, which is also its number of norms. */
 static inline int64_t mk_mlp_last(const moekit_mlp_spec *spec) { return spec->hidden_layers + 1; }
 
 struct mk_mlp_map mk_mlp_router(const moekit_mlp_spec *spec);
@@ -38,13 +39,13 @@ struct mk_mlp_tensor {
 
 int64_t mk_mlp_tensor_count(const moekit_mlp_spec *spec);
 
-/* In the array's order. */
+/* Tensors are numbered in the order in which they lie in the array. */
 struct mk_mlp_tensor mk_mlp_tensor(const moekit_mlp_spec *spec, int64_t index);
 
-/* -1 if there is none of that name. */
+/* Returns -1 if there is no tensor of that name. */
 int64_t mk_mlp_tensor_index(const moekit_mlp_spec *spec, const char *name);
 
-/* Names the first tensor of such an array with a value that is not finite. */
+/* Refuses an array with a value that is not finite, and names the first such tensor. */
 moekit_status mk_mlp_check_finite(const moekit_mlp_spec *spec, const float *array,
                                   moekit_error *error);
 

@@ -1,4 +1,4 @@
-/* A model's life, and its parameters. */
+/* Creates and frees a model, and gives access to its parameters. */
 #include "mlp/model.h"
 
 #include "base/random.h"
@@ -45,7 +45,8 @@ moekit_status mk_mlp_allocate(const moekit_mlp_spec *spec, const moekit_options 
     return status;
 }
 
-/* Only operations that IEEE 754 rounds exactly, so that every machine gets the same bits. */
+/* This uses only operations that IEEE 754 rounds exactly, so that every machine gets the same
+ * bits. */
 static void initialize(const struct mk_mlp_tensor *tensor, uint64_t *state, float *values) {
     float bound = 1 / sqrtf((float)tensor->map.columns);
     for (int64_t i = 0; i < tensor->parameter.count; i++) {

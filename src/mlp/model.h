@@ -9,15 +9,16 @@ struct moekit_mlp {
     moekit_mlp_spec spec;
     moekit_routing routing;
     struct mk_settings settings;
-    int64_t serial; /* unlike an address, never that of an earlier model */
+    int64_t serial; /* unique among the models that this process has made */
     int64_t steps;  /* of AdamW */
 
-    /* A model that only runs never touches the last three, so they take no memory. */
+    /* Inference never touches the gradients and moments, so they take no memory until training
+     * does. */
     struct mk_pages pages;
     float *values, *gradients, *means, *squares;
 };
 
-/* A model of zeros, from a completed spec. */
+/* Allocates a model of zeros from a completed spec. */
 moekit_status mk_mlp_allocate(const moekit_mlp_spec *spec, const moekit_options *options,
                               moekit_mlp **mlp, moekit_error *error);
 

@@ -1,4 +1,5 @@
-/* From a checkpoint to a model. Nothing is allocated for a size until a tensor has confirmed it. */
+/* Opens a saved model. Nothing is allocated for a size in the config until a tensor has confirmed
+ * it. */
 #include "mlp/open.h"
 
 #include "checkpoint/paths.h"
@@ -32,14 +33,15 @@ static void close_checkpoint(struct mk_checkpoint *checkpoint) {
     free(checkpoint);
 }
 
-/* The descriptor keeps the inode's number from being used again. */
+/* Holding the descriptor keeps the inode's number from being used again. */
 static bool was_replaced(const char *path, int descriptor) {
     struct stat then;
     struct stat now;
     return fstat(descriptor, &then) == 0 && stat(path, &now) == 0 && then.st_ino != now.st_ino;
 }
 
-/* A save may swap the folder between the reading of its two files. That takes another attempt. */
+/* A concurrent save may swap the folder between the reads of its two files, in which case this
+ * tries again. */
 static moekit_status open_checkpoint(const char *path, struct mk_checkpoint **checkpoint,
                                      moekit_error *error) {
     enum { ATTEMPTS = 100 };

@@ -90,7 +90,7 @@ static void activate(const void *context, struct mk_range range) {
     }
 }
 
-/* `results` starts at the span's first position. */
+/* `results` starts at the segment's first position. */
 static moekit_status multiply(const struct mk_mlp_segment *segment, float *results,
                               moekit_error *error) {
     const moekit_mlp *mlp = segment->mlp;

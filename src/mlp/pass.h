@@ -1,5 +1,6 @@
-/* What the forward and the backward pass share. Requests are sorted by expert, and a position is a
- * place in that order. The experts take them a span at a time, one depth after another. */
+/* What the forward and the backward pass have in common. Requests are sorted by expert, and a
+ * position is an index in that order. The experts take them one segment at a time, and a segment
+ * goes through their linear layers by depth. */
 #ifndef MK_MLP_PASS_H
 #define MK_MLP_PASS_H
 
@@ -7,7 +8,7 @@
 #include "matmul/strided_gemm.h"
 #include "mlp/model.h"
 
-/* Of some tokens. Every slot is filled. */
+/* The routing of some tokens. No slot is empty. */
 struct mk_mlp_routes {
     int64_t tokens;
     float *logits;                           /* [tokens, experts] */
@@ -31,7 +32,7 @@ struct mk_mlp_activations {
 void mk_mlp_activations_carve(struct mk_mlp_activations *activations, const moekit_mlp_spec *spec,
                               int64_t capacity, struct mk_arena *arena);
 
-/* Their sizes for one token and one position. */
+/* These give the size of the routes per token, and of the activations per position. */
 int64_t mk_mlp_routes_bytes(const moekit_mlp_spec *spec);
 int64_t mk_mlp_activations_bytes(const moekit_mlp_spec *spec);
 
@@ -42,38 +43,40 @@ struct mk_mlp_segment {
     const float *x;
     int64_t begin, end; /* positions */
     struct mk_mlp_activations activations;
-    struct mk_gemm *gemms; /* room for one for each expert, at least */
+    struct mk_gemm *gemms; /* room for at least one per expert */
     int64_t depth;
 };
 
-/* The most positions in a span. It depends on no thread count, since gradients add up by span. */
+/* Returns the most positions in a segment. Gradients are added segment by segment, so this must not
+ * depend on the number of threads. */
 int64_t mk_mlp_segment_capacity(const moekit_mlp_spec *spec, int64_t positions);
 
-/* An expert's positions within a span; it may have none. */
+/* An expert's positions within a segment. There may be none. */
 struct mk_mlp_batch {
     int64_t first;
-    struct mk_mlp_map map; /* at the span's depth */
+    struct mk_mlp_map map; /* at the segment's depth */
     struct mk_linear_shape shape;
 };
 
 struct mk_mlp_batch mk_mlp_batch(const struct mk_mlp_segment *segment, int64_t expert);
 
-/* The norm at the span's depth of the expert at a position. */
+/* Returns the norm, at the segment's depth, of the expert that has this position. */
 struct mk_layer_norm mk_mlp_norm_at(const struct mk_mlp_segment *segment, int64_t position);
 
-/* Counts the rows of `normed`, `active` and `scales`, at the span's depth. */
+/* Returns a position's row in `normed`, `active` and `scales`, at the segment's depth. */
 static inline int64_t mk_mlp_row(const struct mk_mlp_segment *segment, int64_t position) {
     return segment->depth * segment->activations.capacity + position - segment->activations.first;
 }
 
-/* What the map at the span's depth takes. */
+/* Returns a position's input to the linear layer at the segment's depth. */
 float *mk_mlp_map_input(const struct mk_mlp_segment *segment, int64_t position);
 
-/* Fills the span's activations, and its part of `outputs` unless that is NULL. */
+/* Fills the segment's activations, and its part of `outputs` unless that is NULL. */
 moekit_status mk_mlp_run_experts(struct mk_mlp_segment *segment, float *outputs,
                                  moekit_error *error);
 
-/* For a loop over that many floats: few are not worth waking the workers for. */
+/* Returns the threads for a loop over that many floats. A short loop is not worth waking the
+ * workers for. */
 int mk_mlp_threads(const moekit_mlp *mlp, const moekit_workspace *workspace, int64_t floats);
 
 #endif

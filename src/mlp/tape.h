@@ -5,12 +5,12 @@
 
 struct moekit_mlp_tape {
     bool recompute;
-    int64_t serial, steps; /* the model's at the time; serial is 0 while the tape is empty */
+    int64_t serial, steps; /* the model's at that pass; serial is 0 if the tape is empty */
     moekit_mlp_spec spec;
     struct mk_pages pages;
     struct mk_mlp_routes routes;
     float *x;
-    struct mk_mlp_activations activations; /* of no position, with `recompute` */
+    struct mk_mlp_activations activations; /* empty with `recompute` */
 };
 
 /* Makes room for a pass, and copies its input. */

@@ -1,6 +1,7 @@
-/* A call, as rounds that every rank takes together: offers, tokens out, a verdict, sums back.
- * Whatever a rank does alone that can fail comes just before the offers or the verdict, which is
- * why none is ever left waiting. */
+/* A call runs in rounds that all ranks take together. In a round they exchange headers, send out
+ * tokens, agree that the experts succeeded, and send back sums. Everything that can fail on one
+ * rank alone comes just before the headers or the agreement, so a failure never leaves a rank
+ * waiting. */
 #include "experts/permute.h"
 #include "layer/routing_spec.h"
 #include "mpi/round.h"
@@ -44,9 +45,11 @@ static moekit_status check_arguments(const struct call *call, moekit_error *erro
     return MOEKIT_OK;
 }
 
-/* MPI counts bytes in an int. */
+/* Chooses how many tokens a round may have. MPI counts a message's bytes in an int, which limits
+ * that too. */
 static moekit_status choose_room(struct mk_round *round, moekit_error *error) {
-    /* Scratch is reserved for the worst routing, and usual routing touches a part of it. */
+    /* Scratch is reserved for the worst routing. Usual routing touches only a part of it, so more
+     * may be reserved than a stage normally uses. */
     enum { OVERBOOKING = 4 };
     struct mk_token_cost cost = mk_round_cost(round);
     round->capacity = mk_max(mk_layer_chunk(round->layer, INT_MAX, cost.scratch),
@@ -90,7 +93,7 @@ static moekit_status route_more(struct call *call, moekit_error *error) {
                         call->own_weights, error);
 }
 
-/* Hands the round as many tokens as it would take from this rank alone. */
+/* Gives the round as many of this rank's tokens as would fit if no other rank had any. */
 static moekit_status take_tokens(struct call *call, moekit_error *error) {
     struct mk_round *round = &call->round;
     round->tokens = 0;
@@ -105,7 +108,7 @@ static moekit_status take_tokens(struct call *call, moekit_error *error) {
     return MOEKIT_OK;
 }
 
-/* `status` is this rank's so far. */
+/* `status` says whether this rank has failed so far. */
 static moekit_status swap_offers(struct call *call, moekit_status status, moekit_error *error) {
     struct mk_round *round = &call->round;
     moekit_mpi *mpi = round->mpi;
@@ -134,8 +137,8 @@ static moekit_status swap_offers(struct call *call, moekit_status status, moekit
     return moekit_mpi_agree(mpi, status, error);
 }
 
-/* If the ranks together have offered more than one has room for, each cuts its offer in proportion.
- * Returns whether they did. */
+/* If the ranks together have more tokens than the smallest capacity, each reduces its own in
+ * proportion. Returns whether they did. */
 static bool cut_offers(struct mk_round *round) {
     const moekit_mpi *mpi = round->mpi;
     int64_t capacity = round->capacity;
@@ -176,7 +179,7 @@ static bool any_has_more(const moekit_mpi *mpi) {
 static moekit_status run(struct call *call, moekit_error *error) {
     const moekit_mpi *mpi = call->round.mpi;
     MK_REQUIRE(mpi, error);
-    moekit_error own; /* for the other ranks, if this one's caller wants no message */
+    moekit_error own; /* other ranks need the message even if this caller does not */
     if (!error) error = &own;
     moekit_status status = begin(call, error);
     do {

@@ -14,8 +14,9 @@ moekit_status mk_mpi_check(int code, moekit_error *error) {
     return mk_fail(error, MOEKIT_ERR_IO, "MPI failed: %s", text);
 }
 
-/* MPI's own waits spin, which takes a CPU from the ranks and the readers that are waited for. This
- * one yields, and if `may_sleep` it naps for a small share of the time that has already passed. */
+/* MPI's own waits spin, which takes a CPU from the very ranks and reader threads that are waited
+ * for. This one yields. With `may_sleep` it also sleeps, for a small fraction of the time that it
+ * has already waited. */
 static int await(int code, MPI_Request request, bool may_sleep) {
     static const double patience = 2e-3;
     static const double share = 1.0 / 64;
@@ -32,7 +33,7 @@ static int await(int code, MPI_Request request, bool may_sleep) {
     return code;
 }
 
-/* `code` is from the call that started the request. */
+/* `code` is the result of the call that started the request. */
 static moekit_status finish(int code, MPI_Request *request, bool may_sleep, moekit_error *error) {
     code = await(code, *request, may_sleep);
     /* NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): it does not know MPI_Ialltoallv() */
@@ -89,7 +90,7 @@ moekit_status moekit_mpi_agree(moekit_mpi *mpi, moekit_status status, moekit_err
     return cause.status;
 }
 
-/* The most ranks that may run on any one of this rank's CPUs. */
+/* Finds the most ranks that may run on any one of this rank's CPUs. */
 static moekit_status count_cpu_sharers(const moekit_mpi *machine, int *sharers,
                                        moekit_error *error) {
     bool own[MK_LISTED_CPUS];
@@ -154,7 +155,7 @@ static bool mpi_is_running(void) {
     return begun && !ended;
 }
 
-/* MPI would end the process for each of these. */
+/* Refuses the communicators for which MPI would end the process. */
 static moekit_status check_communicator(MPI_Comm communicator, moekit_error *error) {
     if (!mpi_is_running())
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "MPI is not running: call MPI_Init() first");

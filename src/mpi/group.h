@@ -1,5 +1,5 @@
-/* The ranks of a communicator: who they are, how one waits for the rest, and how they fail as one.
- */
+/* The ranks of a communicator, the collective operations on them, and how a failure on one reaches
+ * all. */
 #ifndef MK_MPI_GROUP_H
 #define MK_MPI_GROUP_H
 
@@ -10,10 +10,10 @@
 /* What one rank tells another before each round. */
 struct mk_round_header {
     int32_t failed;
-    int32_t serial, top_k; /* of the layer and of the call */
-    int32_t capacity;      /* the most tokens, of all ranks together, that it takes in a round */
-    int32_t tokens, more;  /* its own in this round, and whether others follow */
-    int32_t remote_tokens; /* those of them that come to you */
+    int32_t serial, top_k; /* the layer's serial number and the call's top_k */
+    int32_t capacity;      /* the most tokens of all ranks that it can take in a round */
+    int32_t tokens, more;  /* its own tokens in this round, and whether more follow */
+    int32_t remote_tokens; /* how many of them it sends to the receiver of this header */
 };
 
 /* Where each rank's bytes lie in a buffer, as MPI_Alltoallv() takes it. */
@@ -21,17 +21,18 @@ struct mk_blocks {
     int *bytes, *starts; /* [ranks] */
 };
 
-/* Tokens on their way out and in, then their sums likewise. */
+/* The four buffers of a round: tokens sent, tokens received, sums sent and sums received. */
 enum mk_flow { MK_TOKENS_OUT, MK_TOKENS_IN, MK_SUMS_OUT, MK_SUMS_IN, MK_FLOWS };
 
 struct moekit_mpi {
     MPI_Comm communicator;
     int rank, ranks, machines;
-    int memory_sharers, cpu_sharers; /* ranks, this one among them */
+    int memory_sharers, cpu_sharers; /* ranks that share them, including this one */
     int32_t serials;
     moekit_mpi_counters counters;
 
-    /* Made once, so that a rank that has no memory left can still say so. */
+    /* These are allocated once, so that a rank that has run out of memory can still tell the
+     * others. */
     struct mk_pages lists;
     struct mk_round_header *sent_headers, *received_headers; /* [ranks] */
     struct mk_blocks blocks[MK_FLOWS];
@@ -39,8 +40,9 @@ struct moekit_mpi {
     struct mk_pages routing, round;
 };
 
-/* Rank 0 holds the last experts. It is the likeliest to bring the tokens, and the rank with a
- * token's first experts returns their sum as one row. */
+/* Rank 0 holds the last experts, because it is the likeliest to bring the tokens. The rank with a
+ * token's first experts can return their sum as one row, so that saving should go to another
+ * rank. */
 static inline int mk_rank_of_part(const moekit_mpi *mpi, int64_t part) {
     return (int)((part + 1) % mpi->ranks);
 }
@@ -60,7 +62,8 @@ moekit_status mk_mpi_reduce(const moekit_mpi *mpi, void *values, int count, MPI_
                             MPI_Op operation, moekit_error *error);
 moekit_status mk_mpi_exchange_headers(moekit_mpi *mpi, moekit_error *error);
 
-/* Collective, and for ranks that have just met: sends flow `out` and receives the next. */
+/* Collective. Sends buffer `out` and receives the one after it in enum mk_flow. It does not sleep,
+ * so call it only when the ranks have just synchronised. */
 moekit_status mk_mpi_transfer(const moekit_mpi *mpi, enum mk_flow out, const uint8_t *from,
                               uint8_t *to, moekit_error *error);
 

@@ -1,4 +1,4 @@
-/* Each rank describes its layer in words, and compares them with rank 0's. */
+/* Each rank describes its layer as a list of facts, and compares them with rank 0's. */
 #include "mpi/identity.h"
 
 #include <stdarg.h>
@@ -28,8 +28,8 @@ static uint64_t add_to_hash(uint64_t hash, const void *data, int64_t bytes) {
     return hash;
 }
 
-/* The router is the only weights that every rank reads, so it is what tells two models of one shape
- * apart. Its answer to one token stands for it. */
+/* The router is the only matrix that tells two models of one shape apart and that every rank reads.
+ * Its logits for one fixed token are hashed in its place. */
 static moekit_status hash_router(const moekit_layer *layer, uint64_t *hash, moekit_error *error) {
     const moekit_layer_info *info = &layer->info;
     *hash = add_to_hash(1, layer->routing.correction_bias, info->experts * (int64_t)sizeof(float));
@@ -47,7 +47,8 @@ static moekit_status hash_router(const moekit_layer *layer, uint64_t *hash, moek
     return status;
 }
 
-/* Causes come before their effects, since the first difference is the one that is named. */
+/* Only the first difference is reported, so a setting is listed before the facts that follow from
+ * it. */
 static moekit_status describe(const moekit_layer *layer, struct facts *facts, moekit_error *error) {
     const moekit_layer_info *info = &layer->info;
     const struct mk_routed_traits *routed = &layer->routed;

@@ -9,20 +9,21 @@ struct mk_request {
     float weight;
 };
 
-/* What home knows of one of its tokens. */
+/* The counts for one of this rank's own tokens. */
 struct mk_token_counts {
-    int32_t requests, copies, sums; /* how many of each it has */
+    int32_t requests, copies, sums; /* `copies` is how many other ranks it is sent to */
 };
 
-/* A token's requests to one rank. */
+/* The requests of one token that go to one rank. */
 struct destination {
     int rank;
     const struct mk_request *requests;
     int32_t count;
-    bool leads; /* they are the token's first, and so make one sum */
+    bool leads; /* they are the token's first, so they are added into one sum */
 };
 
-/* A visit as it is sent. Room for `top_k` requests follows, and then the token's values. */
+/* A destination's requests as they are sent. There is room for `top_k` requests, followed by the
+ * token's values. */
 struct record {
     int16_t count, leads;
     struct mk_request requests[];
@@ -42,7 +43,7 @@ static int64_t bytes_in(const struct mk_round *round, enum mk_flow flow) {
     case MK_TOKENS_OUT: return mk_min(round->top_k, round->mpi->ranks - 1) * record_bytes(round);
     case MK_TOKENS_IN: return record_bytes(round);
     case MK_SUMS_OUT: return round->top_k * sum_bytes;
-    default: return (round->top_k + 1) * sum_bytes; /* those that home makes lie here too */
+    default: return (round->top_k + 1) * sum_bytes; /* with those that are computed here */
     }
 }
 
@@ -55,7 +56,8 @@ struct mk_token_cost mk_round_cost(const struct mk_round *round) {
     int64_t rows = mk_activation_bytes(layer->input_needs, layer->info.hidden) +
                    round->top_k * mk_activation_bytes(routed->needs, routed->intermediate_size) +
                    mk_activation_bytes(shared->needs, shared->intermediate_size);
-    /* A token is at home or a guest, and the pass holds its sums a second time. */
+    /* A token is either this rank's own or a remote one, and the fused pass holds a second copy of
+     * its sums. */
     return (struct mk_token_cost){mk_max(tokens, sums), tokens + 2 * sums + rows};
 }
 
@@ -99,7 +101,7 @@ static int owner(const struct mk_round *round, int32_t expert) {
                            mk_shard_of(round->layer->info.experts, expert, round->mpi->ranks));
 }
 
-/* Steps from a zeroed visit through all of a token's. */
+/* Iterates over a token's destinations, starting from a zeroed one. */
 static bool next_destination(const struct mk_round *round, int64_t token,
                              struct destination *destination) {
     const struct mk_token_counts *counts = &round->token_counts[token];
@@ -126,7 +128,7 @@ static int returned_bytes(const struct mk_round *round, const struct destination
                  mk_wire_sum_bytes(round->layer, is_narrow(round, destination)));
 }
 
-/* A visit's sums, one after another from `values`. */
+/* Places a destination's sums one after another from `values`. */
 static void place_sums(const struct mk_round *round, const struct destination *destination,
                        uint8_t *values, struct mk_sum *sums) {
     bool narrow = is_narrow(round, destination);
@@ -149,7 +151,7 @@ void mk_round_plan(struct mk_round *round) {
     }
 }
 
-/* Lays a flow's blocks end to end, and returns their bytes. */
+/* Places each rank's block of a buffer after the one before, and returns their total bytes. */
 static int line_up(const moekit_mpi *mpi, enum mk_flow flow) {
     int total = 0;
     for (int rank = 0; rank < mpi->ranks; rank++) {
@@ -159,7 +161,7 @@ static int line_up(const moekit_mpi *mpi, enum mk_flow flow) {
     return total;
 }
 
-/* Gives a token of the pass the requests of a visit, which may have none. */
+/* Sets the requests of one token of the partial pass. There may be none. */
 static void admit(struct mk_round *round, int64_t token, const struct destination *destination,
                   uint8_t *values) {
     struct mk_partial *partial = &round->partial;
@@ -239,7 +241,7 @@ void mk_round_pack(struct mk_round *round) {
     int returning = line_up(mpi, MK_SUMS_IN);
     memcpy(round->cursors[0], blocks[MK_TOKENS_OUT].starts, mpi->ranks * sizeof(int));
     memcpy(round->cursors[1], blocks[MK_SUMS_IN].starts, mpi->ranks * sizeof(int));
-    round->cursors[1][mpi->rank] = returning; /* home's own sums follow those that arrive */
+    round->cursors[1][mpi->rank] = returning; /* local sums follow those that arrive */
     round->partial.sum_count = 0;
     for (int64_t t = 0; t < round->tokens; t++) send_token(round, t);
     mk_parallel(round->threads, round->tokens, pack_values, round);

@@ -1,8 +1,9 @@
 /* One rank's work in one round, between the messages.
  *
- * A token visits each rank that holds any of its experts. Sums of floats depend on their order, so
- * only the rank with its first experts may add them up. Each later expert's output is a sum of its
- * own, and the token's home adds those in ascending id. */
+ * A token is sent to each rank that holds any of its experts. A sum of floats depends on its order,
+ * so only the rank with the token's first experts may add their outputs up. Each later expert's
+ * output comes back as a sum of its own, and the rank that owns the token adds those in ascending
+ * id. */
 #ifndef MK_MPI_ROUND_H
 #define MK_MPI_ROUND_H
 
@@ -10,7 +11,7 @@
 #include "mpi/wire.h"
 
 struct mk_round {
-    /* The caller's, before it carves. */
+    /* The caller sets these before mk_round_carve(). */
     moekit_mpi *mpi;
     const moekit_layer *layer;
     int threads;
@@ -18,7 +19,7 @@ struct mk_round {
     bool shared;
     int64_t capacity; /* tokens of all ranks together */
 
-    /* The caller's, for each round: this rank's tokens. */
+    /* The caller sets these for each round. They are this rank's tokens. */
     int64_t tokens;
     const float *x, *weights;
     const int32_t *ids;
@@ -34,7 +35,7 @@ struct mk_round {
     struct mk_activations rows; /* one for each thread */
 };
 
-/* The most that a token adds to any one buffer, and to all scratch memory. */
+/* The most bytes that one token adds to any one buffer, and to all scratch memory. */
 struct mk_token_cost {
     int64_t buffer, scratch;
 };
@@ -43,19 +44,19 @@ struct mk_token_cost mk_round_cost(const struct mk_round *round);
 
 void mk_round_carve(void *object, struct mk_arena *arena);
 
-/* The steps, in order. The first may be repeated with fewer tokens. */
+/* The steps of a round, in order. The first may be repeated with fewer tokens. */
 
-/* Finds each token's ranks, and says in the offers how many guests each gets. */
+/* Finds each token's ranks, and writes in the headers how many tokens each rank gets. */
 void mk_round_plan(struct mk_round *round);
 
-/* Once the offers are heard: fills the tokens' buffer. */
+/* Fills the buffer of outgoing tokens, once the headers have been exchanged. */
 void mk_round_pack(struct mk_round *round);
 
-/* Once the guests are in: runs this rank's experts for them and for its own tokens. */
+/* Runs this rank's experts for the tokens that have arrived and for its own. */
 moekit_status mk_round_serve(struct mk_round *round, moekit_workspace *workspace,
                              moekit_error *error);
 
-/* Once the sums are in: writes y. */
+/* Writes y, once the sums have arrived. */
 void mk_round_combine(const struct mk_round *round);
 
 #endif

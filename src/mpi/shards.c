@@ -1,4 +1,4 @@
-/* Each rank's share of a layer, of the memory and of the CPUs. */
+/* Divides a layer's experts, the memory and the CPUs among the ranks. */
 #include "mpi/shards.h"
 
 #include "base/sized.h"
@@ -43,7 +43,7 @@ moekit_status moekit_mpi_cache_create(moekit_mpi *mpi, const moekit_cache_option
     return status;
 }
 
-/* A spec, or else a model's layer. */
+/* What a layer is made from: a spec, or else a model and an index. */
 struct origin {
     bool is_spec;
     const moekit_layer_spec *spec;
@@ -68,7 +68,7 @@ static moekit_status make_together(moekit_mpi *mpi, struct origin origin,
                                    moekit_error *error) {
     if (layer) *layer = NULL;
     MK_REQUIRE(mpi, error);
-    moekit_error own; /* for the other ranks, if this one's caller wants no message */
+    moekit_error own; /* other ranks need the message even if this caller does not */
     if (!error) error = &own;
     moekit_status status = make_shard(mpi, origin, options, layer, error);
     status = moekit_mpi_agree(mpi, status, error);

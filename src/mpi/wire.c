@@ -10,7 +10,7 @@ static bool is_reference(const moekit_layer *layer) {
     return layer->settings.precision == MOEKIT_PRECISION_REFERENCE;
 }
 
-/* A token goes in those int8 forms that some routed expert reads. */
+/* A token is sent in each int8 form that some routed expert reads. */
 static int64_t sent_bytes(const moekit_layer *layer, enum mk_form form) {
     if (!(layer->routed.input_needs.forms >> form & 1)) return 0;
     return mk_form_bytes(form, mk_ceil_div(layer->info.hidden, MK_KBLOCK));
@@ -57,7 +57,8 @@ void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct m
     }
 }
 
-/* In bf16 precision an expert's output is rounded after it is weighed, unless it has a bias. */
+/* In bf16 precision an expert's output is rounded after its routing weight is applied, unless its
+ * down projection has a bias. */
 bool mk_wire_is_narrow(const moekit_layer *layer, int64_t requests) {
     return is_bf16(layer) && !layer->routed.down_bias && requests == 1;
 }

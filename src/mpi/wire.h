@@ -1,20 +1,20 @@
-/* Tokens and sums as they pass between ranks: in the smallest form that the pass itself would make
- * of them, so that no bit of a result changes. */
+/* The encoding of tokens and sums between ranks. It is the smallest form that the fused pass would
+ * convert them to anyway, so no bit of a result changes. */
 #ifndef MK_MPI_WIRE_H
 #define MK_MPI_WIRE_H
 
 #include "experts/partial.h"
 
-/* A token's values as the routed experts read them: f32, bf16, or int8 in blocks. */
+/* Returns the bytes of a token as the routed experts read it: f32, bf16, or int8 in blocks. */
 int64_t mk_wire_token_bytes(const moekit_layer *layer);
 
-/* `row` of `rows`, which have the routed experts' input needs, is scratch. */
+/* Uses row `row` of `rows` as scratch. `rows` must have the forms that the routed experts need. */
 void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_activations *rows,
                   int64_t row, uint8_t *token);
 void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct mk_activations *rows,
                     int64_t row);
 
-/* Whether a sum of this many routed experts always fits bf16. */
+/* Says whether a sum of this many routed experts' outputs is always exact in bf16. */
 bool mk_wire_is_narrow(const moekit_layer *layer, int64_t requests);
 
 int64_t mk_wire_sum_bytes(const moekit_layer *layer, bool narrow);

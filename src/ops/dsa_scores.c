@@ -1,4 +1,5 @@
-/* The queries are packed as a matrix and the keys are its tokens, so the experts' kernels serve. */
+/* The scores of DeepSeek Sparse Attention. The queries are packed as a matrix and the keys take the
+ * place of tokens, so the experts' kernels do the work. */
 #include "base/sized.h"
 #include "format/format.h"
 #include "options/settings.h"
@@ -14,7 +15,7 @@ struct job {
     float *scores;
     struct mk_packed queries;
     float *head_weights; /* scaled, and padded to whole panels */
-    float *padded;       /* for each thread, a batch of keys padded to whole steps */
+    float *padded;       /* for each thread, a batch of keys padded to whole K-blocks */
     int64_t stride;
 };
 
@@ -47,7 +48,8 @@ static void pack_queries(const struct job *job) {
 }
 
 static void score_batch(const struct job *job, int64_t first, int64_t count, int thread) {
-    /* The kernel reads several keys at once, an order in which the CPU would not fetch ahead. */
+    /* The kernel reads several keys at once, a pattern that the hardware prefetcher does not
+     * follow. */
     for (int64_t i = 0; i < count * job->query.head_dim; i += MK_CACHE_LINE / sizeof(float))
         __builtin_prefetch(job->keys + first * job->query.head_dim + i);
     const void *keys[MK_MAX_TOKENS];

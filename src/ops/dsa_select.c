@@ -4,13 +4,13 @@
 
 enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
 
-/* Integers in the order of the floats. Adding 0 makes the two zeros one. */
+/* Maps floats to integers with the same order. Adding 0 turns -0 into +0. */
 static uint32_t order_of(float value) {
     uint32_t bits = mk_to_bits(value + 0.0F);
     return bits ^ (bits >> 31 ? UINT32_MAX : 1U << 31);
 }
 
-/* Settles the order of the `keep`-th largest score digit by digit, in three counting passes. Also
+/* A radix select: finds the `keep`-th largest score digit by digit, in three counting passes. Also
  * counts the scores above it. */
 static uint32_t find_threshold(const float *scores, int64_t count, int64_t keep, int64_t *above) {
     uint64_t prefix = 0;

@@ -38,7 +38,8 @@ moekit_status mk_settings_init_with_device(struct mk_settings *settings,
     settings->precision = given.precision;
     settings->quantize = given.quantize;
     settings->cache = given.cache;
-    settings->threads = mk_default_threads(); /* which also notices if the CPUs have changed */
+    /* This call also notices if the available CPUs have changed, so it is made either way. */
+    settings->threads = mk_default_threads();
     if (given.threads) settings->threads = (int)given.threads;
     MK_TRY(mk_kernels_init(&settings->kernels, given.isa, &settings->isa, error));
     if (given.precision == MOEKIT_PRECISION_REFERENCE)

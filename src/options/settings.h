@@ -15,18 +15,19 @@ struct mk_settings {
     int64_t device_memory;
 };
 
-/* By moekit_precision and by moekit_quantize, with NULL last. */
+/* These are indexed by moekit_precision and by moekit_quantize, and end with NULL. */
 extern const char *const mk_precision_names[], *const mk_quantize_names[];
 
 /* `options` may be NULL. Refuses a device. */
 moekit_status mk_settings_init(struct mk_settings *settings, const moekit_options *options,
                                moekit_error *error);
 
-/* The same for layers and residuals, which may have one. */
+/* The same for layers and residuals, which may have a device. */
 moekit_status mk_settings_init_with_device(struct mk_settings *settings,
                                            const moekit_options *options, moekit_error *error);
 
-/* The same engine for products that must not round their activations, such as a router's. */
+/* Returns the same settings for matmuls that must not quantise or round their activations, such as
+ * a router's. */
 static inline struct mk_settings mk_unquantized_settings(const struct mk_settings *settings) {
     struct mk_settings exact = *settings;
     if (exact.precision != MOEKIT_PRECISION_REFERENCE) exact.precision = MOEKIT_PRECISION_F32;

@@ -4,7 +4,7 @@
 #include "base/owner.h"
 #include "os/pages.h"
 
-/* A stage may call the ones listed before it, so each has memory of its own. */
+/* A stage may call the stages listed before it, so each has scratch memory of its own. */
 enum mk_scratch {
     MK_SCRATCH_MATMUL,
     MK_SCRATCH_EXPERTS,
@@ -19,7 +19,7 @@ enum mk_scratch {
 
 struct moekit_workspace {
     struct mk_pages scratch[MK_SCRATCH_COUNT];
-    struct mk_owner on_device; /* its scratch there */
+    struct mk_owner on_device; /* its scratch memory on a device */
     int threads;               /* 0 unless the caller set it */
 };
 
@@ -27,7 +27,8 @@ static inline int mk_workspace_threads(const moekit_workspace *workspace, int ot
     return workspace->threads ? workspace->threads : otherwise;
 }
 
-/* How many of `tokens` a stage takes at once. This is what bounds its scratch memory. */
+/* Returns how many of `tokens` a stage takes at once, as one chunk. This is what bounds its scratch
+ * memory. */
 int64_t mk_chunk_tokens(int64_t tokens, int64_t bytes_per_token);
 
 #endif

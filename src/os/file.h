@@ -14,7 +14,7 @@ struct mk_file {
 /* Opens regular files only. */
 moekit_status mk_file_open(struct mk_file *file, const char *path, moekit_error *error);
 
-/* Reads all of `bytes` or fails. Safe from several threads. */
+/* Reads exactly `bytes` or fails. Several threads may read one file at once. */
 moekit_status mk_file_read(const struct mk_file *file, int64_t offset, int64_t bytes, void *out,
                            moekit_error *error);
 

@@ -4,8 +4,8 @@
 #include "os/system.h"
 #include <stdlib.h>
 
-/* Copies from the page cache should stay in the core's cache until they are used. A disk wants
- * large requests. */
+/* Buffered reads are small, so that the bytes are still in the core's cache when they are used.
+ * Direct reads are large, because disks are faster that way. */
 enum { BUFFERED_BYTES = 128 << 10, DIRECT_BYTES = MK_HUGE_PAGE - MK_DISK_BLOCK };
 
 static int64_t read_ahead(const struct mk_file_window *window) {
@@ -24,7 +24,8 @@ static moekit_status fill(struct mk_file_window *window, const struct mk_file *f
         if (!window->data) return mk_fail_memory(error, "reading a matrix");
         window->capacity = room;
     }
-    /* An ordinary read gets what a direct one did not, or says why that cannot be had. */
+    /* A buffered read fetches whatever the direct read did not, or reports why it cannot be
+     * read. */
     int64_t got = window->direct ? mk_file_read_direct(file, begin, blocks, window->data) : 0;
     MK_TRY(mk_file_read(file, begin + got, end - begin - got, window->data + got, error));
     window->bytes_read += mk_max(got, end - begin);

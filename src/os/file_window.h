@@ -1,20 +1,20 @@
-/* A buffer over a run of a file's bytes, which reads ahead. A zeroed one is ready for use. */
+/* A buffer that holds a range of a file and reads ahead. A zeroed one is ready for use. */
 #ifndef MK_OS_FILE_WINDOW_H
 #define MK_OS_FILE_WINDOW_H
 
 #include "os/file.h"
 
 struct mk_file_window {
-    bool direct; /* large reads that leave the page cache alone */
+    bool direct; /* use large reads that bypass the page cache */
     int64_t bytes_read;
 
-    const struct mk_file *file; /* NULL forgets the contents */
+    const struct mk_file *file; /* set it to NULL to discard the contents */
     int64_t begin, end;
     uint8_t *data;
     int64_t capacity;
 };
 
-/* Points at `bytes` of the file until the next call. Reads ahead, but not past `limit`. */
+/* Points `view` at `bytes` of the file, until the next call. Reads ahead, but not past `limit`. */
 moekit_status mk_file_window_view(struct mk_file_window *window, const struct mk_file *file,
                                   int64_t offset, int64_t bytes, int64_t limit,
                                   const uint8_t **view, moekit_error *error);

@@ -1,4 +1,4 @@
-/* What threads need of the processor itself. */
+/* The floating-point mode and the spin-wait hint, which threads need from the processor. */
 #ifndef MK_OS_PROCESSOR_H
 #define MK_OS_PROCESSOR_H
 
@@ -23,7 +23,7 @@ static inline mk_float_mode mk_get_float_mode(void) {
 static inline void mk_set_float_mode(mk_float_mode mode) { fesetenv(&mode); }
 #endif
 
-/* For each turn of a loop that waits. */
+/* Call this in each iteration of a spin loop. */
 static inline void mk_pause(void) {
 #if defined(__x86_64__)
     _mm_pause();

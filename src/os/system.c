@@ -23,7 +23,8 @@ static FILE *open_in(const char *folder, const char *name) {
     return fopen(path, "re");
 }
 
-/* The number after `key` at the start of a line. -1 if there is none, as for a limit of "max". */
+/* Returns the number after `key` at the start of a line, or -1 if there is none, as for a limit of
+ * "max". */
 static int64_t read_number(const char *folder, const char *name, const char *key) {
     FILE *file = open_in(folder, name);
     if (!file) return -1;
@@ -39,10 +40,12 @@ static int64_t read_number(const char *folder, const char *name, const char *key
     return value;
 }
 
-/* What one cgroup allows, or INT64_MAX. Of its files, only those of one version exist. */
+/* Returns what one cgroup allows, or INT64_MAX. A cgroup has the files of version 1 or those of
+ * version 2, never both. */
 typedef int64_t group_limit(const char *folder);
 
-/* Any group above may be the tightest, and a container sees its own group as the top one. */
+/* Walks from a cgroup up to the root, because any parent may have the tightest limit, and a
+ * container sees its own group as the root. */
 static int64_t least_upward(const char *root, const char *mount, char *group, group_limit *limit) {
     int64_t least = INT64_MAX;
     for (char *end = group + strcspn(group, "\n"); end; end = strrchr(group, '/')) {
@@ -111,7 +114,7 @@ int64_t mk_last_cache_bytes(void) { return sysconf(_SC_LEVEL3_CACHE_SIZE); }
 
 bool mk_program_path(char path[PATH_MAX]) { return realpath("/proc/self/exe", path); }
 
-/* Empty if there is no such file. */
+/* Returns an empty line if there is no such file. */
 static char *read_line(const char *folder, const char *name, char *line, int room) {
     FILE *file = open_in(folder, name);
     if (!file || !fgets(line, room, file)) *line = '\0';
@@ -136,7 +139,8 @@ struct cpus {
     cpu_set_t sets[MOST_CPUS / CPU_SETSIZE];
 };
 
-/* The calling thread's own set is not enough: OpenMP or a host may have pinned it to one CPU. */
+/* Unites the affinity masks of all threads. The caller's own is not enough, because OpenMP or a
+ * host may have pinned it to one CPU. */
 static struct cpus allowed_cpus(void) {
     struct cpus all = {0};
     for (int place = 0; place < omp_get_num_places(); place++) {
@@ -168,7 +172,7 @@ void mk_own_cpus(bool allowed[MK_LISTED_CPUS]) {
     for (int cpu = 0; cpu < MK_LISTED_CPUS; cpu++) allowed[cpu] = !known || CPU_ISSET(cpu, &own);
 }
 
-/* Whether a list such as "0-3,8" has one of these. */
+/* Says whether a list such as "0-3,8" has any of `cpus`. */
 static bool lists_any(char *list, const struct cpus *cpus) {
     while (isdigit((unsigned char)*list)) {
         int64_t first = strtoll(list, &list, 10);
@@ -194,7 +198,7 @@ struct mk_nodes mk_nodes_with_cpus(const char *root, struct mk_nodes among) {
     return among;
 }
 
-/* The system reads one bit fewer than it is told. */
+/* The NUMA system calls read one bit fewer than `maxnode` says. */
 static const unsigned long node_bits = MK_MOST_NODES + 1;
 
 static struct mk_nodes near_nodes;
@@ -255,8 +259,9 @@ void *mk_direct_buffer(int64_t bytes) {
     return buffer;
 }
 
-/* The flag belongs to a descriptor, which buffered reads share. Opening another costs microseconds,
- * and keeps a checkpoint of many shards within the limit on open files. */
+/* O_DIRECT belongs to a descriptor, and buffered reads use the file's own. Opening a second one for
+ * each read costs microseconds, and keeps a checkpoint of many files within the limit on open
+ * files. */
 int64_t mk_file_read_direct(const struct mk_file *file, int64_t offset, int64_t bytes, void *out) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", file->descriptor);

@@ -6,32 +6,35 @@
 #include "os/pages.h"
 #include <limits.h>
 
-/* Bytes that this process could take without swapping: the least that the machine and each of its
- * cgroups leave, with their file caches counted as free. `root` is "", but in tests. */
+/* Returns the bytes that this process could take without swapping: the least that the machine and
+ * each of its cgroups have left, with their file caches counted as free. `root` is "" except in
+ * tests. */
 int64_t mk_free_memory(const char *root);
 
-/* The size of the CPU's largest cache; not positive if it is unknown. */
+/* Returns the size of the CPU's last-level cache, or at most 0 if it is unknown. */
 int64_t mk_last_cache_bytes(void);
 
-/* The CPUs' worth of time that this process's cgroups allow it, rounded up; INT64_MAX if any. */
+/* Returns this process's cgroup CPU quota in whole CPUs, rounded up, or INT64_MAX if it has
+ * none. */
 int64_t mk_cpu_quota(const char *root);
 
-/* How many CPUs one or another of this process's threads may run on. */
+/* Returns how many CPUs at least one of this process's threads may run on. */
 int mk_allowed_cpus(void);
 
 enum { MK_LISTED_CPUS = 1024 };
 
-/* Those that the calling thread may run on; all, if that is unknown. */
+/* Marks the CPUs that the calling thread may run on, or all of them if that is unknown. */
 void mk_own_cpus(bool allowed[MK_LISTED_CPUS]);
 
-/* Of the running program, with no links in it. */
+/* Finds the path of the running program, with links resolved. */
 bool mk_program_path(char path[PATH_MAX]);
 
-/* Only a hint. */
+/* The system may ignore this. */
 void mk_prefer_huge_pages(void *data, int64_t bytes);
 
-/* For weights, which all threads read: deals the pages that are not yet touched over the NUMA nodes
- * of those CPUs. It is only a hint, and yields to a policy that the user has set. */
+/* Interleaves untouched pages over the NUMA nodes of the allowed CPUs. It is meant for weights,
+ * which all threads read. It is only a hint, and does not override a policy that the user has
+ * set. */
 void mk_pages_spread(struct mk_pages pages);
 
 enum { MK_MOST_NODES = 1024 };
@@ -40,32 +43,35 @@ struct mk_nodes {
     uint64_t words[MK_MOST_NODES / 64];
 };
 
-/* Its two halves on Linux, which can be tested on one node. */
+/* The two steps of mk_pages_spread() on Linux, exposed so that they can be tested on a machine with
+ * one node. */
 struct mk_nodes mk_nodes_with_cpus(const char *root, struct mk_nodes among);
 void mk_pages_interleave(struct mk_pages pages, const struct mk_nodes *nodes);
 
-/* Maps exactly `bytes`, spread, or moves what is mapped to that size, so that its pages need no
- * second fault. Only new pages are zero. After a failure nothing is mapped. */
+/* Makes `pages` exactly `bytes` long, spread over the NUMA nodes. An existing mapping is resized,
+ * so that its pages need not be faulted in again. Only new pages are zero. After a failure nothing
+ * is mapped. */
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error);
 
-/* Swaps two names in one step. False, with errno set, where the file system cannot. */
+/* Swaps two paths atomically. Returns false, with errno set, if the file system cannot. */
 bool mk_exchange_paths(const char *one, const char *other);
 
 struct mk_arm_extensions {
     bool dotprod, i8mm;
 };
 
-/* Only on Arm, where a program cannot ask the CPU. */
+/* This exists only on Arm, where a program must ask the system instead of the CPU. */
 struct mk_arm_extensions mk_arm_extensions(void);
 
 enum { MK_DISK_BLOCK = 4096 };
 
-/* For direct reads, and for free(); `bytes` is a multiple of MK_HUGE_PAGE. A huge page is one piece
- * to the disk's driver, where small ones are hundreds: that tripled a virtual disk's rate. */
+/* Allocates a buffer for direct reads, which free() releases. `bytes` is a multiple of
+ * MK_HUGE_PAGE. To the disk's driver a huge page is one transfer where small pages are hundreds,
+ * which can triple the rate of a virtual disk. */
 void *mk_direct_buffer(int64_t bytes);
 
-/* Reads past the page cache; all three arguments are multiples of MK_DISK_BLOCK. Returns how many
- * bytes came, which is none where the file system has no such reads. */
+/* Reads without the page cache. `offset`, `bytes` and `out` must be multiples of MK_DISK_BLOCK.
+ * Returns how many bytes were read, which is 0 if the file system has no direct reads. */
 int64_t mk_file_read_direct(const struct mk_file *file, int64_t offset, int64_t bytes, void *out);
 
 #endif

@@ -10,7 +10,8 @@
 #include <sys/sysctl.h>
 #include <unistd.h>
 
-/* 0 if there is no such name. A number of four bytes fills the low half. */
+/* Returns a sysctl's value, or 0 if there is no such name. A value of four bytes fills the low
+ * half. */
 static int64_t number_named(const char *name) {
     int64_t number = 0;
     size_t bytes = sizeof number;
@@ -25,7 +26,7 @@ int64_t mk_free_memory(const char *root) {
     kern_return_t status = host_statistics64(host, HOST_VM_INFO64, (host_info64_t)&pages, &count);
     mach_port_deallocate(mach_task_self(), host);
     if (status != KERN_SUCCESS) return number_named("hw.memsize");
-    /* Pages that were read ahead count both as free and as a file's. */
+    /* Speculative pages, which were read ahead, are counted both as free and as file-backed. */
     return ((int64_t)pages.free_count - pages.speculative_count + pages.external_page_count) *
            (int64_t)vm_kernel_page_size;
 }
@@ -48,7 +49,7 @@ void mk_own_cpus(bool allowed[MK_LISTED_CPUS]) {
 
 #ifdef __aarch64__
 struct mk_arm_extensions mk_arm_extensions(void) {
-    /* Every Arm Mac has dotprod, which macOS 11 has no name for. */
+    /* Every Arm Mac has dotprod, but macOS 11 has no sysctl for it. */
     return (struct mk_arm_extensions){true, number_named("hw.optional.arm.FEAT_I8MM") != 0};
 }
 #endif
@@ -63,7 +64,7 @@ void mk_pages_spread(struct mk_pages pages) { (void)pages; }
 
 void mk_prefer_huge_pages(void *data, int64_t bytes) { (void)data, (void)bytes; }
 
-/* Nothing here moves a mapping. */
+/* macOS has no mremap(), so a mapping of another size is replaced. */
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error) {
     if (pages->bytes == bytes) return MOEKIT_OK;
     mk_pages_free(pages);
@@ -80,7 +81,8 @@ bool mk_exchange_paths(const char *one, const char *other) {
 
 void *mk_direct_buffer(int64_t bytes) { return aligned_alloc(MK_DISK_BLOCK, bytes); }
 
-/* F_NOCACHE belongs to an open file, and only a path, which may now be another's, opens it anew. */
+/* There are no direct reads here. F_NOCACHE applies to every use of an open file, and opening it a
+ * second time takes its path, which may name another file by now. */
 int64_t mk_file_read_direct(const struct mk_file *file, int64_t offset, int64_t bytes, void *out) {
     (void)file, (void)offset, (void)bytes, (void)out;
     return 0;

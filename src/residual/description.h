@@ -18,15 +18,15 @@ enum mk_residual_part {
 };
 
 struct mk_residual_description {
-    moekit_residual_spec spec; /* its matrices are the sources below, not its pointers */
+    moekit_residual_spec spec; /* its matrix pointers are unused: see the sources below */
     struct mk_source parts[MK_RESIDUAL_PARTS];
 };
 
-/* A part's rows and columns; false if this kind has no such part. */
+/* Gives a part's rows and columns. Returns false if this kind of residual has no such part. */
 bool mk_residual_shape(const moekit_residual_spec *spec, int64_t hidden, int64_t rank,
                        enum mk_residual_part part, int64_t shape[2]);
 
-/* Takes over one release of `owner`, on failure too. */
+/* Takes over the reference `owner`, even on failure. */
 moekit_status mk_residual_create(struct mk_residual_description *description, struct mk_owner owner,
                                  const moekit_options *options, moekit_residual **residual,
                                  moekit_error *error);

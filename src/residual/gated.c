@@ -17,7 +17,7 @@ static int64_t rank_of(const struct mk_residual_read *read) {
     return weights_of(read, MK_RESIDUAL_DOWN)->source.matrix.rows;
 }
 
-/* Turns products with `down` or `inject` into `low` or the gates. */
+/* Turns the outputs of `down` into `low`, or those of `inject` into the gates. */
 static void activate_outputs(const moekit_residual *residual, int part, float *values,
                              int64_t count) {
     enum { RUN = 256 };
@@ -39,7 +39,7 @@ static void norm_token(const struct mk_residual_read *read, int64_t token, float
                         residual->vectors[MK_RESIDUAL_NORM], normed);
 }
 
-/* Adds one stream's share to x. */
+/* Adds one stream's term to x, and divides by the number of streams after the last. */
 static void add_stream(const moekit_residual_info *info, int64_t stream,
                        const float *restrict weighted, int64_t count, float *restrict x) {
     float streams = (float)info->streams;
@@ -90,7 +90,7 @@ static int64_t stacked_panels(const struct mk_residual_read *read) {
            weights_of(read, MK_RESIDUAL_INJECT)->packed.panels;
 }
 
-/* A unit is one panel of `down` stacked on `inject`, for one batch. */
+/* A unit of work is one panel of `down` or `inject`, for one batch. */
 static void down_fused(const void *context, struct mk_range units) {
     const struct fused *f = context;
     const struct mk_residual_read *read = f->read;
@@ -116,14 +116,15 @@ static void down_fused(const void *context, struct mk_range units) {
 
 enum { RUN_PANELS = 8 };
 
-/* Up to RUN_PANELS panels' columns of x for one batch. They stay in the cache through all the
- * streams. */
+/* Computes up to RUN_PANELS * MK_PANEL columns of x for one batch. They stay in the CPU's cache
+ * while all the streams are added. */
 static void up_run(const struct fused *f, const struct mk_operand *operand, int64_t first,
                    int64_t column, int64_t count) {
     const moekit_residual *residual = f->read->residual;
     const moekit_residual_info *info = &residual->info;
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
-    /* Unless the width is a multiple of a panel, a stream's rows start within one. */
+    /* There is one extra panel, because a stream's rows start inside a panel unless the hidden size
+     * is a multiple of 16. */
     mk_panel_sums mixing[MK_MAX_TOKENS][RUN_PANELS + 1];
     for (int64_t stream = 0; stream < info->streams; stream++) {
         int64_t row = stream * info->hidden + column;
@@ -145,7 +146,7 @@ static void up_run(const struct fused *f, const struct mk_operand *operand, int6
     }
 }
 
-/* A unit is 16 columns of x for one batch. */
+/* A unit of work is 16 columns of x for one batch. */
 static void up_fused(const void *context, struct mk_range units) {
     const struct fused *f = context;
     int64_t hidden = f->read->residual->info.hidden;

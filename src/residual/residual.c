@@ -1,4 +1,4 @@
-/* A residual's life: from a description to a handle, and back to nothing. */
+/* Creates a residual from a description, and frees it. */
 #include "residual/residual.h"
 
 #include "base/sized.h"

@@ -8,7 +8,7 @@
 struct moekit_residual {
     struct mk_settings settings;
     moekit_residual_info info;
-    moekit_residual_spec spec; /* for its numbers only */
+    moekit_residual_spec spec; /* only its numbers are valid, not its pointers */
     const struct mk_residual_rule *rule;
     struct mk_store store;             /* by enum mk_residual_part */
     float *vectors[MK_RESIDUAL_PARTS]; /* likewise */
@@ -34,8 +34,8 @@ struct mk_residual_rule {
 
 extern const struct mk_residual_rule mk_gated_rule, mk_sinkhorn_rule;
 
-/* Each step over whole arrays. It is the reference precision's rule, and in the others it gives the
- * bits of mk_gated_rule. */
+/* The gated residual as separate steps over whole arrays. Reference precision uses it. In the other
+ * precisions it gives the same bits as mk_gated_rule. */
 extern const struct mk_residual_rule mk_gated_stepwise_rule;
 
 moekit_status mk_check_carried(const moekit_residual *residual, const void *carried,
@@ -48,7 +48,7 @@ static inline int64_t mk_streams_size(const moekit_residual *residual) {
     return residual->info.streams * residual->info.hidden;
 }
 
-/* Of what moekit_residual_read() takes as `carried`, for one token. */
+/* Returns the floats per token that moekit_residual_read() takes as `carried`. */
 static inline int64_t mk_carried_size(const moekit_residual *residual) {
     bool gated = residual->info.kind == MOEKIT_RESIDUAL_GATED;
     return gated ? mk_streams_size(residual) : residual->info.streams;

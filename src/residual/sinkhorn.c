@@ -1,8 +1,8 @@
-/* The Sinkhorn residual. One product of all streams R gives pre, post and a matrix C, whose rows
- * and columns are then brought to sum to 1:
+/* The Sinkhorn residual. One matmul of all streams R gives pre, post and a matrix C, whose rows and
+ * columns are then normalised in turn to sum to 1:
  *
- *     x = the RMS norm of (the sum of pre[i] R[i])      R[j] = post[j] layer(x) + the sum of C[i,
- * j] R[i] */
+ *     x    = the RMS norm of (the sum of pre[i] R[i])
+ *     R[j] = post[j] layer(x) + the sum of C[i, j] R[i] */
 #include "base/vectors.h"
 #include "ops/norm.h"
 #include "residual/residual.h"
@@ -26,8 +26,8 @@ static void norm_tokens(const void *context, struct mk_range tokens) {
         mk_rms_norm(job->read->streams + at, NULL, width, residual->spec.epsilon, job->normed + at);
 }
 
-/* Divides each line of a square matrix by its sum. Lines are `across` apart, their values `along`.
- */
+/* Divides each row, or each column, of a square matrix by its sum. Those are `across` apart, and
+ * their values are `along` apart. */
 static void balance(float *matrix, int64_t size, int64_t across, int64_t along, float epsilon) {
     for (float *line = matrix; line < matrix + size * across; line += across) {
         float sum = 0;

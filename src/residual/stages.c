@@ -1,4 +1,4 @@
-/* The public steps, for either kind of residual. */
+/* The public calls, for either kind of residual. */
 #include "base/sized.h"
 #include "base/vectors.h"
 #include "experts/permute.h"
@@ -74,7 +74,8 @@ void mk_norm_streams(const moekit_residual *residual, const float *streams, cons
         mk_rms_norm(streams + at, weight + at, hidden, residual->spec.epsilon, normed + at);
 }
 
-/* What follows the experts. Each step runs if its input is there, one token at a time. */
+/* The steps after the experts: combining, writing and the next norm. They run one token at a time,
+ * and each runs only if its input is given. */
 struct tail {
     const moekit_residual *residual;
     const moekit_expert_outputs *outputs;

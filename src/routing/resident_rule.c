@@ -15,8 +15,9 @@ moekit_status mk_resident_rule_read(moekit_resident_rule *rule, const moekit_res
     return mk_check_range("exact_tail", rule->exact_tail, 0, INT64_MAX, error);
 }
 
-/* The bonus multiplies the score and leaves the correction bias alone, so it helps a negative rank
- * too. Where logits rank, adding it multiplies their softmax in the same way. */
+/* Returns a resident expert's selection score. The bonus multiplies the score and not the
+ * correction bias, so it also helps when the selection score is negative. If the scores are logits,
+ * adding the bonus multiplies their softmax in the same way. */
 static float favoured_score(const moekit_routing *routing, float bonus, float score,
                             int64_t expert) {
     bool logit = routing->score == MOEKIT_SCORE_WINNERS_SOFTMAX;
@@ -40,7 +41,8 @@ static float sum_of(const float *values, int64_t count) {
     return sum;
 }
 
-/* `scores` are the slots', and those skipped become 0. */
+/* `scores` has one score per slot. Those of skipped slots become 0. Returns how many were
+ * skipped. */
 static int32_t skip(const moekit_routing *routing, const moekit_resident_rule *rule, int32_t *ids,
                     float *scores) {
     float threshold = rule->skip_below * sum_of(scores, routing->top_k);
@@ -94,7 +96,8 @@ struct mk_token_stats mk_apply_resident_rule(const moekit_routing *routing,
         mk_slot_scores(routing, token.scores, ids, weights);
         float whole = sum_of(weights, top_k);
         stats.skipped = skip(routing, rule, ids, weights);
-        /* A model that does not renormalise keeps the total that its picks had. */
+        /* If the model does not renormalise, the remaining weights are scaled up to the total from
+         * before skipping. */
         float rest = sum_of(weights, top_k);
         float divisor = routing->renormalize ? fmaxf(rest, MK_LEAST_SUM)
                         : rest > 0           ? rest / whole

@@ -6,7 +6,8 @@
 #include <moekit/resident.h>
 
 #define MK_LARGEST_BONUS 40.0F
-#define MK_LEAST_SUM 0x1p-14F /* that renormalising divides by, once picks may be poor */
+/* A floor for the divisor in renormalising, since the rule may pick experts with tiny scores. */
+#define MK_LEAST_SUM 0x1p-14F
 
 static inline bool mk_rule_acts(const moekit_routing *routing, const moekit_resident_rule *rule) {
     return rule->protect < routing->top_k && (rule->bonus > 0 || rule->skip_below > 0);
@@ -24,7 +25,8 @@ struct mk_token_stats {
 
 void mk_add_token_stats(moekit_routing_stats *routing_stats, struct mk_token_stats stats);
 
-/* Revises what mk_route_token() has just given, from the scratch that it left. */
+/* Changes the ids and weights that mk_route_token() has just given, using the scratch that it
+ * left. */
 struct mk_token_stats mk_apply_resident_rule(const moekit_routing *routing,
                                              const moekit_resident_rule *rule, float *scratch,
                                              int32_t *ids, float *weights);

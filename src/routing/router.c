@@ -1,4 +1,5 @@
-/* The routing stage over many tokens. */
+/* The routing stage: computes the logits of a chunk of tokens, and routes the tokens in
+ * parallel. */
 #include "routing/router.h"
 #include "base/sized.h"
 #include "base/vectors.h"
@@ -10,7 +11,7 @@
 
 struct job {
     const moekit_routing *routing;
-    const moekit_layer *layer; /* makes the logits from x; NULL if they are given */
+    const moekit_layer *layer; /* computes the logits from x; NULL if they are given */
     const float *input;        /* x, or the logits */
     const int32_t *token_ids;
     int64_t tokens;
@@ -18,11 +19,11 @@ struct job {
     float *weights;
     bool applies_rule;
     moekit_resident_rule rule;
-    float *kept_logits; /* of all tokens, or NULL */
+    float *kept_logits; /* gets the logits of all tokens; may be NULL */
 
     int threads;
-    int64_t chunk, first; /* tokens */
-    const float *logits;  /* the chunk's */
+    int64_t chunk, first; /* the chunk size, and the current chunk's first token */
+    const float *logits;  /* of the current chunk */
     float *own_logits, *scratch;
     bool *own_resident;
     struct mk_token_stats *token_stats;

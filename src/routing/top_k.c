@@ -1,4 +1,4 @@
-/* The routing rule: from one token's logits to its experts and their weights. */
+/* Top-k routing for one token: from its logits to its experts and their routing weights. */
 #include "routing/top_k.h"
 
 #include "base/numbers.h"
@@ -62,8 +62,8 @@ static void choose_groups(const moekit_routing *routing, struct mk_token_scores 
         memset(token.eligible + best.ids[i] * size, true, size);
 }
 
-/* A value that `count` of these reach, and usually few more. Most are then passed over at once,
- * where moving each into the ranking and out again would cost mispredicted branches. */
+/* Returns a threshold that at least `count` of the values reach, and usually few more. Values below
+ * it can be skipped at once. Inserting each into the ranking would cost mispredicted branches. */
 static float floor_of_best(const float *values, int64_t total, int64_t count) {
     float maxima[MK_REDUCTION_LANES];
     mk_lane_maxima(values, total, maxima);

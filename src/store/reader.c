@@ -5,8 +5,8 @@
 #include "format/split.h"
 #include <stdlib.h>
 
-/* Checks a part's extent first, so that a false shape cannot ask for more memory than the file
- * has bytes. */
+/* Checks each part's extent before anything is allocated, so that a false shape cannot ask for more
+ * memory than the file has bytes. */
 static moekit_status check_extents(struct mk_reader *reader, moekit_error *error) {
     for (int part = 0; part < MK_PART_COUNT; part++) {
         const struct mk_place *place = &reader->source->places[part];
@@ -130,7 +130,7 @@ static moekit_status find_row(struct mk_reader *reader, int64_t row, const uint8
     if (shape.columns == 1 || view->column_stride <= view->row_stride)
         return mk_file_window_view(reader->window, place->file, offset, mk_view_extent(view, shape),
                                    reader->end, stored, error);
-    /* A transposed row runs through the whole matrix. */
+    /* A row of a transposed matrix is spread over all of it, so the whole matrix is read. */
     MK_TRY(mk_file_window_view(reader->window, place->file, reader->begin,
                                reader->end - reader->begin, reader->end, stored, error));
     *stored += offset - reader->begin;

@@ -6,23 +6,23 @@
 #include "store/source.h"
 
 struct mk_reader {
-    struct mk_layout layout; /* of `row`: as stored, or as quantised */
+    struct mk_layout layout; /* of `row`: as stored, or as quantised at load */
     struct mk_row row;       /* the row last read; zero past its end */
-    int32_t *groups;         /* each column's group in `row`, or NULL if groups are runs */
-    int32_t *places;         /* with `groups`: how many of its group come before each column */
-    float factor;            /* of every weight, on top of the layout's unit */
+    int32_t *groups;         /* each column's group, or NULL if groups are contiguous */
+    int32_t *places;         /* with `groups`: each column's index within its group */
+    float factor;            /* multiplies every weight, as the layout's unit does too */
     float *bias;             /* [rows] or NULL */
 
     const struct mk_source *source;
-    moekit_matrix matrix; /* with every part but the weights in memory */
+    moekit_matrix matrix; /* all its parts except the weights are in memory */
     struct mk_layout stored_layout;
     struct mk_row stored_row;
     int32_t *stored_groups, *group_sizes;
     bool quantizing;
     float *decoded;
-    struct mk_shape shape; /* of the weights' grid */
+    struct mk_shape shape; /* of the weights' view */
     struct mk_file_window *window, own_window;
-    int64_t begin, end; /* of the file's bytes that the window reads for the weights */
+    int64_t begin, end; /* the range of the file that holds the weights */
     void *memory;
 };
 
@@ -30,20 +30,20 @@ struct mk_reader {
 moekit_status mk_reader_open(struct mk_reader *reader, const struct mk_source *source,
                              moekit_quantize quantize, moekit_error *error);
 
-/* The same with a window of the caller's. */
+/* The same, but it reads through the caller's window. */
 moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_source *source,
                                      moekit_quantize quantize, struct mk_file_window *window,
                                      moekit_error *error);
 
 moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_error *error);
 
-/* A row's weights, with the factor. */
+/* Decodes one row to floats, with the factor applied. */
 moekit_status mk_reader_decode(struct mk_reader *reader, int64_t row, float *weights,
                                moekit_error *error);
 
 void mk_reader_close(struct mk_reader *reader);
 
-/* All of a source's weights, [rows, columns]. */
+/* Decodes all of a source's weights to values[rows, columns]. */
 moekit_status mk_read_floats(const struct mk_source *source, float *values, moekit_error *error);
 
 /* The same for I32 or I64 values, which must lie from `least` to `most`. */

@@ -1,4 +1,4 @@
-/* A matrix whose bytes lie in memory or in files. */
+/* A source is a matrix as it is stored, in the caller's memory or in files. */
 #ifndef MK_STORE_SOURCE_H
 #define MK_STORE_SOURCE_H
 
@@ -10,7 +10,7 @@ enum { MK_PROJECTIONS = 3 }; /* the matrices of an expert */
 
 struct mk_place {
     const struct mk_file *file; /* NULL if the part is in memory, or absent */
-    int64_t offset;             /* of the grid's first element */
+    int64_t offset;             /* of the part's first element */
 };
 
 /* A part in a file has its format and strides in `matrix`, and a NULL `data`. How many bytes it
@@ -26,7 +26,7 @@ static inline bool mk_source_exists(const struct mk_source *source) {
 
 mk_parts mk_source_parts(const struct mk_source *source);
 
-/* Copies and completes a caller's matrix. */
+/* Copies a caller's matrix, and checks it with mk_matrix_complete(). */
 moekit_status mk_source_from_matrix(struct mk_source *source, const moekit_matrix *matrix,
                                     moekit_error *error);
 
@@ -34,22 +34,22 @@ moekit_status mk_source_from_matrix(struct mk_source *source, const moekit_matri
 moekit_status mk_source_complete(struct mk_source *source, int64_t rows, int64_t columns,
                                  bool indices, moekit_error *error);
 
-/* The rest needs a completed matrix. */
+/* The functions below need a matrix that has been through mk_matrix_complete(). */
 
-/* Of all parts, as stored. */
+/* Returns the stored size of all its parts. */
 int64_t mk_source_bytes(const struct mk_source *source);
 
-/* Whether two matrices' weights are dealt into each other in a file, as a fused gate and up can be.
- */
+/* Says whether the rows of two matrices alternate in a file, as those of a fused gate and up
+ * can. */
 bool mk_sources_interleave(const struct mk_source *a, const struct mk_source *b);
 
-/* Where its weights end in their file. */
+/* Returns the offset in the file at which its weights end. */
 int64_t mk_source_end(const struct mk_source *source);
 
-/* What packing will need, as far as it is known before anything is read. */
+/* Says what packing will need, as far as that is known before anything is read. */
 struct mk_pack_request mk_source_request(const struct mk_source *source, moekit_quantize quantize);
 
-/* Plans the packed form with no memory behind it, and returns its size. `plan` may be NULL. */
+/* Lays out the packed form without allocating it, and returns its size. `plan` may be NULL. */
 int64_t mk_source_plan(const struct mk_source *source, moekit_quantize quantize,
                        struct mk_packed *plan);
 

@@ -56,7 +56,8 @@ static moekit_status open_packer(struct packer *packer, struct mk_weights *weigh
     return packer->spare ? MOEKIT_OK : mk_fail_memory(error, "packing a row");
 }
 
-/* Two matrices go in step through one window, which reads their bytes once. */
+/* Two interleaved matrices are packed row by row through one window, so their bytes are read
+ * once. */
 static moekit_status pack_rows(struct packer *packers, struct mk_weights *weights, int count,
                                struct mk_file_window *window, moekit_error *error) {
     for (int i = 0; i < count; i++) MK_TRY(open_packer(&packers[i], &weights[i], window, error));

@@ -1,4 +1,5 @@
-/* Matrices that are read and packed on first use. Any number of threads may share a store. */
+/* A store is a list of matrices that are read and packed on first use. Any number of threads may
+ * share one. */
 #ifndef MK_STORE_STORE_H
 #define MK_STORE_STORE_H
 
@@ -9,10 +10,10 @@
 #include <stdatomic.h>
 
 struct mk_weights {
-    struct mk_source source; /* completed, or absent */
+    struct mk_source source; /* checked by mk_matrix_complete(), or absent */
     moekit_quantize quantize;
     bool in_place;           /* never packed: it counts as loaded, and each call reads its source */
-    struct mk_packed packed; /* once loaded */
+    struct mk_packed packed; /* valid once loaded */
     uint8_t *buffer;
     atomic_bool loaded;
     pthread_mutex_t loading;
@@ -27,14 +28,16 @@ struct mk_store {
 /* Makes `count` absent matrices. Fill in their sources, then call mk_store_reserve(). */
 moekit_status mk_store_create(struct mk_store *store, int64_t count, moekit_error *error);
 
-/* Gives slots to the matrices from `first` on. Those before it are a cache's to place. */
+/* Gives buffers to the matrices from `first` on. A cache provides the buffers of those before
+ * it. */
 moekit_status mk_store_reserve(struct mk_store *store, int64_t first, moekit_error *error);
 
 /* Lays matrices out one after another from `memory`, and returns the bytes that they take. With
  * NULL it only counts. */
 int64_t mk_weights_place(struct mk_weights *weights, int64_t count, uint8_t *memory);
 
-/* Reads one matrix into its slot, or two that interleave. The caller keeps other threads away. */
+/* Reads and packs one matrix into its buffer, or two that are interleaved. No other thread may use
+ * them meanwhile. */
 moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_file_window *window,
                               moekit_error *error);
 
@@ -43,15 +46,15 @@ static inline bool mk_weights_ready(const struct mk_weights *weights) {
            atomic_load_explicit(&weights->loaded, memory_order_acquire);
 }
 
-/* Does nothing if they are ready. After a failure it can be tried again. */
+/* Packs the weights, unless they are loaded already. After a failure it can be tried again. */
 moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error);
 
 /* Makes `raw` stand for the same weights without their factor, divisor and bias. It borrows their
  * packed form, so that must be loaded already unless only the source is read. */
 void mk_weights_borrow_raw(struct mk_weights *raw, const struct mk_weights *weights);
 
-/* Gives back the memory of a matrix in the store's own slots. The caller keeps other threads away.
- */
+/* Releases the memory of a matrix whose buffer belongs to the store. No other thread may use it
+ * meanwhile. */
 void mk_weights_unload(struct mk_weights *weights);
 
 /* Loads the matrices at `indices`, or all of the first `count` if that is NULL. */

@@ -2,7 +2,8 @@
 
 #include "base/numbers.h"
 
-/* One stall, however long, is no reason to shrink: the whole machine may have paused. */
+/* Each stall counts for at most `longest_stall`, so that one alone never shrinks the team. It may
+ * have been a pause of the whole machine. */
 static const double longest_stall = 8e-3, most_debt = 12e-3;
 static const double min_retry_delay = 0.05, max_retry_delay = 1;
 
@@ -22,8 +23,9 @@ int mk_backoff_threads(struct mk_backoff *backoff, int most, double now) {
 
 void mk_backoff_update(struct mk_backoff *backoff, struct mk_region_stats stats) {
     if (stats.threads == 1) return;
-    /* Shrinking must cost less than the stalls do. Pinned threads cannot move to the CPUs that it
-     * frees, so it may not help at all, and must then stop before it does much harm. */
+    /* Stalls are tolerated as long as they cost less than a smaller team would. Pinned threads
+     * cannot move to the CPUs that shrinking frees, so for them it may not help at all. Their
+     * tolerance therefore grows as the team shrinks, which stops it early. */
     int fewer = smaller(stats.threads);
     double tolerated = stats.pinned ? 1 - (double)fewer / stats.most : 0.25;
     double useful = stats.ended - stats.began - stats.stalled;

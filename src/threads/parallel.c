@@ -13,7 +13,8 @@
 
 static _Atomic int usable_cpus; /* by all of the process's threads together */
 
-/* Reading the system's files takes longer than a small call does. */
+/* The count is refreshed once a second, because reading the system's files takes longer than a
+ * small call does. */
 static int survey_cpus(void) {
     static _Atomic int64_t surveyed_second;
     int64_t second = (int64_t)mk_seconds_now();
@@ -46,7 +47,7 @@ static void set_up(void) {
     survey_cpus();
 }
 
-/* OpenMP keeps workers for each calling thread, so each has a pace of its own too. */
+/* OpenMP keeps separate workers for each calling thread, so each has its own backoff too. */
 static _Thread_local struct {
     struct mk_backoff backoff;
     bool in_region;
@@ -63,11 +64,13 @@ static struct mk_team_plan plan_team(int asked, struct mk_region_stats *stats) {
     int threads =
         process.exact ? asked : mk_backoff_threads(&caller.backoff, stats->most, stats->began);
     stats->threads = threads;
-    /* GCC's OpenMP ends the workers that a region leaves out. A host that wants more than there are
-     * CPUs would start them again after every call, which costs more than waking them. */
+    /* GCC's OpenMP ends the workers that a region leaves out. A host that uses more threads than
+     * there are CPUs would have to start them again after every call. Including them in the region,
+     * idle, costs less. */
     int hosts = (int)mk_min(asked, omp_get_max_threads());
     int size = threads == stats->most ? (int)mk_max(threads, hosts) : threads;
-    /* They would spin, and use up a quota, unless OpenMP itself sees too few CPUs for them. */
+    /* Idle workers would spin and use up a CPU quota, so they are put to sleep. That is not needed
+     * if OpenMP sees more threads than CPUs, because it then stops spinning by itself. */
     bool parks = size > threads && size <= omp_get_num_procs();
     return (struct mk_team_plan){size, threads, parks,
                                  .spins = !process.passive && threads <= cpus};

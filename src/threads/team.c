@@ -20,7 +20,8 @@
 
 static const double spin_seconds = 200e-6;
 
-/* Waking or starting threads takes less than this, and a time slice more. */
+/* A wait longer than this counts as a stall. Waking or starting threads takes less, and a
+ * scheduler's time slice takes more. */
 static double least_stall(int size) { return 500e-6 + 20e-6 * size; }
 
 /* A number that only grows, and can be waited for. */
@@ -35,7 +36,7 @@ struct counter {
     { .lock = PTHREAD_MUTEX_INITIALIZER, .raised = PTHREAD_COND_INITIALIZER }
 
 static bool spin_for(struct counter *counter, int64_t value) {
-    enum { SPINS = 64 }; /* between looks at the clock */
+    enum { SPINS = 64 }; /* between readings of the clock */
     for (double start = mk_seconds_now(); mk_seconds_now() - start < spin_seconds;)
         for (int i = 0; i < SPINS; i++) {
             if (counter->value >= value) return true;
@@ -55,7 +56,8 @@ static void await(struct counter *counter, int64_t value, bool spins) {
 
 static void wake(struct counter *counter) {
     if (!counter->sleepers) return;
-    pthread_mutex_lock(&counter->lock); /* a sleeper that has been counted is now waiting */
+    /* Once the lock has been free, every sleeper that was counted is waiting. */
+    pthread_mutex_lock(&counter->lock);
     pthread_mutex_unlock(&counter->lock);
     pthread_cond_broadcast(&counter->raised);
 }
@@ -70,20 +72,22 @@ static void destroy(struct counter *counter) {
     pthread_cond_destroy(&counter->raised);
 }
 
-/* A share's first unit that nobody has taken, or anything less while the share is whole. */
+/* The first unit of a thread's range that has not been taken. Any lower value means that the whole
+ * range is left. */
 struct cursor {
     _Alignas(MK_CACHE_LINE) _Atomic int64_t next;
 };
 
 static const int64_t closed = INT64_MAX;
 
-/* Units are numbered on through all steps. So nothing is reset between them, and a thread that
- * comes late to a step finds all its units taken. */
+/* Unit numbers continue from one loop to the next. Nothing has to be reset between loops, and a
+ * thread that comes late to a loop finds all its units taken. */
 struct mk_team {
     struct counter posted, done, dismissed;
-    _Atomic int64_t first; /* of the step that was posted last */
+    _Atomic int64_t first; /* the first unit of the latest loop */
     _Atomic int participants;
-    mk_task *task; /* these two hold still only for a thread that has taken units */
+    /* Only a thread that has taken units may read these two, since they change with each loop. */
+    mk_task *task;
     const void *context;
 
     struct cursor *cursors;
@@ -123,7 +127,8 @@ static void stand_by(struct mk_team *team, int thread) {
         await(&team->posted, end + 1, team->plan.spins);
         end = team->posted.value;
         if (end == closed) return;
-        /* In the reverse of the order of writing: `first` shows if a later step got in between. */
+        /* These are read in the reverse of the order of writing, so `first` reveals if a later loop
+         * was posted in between. */
         int participants = team->participants;
         int64_t first = team->first;
         if (first < end && thread < participants)
@@ -148,7 +153,8 @@ void mk_team_loop(struct mk_team *team, struct mk_parallel_loop loop) {
     if (team->done.value == posting.end) return;
     double idle = mk_seconds_now();
     await(&team->done, posting.end, team->plan.spins);
-    /* A thread that kept its CPU would not need much longer than this one did. */
+    /* A thread that kept its CPU would not need much longer than this one did, so only the wait
+     * beyond that counts. */
     if (!loop.may_block) note_wait(team, mk_seconds_now() - idle - (idle - start));
 }
 
@@ -166,7 +172,7 @@ static void serve(struct mk_team *team, int thread) {
 struct leader {
     mk_team_lead *lead;
     void *context;
-    double since; /* it has been at one of OpenMP's barriers */
+    double since; /* when it reached one of OpenMP's barriers */
 };
 
 static void direct(struct mk_team *team, struct leader *leader) {

@@ -1,6 +1,6 @@
-/* The threads of one OpenMP region. The first runs the caller's code and posts steps of work, which
- * the others stand by for. A step ends when its units are done, whoever did them, so it does not
- * wait for a thread that is late. */
+/* The threads of one OpenMP region. The first runs the caller's code and posts parallel loops,
+ * which the others wait for. A loop ends as soon as its units are done, whichever threads did them,
+ * so it does not wait for a thread that is late. */
 #ifndef MK_THREADS_TEAM_H
 #define MK_THREADS_TEAM_H
 
@@ -9,10 +9,10 @@
 struct mk_team;
 
 struct mk_team_plan {
-    int size;    /* of the region */
-    int threads; /* those that work */
-    bool parks;  /* the others, which OpenMP would leave spinning */
-    bool spins;  /* for a moment, before it sleeps */
+    int size;    /* threads in the region */
+    int threads; /* how many of them work */
+    bool parks;  /* the others sleep, where OpenMP would leave them spinning */
+    bool spins;  /* a waiting thread spins for a moment before it sleeps */
 };
 
 typedef void mk_team_lead(struct mk_team *team, void *context);
@@ -26,13 +26,13 @@ struct mk_parallel_loop {
     int64_t units;
     mk_task *task;
     const void *context;
-    bool may_block; /* so that a slow thread need not have lost its CPU */
+    bool may_block; /* tasks may wait for I/O, so a slow thread is not a stall */
 };
 
 void mk_team_loop(struct mk_team *team, struct mk_parallel_loop loop);
 
-/* The units that a thread starts on. It takes half of what is left of them at a time, so that its
- * memory streams run long and others can take over the end. */
+/* Returns the range of units that a thread starts on. The thread takes half of what is left of it
+ * at a time, so that it reads long runs of memory while idle threads can still steal the end. */
 static inline struct mk_range mk_initial_range(int64_t units, int threads, int thread) {
     int64_t each = units / threads;
     int64_t more = units % threads;

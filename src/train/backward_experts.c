@@ -9,13 +9,13 @@
 #include "train/reference.h"
 #include "train/segment.h"
 
-/* Which steps a class of experts takes. */
+/* Which parts of the backward pass one kind of expert needs. */
 struct plan {
-    bool dh;      /* for either of the next two */
-    bool ds;      /* the gradient by the requests' weights */
-    bool gate_up; /* the gradients by those projections' outputs */
-    bool down;    /* its matrix's gradient */
-    bool x;       /* the gathered input */
+    bool dh;      /* needed by either of the next two */
+    bool ds;      /* the gradient of the routing weights */
+    bool gate_up; /* the gradients of those projections' outputs */
+    bool down;    /* the gradient of the down matrix */
+    bool x;       /* the gathered input, for the gate and up matrices' gradients */
 };
 
 struct backward {
@@ -25,7 +25,7 @@ struct backward {
     const float *token_dy;
     struct plan plans[MK_EXPERT_KINDS];
     struct mk_segment segment;
-    float *dy, *dh; /* the wave's */
+    float *dy, *dh; /* of the current segment */
 };
 
 static void carve(void *object, struct mk_arena *arena) {
@@ -52,13 +52,14 @@ static const struct mk_weights *weights_of(const struct backward *b, int64_t bat
     return mk_expert_weights(b->saved->layer, b->segment.batches[batch].expert, projection);
 }
 
-/* Until dx needs it, `out` holds each batch's bias of the down projection. */
+/* Each batch's down-projection bias is kept in `out`, which is free until dx is computed. */
 static float *down_bias(const struct backward *b, int64_t batch) {
     if (!mk_has_bias(weights_of(b, batch, MOEKIT_DOWN))) return NULL;
     return b->segment.out + batch * b->saved->layer->info.hidden;
 }
 
-/* Leaves h, the gradients in place of the gate and up outputs, and dy times the weight. */
+/* Computes h, replaces the gate and up outputs with their gradients, and multiplies dy by the
+ * routing weight. */
 static void differentiate_row(const struct backward *b, int64_t index) {
     const struct mk_segment *segment = &b->segment;
     const moekit_layer *layer = b->saved->layer;
@@ -128,7 +129,7 @@ static moekit_status queue_matrix_gradients(const struct backward *b, struct mk_
     return MOEKIT_OK;
 }
 
-/* Whether an earlier wave had some of the same expert's requests. */
+/* Says whether an earlier segment had some of the same expert's requests. */
 static bool continues(const struct mk_segment *segment, struct mk_batch batch) {
     int64_t start = segment->kind == MK_SHARED ? 0 : segment->saved->offsets[batch.expert];
     return segment->first + batch.first > start;
@@ -172,7 +173,7 @@ moekit_status mk_backward_in_segments(const struct mk_saved_pass *saved,
         wanted[c] = b.plans[c].dh || b.plans[c].down;
     }
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &b, error));
-    /* The forward pass has taught the cache these tokens already. */
+    /* The token count is 0 because the cache has counted these tokens in the forward pass. */
     MK_TRY(mk_segment_run(&b.segment, wanted, 0, run_segment, &b, error));
     for (int64_t e = 0; !gradients->accumulate && e <= saved->layer->info.experts; e++)
         if (saved->offsets[e] == saved->offsets[e + 1])

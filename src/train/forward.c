@@ -1,6 +1,6 @@
-/* The experts' forward pass in separate products, for what the fused one cannot do: keep the gate
- * and up projections' outputs, and read weights in place. On packed weights it gives the same bits.
- */
+/* The experts' forward pass as separate matmuls. It does what the fused pass cannot: it keeps the
+ * gate and up projections' outputs, and reads weights in place. On packed weights it gives the same
+ * bits as the fused pass. */
 #include "experts/sums.h"
 #include "threads/parallel.h"
 #include "train/segment.h"

@@ -11,7 +11,7 @@
 struct batch {
     const float *logits, *mask;
     int64_t tokens, experts;
-    double total; /* of the mask */
+    double total; /* the sum of the mask */
 };
 
 static moekit_status check_batch(struct batch *batch, moekit_error *error) {
@@ -30,7 +30,7 @@ static moekit_status check_batch(struct batch *batch, moekit_error *error) {
     return MOEKIT_OK;
 }
 
-/* The token's weight in a mean. */
+/* Returns the token's weight in a mean over the batch. */
 static double share_of(const struct batch *batch, int64_t token) {
     if (!batch->mask) return 1 / batch->total;
     return batch->mask[token] > 0 ? batch->mask[token] / batch->total : 0;

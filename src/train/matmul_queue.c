@@ -51,8 +51,8 @@ moekit_status mk_queue_input_gradient(struct mk_matmul_queue *matmuls,
 
 static int64_t in_floats(int64_t bytes) { return bytes / (int64_t)sizeof(float); }
 
-/* The kernel writes along the rows of its result, so a gradient that lies transposed is computed
- * transposed. */
+/* The kernel writes along the rows of its result, so a gradient that is stored transposed is
+ * computed transposed. */
 static struct mk_gemm weight_gradient(const moekit_matrix_gradient *target, int64_t expert,
                                       struct mk_linear_shape shape, const float *dy,
                                       const float *x) {

@@ -1,6 +1,6 @@
-/* A layer's matrices in the three products of training, however each is held: in place, packed, or
- * for reference precision to decode. Products are queued so that the threads share many at once.
- * None may depend on another until mk_matmul_queue_flush(). */
+/* The three matmuls of training (output, input gradient and weight gradient) for a matrix that is
+ * read in place, packed, or decoded by the reference. They are queued so that many run as one
+ * parallel loop. No queued matmul may use another's result before mk_matmul_queue_flush(). */
 #ifndef MK_TRAIN_MATMUL_QUEUE_H
 #define MK_TRAIN_MATMUL_QUEUE_H
 
@@ -32,7 +32,8 @@ moekit_status mk_queue_input_gradient(struct mk_matmul_queue *matmuls,
                                       const struct mk_weights *weights, const float *dy,
                                       int64_t tokens, float *dx, bool add, moekit_error *error);
 
-/* Of the weights and the bias, as far as `target` asks for them. Its strides are completed. */
+/* Queues the gradients of the weights and of the bias, as far as `target` asks for them. None of
+ * its strides may be left as 0. */
 moekit_status mk_queue_matrix_gradient(struct mk_matmul_queue *matmuls,
                                        const moekit_matrix_gradient *target, int64_t expert,
                                        struct mk_linear_shape shape, const float *dy,

@@ -4,7 +4,7 @@
 #include "threads/parallel.h"
 #include <stdlib.h>
 
-enum { BATCH_TOKENS = 64 }; /* that share one decoding of the weights */
+enum { BATCH_TOKENS = 64 }; /* this many tokens share one decoding of the weights */
 
 struct matmul {
     const struct mk_weights *weights;

@@ -5,7 +5,7 @@
 #include "matmul/strided_gemm.h"
 #include "store/store.h"
 
-/* For a product from mk_gemm_input_gradient(), with `weights` as its b. */
+/* Computes a GEMM from mk_gemm_input_gradient(), with `weights` as its b. */
 moekit_status mk_input_gradient_reference(const struct mk_weights *weights, int threads,
                                           const struct mk_gemm *gemm, moekit_error *error);
 

@@ -1,5 +1,5 @@
-/* The routing rule backwards: from the gradient by a token's weights to that by its logits. It is
- * a few operations a logit, so every precision does them in double. */
+/* The backward pass of routing: from the gradient of a token's routing weights to that of its
+ * logits. It takes only a few operations per logit, so every precision does them in double. */
 #include "train/routing_backward.h"
 
 #include "experts/permute.h"
@@ -16,7 +16,8 @@ double mk_log_sum_exp(const float *logits, int64_t count, double temperature) {
     return most / temperature + log(sum);
 }
 
-/* A slot's score, and its derivative by the tempered logit z with any softmax's sum held still. */
+/* A slot's score, and its derivative with respect to z = logit / temperature. A softmax's
+ * denominator is treated as a constant here. */
 struct score {
     double value, slope;
 };
@@ -55,11 +56,12 @@ void mk_route_token_backward(const moekit_routing *routing, const float *logits,
         sum += scores[k].value;
         weighed += scores[k].value * dweights[k];
     }
-    /* The gradient by slot k's score is gain * (dweights[k] - mean). */
+    /* The gradient of slot k's score is gain * (dweights[k] - mean). */
     double divisor = routing->renormalize ? sum + 1e-20 : 1;
     double mean = routing->renormalize ? weighed / divisor : 0;
     double gain = routing->scale / divisor / temperature;
-    double through_sum = weighed - mean * sum; /* what a softmax takes back from all its terms */
+    /* The part of the gradient that flows through a softmax's denominator. */
+    double through_sum = weighed - mean * sum;
     double taken = routing->score == MOEKIT_SCORE_WINNERS_SOFTMAX ? through_sum : 0;
     for (int64_t k = 0; k < routing->top_k; k++)
         if (ids[k] >= 0)

@@ -3,20 +3,20 @@
 
 #include "layer/layer.h"
 
-/* One pass of the experts, with its requests sorted. */
+/* What is saved of one forward pass of the experts, with its requests sorted. */
 struct mk_saved_pass {
     const moekit_layer *layer;
     int64_t tokens, top_k;
-    bool routed_here; /* by the layer's router */
+    bool routed_here; /* the layer's router chose the experts */
     bool shared;      /* the shared expert takes part */
-    bool keeps;       /* the gate and up projections' outputs */
+    bool keeps;       /* the gate and up projections' outputs are saved */
 
     float *x, *logits;
     int32_t *ids;
     float *weights[MK_EXPERT_KINDS]; /* [tokens, top_k], and [tokens] */
 
-    /* As moekit_sort() gives them. Expert number `experts` is the shared one: its requests are the
-     * tokens, in order. */
+    /* These are as moekit_sort() gives them. Expert number `experts` is the shared one, whose
+     * requests are the tokens in order. */
     int64_t *offsets, *requests;
     float
         *kept[MK_EXPERT_KINDS][2]; /* by moekit_projection: [sorted requests, intermediate_size] */
@@ -26,11 +26,12 @@ static inline int mk_first_projection(const moekit_layer *layer) {
     return layer->info.activation == MOEKIT_RELU_SQUARED ? MOEKIT_UP : MOEKIT_GATE;
 }
 
-/* The steps that fill a record whose layer, sizes and flags are set. The first copies x. */
+/* The three functions below fill a saved pass whose layer, sizes and flags are set. This one
+ * allocates its arrays and copies x. */
 moekit_status mk_saved_pass_begin(struct mk_saved_pass *saved, struct mk_pages *pages,
                                   const float *x, moekit_error *error);
 
-/* Unless the router writes it there. */
+/* Copies the caller's routing. The layer's own router writes to the arrays directly. */
 void mk_saved_pass_copy_routing(const struct mk_saved_pass *saved, const int32_t *ids,
                                 const float *weights);
 

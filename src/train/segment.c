@@ -5,8 +5,9 @@
 
 enum { SEGMENT_ROWS = 512, SEGMENT_FLOATS = 32 << 20, UNIT_COLUMNS = 64 };
 
-/* An expert with more requests is cut into batches of this many, whose weight gradients add up. So
- * it may depend on nothing but the layer's shape. */
+/* Returns the most rows in a segment. An expert with more requests is cut into several batches,
+ * whose weight gradients are added. The limit decides the order of those sums, so it depends only
+ * on the layer's shape. */
 static int64_t most_rows(const moekit_layer *layer) {
     int64_t row_floats = 3 * layer->info.hidden + 4 * mk_widest_expert(layer);
     return mk_min(SEGMENT_ROWS, SEGMENT_FLOATS / row_floats);
@@ -88,7 +89,7 @@ static moekit_status run_all(void *context, moekit_error *error) {
     struct mk_lease *lease = &run->segment->lease;
     if (run->segment->saved->layer->settings.precision != MOEKIT_PRECISION_REFERENCE)
         return mk_lease_run(lease, run->tokens, run_ready, run, error);
-    lease->ready = lease->count; /* nothing is packed */
+    lease->ready = lease->count; /* reference precision loads nothing */
     return run_ready(lease, run, error);
 }
 

@@ -1,6 +1,6 @@
-/* The experts in waves: a wave is a run of sorted requests, gathered into rows and small enough to
- * stay in the cache from one product to the next. Its results add up by token in sorted order, so
- * no bit depends on where a wave ends. */
+/* Training runs the experts in segments. A segment is a range of the sorted requests, gathered into
+ * rows, and small enough to stay in the CPU's cache from one matmul to the next. Its results are
+ * added to their tokens in sorted order, so they do not depend on where a segment ends. */
 #ifndef MK_TRAIN_SEGMENT_H
 #define MK_TRAIN_SEGMENT_H
 
@@ -10,7 +10,7 @@
 
 struct mk_segment_row {
     int64_t token;
-    int64_t request; /* its place in the record's weights */
+    int64_t request; /* its index in the saved routing weights */
     int64_t batch;
 };
 
@@ -21,12 +21,12 @@ struct mk_segment {
     struct mk_matmul_queue *matmuls;
     struct mk_lease lease;
 
-    /* The present wave. Its experts are of one class, and each has one batch. */
+    /* The current segment. Its experts are all of one kind, and each has one batch. */
     int kind;
-    int64_t first; /* of its class's sorted requests */
+    int64_t first; /* its start among the sorted requests of that kind */
     int64_t row_count, batch_count;
     struct mk_segment_row *rows;
-    struct mk_batch *batches; /* whose `first` counts the wave's rows */
+    struct mk_batch *batches; /* their `first` counts the segment's rows */
 
     float *x, *out;        /* [capacity, hidden] */
     float *gate_up[2], *h; /* [capacity, intermediate_size] */
@@ -40,7 +40,7 @@ static inline const struct mk_expert_kind *mk_segment_kind(const struct mk_segme
     return &segment->saved->layer->kinds[segment->kind];
 }
 
-/* The wave's part of what the record keeps. */
+/* Returns the segment's rows of a saved gate or up output. */
 static inline float *mk_segment_kept(const struct mk_segment *segment, int projection) {
     return segment->saved->kept[segment->kind][projection] +
            segment->first * mk_segment_kind(segment)->intermediate_size;
@@ -51,13 +51,13 @@ void mk_segment_take(struct mk_segment *segment, const struct mk_saved_pass *sav
 
 typedef moekit_status mk_segment_callback(void *context, moekit_error *error);
 
-/* Calls `callback` for each wave of the wanted classes, while its experts are in memory. `tokens`
- * teach a cache, unless they are 0. */
+/* Calls `callback` for each segment of the wanted kinds of expert, while its experts are in memory.
+ * A cache counts this as a use by `tokens` tokens, unless that is 0. */
 moekit_status mk_segment_run(struct mk_segment *segment, const bool wanted[MK_EXPERT_KINDS],
                              int64_t tokens, mk_segment_callback *callback, void *context,
                              moekit_error *error);
 
-/* rows[i] = by_token[row i's token], both `hidden` wide. */
+/* Copies each row's token from `by_token` to `rows`. Both have `hidden` columns. */
 void mk_segment_gather(const struct mk_segment *segment, const float *by_token, float *rows);
 
 /* Gathers `x`, and multiplies each row by the gate and up matrices of its expert. The forward pass
@@ -68,18 +68,18 @@ moekit_status mk_segment_gate_up(const struct mk_segment *segment, float *const 
 /* Computes `out` from `h`. */
 moekit_status mk_segment_down(const struct mk_segment *segment, moekit_error *error);
 
-/* Adds each row of `out` to its token's, times its request's weight unless `weights` is NULL. */
+/* Adds each row of `out` to its token's row, times its routing weight unless `weights` is NULL. */
 void mk_segment_combine(const struct mk_segment *segment, const float *weights, float *by_token);
 
-/* y from a sorted record, which gets the outputs that it keeps. */
+/* Computes y from a sorted pass, and saves the gate and up outputs in it if it keeps them. */
 moekit_status mk_forward_in_segments(const struct mk_saved_pass *saved, moekit_workspace *workspace,
                                      float *y, moekit_error *error);
 
-/* What moekit_backward() wants of the experts. The first two may be NULL, and must start as zeros.
- */
+/* The gradients that moekit_backward() wants from the experts. `dx` and `dweights` may be NULL, and
+ * must otherwise start as zeros. */
 struct mk_expert_gradients {
     float *dx, *dweights[MK_EXPERT_KINDS];
-    moekit_matrix_gradient matrices[MK_EXPERT_KINDS][MK_PROJECTIONS]; /* completed */
+    moekit_matrix_gradient matrices[MK_EXPERT_KINDS][MK_PROJECTIONS]; /* all strides set */
     bool accumulate;
 };
 

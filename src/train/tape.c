@@ -7,7 +7,7 @@
 #include "train/segment.h"
 #include <stdlib.h>
 
-/* With the other limits, it keeps a tape's size far from overflow. */
+/* Together with the other limits, this keeps a tape's size far from overflow. */
 #define MOST_TOKENS ((int64_t)1 << 26)
 
 moekit_status moekit_tape_create(bool recompute, moekit_tape **tape, moekit_error *error) {
@@ -62,7 +62,8 @@ static moekit_status check_call(const moekit_layer *layer, const moekit_workspac
     return MOEKIT_OK;
 }
 
-/* bf16 and reference precision sum in ways of their own, which only the usual pass follows. */
+/* bf16 and reference precision round in ways that the segmented forward pass does not follow, so
+ * their tapes always recompute. */
 static moekit_status begin(moekit_tape *tape, struct mk_saved_pass saved, const float *x,
                            moekit_error *error) {
     saved.keeps = !tape->recompute && saved.layer->settings.precision <= MOEKIT_PRECISION_F32;

@@ -6,13 +6,13 @@
 
 struct moekit_tape {
     bool recompute;
-    uint64_t layer_identity; /* 0 while it is empty */
-    int64_t experts;         /* `saved.layer` may have been freed */
+    uint64_t layer_identity; /* 0 while the tape is empty */
+    int64_t experts;         /* a copy, since `saved.layer` may have been freed */
     struct mk_saved_pass saved;
     struct mk_pages pages;
 };
 
-/* Refuses a layer that backward cannot go through. */
+/* Refuses a layer that has no backward pass. */
 moekit_status mk_check_trainable(const moekit_layer *layer, moekit_error *error);
 
 /* Refuses a tape that does not hold a pass of this many tokens. */

@@ -1,5 +1,5 @@
-/* GGUF's block types. Each split function names its block's fields in order: `h` is a half and
- * `[n]` is n bytes. The formats are ggml's. */
+/* GGUF's block types, which are ggml's. The comment on each split function lists its block's fields
+ * in order: `h` is an f16 and `[n]` is n bytes. */
 #ifndef MK_FORMAT_GGUF_BLOCKS_H
 #define MK_FORMAT_GGUF_BLOCKS_H
 

@@ -1,5 +1,6 @@
-/* Blocks of 256 whose codes stand for several weights at once. A grid uses few distinct values, so
- * each weight becomes a small code of its own: larger than in the file, but with no lookup left. */
+/* The IQ types, whose blocks of 256 index a codebook (ggml's "grid") of several weights per entry.
+ * A grid has few distinct values, so each weight becomes a small code of its own. That is larger
+ * than in the file, but kernels need no codebook. */
 #include "format/gguf/blocks.h"
 #include "format/gguf/grids.h"
 
@@ -126,7 +127,8 @@ static void split_iq1_m(const uint8_t *restrict block, const struct mk_row *out)
     out->super_scales[0] = (uint16_t)d;
 }
 
-/* By level, with the sign above it, and raised by the layout's zero. */
+/* These tables are indexed by a weight's level, with its sign in the bit above. The layout's zero
+ * has been added to the values. */
 static const int8_t iq1_table[16] = {2, 10, 18, 0, 0, 8, 16};
 static const int8_t iq2_table[16] = {51, 68, 86, 0, 35, 18, 0};
 static const int8_t iq3_table[16] = {66, 74, 82, 90, 98, 106, 114, 124,

@@ -1,5 +1,5 @@
-/* An entry lists levels, first weight in the lowest bits. A level is the place of a value in the
- * ascending list of those that its grid uses. */
+/* Each entry lists the levels of its weights, with the first in the lowest bits. A level is the
+ * index of a value in the ascending list of those that the grid uses. */
 #ifndef MK_FORMAT_GGUF_GRIDS_H
 #define MK_FORMAT_GGUF_GRIDS_H
 

@@ -1,6 +1,6 @@
-/* smmla multiplies two tokens by two rows over eight columns: twice the work of sdot. A cell's two
- * sums hold rows 0 and 1, and rows 2 and 3, of a part, first for one token and then for the other.
- */
+/* smmla multiplies two tokens by two rows over eight columns, which is twice the work of sdot. A
+ * cell is therefore two tokens. Its two sum vectors hold rows 0 and 1, and rows 2 and 3, of a part,
+ * each first for one token and then for the other. */
 #ifndef __ARM_FEATURE_MATMUL_INT8
 #error "compile with -march=armv8.2-a+dotprod+i8mm"
 #endif
@@ -35,7 +35,7 @@ MK_INLINE void mk_dot_cell(mk_ints sums[MK_CELL], const mk_bytes quads[MK_CELL],
 
 #include "kernels/vector/integer_gemm.h"
 
-/* For a few tokens, arranging the weights would cost what smmla saves. */
+/* For a few tokens, rearranging the weights would cost as much as smmla saves, so they use sdot. */
 void mk_panel_integer_i8mm(const struct mk_packed *w, int64_t panel, const void *const *x,
                            int64_t tokens, mk_panel_sums *sums) {
     (tokens > MK_GEMV_TOKENS ? multiply_gemm : mk_panel_integer_neon)(w, panel, x, tokens, sums);

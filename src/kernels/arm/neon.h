@@ -13,8 +13,8 @@ enum { MK_LANES = 4, MK_HALF_LANES = 8, MK_REGISTERS = 32 };
 enum { MK_SHIFTS_BYTES = 1, MK_UNSIGNED_DOTS = 0, MK_FACTOR_BITS = 32 };
 #define MK_VECTOR_REGISTER "w"
 
-/* A token takes four registers for its totals and two for a K-block's activations. A fourth
- * leaves none to spare, but pairs need it. */
+/* A token takes four registers for its totals and two for a K-block's activations. A fourth token
+ * leaves no register to spare, but smmla takes tokens in pairs and so needs it. */
 #ifdef MK_CELL
 enum { MK_TILE_TOKENS = 4 };
 #else
@@ -25,8 +25,8 @@ enum { MK_GEMV_FLOAT_TOKENS = 2, MK_FLOAT_TOKENS = 3 };
 
 #include "kernels/vector/vector.h"
 
-/* sum += a times one lane of b. The lane is a constant by the time that this is inlined. Given
- * intrinsics, compilers load or copy each lane by itself. */
+/* sum += a times one lane of b. The lane is a constant once this is inlined. It is assembly because
+ * with intrinsics, compilers load or copy each lane separately. */
 #define MK_BY_LANE(instruction, lane, sum, a, b)                                                   \
     switch (lane) {                                                                                \
     case 0: __asm__(instruction "[0]" : "+w"(sum) : "w"(a), "w"(b)); break;                        \
@@ -82,7 +82,7 @@ MK_INLINE mk_bytes mk_table(const int8_t *values) { return mk_load_bytes(values)
 
 MK_INLINE mk_bytes mk_look_up(mk_bytes table, mk_bytes codes) { return vqtbl1q_u8(table, codes); }
 
-/* The half of a K-block's activations that holds a quad. */
+/* Loads the half of a K-block's activations that holds a quad. */
 MK_INLINE int8x16_t mk_load_quads(const int8_t *kblock, int64_t quad) {
     return (int8x16_t)mk_load_bytes(kblock + quad / 4 * MK_VECTOR_BYTES);
 }

@@ -1,6 +1,6 @@
 #include "kernels/arm/neon.h"
 
-/* These maxima keep a NaN. */
+/* NEON's maximum instructions propagate a NaN. */
 MK_INLINE float largest_magnitude(const float *x, int64_t kblocks) {
     float32x4_t most[4] = {0};
     for (; kblocks > 0; kblocks--, x += MK_KBLOCK) {
@@ -38,7 +38,7 @@ void mk_quantize_neon(const float *x, int64_t kblocks, struct mk_q8 *out) {
     }
 }
 
-/* No kernel for Arm reads the peaks. */
+/* This does not compute `peaks`, which no Arm kernel reads. */
 void mk_quantize_superblock_neon(const float *x, int64_t kblocks, struct mk_q8_superblock *out) {
     if (kblocks < MK_SUPER_KBLOCKS) *out = (struct mk_q8_superblock){0};
     float largest = largest_magnitude(x, kblocks);

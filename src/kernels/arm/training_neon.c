@@ -10,7 +10,8 @@ MK_INLINE mk_floats load_four(moekit_format format, const uint8_t *from) {
     return (mk_floats)vshll_n_u16(halves, 16);
 }
 
-/* Four numbers from each of four columns become a part of four rows of a panel. */
+/* Transposes four numbers from each of four columns into one vector in each of four rows of a
+ * panel. */
 MK_INLINE void transpose(moekit_format format, const uint8_t *from, int64_t stride, float *to) {
     mk_floats in[4];
     MK_UNROLL

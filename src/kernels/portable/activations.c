@@ -3,7 +3,8 @@
 
 /* Rounds `count` values, a multiple of 16, and sums each 16 codes. Returns the scale. */
 static float round_block(const float *x, int64_t count, int8_t *codes, int16_t *sums) {
-    uint32_t largest_bits = 0; /* magnitudes order like their bits, with NaN on top */
+    /* As integers, magnitudes keep their order and NaN is the largest. */
+    uint32_t largest_bits = 0;
     for (int64_t i = 0; i < count; i++) {
         uint32_t bits = mk_to_bits(x[i]) & INT32_MAX;
         largest_bits = bits > largest_bits ? bits : largest_bits;

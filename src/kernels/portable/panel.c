@@ -1,9 +1,10 @@
-/* Plain C over the compute layout, in loops that compilers turn into baseline vector code. */
+/* The panel kernels in plain C, as loops that compilers vectorise with baseline instructions. */
 #include "kernels/portable/portable.h"
 
-enum { SPAN = 16 }; /* every group is a multiple of this */
+enum { SPAN = 16 }; /* every group is a multiple of this many columns */
 
-/* The scales and minimums of a span's rows, with the zero moved into the minimum. */
+/* Each row's scale and minimum for one span of columns. The layout's zero is folded into the
+ * minimum. */
 struct terms {
     float scales[MK_PANEL], minimums[MK_PANEL];
 };
@@ -100,7 +101,7 @@ static void add_integer_span(int16_t values[MK_PANEL][SPAN], const struct terms 
     int32_t dots[MK_PANEL] = {0};
     for (int i = 0; i < SPAN; i++) codes[i] = (int16_t)x.codes[i];
     for (int row = 0; row < MK_PANEL; row++) {
-        /* Unrolled, it would no longer be recognised as a dot product. */
+        /* If this were unrolled, the compiler would not recognise it as a dot product. */
 #pragma GCC unroll 1
         for (int i = 0; i < SPAN; i++) dots[row] += values[row][i] * codes[i];
     }

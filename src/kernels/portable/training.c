@@ -1,4 +1,4 @@
-/* Training's kernels in plain C, on vectors of four that every 64-bit CPU has. */
+/* The training kernels in plain C, on the four-lane vectors that every 64-bit CPU has. */
 #include "base/vectors.h"
 #include "format/matrix.h"
 #include "kernels/portable/portable.h"
@@ -54,7 +54,8 @@ MK_INLINE void fill_from(moekit_format format, moekit_strided_view from, int64_t
                     mk_load_number(format, mk_view_at(&from, k, 0) + i * bytes);
         return;
     }
-    /* In squares, so that each cache line is used up whichever way the numbers lie. */
+    /* This copies in squares, so that each cache line is fully used whether the source is row-major
+     * or column-major. */
     for (int64_t first = 0; first < depth; first += MK_PANEL)
         for (int64_t i = 0; i < columns; i++)
             for (int64_t k = first; k < mk_min(depth, first + MK_PANEL); k++)

@@ -1,10 +1,10 @@
-/* The activation's curves and their derivatives, and the weighted sum of experts. */
+/* The activation functions, their derivatives, and the weighted sum of the experts' outputs. */
 #ifndef MK_KERNELS_VECTOR_ACTIVATIONS_H
 #define MK_KERNELS_VECTOR_ACTIVATIONS_H
 
 #include "kernels/vector/vector.h"
 
-/* A vector, or as many numbers as are left. */
+/* Loads a whole vector, or the `left` numbers that remain if those are fewer. */
 MK_INLINE mk_floats load_some(const float *from, int64_t left) {
     if (left >= MK_LANES) return mk_load_floats(from);
     float padded[MK_LANES] = {0};
@@ -18,10 +18,11 @@ MK_INLINE void store_some(float *to, mk_floats values, int64_t left) {
     if (left < MK_LANES) memcpy(to, padded, left * sizeof(float));
 }
 
-/* Within 2e-7 of e^x, which is 2^n e^r with |r| <= ln(2) / 2. It is infinite from 88.4 on. */
+/* Computes e^x to within 2e-7, as 2^n e^r with |r| <= ln(2) / 2. The result is infinite from 88.4
+ * on. */
 MK_INLINE mk_floats exponential(mk_floats x) {
     static const float series[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
-    const float rounder = 0x1.8p23F + 127; /* leaves the exponent's bits at the sum's low end */
+    const float rounder = 0x1.8p23F + 127; /* adding this leaves 2^n's exponent in the low bits */
     x = mk_at_least(-87, mk_at_most(89, x));
     mk_floats raised = mk_fma(x, mk_splat(1.44269504F), mk_splat(rounder));
     mk_floats n = raised - rounder;
@@ -46,7 +47,7 @@ MK_INLINE mk_floats activate_vector(struct mk_gating gating, mk_floats g, mk_flo
 
 static void activate(const struct mk_gating *gating, const float *gate, const float *up,
                      int64_t count, float *h) {
-    struct mk_gating copy = *gating; /* which the stores cannot alias */
+    struct mk_gating copy = *gating; /* a local copy cannot alias the stores */
     for (int64_t i = 0; i < count; i += MK_LANES) {
         int64_t left = count - i;
         store_some(h + i, activate_vector(copy, load_some(gate + i, left), load_some(up + i, left)),

@@ -1,12 +1,13 @@
-/* Weights of any layout times f32 activations. Up to MK_GEMV_TOKENS tokens multiply float weights
- * as they are widened; otherwise a block is widened once into the first-level cache. Either way a
- * block's even and odd columns are summed apart, in order, so the bits are the same. */
+/* Weights of any layout times f32 activations. For up to MK_GEMV_FLOAT_TOKENS tokens, float weights
+ * are multiplied as they are converted to f32. Otherwise a block is converted once into the L1
+ * cache. Both ways sum a block's even and odd columns separately and in order, so they give the
+ * same bits. */
 #ifndef MK_KERNELS_VECTOR_FLOATING_H
 #define MK_KERNELS_VECTOR_FLOATING_H
 
 #include "kernels/vector/widening.h"
 
-/* The compile-time shape of a loop. */
+/* The compile-time parameters of a loop. */
 struct tile {
     enum mk_values kind;
     bool widened;

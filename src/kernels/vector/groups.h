@@ -1,15 +1,16 @@
-/* The scales of a block with two levels, kept as small integers. A token's sum over the block is
+/* Loads the scales of a super-block with two levels of scales, keeping the groups' scales as small
+ * integers. With `dot` a group's integer dot product, a token's sum over the super-block is
  *
- *     x.scale * (d * the sum of scale * dot  +  m * the sum of minimum * the codes' sum) */
+ *     x.scale * (d * sum of (scale * dot)  +  m * sum of (minimum * the sum of x's codes)) */
 #ifndef MK_KERNELS_VECTOR_GROUPS_H
 #define MK_KERNELS_VECTOR_GROUPS_H
 
 #include "kernels/vector/terms.h"
 
-/* What becomes of the second sum. */
+/* How the second sum, that of the minimums, is added. */
 enum offsets {
     NO_OFFSETS,
-    WHOLE_OFFSETS, /* m is d, so it joins the first as an integer */
+    WHOLE_OFFSETS, /* m equals d, so it is added to the first as an integer */
     FLOAT_OFFSETS,
 };
 
@@ -17,11 +18,11 @@ struct groups {
     enum offsets offsets;
     int64_t span; /* columns that share a minimum */
     mk_floats d[MK_PARTS], m[MK_PARTS];
-    mk_ints scales[MK_SUPERBLOCK / 16][MK_PARTS];     /* or the bits of floats */
-    mk_shorts minimums[MK_SUPERBLOCK / 32][MK_PARTS]; /* those of two groups */
+    mk_ints scales[MK_SUPERBLOCK / 16][MK_PARTS];     /* integers, or the bits of floats */
+    mk_shorts minimums[MK_SUPERBLOCK / 32][MK_PARTS]; /* of two groups per lane */
 };
 
-/* A block's groups, and what the kernel makes of them. */
+/* How many groups a super-block has, and the form in which the kernel wants them. */
 struct group_request {
     int64_t count;
     float zero;
@@ -29,7 +30,7 @@ struct group_request {
     bool as_floats;
 };
 
-/* Only signed scales come with a zero. */
+/* Of the layouts with two levels, only those with signed scales have a zero. */
 static enum offsets offsets_for(const struct mk_layout *layout, float zero, bool as_floats) {
     if (layout->scaling != MK_SCALE_SUB_I8) return FLOAT_OFFSETS;
     if (zero == 0) return NO_OFFSETS;
@@ -49,7 +50,7 @@ MK_INLINE void widen_group(enum mk_scaling scaling, const uint8_t *record, int64
     }
 }
 
-/* A scale as mk_add_product() takes it. */
+/* Puts a scale in the form that mk_add_product() takes. */
 MK_INLINE mk_ints as_factor(enum mk_scaling scaling, mk_ints scale) {
     return MK_FACTOR_BITS == 16 && scaling == MK_SCALE_SUB_I8 ? scale & UINT16_MAX : scale;
 }
@@ -68,7 +69,8 @@ MK_INLINE const uint8_t *widen_groups(enum mk_scaling scaling, bool as_floats,
     }
     record += mk_super_scale_count(scaling) * MK_PANEL * 2;
     uint16_t factor = request.offsets == WHOLE_OFFSETS ? (uint16_t)(int)-request.zero : 1;
-    /* A short block repeats its last group, which then meets sums of zero. */
+    /* A short super-block repeats its last group. The activations there are zeros, so it adds
+     * nothing. */
     for (int64_t group = 0; group * groups->span < MK_SUPERBLOCK; group += 2) {
         const uint8_t *records[2] = {record + mk_min(group, request.count - 1) * record_bytes,
                                      record + mk_min(group + 1, request.count - 1) * record_bytes};

@@ -1,11 +1,13 @@
-/* More than MK_GEMV_TOKENS tokens share a block that is unpacked once into the first-level cache.
- * Their loops then know nothing of the codes, and the unpacking can do work for all of them. */
+/* The GEMM path, for more than MK_GEMV_TOKENS tokens. Each super-block is unpacked once into the L1
+ * cache. The token loops then need not know the format, and work done while unpacking serves all
+ * tokens. */
 #ifndef MK_KERNELS_VECTOR_INTEGER_GEMM_H
 #define MK_KERNELS_VECTOR_INTEGER_GEMM_H
 
 #include "kernels/vector/integer_tile.h"
 
-enum { FOLD_TOKENS = MK_UNSIGNED_DOTS ? 12 : 6 }; /* from here on, folding pays for itself */
+/* Folding multiplies the groups' scales into the weights. It pays off from this many tokens on. */
+enum { FOLD_TOKENS = MK_UNSIGNED_DOTS ? 12 : 6 };
 
 MK_INLINE void store_cell(struct superblock *superblock, int64_t kblock, int64_t part, int quad,
                           mk_bytes cell[MK_CELL]) {
@@ -14,7 +16,7 @@ MK_INLINE void store_cell(struct superblock *superblock, int64_t kblock, int64_t
     for (int i = 0; i < MK_CELL; i++) superblock->values[kblock][part][quad + i] = cell[i];
 }
 
-/* Signed dots can take the values less their zero. */
+/* If the dot-product instruction takes signed weights, the layout's zero is subtracted here. */
 MK_INLINE void unpack_codes(int bits, bool has_table, uint8_t zero, struct superblock *superblock) {
     int64_t plane_stride = superblock->plane_stride;
     mk_bytes table = superblock->table - zero;
@@ -36,7 +38,7 @@ MK_INLINE void unpack_codes(int bits, bool has_table, uint8_t zero, struct super
     }
 }
 
-/* The zero that unpacking takes off, which saves a block's offsets. */
+/* Returns the zero that unpacking subtracts. Subtracting it there saves the sum of the minimums. */
 static uint8_t zero_taken_off(const struct mk_layout *layout) {
     bool whole = offsets_for(layout, layout->zero, false) == WHOLE_OFFSETS;
     return !MK_UNSIGNED_DOTS && whole && (layout->table || layout->bits % 3 == 0)
@@ -58,8 +60,9 @@ static void unpack_superblock(const struct mk_layout *layout, uint8_t zero,
     }
 }
 
-/* Codes of 2 bits times scales of 4 fit a byte, and so do Q3_K's: (4 - code) * scale is from -128
- * to 124 for a scale from -32 to 31. `scales` are a block's. */
+/* Folding needs every code * scale to fit a byte. That holds for 2-bit codes with 4-bit scales, and
+ * for Q3_K, where (4 - code) * scale is from -128 to 124 for a scale from -32 to 31. `scales` are
+ * those of one super-block. */
 static bool can_fold(const struct mk_layout *layout, const uint8_t *scales, int64_t kblocks) {
     if (layout->table || layout->group != 16) return false;
     if (layout->scaling == MK_SCALE_SUB_U4) return layout->bits == 2;
@@ -73,8 +76,9 @@ MK_INLINE mk_shorts in_both_halves(mk_ints values) {
     return (mk_shorts)(((mk_words)values & UINT16_MAX) | (mk_words)values << 16);
 }
 
-/* Unpacks a block with its small scales multiplied in. Two bytes are multiplied as one number,
- * which is exact because both results fit; for that, Q3_K's are raised by 128. */
+/* Unpacks a super-block with its groups' scales multiplied in. Two bytes are multiplied as one
+ * 16-bit number, which is exact because each result fits its byte. Q3_K's results have 128 added so
+ * that they are not negative. */
 MK_INLINE void fold_codes(int bits, struct superblock *superblock) {
     int64_t plane_stride = superblock->plane_stride;
     const uint8_t *codes = superblock->codes;
@@ -115,7 +119,7 @@ static void fold_superblock(const struct mk_layout *layout, struct superblock *s
         groups->minimums[i / MK_PARTS][i % MK_PARTS] = (mk_shorts){0} - 128;
 }
 
-/* Lays the small scales out like a cell's sums. */
+/* Rearranges the groups' scales to match the order of a cell's sums. */
 static void spread_scales(struct superblock *superblock, int64_t count) {
     for (int64_t group = 0; group < count; group++) {
         MK_UNROLL
@@ -131,7 +135,8 @@ static void spread_scales(struct superblock *superblock, int64_t count) {
 typedef void tile_loop(struct superblock *superblock, const void *const *x, int64_t tokens,
                        mk_panel_sums *sums);
 
-/* Even tiles are at least half full, but the last cell's worth may be alone. */
+/* Tokens are divided evenly, so a tile is at least half full. With cells of several tokens,
+ * rounding can leave the last tile a single token. */
 enum { LEAST_TILE = MK_CELL > 1 ? 1 : (MK_TILE_TOKENS + 1) / 2 };
 _Static_assert(LEAST_TILE <= MK_GEMV_TOKENS + 1, "some count of tokens has no tile");
 
@@ -151,7 +156,8 @@ DEFINE_LOOP(gemm_floats_16, 16, JOIN_FLOATS, 4)
 DEFINE_LOOP(gemm_floats_32, 32, JOIN_FLOATS, 8)
 DEFINE_LOOP(gemm_folded, 32, JOIN_FOLDED, 8)
 
-/* A whole span's dots fit 16 bits for all but the loudest activations. */
+/* Says whether the dot products of a whole span fit in 16 bits. They do unless most of its
+ * activations are near the largest. */
 static bool spans_fit(const struct superblock *superblock, int largest, const void *const *x,
                       int64_t tokens) {
     int peak = 0;

@@ -1,4 +1,5 @@
-/* Up to MK_GEMV_TOKENS tokens multiply the codes as they are unpacked. */
+/* The GEMV path, for up to MK_GEMV_TOKENS tokens. It multiplies the codes as it unpacks them, and
+ * stores none. */
 #ifndef MK_KERNELS_VECTOR_INTEGER_GEMV_H
 #define MK_KERNELS_VECTOR_INTEGER_GEMV_H
 

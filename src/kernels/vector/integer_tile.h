@@ -1,14 +1,15 @@
-/* A tile of tokens times a block of integer weights, with a dot-product instruction.
+/* The inner loop of the GEMV and GEMM paths: a tile of tokens times a super-block of integer
+ * weights, with a dot-product instruction.
  *
- * Its integer sums are exact, and its float K-blocks are the same for every shape of tile, so a
- * token's bits do not depend on the tile that it falls in. */
+ * Its integer sums are exact, and every shape of tile does the same float operations, so a token's
+ * bits do not depend on the tile that it falls in. */
 #ifndef MK_KERNELS_VECTOR_INTEGER_TILE_H
 #define MK_KERNELS_VECTOR_INTEGER_TILE_H
 
 #include "kernels/vector/groups.h"
 
-/* A cell is what one kind of dot instruction works on: CELL tokens and as many quads. Where that is
- * one, its sums are already a vector of rows for each token. */
+/* A cell is what one dot-product instruction works on: MK_CELL tokens and as many quads. It is 2
+ * for Arm's smmla. Elsewhere it is 1, and the sums need no rearranging. */
 #ifndef MK_CELL
 #define MK_CELL 1
 MK_INLINE void mk_arrange_cell(mk_bytes quads[MK_CELL]) { (void)quads; }
@@ -19,25 +20,25 @@ MK_INLINE void mk_dot_cell(mk_ints sums[MK_CELL], const mk_bytes quads[MK_CELL],
 }
 #endif
 
-/* How dots join a block's totals. */
+/* How a span's integer dot products are added to the super-block's totals. */
 enum join {
-    JOIN_TERMS,    /* one level: as floats, with the span's terms and the K-block's scale */
-    JOIN_INTEGERS, /* two levels: times the small scale */
+    JOIN_TERMS,    /* one level: as floats, times the weights' and the token's scales */
+    JOIN_INTEGERS, /* two levels: as integers, times the group's scale */
     JOIN_FLOATS,   /* the same in floats, where mk_add_product() is too narrow */
-    JOIN_FOLDED,   /* the small scale is in the weights, and the dots are the totals */
+    JOIN_FOLDED,   /* the group's scale is in the weights, so the dots are the totals */
 };
 
-/* The compile-time shape of a loop. */
+/* The compile-time parameters of a loop. */
 struct tile {
-    int bits; /* 0 if the block is unpacked */
+    int bits; /* of a code; 0 if the super-block has been unpacked */
     bool table;
     int span;
     enum join join;
-    int run; /* quads that are summed before they join */
+    int run; /* quads that are summed before they are added to the totals */
     int tokens;
 };
 
-/* Up to MK_SUPERBLOCK columns of a panel. */
+/* One super-block of a panel. The last of a row may be short. */
 struct superblock {
     const uint8_t *codes;
     int64_t plane_stride;
@@ -47,18 +48,19 @@ struct superblock {
         struct terms terms[MK_SUPERBLOCK / 16];
         struct groups groups;
     };
-    mk_ints totals[MK_TILE_TOKENS][MK_PARTS]; /* of a tile that leaves no registers for them */
+    mk_ints totals[MK_TILE_TOKENS][MK_PARTS]; /* for a tile that has no registers left for them */
     mk_ints cell_scales[MK_CELL > 1 ? MK_SUPERBLOCK / 16 : 1][MK_PARTS][MK_CELL];
     mk_bytes values[MK_SUPER_KBLOCKS][MK_PARTS][MK_QUADS];
 };
 
-/* Unsigned dots see signed weights 128 too large, which joins the layout's zero. */
+/* If the instruction takes unsigned weights, signed ones have 128 added. The caller adds the same
+ * to the layout's zero. */
 MK_INLINE uint8_t value_bias(const struct mk_layout *layout) {
     return MK_UNSIGNED_DOTS && layout->values == MK_SIGNED ? 128 : 0;
 }
 
-/* A run of dots must fit mk_add_product(). Where 16 bits hold less than half a span's, floats are
- * cheaper. */
+/* The dot product of a run of quads must fit a factor of mk_add_product(). If 16 bits hold less
+ * than half a span's, joining as floats is cheaper. */
 MK_INLINE struct tile tile_for(struct mk_variant variant) {
     struct tile tile = {variant.bits, variant.table,          variant.span,
                         JOIN_TERMS,   variant.span / MK_QUAD, 0};
@@ -78,7 +80,7 @@ MK_INLINE void begin_panel(const struct mk_packed *w, struct superblock *superbl
     memset(sums, 0, tokens * sizeof *sums);
 }
 
-/* Moves to a block and loads its scales. `zero` is that of the values as the dots see them. */
+/* Moves to a super-block and loads its scales. `zero` includes any value_bias(). */
 MK_INLINE void begin_superblock(struct tile tile, const struct mk_packed *w, int64_t panel,
                                 int64_t first_kblock, float zero, struct mk_scale_cursor *cursor,
                                 struct superblock *superblock) {
@@ -102,24 +104,27 @@ MK_INLINE mk_bytes unpack(int bits, bool has_table, const uint8_t *kblock, int64
     return MK_UNSIGNED_DOTS && bits == 8 ? codes ^ 128 : codes;
 }
 
-/* Where a tile stands. A token that fills up the last cell repeats the one before it. */
+/* A tile's position in the super-block. If the last cell lacks a token, the one before it is
+ * repeated. */
 struct walk {
     int64_t kblock, plane_stride;
     const uint8_t *codes;
     mk_bytes table;
-    const int8_t *x[MK_TILE_TOKENS]; /* the K-block's codes */
+    const int8_t *x[MK_TILE_TOKENS]; /* each token's codes in this K-block */
 };
 
 MK_INLINE int padded_tokens(struct tile tile) {
     return (tile.tokens + MK_CELL - 1) / MK_CELL * MK_CELL;
 }
 
-/* Parts that are multiplied side by side, and share their activations. */
+/* Returns how many parts of the panel are multiplied at once, sharing their loads of
+ * activations. */
 MK_INLINE int tile_parts(struct tile tile) {
     return MK_PARTS > 1 && 2 * padded_tokens(tile) <= MK_TILE_DOTS ? 2 : 1;
 }
 
-/* dots[i][t] += `quads` quads of part + i from `first` on, times token t. */
+/* Adds to dots[i][t] the dot products of token t with part `part` + i, over `quads` quads from
+ * `first` on. */
 MK_INLINE void multiply_run(struct tile tile, const struct superblock *superblock,
                             const struct walk *walk, int part, int first, int quads,
                             mk_ints dots[][MK_TILE_TOKENS]) {
@@ -153,7 +158,8 @@ MK_INLINE mk_ints join_terms(struct tile tile, const struct terms *terms, int pa
     return (mk_ints)mk_fma(sum, mk_splat(token->scale), (mk_floats)total);
 }
 
-/* Joins a part's dots, which began at quad `first`. Floats travel as their bits. */
+/* Adds a part's dot products, which began at quad `first`, to the totals. Float totals are kept in
+ * integer vectors, bit for bit. */
 MK_INLINE void join_dots(struct tile tile, const struct superblock *superblock,
                          const struct walk *walk, int part, int first, mk_ints *dots,
                          mk_ints totals[][MK_PARTS]) {
@@ -166,7 +172,8 @@ MK_INLINE void join_dots(struct tile tile, const struct superblock *superblock,
         if (tile.join == JOIN_TERMS) {
             if (t % MK_CELL == 0) mk_transpose_cell(dots + t);
             const int8_t *token = walk->x[t];
-            /* A scale that several joins need is cheaper to load again than to keep. */
+            /* A scale that is needed several times is cheaper to load again than to keep in a
+             * register. */
             if (tile.span < MK_KBLOCK || tile_parts(tile) < MK_PARTS) MK_KEEP_POINTER(token);
             total = join_terms(tile, &superblock->terms[group], part, span, token, dots[t], total);
         } else if (tile.join == JOIN_FOLDED) {
@@ -184,7 +191,7 @@ MK_INLINE void join_dots(struct tile tile, const struct superblock *superblock,
     }
 }
 
-/* Whether the totals wait in the block, because the dots take the registers. */
+/* Says whether the totals are kept in memory, because the dot products take all the registers. */
 MK_INLINE bool totals_in_memory(struct tile tile) {
     return tile.join != JOIN_FOLDED &&
            padded_tokens(tile) * (MK_PARTS + tile_parts(tile)) + (tile.bits ? 6 : 4) > MK_REGISTERS;
@@ -227,7 +234,7 @@ MK_INLINE void add_offsets(const struct groups *groups, const int16_t *code_sums
                         code_sums, i / MK_PARTS);
 }
 
-/* Adds a block's two-level totals to the tokens' sums. */
+/* Applies the super-block's own scales to the totals, and adds them to the tokens' sums. */
 MK_INLINE void finish_tokens(enum offsets kind, int span, bool floats,
                              const struct superblock *superblock, const void *const *rows,
                              int64_t tokens, mk_panel_sums *sums) {

@@ -1,10 +1,10 @@
-/* Widens stored scales to f32, so that one multiplying kernel serves every kind of scale. */
+/* Converts stored scales to f32, so that one kernel serves every format of scale. */
 #ifndef MK_KERNELS_VECTOR_TERMS_H
 #define MK_KERNELS_VECTOR_TERMS_H
 
 #include "kernels/vector/vector.h"
 
-/* For a span of a panel: weight / unit = scale * value + minimum. */
+/* The two terms that decode one span of a panel: weight / unit = scale * value + minimum. */
 struct terms {
     mk_floats scales[MK_PARTS], minimums[MK_PARTS];
 };
@@ -18,14 +18,15 @@ MK_INLINE mk_floats widen_scales(enum mk_scaling scaling, const uint8_t *bytes, 
         return mk_at_least(0x1p-127F, (mk_floats)((mk_words)mk_widen_u8(bytes, part) << 23));
     case MK_SCALE_E4M3: {
         mk_halves halves = mk_e4m3_halves(mk_widen_u8_to_halves(bytes, part) << 8);
-        return mk_widen_f16(halves | ((halves & INT16_MAX) == 0x3F80), part) * 256; /* NaN */
+        return mk_widen_f16(halves | ((halves & INT16_MAX) == 0x3F80), part) * 256; /* keeps NaN */
     }
     case MK_SCALE_SUB_I8: return mk_to_floats(mk_widen_i8(bytes, part));
     default: return mk_to_floats(mk_widen_u8(bytes, part));
     }
 }
 
-/* `d` and `m` are the first level's factors, with m negated. */
+/* Converts one group's record of scales. `d` and `m` are the super-block's scales, with m
+ * negated. */
 MK_INLINE void widen_record(enum mk_scaling scaling, enum mk_offset offset, const uint8_t *record,
                             int64_t part, mk_floats d, mk_floats m, mk_floats minus_zero,
                             struct terms *terms) {
@@ -50,7 +51,7 @@ MK_INLINE void widen_record(enum mk_scaling scaling, enum mk_offset offset, cons
     terms->minimums[part] = minimum;
 }
 
-/* Spans of a panel whose values are `zero` too large. */
+/* `count` spans of `columns` columns each. `zero` is subtracted from their values. */
 struct spans {
     int64_t columns, count;
     float zero;
@@ -86,7 +87,8 @@ MK_INLINE void widen_records(enum mk_scaling scaling, enum mk_offset offset, int
     *cursor = (struct mk_scale_cursor){record, left};
 }
 
-/* The terms of the next spans. With two levels, a call takes one run of MK_SUPERBLOCK columns. */
+/* Loads the terms of the next spans. With two levels of scales, each call must take one
+ * super-block. */
 static void next_terms(const struct mk_layout *layout, struct mk_scale_cursor *cursor,
                        struct spans spans, struct terms *terms) {
 #define NEXT(scaling, offset) widen_records(scaling, offset, layout->group, cursor, spans, terms)

@@ -1,5 +1,5 @@
-/* Training's product: a tile of rows times two vectors of columns, or a panel's if that has more.
- */
+/* The training GEMM. A tile is some rows times two vectors of columns, or a whole panel if that is
+ * more. */
 #ifndef MK_KERNELS_VECTOR_TRAINING_H
 #define MK_KERNELS_VECTOR_TRAINING_H
 
@@ -12,12 +12,12 @@ enum {
     STEPS_A_FETCH = 4,
 };
 
-/* The compile-time shape of a loop. */
+/* The compile-time parameters of a loop. */
 struct tile {
     int rows, vectors;
 };
 
-/* A pointer for every three rows, from which a stride reaches the other two. */
+/* There is one pointer for every three rows. A stride reaches the other two. */
 struct operands {
     const float *a[TILE_ROWS / 3];
     int64_t a_stride, a_step;
@@ -85,7 +85,7 @@ MK_INLINE void multiply_tile(struct tile tile, const struct mk_tiles *t, int64_t
     }
 }
 
-/* The instruction set fills a panel from its source first. */
+/* Each instruction set fills the panel from its source before it calls this. */
 MK_INLINE void multiply_filled(const struct mk_tiles *t) {
     for (int64_t row = 0, count = 0; row < t->rows; row += count) {
         int64_t left = t->rows - row;

@@ -2,23 +2,27 @@
  * header sets the constants listed here, includes this file and defines the functions that it
  * declares. A source file includes that header, and then the kernels that it wants.
  *
- *     MK_LANES            32-bit lanes of a vector, one for each of a panel's rows
- *     MK_HALF_LANES       halves that are loaded at once, at least MK_LANES
- *     MK_REGISTERS        vector registers
- *     MK_VECTOR_REGISTER  their name in an asm constraint
- *     MK_SHIFTS_BYTES     whether a shift keeps bytes apart
- *     MK_UNSIGNED_DOTS    whether mk_dot() takes weights as unsigned
- *     MK_FACTOR_BITS      how much of each factor mk_add_product() reads
- *     MK_GEMV_TOKENS       the most that multiply integer weights as they are unpacked
- *     MK_TILE_TOKENS      the widest tile of integers
- *     MK_TILE_DOTS        sums that a tile may have under way
- *     MK_GEMV_FLOAT_TOKENS and MK_FLOAT_TOKENS, the same for floats */
+ * A vector holds MK_LANES of a panel's 16 rows, which is called a part of the panel. "Halves" are
+ * 16-bit numbers. A tile is the tokens whose sums one loop keeps in registers.
+ *
+ *     MK_LANES              32-bit lanes in a vector
+ *     MK_HALF_LANES         halves that are loaded at once, at least MK_LANES
+ *     MK_REGISTERS          the number of vector registers
+ *     MK_VECTOR_REGISTER    their name in an asm constraint
+ *     MK_SHIFTS_BYTES       whether there is a shift that treats each byte separately
+ *     MK_UNSIGNED_DOTS      whether mk_dot() takes its weights as unsigned
+ *     MK_FACTOR_BITS        how many bits of each factor mk_add_product() reads
+ *     MK_GEMV_TOKENS        the most tokens on the integer GEMV path
+ *     MK_TILE_TOKENS        the most tokens in an integer tile
+ *     MK_TILE_DOTS          the most dot products that a tile accumulates at once
+ *     MK_GEMV_FLOAT_TOKENS  the most tokens on the float GEMV path
+ *     MK_FLOAT_TOKENS       the most tokens in a float tile */
 #ifndef MK_KERNELS_VECTOR_VECTOR_H
 #define MK_KERNELS_VECTOR_VECTOR_H
 
 #include "kernels/loops.h"
 
-enum { MK_VECTOR_BYTES = 4 * MK_LANES, MK_PARTS = MK_PANEL / MK_LANES }; /* vectors of a panel */
+enum { MK_VECTOR_BYTES = 4 * MK_LANES, MK_PARTS = MK_PANEL / MK_LANES }; /* per panel */
 
 #define MK_VECTOR(type, bytes) type __attribute__((vector_size(bytes)))
 typedef MK_VECTOR(float, MK_VECTOR_BYTES) mk_floats;
@@ -33,7 +37,7 @@ MK_DEFINE_LOAD(mk_load_bytes, mk_bytes)
 
 MK_INLINE void mk_store_floats(float *to, mk_floats values) { memcpy(to, &values, sizeof values); }
 
-/* Of a panel's 16 halves, those that include a part's. */
+/* Loads the vector of a panel's 16 halves that includes those of `part`. */
 MK_INLINE mk_halves mk_load_halves(const uint8_t *panel, int64_t part) {
     mk_halves halves;
     memcpy(&halves, panel + part * MK_LANES / MK_HALF_LANES * sizeof halves, sizeof halves);
@@ -44,53 +48,57 @@ MK_INLINE mk_floats mk_to_floats(mk_ints values) {
     return __builtin_convertvector(values, mk_floats);
 }
 
-/* The FP8 numbers in the high bytes, as halves 256 times too small. Their NaN becomes a number. */
+/* Converts the FP8 numbers in the high bytes to f16, divided by 256. Their NaN becomes a finite
+ * number. */
 MK_INLINE mk_halves mk_e4m3_halves(mk_halves words) { return words >> 1 & (int16_t)0xBF80; }
 
-/* Makes a value opaque, so that it is computed once, in this order, and kept in a register. */
+/* Hides a value from the optimiser, so that it is computed once, at this point, and kept in a
+ * register. */
 #ifdef MK_SIMDE
 #define MK_KEEP(vector) (void)(vector)
 #else
 #define MK_KEEP(vector) __asm__("" : "+" MK_VECTOR_REGISTER(vector))
 #endif
 
-/* Keeps a pointer from becoming a base and an index, or its loads from being merged with others. */
+/* Hides a pointer from the optimiser, which would otherwise split it into a base and an index or
+ * merge its loads with others. */
 #define MK_KEEP_POINTER(pointer) __asm__ volatile("" : "+r"(pointer))
 
 MK_INLINE mk_floats mk_splat(float value);
 MK_INLINE mk_floats mk_fma(mk_floats a, mk_floats b, mk_floats sum);
 
-/* a * x[index] + sum, where x has whole fours. */
+/* Returns a * x[index] + sum. x must be readable in whole groups of four. */
 MK_INLINE mk_floats mk_fma_by(mk_floats a, const float *x, int64_t index, mk_floats sum);
 
-/* A NaN among the values stays. */
+/* These two keep a NaN among the values. */
 MK_INLINE mk_floats mk_at_most(float limit, mk_floats values);
 MK_INLINE mk_floats mk_at_least(float limit, mk_floats values);
 
-/* These take a panel's 16 numbers, and give a part's. */
+/* These take a panel's 16 numbers, and widen those of one part. */
 MK_INLINE mk_ints mk_widen_u8(const uint8_t *panel, int64_t part);
 MK_INLINE mk_ints mk_widen_i8(const uint8_t *panel, int64_t part);
 MK_INLINE mk_halves mk_widen_u8_to_halves(const uint8_t *panel, int64_t part);
 MK_INLINE mk_words mk_widen_u16(mk_halves halves, int64_t part);
 MK_INLINE mk_floats mk_widen_f16(mk_halves halves, int64_t part);
 
-/* A table of 16 bytes. */
+/* Loads a table of 16 bytes for mk_look_up(). */
 MK_INLINE mk_bytes mk_table(const int8_t *values);
 MK_INLINE mk_bytes mk_look_up(mk_bytes table, mk_bytes codes);
 
 #ifndef MK_WITHOUT_DOTS
-/* Adds each lane's four weights times a quad of a K-block's activations. */
+/* Adds to each lane the dot product of its four weights with one quad of a K-block's
+ * activations. */
 MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *kblock, int64_t quad);
 
 MK_INLINE mk_ints mk_add_product(mk_ints sum, mk_ints a, mk_ints b);
 
-/* Two 16-bit numbers for each row, and the sum of their products with x[2 * pair] and the next.
- * x has whole fours. */
+/* mk_pair() packs two 16-bit numbers into each lane. mk_dot_pair() adds their dot product with x[2
+ * * pair] and x[2 * pair + 1]. x must be readable in whole groups of four. */
 MK_INLINE mk_shorts mk_pair(mk_ints first, mk_ints second);
 MK_INLINE mk_ints mk_dot_pair(mk_ints sum, mk_shorts numbers, const int16_t *x, int64_t pair);
 #endif
 
-/* The codes of a part of a quad. */
+/* Unpacks the codes of one quad for one part of the panel, a byte each. */
 MK_INLINE mk_bytes mk_part_codes(const uint8_t *kblock, int64_t plane_stride, int bits, int quad,
                                  int64_t part) {
     kblock += part * MK_VECTOR_BYTES;
@@ -109,14 +117,15 @@ MK_INLINE mk_bytes mk_part_codes(const uint8_t *kblock, int64_t plane_stride, in
     return codes;
 }
 
-/* The next of the even tiles that `left` tokens make. */
+/* Returns the size of the next tile, when `left` tokens are divided evenly into tiles of at most
+ * `largest`. */
 MK_INLINE int64_t mk_even_tile(int64_t left, uint32_t largest) {
     uint32_t tiles = ((uint32_t)left + largest - 1) / largest;
     return ((uint32_t)left + tiles - 1) / tiles;
 }
 
-/* While a block is multiplied by many tokens, each tile fetches its share of the next block's
- * K-blocks. Asking for them all at once would stall the core. */
+/* While a block is multiplied by many tokens, each tile prefetches its fraction of the next block.
+ * Prefetching all of it at once would stall the core. */
 struct mk_fetcher {
     const uint8_t *next;
     int64_t credit;
@@ -125,7 +134,7 @@ struct mk_fetcher {
 MK_INLINE void mk_fetch_part(struct mk_fetcher *fetcher, const struct mk_packed *w, int64_t kblocks,
                              int64_t share, int64_t tokens) {
     int bits = w->layout.bits;
-    int64_t lines = bits < 8 ? 1 : bits / 4; /* of a plane's K-block */
+    int64_t lines = bits < 8 ? 1 : bits / 4; /* cache lines per plane and K-block */
     for (fetcher->credit += kblocks * lines * share; fetcher->credit > 0;
          fetcher->credit -= tokens) {
         for (int plane = 0; plane < mk_plane_count(bits); plane++)
@@ -134,7 +143,7 @@ MK_INLINE void mk_fetch_part(struct mk_fetcher *fetcher, const struct mk_packed 
     }
 }
 
-/* A case for each size of tile, from `least` to `most`. */
+/* Calls a copy of the loop that is specialised for the tile's size, from `least` to `most`. */
 #ifdef MK_ROLLED
 #define MK_SWITCH_TILE(count, least, most, call)                                                   \
     {                                                                                              \

@@ -1,4 +1,5 @@
-/* Goes through a panel of any layout by blocks, and widens a block to f32. */
+/* Walks through a panel of any layout in blocks of 128 columns, and converts ("widens") a block to
+ * f32. */
 #ifndef MK_KERNELS_VECTOR_WIDENING_H
 #define MK_KERNELS_VECTOR_WIDENING_H
 
@@ -14,7 +15,8 @@ struct block {
     mk_floats (*weights)[MK_PARTS]; /* by column */
 };
 
-/* A column of a plane's K-block. FP8 comes 256 times too small, which its scales make up for. */
+/* Converts one column of a plane's K-block. FP8 comes out divided by 256, which its scales make up
+ * for. */
 MK_INLINE mk_floats widen_column(enum mk_values kind, const uint8_t *plane,
                                  const struct terms *terms, int64_t column, int64_t part) {
     const uint8_t *bytes =
@@ -30,7 +32,7 @@ MK_INLINE mk_floats widen_column(enum mk_values kind, const uint8_t *plane,
            terms->scales[part];
 }
 
-/* A block's nth run of PLANE_COLUMNS columns. */
+/* Returns the block's run of PLANE_COLUMNS columns with this index. */
 MK_INLINE const uint8_t *plane_at(enum mk_values kind, const struct block *block, uint64_t index) {
     return block->codes + index / PLANES * mk_kblock_bytes(mk_float_bits(kind)) +
            index % PLANES * block->plane_stride;
@@ -77,7 +79,7 @@ MK_INLINE void widen_integers(int bits, const int8_t *values_by_code, const stru
 }
 
 static void widen_block(const struct mk_layout *layout, const struct block *given) {
-    const struct block copy = *given; /* which the stores cannot alias */
+    const struct block copy = *given; /* a local copy cannot alias the stores */
     const struct block *block = &copy;
     switch (layout->values) {
     case MK_FLOAT32: widen_floats(MK_FLOAT32, block); return;
@@ -96,7 +98,7 @@ static void widen_block(const struct mk_layout *layout, const struct block *give
     }
 }
 
-/* For the MK_SUPERBLOCK columns from `kblock` on. */
+/* Loads the terms of the super-block that starts at `kblock`. */
 static void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor, int64_t kblock,
                        struct terms *terms) {
     if (w->layout.scaling == MK_SCALE_NONE) return;
@@ -106,7 +108,7 @@ static void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor
         for (int part = 0; part < MK_PARTS; part++) terms[i].scales[part] *= 256;
 }
 
-/* Defined by whoever includes this. */
+/* The file that includes this header defines this function. */
 static void multiply_block(const struct mk_packed *w, const struct block *block,
                            const void *const *x, int64_t tokens, mk_panel_sums *sums);
 

@@ -13,7 +13,8 @@ enum { MK_LANES = 16, MK_HALF_LANES = 16, MK_REGISTERS = 32 };
 enum { MK_SHIFTS_BYTES = 0, MK_UNSIGNED_DOTS = 1, MK_FACTOR_BITS = 16 };
 #define MK_VECTOR_REGISTER "v"
 
-/* Each product loads its own activations, so a tile is as wide as the general registers allow. */
+/* Each token needs its own pointer to its activations, so the general registers limit a tile's
+ * size. */
 enum { MK_GEMV_TOKENS = 4, MK_TILE_TOKENS = 10, MK_TILE_DOTS = 10 };
 enum { MK_GEMV_FLOAT_TOKENS = 4, MK_FLOAT_TOKENS = 12 };
 
@@ -70,8 +71,8 @@ MK_INLINE mk_bytes mk_look_up(mk_bytes table, mk_bytes codes) {
     return (mk_bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
-/* sum += the products of `vector` and the four bytes at `word`. gcc would broadcast them with an
- * instruction of its own, and copy the sum. */
+/* sum += the dot products of `vector` with the 32-bit word at `word`. It is assembly because gcc
+ * would broadcast the word with a separate instruction, and copy the sum. */
 #ifdef MK_SIMDE
 #define MK_DOT_WORD(name, sum, vector, word)                                                       \
     ((sum) = (mk_ints)_mm512_##name##_epi32((__m512i)(sum), (__m512i)(vector),                     \

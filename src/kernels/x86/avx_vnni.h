@@ -10,11 +10,12 @@
 
 enum { MK_UNSIGNED_DOTS = 1, MK_FACTOR_BITS = 16 };
 
-/* Two dots a cycle, of five cycles each, need ten sums. */
+/* The CPU starts two dot products per cycle and each takes five cycles, so it needs ten independent
+ * sums. */
 enum { MK_GEMV_TOKENS = 3, MK_TILE_TOKENS = 6, MK_TILE_DOTS = 12 };
 
-/* sum += the products of a and b. With the intrinsics, compilers copy sums from one register to
- * another. */
+/* sum += the dot products of a and b. It is assembly because with intrinsics, compilers copy the
+ * sums between registers. */
 #ifdef MK_SIMDE
 #define MK_DOT(name, sum, a, b)                                                                    \
     ((sum) = (mk_ints)_mm256_##name##_epi32((__m256i)(sum), (__m256i)(a), (__m256i)(b)))

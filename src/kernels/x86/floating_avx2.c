@@ -1,8 +1,8 @@
-/* Weights of any layout times f32 activations. Plain floats are multiplied as they are widened, and
- * so is FP8 for a few tokens. Otherwise a block is widened once into the first-level cache.
+/* Weights of any layout times f32 activations. Plain floats are multiplied as they are converted to
+ * f32, and so is FP8 for a few tokens. Otherwise a block is converted once into the L1 cache.
  *
- * A block has two partial sums: of the first span of each K-block, and of the second. Every way
- * adds them up in column order and then to the total, so the bits are the same. */
+ * A block has two partial sums, over the first and the second 16 columns of each K-block. Every
+ * path adds them up in column order and then to the total, so all give the same bits. */
 #include "kernels/x86/avx2.h"
 
 #include "kernels/vector/activations.h"
@@ -10,20 +10,21 @@
 
 enum { FP8_TOKENS = 4, TILE_TOKENS = 6 };
 
-/* A span's bytes, which lie in two planes, ready to be widened. */
+/* The bytes of a span of 16 columns, which lie in two planes. */
 struct span {
     const uint8_t *codes;
     int64_t plane_stride;
     const struct terms *terms;
-    __m256i halves[SPAN]; /* FP8's columns, 256 times too small, which its scales make up for */
+    __m256i halves[SPAN]; /* FP8 as f16, divided by 256, which its scales make up for */
 };
 
 MK_INLINE const uint8_t *plane_of(const struct span *span, int64_t column) {
     return span->codes + column / PLANE_COLUMNS * span->plane_stride;
 }
 
-/* A span fetches its own planes a fixed way ahead. One of many tiles fetches only a quarter of the
- * next block, so that memory is read all the while and not in bursts. */
+/* A span normally prefetches its own planes a fixed distance ahead. When there are many tiles, each
+ * prefetches only a quarter of the next block, so that memory is read steadily and not in
+ * bursts. */
 enum { ALL_QUARTERS = -1 };
 
 MK_INLINE void prefetch_span(enum mk_values kind, const struct span *span, int64_t quarter) {
@@ -58,7 +59,7 @@ MK_INLINE void fetch_span(enum mk_values kind, const struct block *block, int64_
         __m256i words = column % 2 ? pairs : _mm256_slli_epi16(pairs, 8);
         span->halves[column] = _mm256_srai_epi16(words, 1) & _mm256_set1_epi16((short)0xBF80);
     }
-    __asm__("" : "+m"(span->halves)); /* halves convert faster from memory */
+    __asm__("" : "+m"(span->halves)); /* f16 converts faster from memory than from registers */
 }
 
 MK_INLINE mk_floats widen_half(enum mk_values kind, const struct span *span, int64_t column,
@@ -69,12 +70,12 @@ MK_INLINE mk_floats widen_half(enum mk_values kind, const struct span *span, int
            span->terms->scales[half];
 }
 
-/* The compile-time shape of a loop. */
+/* The compile-time parameters of a loop. */
 struct tile {
     enum mk_values kind;
     bool widened;
     int tokens;
-    int spans; /* side by side */
+    int spans; /* how many are multiplied at once */
 };
 
 typedef __m256 partial_sums[TILE_TOKENS][2];
@@ -148,9 +149,10 @@ MK_INLINE void multiply_tiles(enum mk_values kind, bool widened, const struct bl
                               const void *const *x, int64_t tokens, mk_panel_sums *sums) {
     int64_t tiles = mk_ceil_div(tokens, TILE_TOKENS);
     for (int64_t i = 0, t = 0, count = 0; i < tiles; i++, t += count) {
-        count = (uint32_t)(tokens - t) / (uint32_t)(tiles - i); /* even tiles */
+        count = (uint32_t)(tokens - t) / (uint32_t)(tiles - i); /* divides the tokens evenly */
         int64_t quarter = tiles < 3 ? ALL_QUARTERS : mk_min(i, 3);
-        /* Few tokens make too few chains of sums to hide an addition's latency. */
+        /* A few tokens have too few independent sums to hide an addition's latency, so they take
+         * two spans at once. */
 #define TILE(n, spans, quarter)                                                                    \
     multiply_tile((struct tile){kind, widened, n, spans}, block, quarter, x + t, sums + t)
         if (count == 1) TILE(1, 2, ALL_QUARTERS);

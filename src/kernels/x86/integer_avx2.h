@@ -1,11 +1,15 @@
-/* Integer weights times int8 activations: what the kernels for one and two levels of scales, and
- * for signed values, share.
+/* Integer weights times int8 activations on AVX2. This is the code that the one-level, two-level
+ * and signed kernels have in common.
  *
- * The first tile of tokens multiplies the codes as it unpacks them, and leaves them in the
- * first-level cache for the others. The integer sums are exact and the float K-blocks are the same,
- * so both ways give the same bits.
+ * `vpmaddubsw` multiplies bytes and adds neighbouring products in 16 bits. A kernel adds up as many
+ * quads as cannot overflow 16 bits, which is called a chain. `vpmaddwd` then widens the sums to 32
+ * bits, and multiplies by a scale as it does.
  *
- * The including file defines struct scales, load_scales() and multiply_tile(). */
+ * The first tile of tokens multiplies the codes as it unpacks them, and leaves them in the L1 cache
+ * for the other tiles. The integer sums are exact and the float operations are the same, so both
+ * ways give the same bits.
+ *
+ * The file that includes this defines struct scales, load_scales() and multiply_tile(). */
 #ifndef MK_KERNELS_X86_INTEGER_AVX2_H
 #define MK_KERNELS_X86_INTEGER_AVX2_H
 
@@ -13,16 +17,16 @@
 
 enum { TILE_TOKENS = 4 };
 
-/* Up to MK_SUPERBLOCK columns of a panel. */
+/* One super-block of a panel. The last of a row may be short. */
 struct superblock {
     const uint8_t *codes;
     int64_t plane_stride;
     int64_t first_kblock, kblocks;
     __m256i table;
-    __m256i (*values)[MK_QUADS][2]; /* by K-block */
+    __m256i (*values)[MK_QUADS][2]; /* the unpacked codes, by K-block */
 };
 
-/* The compile-time shape of a loop. */
+/* The compile-time parameters of a loop. */
 struct tile {
     struct mk_variant variant;
     bool unpacked;
@@ -43,7 +47,7 @@ MK_INLINE const uint8_t *kblock_codes(struct mk_variant variant,
     return superblock->codes + kblock * mk_kblock_bytes(variant.bits);
 }
 
-/* maddubs wants unsigned weights. */
+/* `vpmaddubsw` needs unsigned weights, so signed ones have 128 added. */
 enum { SIGNED_RAISE = 128 };
 MK_INLINE __m256i raise_signed(__m256i values) { return values ^ _mm256_set1_epi8(-SIGNED_RAISE); }
 
@@ -58,8 +62,8 @@ MK_INLINE __m256i broadcast_word(const void *word) {
     return _mm256_castps_si256(_mm256_set1_ps(mk_load_f32(word)));
 }
 
-/* to = to (instruction) value, in place and in the order written. Compilers reorder integer sums
- * into trees that outgrow the registers. */
+/* Applies `instruction` to `to` and `value` in place, in the order written. Compilers would
+ * otherwise reorder integer sums into trees that need too many registers. */
 #define IN_ORDER(instruction, to, value)                                                           \
     __asm__ volatile(instruction " %1, %0, %0" : "+x"(to) : "x"(value))
 
@@ -80,7 +84,7 @@ MK_INLINE void load_quad(struct tile tile, const struct superblock *superblock, 
     }
 }
 
-/* Two 16-bit sums a row. */
+/* Multiplies one quad, which gives two 16-bit sums per row. */
 MK_INLINE void multiply_quad(const __m256i values[2], const int8_t *x, __m256i sums[2]) {
     __m256i four = broadcast_word(x);
     PRODUCT_IN_ORDER("vpmaddubsw", sums[0], values[0], four);
@@ -106,7 +110,7 @@ MK_INLINE void multiply_chain(struct tile tile, const struct superblock *superbl
     }
 }
 
-/* All at once, ahead of what follows: each is the start of a long wait. */
+/* Converts all totals to floats before any is used, so that the conversions' latencies overlap. */
 MK_INLINE void convert_totals(struct tile tile, __m256i totals[][2], __m256 dots[][2]) {
     MK_UNROLL
     for (int i = 0; i < 2 * tile.tokens; i++) {
@@ -115,8 +119,8 @@ MK_INLINE void convert_totals(struct tile tile, __m256i totals[][2], __m256 dots
     }
 }
 
-/* A variant's chain is safe for any activations. For most, one twice as long is safe too, and needs
- * half the widening. */
+/* A variant's chain cannot overflow for any activations. For most activations a chain twice as long
+ * cannot either, and it needs half as many `vpmaddwd`. */
 MK_INLINE bool has_longer_chain(struct mk_variant variant) {
     return 2 * variant.chain * MK_QUAD <= variant.span;
 }

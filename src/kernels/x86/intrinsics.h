@@ -1,5 +1,5 @@
-/* The intrinsics of the levels above AVX2. With MK_SIMDE they are SIMDe's imitations, which run on
- * any CPU that has AVX2. */
+/* The intrinsics of the instruction sets above AVX2. With MK_SIMDE they are SIMDe's emulations,
+ * which run on any CPU that has AVX2. */
 #ifndef MK_KERNELS_X86_INTRINSICS_H
 #define MK_KERNELS_X86_INTRINSICS_H
 
@@ -16,7 +16,7 @@
 #include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/shuffle.h>
 
-/* Those that version 0.8 lacks. */
+/* SIMDe 0.8 lacks these. */
 #define _mm512_cvtepi8_epi32(bytes) _mm512_cvtepi16_epi32(_mm256_cvtepi8_epi16(bytes))
 #define _mm512_cvtepu8_epi32(bytes) _mm512_cvtepi16_epi32(_mm256_cvtepu8_epi16(bytes))
 #endif

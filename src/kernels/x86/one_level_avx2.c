@@ -1,13 +1,13 @@
-/* Float scales: each span's integer sum becomes a float at once, and a block's total meets the
- * activations' scale:
+/* Weights with one level of scales, which are floats. `vpmaddwd` applies the activations' subscale,
+ * and each span's integer dot product then becomes a float. A super-block's total is
  *
- *     x.scale * the sum of (scale * subscale * dot  +  minimum * subscale * the codes' sum) */
+ *     x.scale * sum of (scale * subscale * dot  +  minimum * subscale * the sum of x's codes) */
 #include "kernels/x86/integer_avx2.h"
 
 #include "kernels/vector/terms.h"
 
 struct scales {
-    int largest; /* of the values */
+    int largest; /* the largest value that a weight's code can have */
     struct terms spans[MK_SUPERBLOCK / 16];
 };
 
@@ -49,7 +49,7 @@ MK_INLINE void add_span(struct tile tile, const struct terms *terms, int sum_ind
     convert_totals(tile, totals, dots);
     __m256 scales[2] = {terms->scales[0], terms->scales[1]};
     __m256 minimums[2] = {terms->minimums[0], terms->minimums[1]};
-    if (tile.tokens > 2) MK_KEEP_POINTER(partial); /* there are no registers for them */
+    if (tile.tokens > 2) MK_KEEP_POINTER(partial); /* no registers are left for them */
     MK_UNROLL
     for (int t = 0; t < tile.tokens; t++) {
         __m256 code_sum = _mm256_set1_ps(kblocks[t]->sums[sum_index]);

@@ -1,6 +1,6 @@
 #include "kernels/x86/avx2.h"
 
-/* Magnitudes order like their bits, with NaN on top. */
+/* Compares the magnitudes as integers, which keeps their order and makes NaN the largest. */
 MK_INLINE float largest_magnitude(const float *x, int64_t kblocks) {
     __m256i most = _mm256_setzero_si256();
     for (int64_t i = 0; i < kblocks * MK_KBLOCK; i += 8)
@@ -21,7 +21,7 @@ MK_INLINE __m256i narrow_to_bytes(const __m256i codes[4]) {
     return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-/* Also gives the sums of the first and the last 16 codes. */
+/* Rounds a K-block to int8, and gives the sums of its first and last 16 codes. */
 MK_INLINE void round_kblock(const float *x, __m256 inverse, int8_t *out, int sums[2]) {
     __m256i codes[4];
     for (int64_t i = 0; i < 4; i++)
@@ -29,7 +29,7 @@ MK_INLINE void round_kblock(const float *x, __m256 inverse, int8_t *out, int sum
     __m256i bytes = narrow_to_bytes(codes);
     _mm256_storeu_si256((__m256i *)out, bytes);
 
-    /* Sums of eight codes, each raised by 128. */
+    /* `vpsadbw` sums eight unsigned bytes, so each code has 128 added first. */
     __m256i raised = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
     raised = _mm256_add_epi32(raised, _mm256_srli_si256(raised, 8));
     sums[0] = _mm256_cvtsi256_si32(raised) - 16 * 128;
@@ -48,7 +48,8 @@ static void quantize(const float *x, int64_t kblocks, struct mk_q8 *out) {
     }
 }
 
-/* Of values up to 127: the next whole number above either of a pair and above their sum. */
+/* For values of magnitude up to 127, gives each pair the next integer above the magnitudes of both
+ * values and of their sum. */
 MK_INLINE __m256 pair_multipliers(__m256 values) {
     __m256 sign = _mm256_set1_ps(-0.0F);
     __m256 others = _mm256_permute_ps(values, _MM_SHUFFLE(2, 3, 0, 1));

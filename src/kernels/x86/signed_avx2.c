@@ -1,5 +1,6 @@
-/* Values that fill a signed byte, with any scales. They are raised to unsigned and meet struct
- * mk_q8_pairs, whose multipliers go into the instruction that widens each quad's sums. */
+/* Weights that fill a signed byte, with any scales. They have 128 added to make them unsigned, and
+ * are multiplied by struct mk_q8_pairs. `vpmaddwd` applies the pairs' multipliers as it widens each
+ * quad's sums. */
 #include "kernels/x86/integer_avx2.h"
 
 #include "kernels/vector/terms.h"

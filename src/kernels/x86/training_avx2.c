@@ -20,7 +20,8 @@ MK_INLINE __m256 load_fours(moekit_format format, const uint8_t *low, const uint
                         _mm_set_epi64x((int64_t)mk_load_u64(high), (int64_t)mk_load_u64(low)));
 }
 
-/* Four numbers from each of eight columns become half of four rows of a panel. */
+/* Transposes four numbers from each of eight columns into one vector in each of four rows of a
+ * panel. */
 MK_INLINE void transpose(moekit_format format, const uint8_t *from, int64_t stride, float *to) {
     __m256 in[4];
     MK_UNROLL
@@ -34,7 +35,8 @@ MK_INLINE void transpose(moekit_format format, const uint8_t *from, int64_t stri
     _mm256_store_ps(to + (int64_t)3 * MK_PANEL, _mm256_shuffle_ps(high[0], high[1], 0xEE));
 }
 
-/* `by_rows`, each row's numbers are neighbours. Otherwise each column's are, in whole fours. */
+/* With `by_rows` the source is row-major. Otherwise it is column-major, and the depth is a multiple
+ * of four. */
 MK_INLINE void fill_from(moekit_format format, moekit_strided_view from, bool by_rows,
                          int64_t depth, float *panel) {
     int64_t bytes = mk_number_bytes(format);
@@ -75,7 +77,7 @@ MK_INLINE void add_step(int count, struct rows *a, const float *b, __m256 sums[T
     MK_UNROLL
     for (int i = 0; i < count; i++) {
         __m256 value = _mm256_set1_ps((i < 3 ? a->first : a->fourth)[i % 3 * a->stride]);
-        /* Given intrinsics, compilers shift the sums from register to register. */
+        /* This is assembly because with intrinsics, compilers move the sums between registers. */
         __asm__("vfmadd231ps %2, %3, %0\n\tvfmadd231ps %2, %4, %1"
                 : "+&x"(sums[i][0]), "+&x"(sums[i][1])
                 : "x"(value), "x"(low), "x"(high));
@@ -98,7 +100,8 @@ MK_INLINE void store_tile(const struct mk_tiles *t, int count, __m256 sums[TILE_
         _mm256_storeu_ps(c + i / 2 * stride + i % 2 * 8, sums[i / 2][i % 2]);
 }
 
-/* If it `fills`, it copies each row of the panel just before its use, which hides the copy. */
+/* With `fills`, this copies each row of the panel just before its use, which hides the cost of the
+ * copy. */
 MK_INLINE void multiply_rows(const struct mk_tiles *t, int64_t row, int count, bool fills) {
     struct mk_lookahead ahead = *t->ahead;
     const float *first = t->a + row * t->a_stride;
@@ -130,7 +133,7 @@ MK_INLINE void multiply_rows(const struct mk_tiles *t, int64_t row, int count, b
     *t->ahead = ahead;
 }
 
-/* Returns how many rows it has multiplied meanwhile. */
+/* Fills the panel, and returns how many rows of c it has multiplied while doing so. */
 static int64_t fill_first(const struct mk_tiles *t) {
     const moekit_strided_view *from = t->source;
     if (from->format == MOEKIT_F32 && from->column_stride == sizeof(float) &&
@@ -145,7 +148,8 @@ static int64_t fill_first(const struct mk_tiles *t) {
 static void multiply(const struct mk_tiles *t) {
     for (int64_t row = t->source ? fill_first(t) : 0, count = 0; row < t->rows; row += count) {
         int64_t left = t->rows - row;
-        /* The last two tiles are even: one of under four rows cannot hide its sums' latency. */
+        /* The last two tiles divide their rows evenly, because a tile of under four rows cannot
+         * hide the latency of its sums. */
         count = left >= 2 * (int64_t)TILE_ROWS ? TILE_ROWS : left - (left > TILE_ROWS) * (left / 2);
         if (count == 1) multiply_rows(t, row, 1, false);
         if (count == 2) multiply_rows(t, row, 2, false);

@@ -2,7 +2,7 @@
 
 #include "kernels/vector/training.h"
 
-/* Filling a panel waits for memory, and stays AVX2's. */
+/* Filling a panel is bound by memory, so it uses the AVX2 code. */
 static void multiply(const struct mk_tiles *t) {
     if (t->source) mk_fill_panel_avx2(t->source, t->depth, MK_PANEL, t->b);
     multiply_filled(t);

@@ -1,17 +1,19 @@
-/* Small integer scales under a float for each MK_SUPERBLOCK columns. The instruction that widens a
- * chain's sums applies the small scale as well, and only a block's total becomes a float:
+/* Weights with two levels of scales: a small integer per group, and a float per super-block.
+ * `vpmaddwd` applies the group's scale as it widens a chain's sums, so only the super-block's total
+ * becomes a float:
  *
- *     x.scale * (d * the sum of scale * dot  +  m * the sum of minimum * the codes' sum) */
+ *     x.scale * (d * sum of (scale * dot)  +  m * sum of (minimum * the sum of x's codes)) */
 #include "kernels/x86/integer_avx2.h"
 
 struct scales {
-    int largest; /* of the values */
+    int largest; /* the largest value that a weight's code can have */
     __m256 d[2], m[2];
     __m256i groups[MK_SUPERBLOCK / 16][2];   /* a row's scale in both halves of its lane */
-    __m256i minimums[MK_SUPERBLOCK / 32][2]; /* those of two groups, side by side */
+    __m256i minimums[MK_SUPERBLOCK / 32][2]; /* of two groups per lane */
 };
 
-/* Half of 16 bytes, each at `place` (0 or 1) of both 16-bit halves of its lane. */
+/* Spreads 8 of 16 bytes over the lanes. Each goes to byte `place` (0 or 1) of both 16-bit halves of
+ * its lane. */
 MK_INLINE __m256i spread_bytes(__m256i bytes, int half, int place) {
     __m256i order =
         _mm256_setr_epi32(0, 0x10001, 0x20002, 0x30003, 0x40004, 0x50005, 0x60006, 0x70007);
@@ -49,7 +51,7 @@ MK_INLINE const uint8_t *load_superblock(enum mk_scaling scaling, float zero, co
         else scales->m[half] = -_mm256_cvtph_ps(_mm_loadu_si128(halves + 2));
     }
     record += header_bytes;
-    /* A short block repeats its last group. */
+    /* A short super-block repeats its last group. */
     MK_UNROLL
     for (int64_t group = 0; group < MK_SUPERBLOCK / span; group += 2) {
         MK_UNROLL
@@ -93,8 +95,8 @@ MK_INLINE void multiply_kblock(struct tile tile, const struct superblock *superb
         MK_UNROLL
         for (int i = 0; i < 2 * tile.tokens; i++) {
             __m256i sum = _mm256_madd_epi16(sums[i / 2][i % 2], scale[i % 2]);
-            /* A wide tile has no registers for its totals. Two unpacked tokens would, but
-             * measure slower with them. */
+            /* A wide tile has no registers left for its totals. Two tokens on unpacked weights
+             * would have enough, but are slower that way. */
             if (chain > 1 && tile.tokens > (tile.unpacked ? 1 : 2))
                 __asm__("vpaddd %1, %0, %0\n\tvmovdqa %0, %1"
                         : "+x"(sum), "+m"(totals[i / 2][i % 2]));
@@ -108,7 +110,7 @@ MK_INLINE void multiply_words(const __m256i values[2], __m256i two, __m256i sums
     PRODUCT_IN_ORDER("vpmaddwd", sums[1], values[1], two);
 }
 
-/* A short block's missing groups meet sums of zero. */
+/* The groups that a short super-block lacks are multiplied by sums of zero. */
 MK_INLINE void sum_offsets(struct tile tile, const struct scales *scales,
                            const struct mk_q8_superblock *const *tokens, __m256i offsets[][2]) {
     int64_t pairs = MK_SUPERBLOCK / tile.variant.span / 2;

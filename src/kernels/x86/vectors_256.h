@@ -1,4 +1,4 @@
-/* What kernels/vector needs of AVX2, and so of AVX-VNNI. A panel is two vectors. */
+/* The vector functions that kernels/vector needs, for AVX2 and AVX-VNNI. A panel is two vectors. */
 #ifndef MK_KERNELS_X86_VECTORS_256_H
 #define MK_KERNELS_X86_VECTORS_256_H
 
