@@ -53,7 +53,7 @@ static tensor *shape_of(const struct peer *peer, int layer, int matrix) {
     return ggml_get_tensor(peer->shapes, name);
 }
 
-/* Asks as llama.cpp does: with a trial product whose weights claim to lie in such a buffer. */
+/* Asks as llama.cpp does: with a trial matmul whose weights claim to lie in such a buffer. */
 static bool takes_experts(const struct peer *peer, ggml_backend_buffer_type_t type,
                           const tensor *shape) {
     struct ggml_context *context = context_for(4);

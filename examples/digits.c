@@ -69,7 +69,7 @@ static int best_of(const float scores[DIGITS]) {
     return best;
 }
 
-/* One row's share of a batch's mean cross-entropy, and of its gradient. */
+/* One row's term of a batch's mean cross-entropy, and of its gradient. */
 static float cross_entropy(const float y[DIGITS], int digit, float dy[DIGITS]) {
     float most = y[best_of(y)];
     float sum = 0;
@@ -128,7 +128,7 @@ static float run_epoch(const struct trainer *trainer, const struct rows *rows) {
     return loss / (float)batches;
 }
 
-/* Prints the accuracy, and each expert's share of the slots. */
+/* Prints the accuracy, and the fraction of the requests that went to each expert. */
 static void evaluate(const struct trainer *trainer, const struct rows *rows, float y[][DIGITS]) {
     static float gates[MOST_ROWS][EXPERTS];
     check(moekit_mlp_forward(trainer->mlp, trainer->workspace, *rows->x, rows->count, *y, *gates,

@@ -1,6 +1,6 @@
 /* Counts what ranks send for a token of each preset's shape, when all bring tokens and when rank 0
- * alone does. No byte depends on the experts' width, so they are made narrow, to fit any machine.
- */
+ * alone does. No byte depends on the intermediate size, so that is made small, to fit any
+ * machine. */
 #include "bench/presets.h"
 #include <moekit/mpi.h>
 #include <stdio.h>

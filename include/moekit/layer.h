@@ -75,8 +75,8 @@ typedef struct moekit_layer_spec {
     const moekit_matrix *router;           /* [experts, hidden]; NULL if you route yourself */
     const moekit_matrix *gate, *up, *down; /* arrays with one matrix per expert */
     const moekit_matrix *shared_gate, *shared_up, *shared_down; /* the shared expert, or NULL */
-    const moekit_matrix
-        *shared_router;        /* [1, hidden] or NULL: its sigmoid weighs the shared expert */
+    /* [1, hidden] or NULL. The sigmoid of its output multiplies the shared expert's. */
+    const moekit_matrix *shared_router;
     float limit, shared_limit; /* see moekit_activation; 0 means no limit */
     moekit_activation activation;
     int32_t padding;

@@ -17,8 +17,8 @@ enum {
      * its memory enough. */
     MK_MAX_CONFIG_OBJECTS = 1 << 17,
     MK_MAX_CONFIG_VALUES = 1 << 20,
-    MK_MAX_ENTRY_BYTES =
-        256 << 10, /* of one entry of a header or an index, unless it is a string */
+    /* For one entry of a header or an index, unless it is a string. */
+    MK_MAX_ENTRY_BYTES = 256 << 10,
 };
 
 #endif

@@ -121,7 +121,7 @@ static int64_t first_h_row(const struct mk_pass *pass, const struct mk_batch *ba
 
 /* bf16 precision applies the routing weight before the down projection, unless that has a bias,
  * which the weight would then miss. */
-static bool weighs_early(const struct mk_pass *pass, const struct mk_batch *batch) {
+static bool weights_before_down(const struct mk_pass *pass, const struct mk_batch *batch) {
     return pass->layer->settings.precision == MOEKIT_PRECISION_BF16 &&
            !packed(pass, batch, MOEKIT_DOWN)->bias;
 }
@@ -136,7 +136,7 @@ static void write_h(const struct mk_pass *pass, const struct mk_batch *batch, in
                     int64_t panels, mk_panel_sums *activated) {
     const struct mk_fused_scratch *s = pass->scratch;
     const struct mk_activations *rows = &s->h[mk_batch_kind(pass, batch)];
-    bool weigh = weighs_early(pass, batch);
+    bool apply_weight = weights_before_down(pass, batch);
     for (int64_t panel = 0; panel < panels; panel += KBLOCK_PANELS) {
         int64_t column = first_kblock * MK_KBLOCK + panel * MK_PANEL;
         int64_t count = mk_min(MK_KBLOCK, rows->columns - column);
@@ -145,7 +145,7 @@ static void write_h(const struct mk_pass *pass, const struct mk_batch *batch, in
             for (int64_t i = 0; i * MK_PANEL < count; i++)
                 memcpy(h + i * MK_PANEL, activated[(panel + i) * batch->count + t],
                        sizeof *activated);
-            for (int64_t i = 0; weigh && i < count; i++)
+            for (int64_t i = 0; apply_weight && i < count; i++)
                 h[i] *= pass->sorted_weights[batch->first + t];
             mk_activations_write(&pass->layer->settings, rows, first_h_row(pass, batch) + t, column,
                                  count, h);
@@ -227,7 +227,7 @@ static void add_batch(const struct wave *wave, const struct mk_batch *batch,
     const int32_t *rows = pass->sorted_sums + batch->first;
     int64_t row_count = mk_sum_count(pass, pass->tokens);
     const float *weights = pass->sorted_weights + batch->first;
-    bool weighed = weighs_early(pass, batch);
+    bool already_weighted = weights_before_down(pass, batch);
     const struct mk_operand *operand = &s->handovers[batch - pass->batches].down;
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
@@ -236,8 +236,8 @@ static void add_batch(const struct wave *wave, const struct mk_batch *batch,
         if (panel + 1 == panels.end && batch + 1 < pass->batches + wave->end)
             mk_prefetch_panel(packed(pass, batch + 1, MOEKIT_DOWN), panels.begin);
         mk_multiply_panel(operand, panel, sums);
-        pass->layer->settings.kernels.accumulate(sums, weighed ? NULL : weights, rows, batch->count,
-                                                 totals);
+        pass->layer->settings.kernels.accumulate(sums, already_weighted ? NULL : weights, rows,
+                                                 batch->count, totals);
     }
 }
 

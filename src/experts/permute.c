@@ -6,7 +6,7 @@
 
 static moekit_status check_requests(int64_t tokens, int64_t top_k, moekit_error *error) {
     MK_TRY(mk_check_tokens(tokens, error));
-    return mk_check_range("the number of slots", top_k, 0, MOEKIT_MAX_TOP_K, error);
+    return mk_check_range("top_k (the number of slots)", top_k, 0, MOEKIT_MAX_TOP_K, error);
 }
 
 moekit_status mk_check_ids(const int32_t *ids, int64_t tokens, int64_t top_k, int64_t experts,
@@ -79,7 +79,8 @@ moekit_status mk_check_combination(const struct mk_combination *combination, moe
     const int64_t *positions = combination->positions;
     const float *weights = combination->weights;
     MK_TRY(check_requests(combination->tokens, combination->top_k, error));
-    MK_TRY(mk_check_range("the width", combination->columns, 1, MOEKIT_MAX_DIMENSION, error));
+    MK_TRY(mk_check_range("the number of columns", combination->columns, 1, MOEKIT_MAX_DIMENSION,
+                          error));
     MK_TRY(mk_check_range("row_count", combination->row_count, 0, INT64_MAX, error));
     int64_t count = combination->tokens * combination->top_k;
     MK_REQUIRE_IF(combination->row_count, rows, error);

@@ -114,7 +114,8 @@ void mk_read_token_experts(struct mk_scope *scope, const struct mk_tensor *table
 
 void mk_refuse_latent_experts(struct mk_keys keys) {
     if (mk_key_integer(keys, "moe_latent_size", 0, 0, INT32_MAX) > 0)
-        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
-                  "key '%smoe_latent_size' is set: experts in a latent width are not supported",
-                  keys.prefix);
+        mk_refuse(
+            keys.scope, MOEKIT_ERR_UNSUPPORTED,
+            "key '%smoe_latent_size' is set: experts with a latent hidden size are not supported",
+            keys.prefix);
 }

@@ -104,7 +104,7 @@ static moekit_status describe(const moekit_model *model, int64_t index,
     return in_context(model, index, status, error);
 }
 
-static struct mk_owner share(moekit_model *model) {
+static struct mk_owner retain(moekit_model *model) {
     atomic_fetch_add(&model->references, 1);
     return (struct mk_owner){model, release};
 }
@@ -138,8 +138,8 @@ static int64_t count_all_bytes(const moekit_model *model, struct mk_shard shard,
  * model that one layer shows to be far below the budget is not counted layer by layer. */
 static bool fits(moekit_model *model, const struct mk_description *one, moekit_quantize quantize) {
     enum { WIDEST_RATIO = 16 };
-    int64_t share = model->budget / WIDEST_RATIO / model->catalog.layer_count;
-    if (mk_description_held_bytes(one, quantize) <= share) return true;
+    int64_t per_layer = model->budget / WIDEST_RATIO / model->catalog.layer_count;
+    if (mk_description_held_bytes(one, quantize) <= per_layer) return true;
     struct total *total = &model->totals[quantize];
     if (!total->bytes || memcmp(&total->shard, &one->shard, sizeof one->shard) != 0)
         *total = (struct total){one->shard, count_all_bytes(model, one->shard, quantize)};
@@ -178,7 +178,7 @@ static moekit_status make_layer(moekit_model *model, int64_t index, struct mk_sh
     description.shard = shard;
     moekit_status status = choose_cache(model, &description, &chosen, error);
     if (status == MOEKIT_OK && (!edit || edit(&description)))
-        status = mk_layer_create(&description, share(model), &chosen, layer, error);
+        status = mk_layer_create(&description, retain(model), &chosen, layer, error);
     free(description.experts);
     return in_context(model, index, status, error);
 }
@@ -211,6 +211,6 @@ moekit_status moekit_model_residual(moekit_model *model, int64_t index,
     moekit_status status =
         mk_describe_residual(&model->catalog, index, info.hidden, &description, error);
     if (status == MOEKIT_OK)
-        status = mk_residual_create(&description, share(model), options, residual, error);
+        status = mk_residual_create(&description, retain(model), options, residual, error);
     return in_context(model, index, status, error);
 }

@@ -3,9 +3,8 @@
 #ifndef MK_FORMAT_CONSTANTS_H
 #define MK_FORMAT_CONSTANTS_H
 
-enum {
-    MK_SUPERBLOCK = 256
-}; /* columns that share the half-precision factors of two-level scales */
+/* With two levels of scales, this many columns share the f16 scales d and m. */
+enum { MK_SUPERBLOCK = 256 };
 
 enum mk_values {
     MK_UNSIGNED, /* 0 to `largest` */
@@ -34,6 +33,7 @@ enum mk_offset {
     MK_OFFSET_ZERO_POINT, /* uint8 */
 };
 
+/* packed.h explains these. A line is one unpacked quad, and also one cache line. */
 enum { MK_PANEL = 16, MK_KBLOCK = 32, MK_QUAD = 4, MK_QUADS = MK_KBLOCK / MK_QUAD, MK_LINE = 64 };
 
 /* One piece of a quad's packed codes. Bits `to` to `to + width` of each code are stored in bits

@@ -32,8 +32,8 @@ struct mk_tiles {
     const float *a;
     int64_t a_stride, a_step; /* in floats: to the next row, and along the depth */
     float *b;                 /* [panels, depth, MK_PANEL], aligned to a cache line */
-    const moekit_strided_view
-        *source; /* if not NULL, b is one panel, and is first filled from this */
+    /* If this is not NULL, b is one panel, which the kernel first fills from it. */
+    const moekit_strided_view *source;
     float *c;
     int64_t c_stride;
     bool add;

@@ -92,9 +92,9 @@ static void count_bytes(const struct mk_description *description, moekit_quantiz
     add_sizes(&always, &description->shared_router, MOEKIT_QUANTIZE_NONE);
     info->bytes = always.stored + routed.stored;
     info->packed_bytes = always.packed + routed.packed;
-    double share = (double)info->top_k / (double)info->experts;
-    info->bytes_per_token = always.stored + llround((double)routed.stored * share);
-    info->packed_bytes_per_token = always.packed + llround((double)routed.packed * share);
+    double used_fraction = (double)info->top_k / (double)info->experts;
+    info->bytes_per_token = always.stored + llround((double)routed.stored * used_fraction);
+    info->packed_bytes_per_token = always.packed + llround((double)routed.packed * used_fraction);
 }
 
 int64_t mk_description_held_bytes(const struct mk_description *description,

@@ -45,8 +45,8 @@ struct mk_description {
     struct mk_source correction_bias; /* floats [1, experts] */
     struct mk_source token_experts;   /* I32 or I64 [vocabulary, top_k] */
     struct mk_source shared_router;   /* [1, hidden] */
-    struct mk_expert_sources
-        *experts; /* from calloc: routing.experts of them, then the shared one */
+    /* From calloc(): the routed experts, and then the shared one. */
+    struct mk_expert_sources *experts;
 };
 
 /* Checks a description against the limits and against itself, and fills in the defaults that zeros

@@ -29,7 +29,7 @@ moekit_status mk_routing_complete(moekit_routing *routing, moekit_error *error) 
     MK_TRY(mk_check_range("the number of experts per token", routing->top_k, 1, routing->experts,
                           error));
     MK_TRY(mk_check_range("score", routing->score, 0, MOEKIT_SCORE_WINNERS_SOFTMAX, error));
-    MK_TRY(mk_check_range("group_rank", routing->group_score, 0, MOEKIT_GROUP_BEST, error));
+    MK_TRY(mk_check_range("group_score", routing->group_score, 0, MOEKIT_GROUP_BEST, error));
     if (routing->token_experts)
         MK_TRY(mk_check_range("the vocabulary", routing->vocabulary, 1, INT32_MAX, error));
     if (routing->temperature == 0) routing->temperature = 1;

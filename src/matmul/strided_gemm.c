@@ -32,7 +32,7 @@ struct buffer {
 
 _Static_assert(TRANSPOSED_ROWS *DEPTH <= ROWS * A_STRIDE &&
                    TRANSPOSED_ROWS * WIDEST <= ROWS * C_STRIDE,
-               "the room holds every block");
+               "the buffer holds every block");
 
 struct job {
     const struct mk_training_kernels *kernels;

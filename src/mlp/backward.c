@@ -6,7 +6,7 @@
 
 /* A linear layer needs the gradients of its weight, its bias and its input, and of its norm's gain
  * and shift. */
-enum { GEMMS_A_MAP = 5 };
+enum { GEMMS_PER_LINEAR = 5 };
 
 struct backward {
     struct mk_mlp_segment segment;
@@ -30,7 +30,7 @@ static void carve(void *object, struct mk_arena *arena) {
     int64_t rows = pass->capacity;
     int64_t widest_input = mk_max(spec->input, spec->hidden);
     int64_t widest_result = mk_max(spec->hidden, spec->output);
-    pass->segment.gemms = MK_TAKE(arena, struct mk_gemm, spec->experts * GEMMS_A_MAP);
+    pass->segment.gemms = MK_TAKE(arena, struct mk_gemm, spec->experts * GEMMS_PER_LINEAR);
     pass->dweights = MK_TAKE(arena, float, tape->routes.tokens * spec->top_k);
     pass->dlogits = MK_TAKE(arena, float, tape->routes.tokens * spec->experts);
     pass->dresults = MK_TAKE(arena, float, rows *widest_result);
@@ -48,19 +48,20 @@ static struct mk_gemm adding(struct mk_gemm gemm) {
 
 /* Lists the GEMMs of one linear layer's backward pass, and returns their number. `dinput` may be
  * NULL. */
-static int64_t list_map(const struct backward *pass, struct mk_mlp_map map, int64_t tokens,
-                        const float *input, const float *dresult, float *dinput,
-                        struct mk_gemm *gemms) {
-    struct mk_linear_shape shape = {tokens, map.rows, map.columns};
-    gemms[0] = adding(mk_gemm_weight_gradient(shape, dresult, input, pass->gradients + map.weight));
-    gemms[1] = adding(mk_gemm_bias_gradient(shape, dresult, pass->gradients + map.bias));
+static int64_t list_gemms(const struct backward *pass, struct mk_mlp_linear linear, int64_t tokens,
+                          const float *input, const float *dresult, float *dinput,
+                          struct mk_gemm *gemms) {
+    struct mk_linear_shape shape = {tokens, linear.rows, linear.columns};
+    gemms[0] =
+        adding(mk_gemm_weight_gradient(shape, dresult, input, pass->gradients + linear.weight));
+    gemms[1] = adding(mk_gemm_bias_gradient(shape, dresult, pass->gradients + linear.bias));
     if (!dinput) return 2;
     gemms[2] =
-        mk_gemm_input_gradient(shape, dresult, pass->segment.mlp->values + map.weight, dinput);
+        mk_gemm_input_gradient(shape, dresult, pass->segment.mlp->values + linear.weight, dinput);
     return 3;
 }
 
-static void weigh_outputs(const void *context, struct mk_range range) {
+static void differentiate_weights(const void *context, struct mk_range range) {
     const struct backward *pass = context;
     const moekit_mlp_spec *spec = &pass->tape->spec;
     const struct mk_mlp_routes *routes = &pass->tape->routes;
@@ -81,14 +82,14 @@ static moekit_status run_router(const struct backward *pass, moekit_error *error
     const struct mk_mlp_routes *routes = &pass->tape->routes;
     int64_t requests = routes->tokens * mlp->spec.top_k;
     mk_parallel(mk_mlp_threads(mlp, workspace, requests * mlp->spec.output), requests,
-                weigh_outputs, pass);
+                differentiate_weights, pass);
     size_t bytes = routes->tokens * mlp->spec.experts * sizeof(float);
     if (pass->given_dlogits) memcpy(pass->dlogits, pass->given_dlogits, bytes);
     else memset(pass->dlogits, 0, bytes);
     MK_TRY(moekit_route_backward(&mlp->routing, routes->logits, routes->ids, pass->dweights,
                                  routes->tokens, pass->dlogits, error));
-    int64_t count = list_map(pass, mk_mlp_router(&mlp->spec), routes->tokens, pass->tape->x,
-                             pass->dlogits, pass->dx, pass->segment.gemms);
+    int64_t count = list_gemms(pass, mk_mlp_router(&mlp->spec), routes->tokens, pass->tape->x,
+                               pass->dlogits, pass->dx, pass->segment.gemms);
     return mk_gemms(&mlp->settings, workspace, pass->segment.gemms, count, error);
 }
 
@@ -104,7 +105,7 @@ static void spread_dy(const void *context, struct mk_range range) {
     }
 }
 
-static void deactivate(const void *context, struct mk_range range) {
+static void differentiate_norms(const void *context, struct mk_range range) {
     const struct backward *pass = context;
     const struct mk_mlp_segment *segment = &pass->segment;
     for (int64_t row = range.begin; row < range.end; row++) {
@@ -126,17 +127,17 @@ static moekit_status multiply(const struct backward *pass, moekit_error *error) 
     for (int64_t expert = 0; expert < mlp->spec.experts; expert++) {
         struct mk_mlp_batch batch = mk_mlp_batch(segment, expert);
         if (!batch.shape.tokens) continue;
-        struct mk_mlp_map map = batch.map;
+        struct mk_mlp_linear linear = batch.linear;
         int64_t row = batch.first - segment->begin;
-        count += list_map(pass, map, batch.shape.tokens, mk_mlp_map_input(segment, batch.first),
-                          pass->dresults + row * map.rows,
-                          needs_dinputs ? pass->dinputs + row * map.columns : NULL,
-                          segment->gemms + count);
+        count += list_gemms(
+            pass, linear, batch.shape.tokens, mk_mlp_linear_input(segment, batch.first),
+            pass->dresults + row * linear.rows,
+            needs_dinputs ? pass->dinputs + row * linear.columns : NULL, segment->gemms + count);
         if (segment->depth == mk_mlp_last(&mlp->spec)) continue;
         segment->gemms[count++] = adding(mk_gemm_bias_gradient(
-            batch.shape, pass->dgains + row * map.rows, pass->gradients + map.gain));
+            batch.shape, pass->dgains + row * linear.rows, pass->gradients + linear.gain));
         segment->gemms[count++] = adding(mk_gemm_bias_gradient(
-            batch.shape, pass->dshifts + row * map.rows, pass->gradients + map.shift));
+            batch.shape, pass->dshifts + row * linear.rows, pass->gradients + linear.shift));
     }
     return mk_gemms(&mlp->settings, segment->workspace, segment->gemms, count, error);
 }
@@ -157,7 +158,7 @@ static moekit_status run_segment(struct backward *pass, moekit_error *error) {
         float *dactive = pass->dinputs;
         pass->dinputs = pass->dshifts;
         pass->dshifts = dactive;
-        mk_parallel(threads, count, deactivate, pass);
+        mk_parallel(threads, count, differentiate_norms, pass);
         MK_TRY(multiply(pass, error));
     }
     for (int64_t row = 0; pass->dx && row < count; row++) {

@@ -27,10 +27,10 @@ static void carve(void *object, struct mk_arena *arena) {
 
 static moekit_status route(const moekit_mlp *mlp, moekit_workspace *workspace, const float *x,
                            const struct mk_mlp_routes *routes, moekit_error *error) {
-    struct mk_mlp_map map = mk_mlp_router(&mlp->spec);
+    struct mk_mlp_linear linear = mk_mlp_router(&mlp->spec);
     struct mk_gemm gemm =
-        mk_gemm_forward((struct mk_linear_shape){routes->tokens, map.rows, map.columns}, x,
-                        mlp->values + map.weight, mlp->values + map.bias, routes->logits);
+        mk_gemm_forward((struct mk_linear_shape){routes->tokens, linear.rows, linear.columns}, x,
+                        mlp->values + linear.weight, mlp->values + linear.bias, routes->logits);
     MK_TRY(mk_gemms(&mlp->settings, workspace, &gemm, 1, error));
     return moekit_route_logits(&mlp->routing, workspace, routes->logits, NULL, routes->tokens,
                                routes->ids, routes->weights, error);

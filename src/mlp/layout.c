@@ -23,8 +23,8 @@ moekit_status mk_mlp_spec_complete(moekit_mlp_spec *spec, moekit_error *error) {
     MK_TRY(check_size("output", spec->output, 1, MOEKIT_MAX_DIMENSION, error));
     MK_TRY(check_size("hidden_layers", spec->hidden_layers, 0, MOEKIT_MLP_MAX_LAYERS, error));
     MK_TRY(check_size("experts", spec->experts, 1, MOEKIT_MAX_EXPERTS, error));
-    MK_TRY(check_size("slots", spec->top_k, 1, MOEKIT_MAX_TOP_K, error));
-    MK_TRY(mk_check_range("slots", spec->top_k, 1, spec->experts, error));
+    MK_TRY(check_size("top_k", spec->top_k, 1, MOEKIT_MAX_TOP_K, error));
+    MK_TRY(mk_check_range("top_k", spec->top_k, 1, spec->experts, error));
     if (spec->epsilon == 0) spec->epsilon = 1e-5F;
     if (!isnormal(spec->epsilon) || spec->epsilon < 0)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "epsilon is %g, not a normal number above 0",
@@ -36,9 +36,9 @@ moekit_status mk_mlp_spec_complete(moekit_mlp_spec *spec, moekit_error *error) {
                       error);
 }
 
-static struct mk_mlp_map map_at(int64_t place, int64_t rows, int64_t columns) {
+static struct mk_mlp_linear map_at(int64_t place, int64_t rows, int64_t columns) {
     int64_t bias = place + rows * columns;
-    return (struct mk_mlp_map){rows, columns, place, bias, bias + rows, bias + 2 * rows};
+    return (struct mk_mlp_linear){rows, columns, place, bias, bias + rows, bias + 2 * rows};
 }
 
 /* Returns the floats in an expert's linear layers and norms before that depth. */
@@ -57,11 +57,11 @@ static int64_t expert_place(const moekit_mlp_spec *spec, int64_t expert) {
 
 int64_t mk_mlp_floats(const moekit_mlp_spec *spec) { return expert_place(spec, spec->experts); }
 
-struct mk_mlp_map mk_mlp_router(const moekit_mlp_spec *spec) {
+struct mk_mlp_linear mk_mlp_router(const moekit_mlp_spec *spec) {
     return map_at(0, spec->experts, spec->input);
 }
 
-struct mk_mlp_map mk_mlp_map(const moekit_mlp_spec *spec, int64_t expert, int64_t depth) {
+struct mk_mlp_linear mk_mlp_linear(const moekit_mlp_spec *spec, int64_t expert, int64_t depth) {
     return map_at(expert_place(spec, expert) + floats_before(spec, depth),
                   depth == mk_mlp_last(spec) ? spec->output : spec->hidden,
                   depth == 0 ? spec->input : spec->hidden);
@@ -78,21 +78,21 @@ struct mk_mlp_tensor mk_mlp_tensor(const moekit_mlp_spec *spec, int64_t index) {
     moekit_mlp_parameter *parameter = &tensor.parameter;
     if (index < ROUTER_TENSORS) {
         tensor.role = (enum mk_mlp_role)index;
-        tensor.map = mk_mlp_router(spec);
+        tensor.linear = mk_mlp_router(spec);
         snprintf(parameter->name, sizeof parameter->name, "router.%s", ends[tensor.role]);
     } else {
         int expert = (int)((index - ROUTER_TENSORS) / expert_tensors(spec));
         int within = (int)((index - ROUTER_TENSORS) % expert_tensors(spec));
         tensor.role = (enum mk_mlp_role)(within % MK_MLP_ROLES);
-        tensor.map = mk_mlp_map(spec, expert, within / MK_MLP_ROLES);
+        tensor.linear = mk_mlp_linear(spec, expert, within / MK_MLP_ROLES);
         snprintf(parameter->name, sizeof parameter->name, "experts.%d.%s.%d.%s", expert,
                  kinds[tensor.role], within / MK_MLP_ROLES, ends[tensor.role]);
     }
-    struct mk_mlp_map map = tensor.map;
-    tensor.place = (int64_t[]){map.weight, map.bias, map.gain, map.shift}[tensor.role];
-    parameter->rows = map.rows;
-    parameter->columns = tensor.role == MK_MLP_WEIGHT ? map.columns : 0;
-    parameter->count = map.rows * mk_max(1, parameter->columns);
+    struct mk_mlp_linear linear = tensor.linear;
+    tensor.place = (int64_t[]){linear.weight, linear.bias, linear.gain, linear.shift}[tensor.role];
+    parameter->rows = linear.rows;
+    parameter->columns = tensor.role == MK_MLP_WEIGHT ? linear.columns : 0;
+    parameter->count = linear.rows * mk_max(1, parameter->columns);
     return tensor;
 }
 

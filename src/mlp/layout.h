@@ -14,7 +14,7 @@ moekit_status mk_mlp_spec_complete(moekit_mlp_spec *spec, moekit_error *error);
 
 /* A linear layer and the LayerNorm after it, as offsets into the array. The router and an expert's
  * last linear layer have no norm. */
-struct mk_mlp_map {
+struct mk_mlp_linear {
     int64_t rows, columns;
     int64_t weight, bias, gain, shift;
 };
@@ -22,8 +22,8 @@ struct mk_mlp_map {
 /* Returns the depth of an expert's last linear layer, which is also its number of norms. */
 static inline int64_t mk_mlp_last(const moekit_mlp_spec *spec) { return spec->hidden_layers + 1; }
 
-struct mk_mlp_map mk_mlp_router(const moekit_mlp_spec *spec);
-struct mk_mlp_map mk_mlp_map(const moekit_mlp_spec *spec, int64_t expert, int64_t depth);
+struct mk_mlp_linear mk_mlp_router(const moekit_mlp_spec *spec);
+struct mk_mlp_linear mk_mlp_linear(const moekit_mlp_spec *spec, int64_t expert, int64_t depth);
 
 int64_t mk_mlp_floats(const moekit_mlp_spec *spec);
 int64_t mk_mlp_expert_floats(const moekit_mlp_spec *spec);
@@ -33,7 +33,7 @@ enum mk_mlp_role { MK_MLP_WEIGHT, MK_MLP_BIAS, MK_MLP_GAIN, MK_MLP_SHIFT, MK_MLP
 struct mk_mlp_tensor {
     moekit_mlp_parameter parameter; /* without its arrays */
     enum mk_mlp_role role;
-    struct mk_mlp_map map;
+    struct mk_mlp_linear linear;
     int64_t place;
 };
 

@@ -48,7 +48,7 @@ moekit_status mk_mlp_allocate(const moekit_mlp_spec *spec, const moekit_options 
 /* This uses only operations that IEEE 754 rounds exactly, so that every machine gets the same
  * bits. */
 static void initialize(const struct mk_mlp_tensor *tensor, uint64_t *state, float *values) {
-    float bound = 1 / sqrtf((float)tensor->map.columns);
+    float bound = 1 / sqrtf((float)tensor->linear.columns);
     for (int64_t i = 0; i < tensor->parameter.count; i++) {
         if (tensor->role >= MK_MLP_GAIN) values[i] = tensor->role == MK_MLP_GAIN ? 1 : 0;
         else values[i] = ((float)(mk_random_bits(state) >> 40) * 0x1p-23F - 1) * bound;

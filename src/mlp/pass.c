@@ -26,8 +26,8 @@ void mk_mlp_activations_carve(struct mk_mlp_activations *activations, const moek
 }
 
 int64_t mk_mlp_routes_bytes(const moekit_mlp_spec *spec) {
-    enum { FLOATS_A_REQUEST = 6 };
-    return (spec->experts + spec->top_k * (spec->output + FLOATS_A_REQUEST)) *
+    enum { FLOATS_PER_REQUEST = 6 };
+    return (spec->experts + spec->top_k * (spec->output + FLOATS_PER_REQUEST)) *
            (int64_t)sizeof(float);
 }
 
@@ -48,19 +48,19 @@ int mk_mlp_threads(const moekit_mlp *mlp, const moekit_workspace *workspace, int
 struct mk_mlp_batch mk_mlp_batch(const struct mk_mlp_segment *segment, int64_t expert) {
     struct mk_batch batch =
         mk_batch_within(segment->routes->offsets, expert, segment->begin, segment->end);
-    struct mk_mlp_map map = mk_mlp_map(&segment->mlp->spec, expert, segment->depth);
-    return (struct mk_mlp_batch){batch.first, map, {batch.count, map.rows, map.columns}};
+    struct mk_mlp_linear linear = mk_mlp_linear(&segment->mlp->spec, expert, segment->depth);
+    return (struct mk_mlp_batch){batch.first, linear, {batch.count, linear.rows, linear.columns}};
 }
 
 struct mk_layer_norm mk_mlp_norm_at(const struct mk_mlp_segment *segment, int64_t position) {
     const moekit_mlp *mlp = segment->mlp;
     int64_t expert = segment->routes->ids[segment->routes->requests[position]];
-    struct mk_mlp_map map = mk_mlp_map(&mlp->spec, expert, segment->depth);
-    return (struct mk_layer_norm){mlp->values + map.gain, mlp->values + map.shift, map.rows,
-                                  mlp->spec.epsilon};
+    struct mk_mlp_linear linear = mk_mlp_linear(&mlp->spec, expert, segment->depth);
+    return (struct mk_layer_norm){mlp->values + linear.gain, mlp->values + linear.shift,
+                                  linear.rows, mlp->spec.epsilon};
 }
 
-float *mk_mlp_map_input(const struct mk_mlp_segment *segment, int64_t position) {
+float *mk_mlp_linear_input(const struct mk_mlp_segment *segment, int64_t position) {
     const moekit_mlp_spec *spec = &segment->mlp->spec;
     const struct mk_mlp_activations *activations = &segment->activations;
     int64_t row = mk_mlp_row(segment, position);
@@ -73,7 +73,7 @@ static void gather(const void *context, struct mk_range range) {
     const moekit_mlp_spec *spec = &segment->mlp->spec;
     for (int64_t at = segment->begin + range.begin; at < segment->begin + range.end; at++) {
         int64_t token = segment->routes->requests[at] / spec->top_k;
-        memcpy(mk_mlp_map_input(segment, at), segment->x + token * spec->input,
+        memcpy(mk_mlp_linear_input(segment, at), segment->x + token * spec->input,
                spec->input * sizeof(float));
     }
 }
@@ -99,9 +99,9 @@ static moekit_status multiply(const struct mk_mlp_segment *segment, float *resul
         struct mk_mlp_batch batch = mk_mlp_batch(segment, expert);
         if (!batch.shape.tokens) continue;
         segment->gemms[count++] =
-            mk_gemm_forward(batch.shape, mk_mlp_map_input(segment, batch.first),
-                            mlp->values + batch.map.weight, mlp->values + batch.map.bias,
-                            results + (batch.first - segment->begin) * batch.map.rows);
+            mk_gemm_forward(batch.shape, mk_mlp_linear_input(segment, batch.first),
+                            mlp->values + batch.linear.weight, mlp->values + batch.linear.bias,
+                            results + (batch.first - segment->begin) * batch.linear.rows);
     }
     return mk_gemms(&mlp->settings, segment->workspace, segment->gemms, count, error);
 }

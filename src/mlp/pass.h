@@ -54,7 +54,7 @@ int64_t mk_mlp_segment_capacity(const moekit_mlp_spec *spec, int64_t positions);
 /* An expert's positions within a segment. There may be none. */
 struct mk_mlp_batch {
     int64_t first;
-    struct mk_mlp_map map; /* at the segment's depth */
+    struct mk_mlp_linear linear; /* at the segment's depth */
     struct mk_linear_shape shape;
 };
 
@@ -69,7 +69,7 @@ static inline int64_t mk_mlp_row(const struct mk_mlp_segment *segment, int64_t p
 }
 
 /* Returns a position's input to the linear layer at the segment's depth. */
-float *mk_mlp_map_input(const struct mk_mlp_segment *segment, int64_t position);
+float *mk_mlp_linear_input(const struct mk_mlp_segment *segment, int64_t position);
 
 /* Fills the segment's activations, and its part of `outputs` unless that is NULL. */
 moekit_status mk_mlp_run_experts(struct mk_mlp_segment *segment, float *outputs,

@@ -47,7 +47,7 @@ static moekit_status check_arguments(const struct call *call, moekit_error *erro
 
 /* Chooses how many tokens a round may have. MPI counts a message's bytes in an int, which limits
  * that too. */
-static moekit_status choose_room(struct mk_round *round, moekit_error *error) {
+static moekit_status choose_capacity(struct mk_round *round, moekit_error *error) {
     /* Scratch is reserved for the worst routing. Usual routing touches only a part of it, so more
      * may be reserved than a stage normally uses. */
     enum { OVERBOOKING = 4 };
@@ -76,7 +76,7 @@ static moekit_status begin(struct call *call, moekit_error *error) {
     MK_TRY(check_arguments(call, error));
     round->threads = mk_workspace_threads(call->workspace, layer->settings.threads);
     round->shared = call->part != MOEKIT_ROUTED_EXPERTS && layer->info.shared_intermediate_size;
-    MK_TRY(choose_room(round, error));
+    MK_TRY(choose_capacity(round, error));
     MK_TRY(mk_pages_carve(&round->mpi->round, mk_round_carve, round, error));
     if (call->routes) return mk_pages_carve(&round->mpi->routing, carve_routing, call, error);
     call->routed_to = call->tokens;
@@ -109,7 +109,8 @@ static moekit_status take_tokens(struct call *call, moekit_error *error) {
 }
 
 /* `status` says whether this rank has failed so far. */
-static moekit_status swap_offers(struct call *call, moekit_status status, moekit_error *error) {
+static moekit_status exchange_headers(struct call *call, moekit_status status,
+                                      moekit_error *error) {
     struct mk_round *round = &call->round;
     moekit_mpi *mpi = round->mpi;
     struct mk_round_header own = {.failed = true};
@@ -139,7 +140,7 @@ static moekit_status swap_offers(struct call *call, moekit_status status, moekit
 
 /* If the ranks together have more tokens than the smallest capacity, each reduces its own in
  * proportion. Returns whether they did. */
-static bool cut_offers(struct mk_round *round) {
+static bool reduce_tokens(struct mk_round *round) {
     const moekit_mpi *mpi = round->mpi;
     int64_t capacity = round->capacity;
     int64_t total = 0;
@@ -184,8 +185,8 @@ static moekit_status run(struct call *call, moekit_error *error) {
     moekit_status status = begin(call, error);
     do {
         if (status == MOEKIT_OK) status = take_tokens(call, error);
-        MK_TRY(swap_offers(call, status, error));
-        if (cut_offers(&call->round)) MK_TRY(swap_offers(call, status, error));
+        MK_TRY(exchange_headers(call, status, error));
+        if (reduce_tokens(&call->round)) MK_TRY(exchange_headers(call, status, error));
         MK_TRY(run_round(call, error));
     } while (any_has_more(mpi));
     return MOEKIT_OK;

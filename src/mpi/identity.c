@@ -60,7 +60,8 @@ static moekit_status describe(const moekit_layer *layer, struct facts *facts, mo
     add(facts, "instruction set", "%s", layer->settings.isa);
     add(facts, "quantize option", "%s", mk_quantize_names[layer->settings.quantize]);
     add(facts, "layer's shape",
-        "%" PRId64 " of %" PRId64 " experts of %" PRId64 " x %" PRId64 ", shared width %" PRId64,
+        "%" PRId64 " of %" PRId64 " experts of %" PRId64 " x %" PRId64
+        ", shared intermediate size %" PRId64,
         info->top_k, info->experts, info->hidden, info->intermediate_size,
         info->shared_intermediate_size);
     add(facts, "activation", "number %d with limits %g and %g", info->activation, info->limit,

@@ -19,13 +19,13 @@ struct destination {
     int rank;
     const struct mk_request *requests;
     int32_t count;
-    bool leads; /* they are the token's first, so they are added into one sum */
+    bool first_experts; /* they are the token's first, so they are added into one sum */
 };
 
 /* A destination's requests as they are sent. There is room for `top_k` requests, followed by the
  * token's values. */
 struct record {
-    int16_t count, leads;
+    int16_t count, first_experts;
     struct mk_request requests[];
 };
 
@@ -116,11 +116,11 @@ static bool next_destination(const struct mk_round *round, int64_t token,
 }
 
 static int32_t sums_of(const struct destination *destination) {
-    return destination->leads ? 1 : destination->count;
+    return destination->first_experts ? 1 : destination->count;
 }
 
 static bool is_narrow(const struct mk_round *round, const struct destination *destination) {
-    return mk_wire_is_narrow(round->layer, destination->leads ? destination->count : 1);
+    return mk_wire_is_narrow(round->layer, destination->first_experts ? destination->count : 1);
 }
 
 static int returned_bytes(const struct mk_round *round, const struct destination *destination) {
@@ -152,7 +152,7 @@ void mk_round_plan(struct mk_round *round) {
 }
 
 /* Places each rank's block of a buffer after the one before, and returns their total bytes. */
-static int line_up(const moekit_mpi *mpi, enum mk_flow flow) {
+static int place_blocks(const moekit_mpi *mpi, enum mk_flow flow) {
     int total = 0;
     for (int rank = 0; rank < mpi->ranks; rank++) {
         mpi->blocks[flow].starts[rank] = total;
@@ -162,14 +162,15 @@ static int line_up(const moekit_mpi *mpi, enum mk_flow flow) {
 }
 
 /* Sets the requests of one token of the partial pass. There may be none. */
-static void admit(struct mk_round *round, int64_t token, const struct destination *destination,
-                  uint8_t *values) {
+static void set_requests(struct mk_round *round, int64_t token,
+                         const struct destination *destination, uint8_t *values) {
     struct mk_partial *partial = &round->partial;
     for (int32_t i = 0; i < round->top_k; i++) {
         int64_t at = token * round->top_k + i;
         partial->ids[at] = i < destination->count ? destination->requests[i].expert : -1;
         partial->weights[at] = i < destination->count ? destination->requests[i].weight : 0;
-        partial->request_sums[at] = (int32_t)partial->sum_count + (destination->leads ? 0 : i);
+        partial->request_sums[at] =
+            (int32_t)partial->sum_count + (destination->first_experts ? 0 : i);
     }
     place_sums(round, destination, values, partial->sums + partial->sum_count);
     partial->sum_count += sums_of(destination);
@@ -178,7 +179,7 @@ static void admit(struct mk_round *round, int64_t token, const struct destinatio
 static void write_record(struct mk_round *round, int64_t token,
                          const struct destination *destination, uint8_t *bytes) {
     struct record *record = (struct record *)bytes;
-    *record = (struct record){(int16_t)destination->count, destination->leads};
+    *record = (struct record){(int16_t)destination->count, destination->first_experts};
     memcpy(record->requests, destination->requests,
            destination->count * sizeof *destination->requests);
     round->copies[token * round->top_k + round->token_counts[token].copies++] =
@@ -191,15 +192,15 @@ static void send_token(struct mk_round *round, int64_t token) {
     struct mk_sum *awaited = round->awaited + token * (round->top_k + 1);
     int *sent = round->cursors[0];
     int *returned = round->cursors[1];
-    int home = round->mpi->rank;
-    admit(round, token, &(struct destination){0}, NULL);
+    int own_rank = round->mpi->rank;
+    set_requests(round, token, &(struct destination){0}, NULL);
     for (struct destination destination = {0}; next_destination(round, token, &destination);) {
         uint8_t *values = round->buffers[MK_SUMS_IN] + returned[destination.rank];
         returned[destination.rank] += returned_bytes(round, &destination);
         place_sums(round, &destination, values, awaited + counts->sums);
         counts->sums += sums_of(&destination);
-        if (destination.rank == home) {
-            admit(round, token, &destination, values);
+        if (destination.rank == own_rank) {
+            set_requests(round, token, &destination, values);
             continue;
         }
         write_record(round, token, &destination,
@@ -207,8 +208,8 @@ static void send_token(struct mk_round *round, int64_t token) {
         sent[destination.rank] += (int)record_bytes(round);
     }
     if (!round->shared) return;
-    struct mk_sum sum = {round->buffers[MK_SUMS_IN] + returned[home], false};
-    returned[home] += (int)mk_wire_sum_bytes(round->layer, false);
+    struct mk_sum sum = {round->buffers[MK_SUMS_IN] + returned[own_rank], false};
+    returned[own_rank] += (int)mk_wire_sum_bytes(round->layer, false);
     partial->shared_sums[token] = (int32_t)partial->sum_count;
     awaited[counts->sums++] = partial->sums[partial->sum_count++] = sum;
 }
@@ -236,9 +237,9 @@ void mk_round_pack(struct mk_round *round) {
         blocks[MK_TOKENS_IN].bytes[rank] =
             (int)(mpi->received_headers[rank].remote_tokens * record_bytes(round));
     }
-    int token_bytes = line_up(mpi, MK_TOKENS_OUT);
-    line_up(mpi, MK_TOKENS_IN);
-    int returning = line_up(mpi, MK_SUMS_IN);
+    int token_bytes = place_blocks(mpi, MK_TOKENS_OUT);
+    place_blocks(mpi, MK_TOKENS_IN);
+    int returning = place_blocks(mpi, MK_SUMS_IN);
     memcpy(round->cursors[0], blocks[MK_TOKENS_OUT].starts, mpi->ranks * sizeof(int));
     memcpy(round->cursors[1], blocks[MK_SUMS_IN].starts, mpi->ranks * sizeof(int));
     round->cursors[1][mpi->rank] = returning; /* local sums follow those that arrive */
@@ -249,7 +250,7 @@ void mk_round_pack(struct mk_round *round) {
     mpi->counters.bytes_sent += token_bytes;
 }
 
-static void admit_remote_tokens(struct mk_round *round) {
+static void add_remote_tokens(struct mk_round *round) {
     moekit_mpi *mpi = round->mpi;
     struct mk_partial *partial = &round->partial;
     const struct mk_blocks *blocks = &mpi->blocks[MK_SUMS_OUT];
@@ -262,9 +263,9 @@ static void admit_remote_tokens(struct mk_round *round) {
              i++, bytes += record_bytes(round)) {
             const struct record *record = (const struct record *)bytes;
             struct destination destination = {mpi->rank, record->requests, record->count,
-                                              record->leads};
-            admit(round, round->tokens + partial->remote_count, &destination,
-                  round->buffers[MK_SUMS_OUT] + used);
+                                              record->first_experts};
+            set_requests(round, round->tokens + partial->remote_count, &destination,
+                         round->buffers[MK_SUMS_OUT] + used);
             partial->remote_tokens[partial->remote_count++] = bytes + values_offset(round);
             used += returned_bytes(round, &destination);
         }
@@ -278,7 +279,7 @@ static void admit_remote_tokens(struct mk_round *round) {
 moekit_status mk_round_serve(struct mk_round *round, moekit_workspace *workspace,
                              moekit_error *error) {
     struct mk_partial *partial = &round->partial;
-    admit_remote_tokens(round);
+    add_remote_tokens(round);
     partial->x = round->x;
     partial->own_tokens = round->tokens;
     partial->shared = round->shared;

@@ -103,9 +103,9 @@ static void score_reference(const struct job *job) {
 static moekit_status check_query(const moekit_dsa_query *query, int64_t head_dim,
                                  moekit_error *error) {
     MK_TRY(mk_check_range("the number of heads", query->heads, 1, MOEKIT_MAX_DIMENSION, error));
-    MK_TRY(mk_check_range("the queries' width", query->head_dim, 1, MOEKIT_MAX_DIMENSION, error));
-    MK_TRY(
-        mk_check_equal("the keys' width", head_dim, "the queries' width", query->head_dim, error));
+    MK_TRY(mk_check_range("head_dim", query->head_dim, 1, MOEKIT_MAX_DIMENSION, error));
+    MK_TRY(mk_check_equal("the keys' width", head_dim, "the queries' head_dim", query->head_dim,
+                          error));
     MK_TRY(mk_check_equal("the number of head weights", query->head_weight_count,
                           "the number of heads", query->heads, error));
     MK_REQUIRE(query->queries, error);

@@ -5,7 +5,7 @@
 moekit_status moekit_rope(const float *x, int64_t rows, int64_t head_dim, int64_t rotary,
                           int64_t position, float theta, float *out, moekit_error *error) {
     MK_TRY(mk_check_tokens(rows, error));
-    MK_TRY(mk_check_range("the width", head_dim, 1, MOEKIT_MAX_DIMENSION, error));
+    MK_TRY(mk_check_range("head_dim", head_dim, 1, MOEKIT_MAX_DIMENSION, error));
     MK_TRY(mk_check_range("rotary", rotary, 0, mk_min(head_dim, MOEKIT_MAX_ROTARY), error));
     MK_TRY(mk_check_range("the position", position, 0, INT64_MAX, error));
     if (rotary % 2)

@@ -44,14 +44,15 @@ static moekit_status complete(struct mk_residual_description *description,
     MK_TRY(check_numbers(spec, error));
     bool gated = spec->kind == MOEKIT_RESIDUAL_GATED;
     int64_t streams = spec->streams;
-    int64_t norm_width = description->parts[MK_RESIDUAL_NORM].matrix.columns;
-    MK_TRY(mk_check_range("the norm's width", norm_width, 1, MOEKIT_MAX_DIMENSION, error));
-    *info = (moekit_residual_info){.size = sizeof *info,
-                                   .streams = streams,
-                                   .hidden = gated ? mk_ceil_div(norm_width, streams) : norm_width,
-                                   .gates = gated ? streams : streams * (streams + 2),
-                                   .kind = spec->kind,
-                                   .needs_pre = !gated && spec->needs_pre};
+    int64_t norm_length = description->parts[MK_RESIDUAL_NORM].matrix.columns;
+    MK_TRY(mk_check_range("the norm's length", norm_length, 1, MOEKIT_MAX_DIMENSION, error));
+    *info =
+        (moekit_residual_info){.size = sizeof *info,
+                               .streams = streams,
+                               .hidden = gated ? mk_ceil_div(norm_length, streams) : norm_length,
+                               .gates = gated ? streams : streams * (streams + 2),
+                               .kind = spec->kind,
+                               .needs_pre = !gated && spec->needs_pre};
     int64_t rank = mk_max(1, description->parts[MK_RESIDUAL_DOWN].matrix.rows);
     for (int part = 0; part < MK_RESIDUAL_PARTS; part++) {
         int64_t shape[2];

@@ -184,7 +184,7 @@ moekit_status moekit_residual_forward(const moekit_residual *residual, const moe
     MK_TRY(check_streams(residual, streams, tokens, error));
     MK_REQUIRE(layer, error);
     MK_REQUIRE(workspace, error);
-    MK_TRY(mk_check_equal("the layer's width", layer->info.hidden, "a stream's",
+    MK_TRY(mk_check_equal("the layer's hidden size", layer->info.hidden, "a stream's",
                           residual->info.hidden, error));
     MK_TRY(mk_check_token_ids(&layer->routing, token_ids, tokens, error));
     if (layer->offloaded && layer->settings.device == residual->settings.device) {

@@ -9,7 +9,7 @@ moekit_status mk_resident_rule_read(moekit_resident_rule *rule, const moekit_res
     if (!(rule->bonus >= 0))
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the bonus is %g, not 0 or more", rule->bonus);
     if (!(rule->skip_below >= 0 && rule->skip_below <= 1))
-        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "skip_below is %g, not a share from 0 to 1",
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "skip_below is %g, not a fraction from 0 to 1",
                        rule->skip_below);
     MK_TRY(mk_check_range("protect", rule->protect, 0, INT64_MAX, error));
     return mk_check_range("exact_tail", rule->exact_tail, 0, INT64_MAX, error);
@@ -26,13 +26,13 @@ static float favoured_score(const moekit_routing *routing, float bonus, float sc
 }
 
 static void prefer(const moekit_routing *routing, const moekit_resident_rule *rule,
-                   struct mk_token_scores token, int32_t *ids, float *room) {
+                   struct mk_token_scores token, int32_t *ids, float *scratch) {
     float bonus = fminf(rule->bonus, MK_LARGEST_BONUS);
     for (int64_t k = 0; k < rule->protect; k++) token.eligible[ids[k]] = false;
     for (int64_t e = 0; e < routing->experts; e++)
         if (rule->resident[e])
             token.selection_scores[e] = favoured_score(routing, bonus, token.scores[e], e);
-    mk_pick_eligible(routing, token, routing->top_k - rule->protect, ids + rule->protect, room);
+    mk_pick_eligible(routing, token, routing->top_k - rule->protect, ids + rule->protect, scratch);
 }
 
 static float sum_of(const float *values, int64_t count) {
@@ -68,8 +68,8 @@ static void compare(const int32_t *plain_ids, const float *plain_weights, const 
         lost_count += !kept;
     }
     stats->replaced = lost_count - stats->skipped;
-    float share = lost / sum_of(plain_weights, top_k);
-    stats->lost_weight = isfinite(share) ? share : 0;
+    float fraction = lost / sum_of(plain_weights, top_k);
+    stats->lost_weight = isfinite(fraction) ? fraction : 0;
 }
 
 void mk_add_token_stats(moekit_routing_stats *routing_stats, struct mk_token_stats stats) {

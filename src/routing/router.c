@@ -80,7 +80,7 @@ static moekit_status run(struct job *job, moekit_workspace *workspace,
     if (layer && layer->offloaded) return route_on_device(job, workspace, routing_stats, error);
     moekit_routing_stats total = moekit_default_routing_stats();
     if (routing_stats)
-        MK_TRY(mk_sized_read(&total, sizeof total, routing_stats, "the departure", error));
+        MK_TRY(mk_sized_read(&total, sizeof total, routing_stats, "routing_stats", error));
     job->threads = layer ? mk_workspace_threads(workspace, layer->settings.threads) : 1;
     job->chunk = mk_chunk_tokens(job->tokens, experts * (int64_t)sizeof(float));
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_ROUTING], carve, job, error));

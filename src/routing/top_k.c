@@ -54,8 +54,8 @@ static void choose_groups(const moekit_routing *routing, struct mk_token_scores 
     memset(token.eligible, !routing->groups, routing->experts);
     if (!routing->groups) return;
     int64_t size = routing->experts / routing->groups;
-    float *room = token.selection_scores + routing->experts;
-    struct ranking best = {room, (int32_t *)room + routing->groups, 0, routing->groups_used};
+    float *scratch = token.selection_scores + routing->experts;
+    struct ranking best = {scratch, (int32_t *)scratch + routing->groups, 0, routing->groups_used};
     for (int64_t g = 0; g < routing->groups; g++)
         offer(&best, group_value(routing, token.selection_scores + g * size, size), g);
     for (int64_t i = 0; i < best.count; i++)

@@ -31,7 +31,7 @@ static moekit_status check_batch(struct batch *batch, moekit_error *error) {
 }
 
 /* Returns the token's weight in a mean over the batch. */
-static double share_of(const struct batch *batch, int64_t token) {
+static double mean_weight(const struct batch *batch, int64_t token) {
     if (!batch->mask) return 1 / batch->total;
     return batch->mask[token] > 0 ? batch->mask[token] / batch->total : 0;
 }
@@ -41,8 +41,8 @@ static void count_loads(const struct batch *batch, const moekit_routing *by_logi
                         const int32_t *ids, float *scratch, double *loads) {
     int64_t top_k = by_logits->top_k;
     for (int64_t t = 0; t < batch->tokens; t++) {
-        double share = share_of(batch, t);
-        if (share == 0) continue;
+        double weight_in_mean = mean_weight(batch, t);
+        if (weight_in_mean == 0) continue;
         int32_t best[MOEKIT_MAX_TOP_K];
         float weights[MOEKIT_MAX_TOP_K];
         if (!ids)
@@ -50,7 +50,7 @@ static void count_loads(const struct batch *batch, const moekit_routing *by_logi
                            weights);
         const int32_t *chosen = ids ? ids + t * top_k : best;
         for (int64_t k = 0; k < top_k; k++)
-            if (chosen[k] >= 0) loads[chosen[k]] += share;
+            if (chosen[k] >= 0) loads[chosen[k]] += weight_in_mean;
     }
 }
 
@@ -59,16 +59,16 @@ static double weigh_loads(const struct batch *batch, const double *loads, double
     int64_t experts = batch->experts;
     double loss = 0;
     for (int64_t t = 0; t < batch->tokens; t++) {
-        double share = share_of(batch, t) * (double)experts;
-        if (share == 0) continue;
+        double weight_in_mean = mean_weight(batch, t) * (double)experts;
+        if (weight_in_mean == 0) continue;
         const float *logits = batch->logits + t * experts;
         double log_sum = mk_log_sum_exp(logits, experts, 1);
         double expected = 0;
         for (int64_t e = 0; e < experts; e++) expected += exp(logits[e] - log_sum) * loads[e];
-        loss += share * expected;
+        loss += weight_in_mean * expected;
         for (int64_t e = 0; dlogits && e < experts; e++)
-            dlogits[t * experts + e] +=
-                (float)(coefficient * share * exp(logits[e] - log_sum) * (loads[e] - expected));
+            dlogits[t * experts + e] += (float)(coefficient * weight_in_mean *
+                                                exp(logits[e] - log_sum) * (loads[e] - expected));
     }
     return loss;
 }
@@ -97,12 +97,13 @@ moekit_status moekit_z_loss(const float *logits, const float *mask, int64_t toke
     MK_TRY(check_batch(&batch, error));
     double value = 0;
     for (int64_t t = 0; t < tokens; t++) {
-        double share = share_of(&batch, t);
-        if (share == 0) continue;
+        double weight_in_mean = mean_weight(&batch, t);
+        if (weight_in_mean == 0) continue;
         double log_sum = mk_log_sum_exp(logits + t * experts, experts, 1);
-        value += share * log_sum * log_sum;
+        value += weight_in_mean * log_sum * log_sum;
         for (int64_t i = t * experts; dlogits && i < (t + 1) * experts; i++)
-            dlogits[i] += (float)(coefficient * share * 2 * log_sum * exp(logits[i] - log_sum));
+            dlogits[i] +=
+                (float)(coefficient * weight_in_mean * 2 * log_sum * exp(logits[i] - log_sum));
     }
     if (loss) *loss = (float)value;
     return MOEKIT_OK;

@@ -18,8 +18,9 @@ struct mk_saved_pass {
     /* These are as moekit_sort() gives them. Expert number `experts` is the shared one, whose
      * requests are the tokens in order. */
     int64_t *offsets, *requests;
-    float
-        *kept[MK_EXPERT_KINDS][2]; /* by moekit_projection: [sorted requests, intermediate_size] */
+
+    /* The gate and up outputs, each [sorted requests, intermediate size]. */
+    float *kept[MK_EXPERT_KINDS][2];
 };
 
 static inline int mk_first_projection(const moekit_layer *layer) {

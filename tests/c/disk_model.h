@@ -15,8 +15,8 @@ struct disk_model {
     const moekit_layer *in_memory[DISK_LAYERS];
 };
 
-/* With `mixed`, experts differ in size, widths pad their panels, and there is a shared expert. It
- * lasts until the test ends, like the rest of these. */
+/* With `mixed`, experts differ in size, their last panels need padding, and there is a shared
+ * expert. It lasts until the test ends, like the rest of these. */
 struct disk_model *disk_model_of(bool mixed, moekit_precision precision);
 
 moekit_cache *cache_with(moekit_cache_options options);

@@ -1,5 +1,5 @@
-/* Replays a file of recorded calls, one JSON object a line, through the public API of the shared
- * library. Indices must match exactly, and values to a share of the largest. */
+/* Replays a file of recorded calls, one JSON object per line, through the public API of the shared
+ * library. Indices must match exactly, and values to within a fraction of the largest. */
 #include <json-c/json.h>
 #include <math.h>
 #include <moekit/moekit.h>

@@ -1,6 +1,6 @@
-/* How a call's work is divided, by counting. The linker routes every region and step through this
- * file, which runs each thread's share in turn and counts the weights that the kernels are given.
- */
+/* Checks how a call's work is divided, by counting. The linker routes every region and parallel
+ * loop through this file, which runs each thread's range in turn and counts the weights that the
+ * kernels are given. */
 #include "layer/layer.h"
 #include "support.h"
 #include "threads/team.h"
@@ -8,11 +8,11 @@
 
 enum { THREADS = 64 };
 
-static struct step_count {
+static struct loop_count {
     int threads;
     int64_t units, weights, most_weights; /* in all, and of one thread */
-} steps[16];
-static int region_count, step_count;
+} loops[16];
+static int region_count, loop_count;
 static int64_t weights_multiplied;
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -23,15 +23,15 @@ double __wrap_mk_team_run(struct mk_team_plan plan, mk_team_lead *lead, void *co
     return __real_mk_team_run(plan, lead, context);
 }
 
-void __wrap_mk_team_loop(struct mk_team *team, struct mk_parallel_loop step) {
-    struct step_count count = {step.threads, .units = step.units};
-    for (int thread = 0; thread < mk_min(step.threads, step.units); thread++) {
+void __wrap_mk_team_loop(struct mk_team *team, struct mk_parallel_loop loop) {
+    struct loop_count count = {loop.threads, .units = loop.units};
+    for (int thread = 0; thread < mk_min(loop.threads, loop.units); thread++) {
         int64_t before = weights_multiplied;
-        step.task(step.context, mk_initial_range(step.units, step.threads, thread));
+        loop.task(loop.context, mk_initial_range(loop.units, loop.threads, thread));
         count.weights += weights_multiplied - before;
         count.most_weights = mk_max(count.most_weights, weights_multiplied - before);
     }
-    steps[step_count++ % MK_COUNT(steps)] = count;
+    loops[loop_count++ % MK_COUNT(loops)] = count;
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
@@ -75,7 +75,7 @@ static moekit_layer *counting_layer(const struct preset *preset) {
 static void count_forward(const moekit_layer *layer, int64_t tokens) {
     float *x = random_floats(tokens * layer->info.hidden, 1);
     OK(moekit_forward(layer, workspace, x, NULL, tokens, x, &failure)); /* loads the experts */
-    region_count = step_count = 0;
+    region_count = loop_count = 0;
     weights_multiplied = 0;
     OK(moekit_forward(layer, workspace, x, NULL, tokens, x, &failure));
 }
@@ -87,14 +87,14 @@ static void one_token_gives_64_threads_even_work(void **state) {
         OK(find_preset(names[i], &preset, &failure));
         count_forward(counting_layer(preset), 1);
         assert_int_equal(region_count, 1);
-        assert_int_equal(step_count, 3 + preset->shared_router);
+        assert_int_equal(loop_count, 3 + preset->shared_router);
         int64_t shared_out = 0;
-        for (const struct step_count *step = steps; step < steps + step_count; step++) {
-            double most = (double)step->most_weights * THREADS / (double)step->weights;
+        for (const struct loop_count *loop = loops; loop < loops + loop_count; loop++) {
+            double most = (double)loop->most_weights * THREADS / (double)loop->weights;
             printf("%s: %" PRId64 " units, and at most %.2f times an even share\n", names[i],
-                   step->units, most);
-            assert_true(step->units >= THREADS && most < 1.1);
-            shared_out += step->weights;
+                   loop->units, most);
+            assert_true(loop->units >= THREADS && most < 1.1);
+            shared_out += loop->weights;
         }
         assert_int_equal(shared_out, weights_multiplied);
     }
@@ -106,7 +106,7 @@ static const struct preset small = {.hidden = 256,
                                     .top_k = 2,
                                     .shared_intermediate_size = 256};
 
-static void a_call_is_one_region_of_a_few_steps(void **state) {
+static void a_call_is_one_region_of_a_few_loops(void **state) {
     const moekit_layer *layer =
         layer_of(&weights_of(&small, "Q4_K")->spec, options_with(MOEKIT_PRECISION_FAST, 3, NULL));
     const int64_t tokens[] = {1, 4, 5, 100};
@@ -115,7 +115,7 @@ static void a_call_is_one_region_of_a_few_steps(void **state) {
         OK(moekit_layer_load(layer, &failure));
         count_forward(layer, tokens[i]);
         assert_int_equal(region_count, 1);
-        assert_int_equal(step_count, wanted[i]);
+        assert_int_equal(loop_count, wanted[i]);
     }
 }
 
@@ -143,15 +143,15 @@ static void a_workspace_can_change_the_thread_count(void **state) {
     const int counts[] = {3, 0};
     for (int i = 0; i < MK_COUNT(counts); i++) {
         OK(moekit_workspace_set_threads(workspace, counts[i], &failure));
-        step_count = 0;
+        loop_count = 0;
         OK(moekit_residual_forward(residual, layer, workspace, streams, NULL, TOKENS, &failure));
         OK(moekit_residual_combine(residual, workspace, &none, gates, TOKENS, streams, NULL, NULL,
                                    &failure));
         OK(moekit_dsa_scores(&options, workspace, &query, keys, KEYS, RANK, TAKE(float, KEYS),
                              &failure));
-        assert_in_range(step_count, 1, MK_COUNT(steps));
-        for (int k = 0; k < step_count; k++)
-            assert_int_equal(steps[k].threads, counts[i] ? counts[i] : options.threads);
+        assert_in_range(loop_count, 1, MK_COUNT(loops));
+        for (int k = 0; k < loop_count; k++)
+            assert_int_equal(loops[k].threads, counts[i] ? counts[i] : options.threads);
     }
     REFUSED(moekit_workspace_set_threads(workspace, -1, &failure), "threads");
 }
@@ -159,7 +159,7 @@ static void a_workspace_can_change_the_thread_count(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_token_gives_64_threads_even_work),
-        TEST(a_call_is_one_region_of_a_few_steps),
+        TEST(a_call_is_one_region_of_a_few_loops),
         TEST(a_workspace_can_change_the_thread_count),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

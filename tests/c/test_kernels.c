@@ -96,7 +96,7 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
     mk_reader_close(&reader);
     free_random_matrix(&source.matrix);
 
-    /* Values that int8 holds exactly in any step, so that the bound can be tight. The first two
+    /* Values that int8 holds exactly in any K-block, so that the bound can be tight. The first two
      * tokens are the largest throughout. */
     for (int64_t i = 0; i < TOKENS * columns; i++) {
         int64_t token = i / columns;

@@ -43,7 +43,7 @@ static struct result train(moekit_mlp *mlp, const struct batch *batch, bool reco
     return result;
 }
 
-static void apply(const float *values, struct mk_mlp_map map, const double *in, double *out) {
+static void apply(const float *values, struct mk_mlp_linear map, const double *in, double *out) {
     for (int64_t i = 0; i < map.rows; i++) {
         out[i] = values[map.bias + i];
         for (int64_t j = 0; j < map.columns; j++)
@@ -55,7 +55,7 @@ static void dense_expert(const moekit_mlp *mlp, int64_t expert, const double *x,
     double in[WIDEST];
     memcpy(in, x, sizeof in);
     for (int64_t depth = 0;; depth++) {
-        struct mk_mlp_map map = mk_mlp_map(&mlp->spec, expert, depth);
+        struct mk_mlp_linear map = mk_mlp_linear(&mlp->spec, expert, depth);
         apply(mlp->values, map, in, out);
         if (depth > mlp->spec.hidden_layers) return;
         double mean = 0;
@@ -191,7 +191,7 @@ static void gelu_is_exact(void **state) {
 
 #define SAME_FLOATS(a, b, count) assert_memory_equal(a, b, (count) * sizeof(float))
 
-/* Enough tokens for several chunks and spans. */
+/* Enough tokens for several chunks and segments. */
 static void bits_depend_on_no_threads_or_tape(void **state) {
     enum { TOKENS = 2100 };
     moekit_mlp_spec spec = small_spec();

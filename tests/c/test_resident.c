@@ -3,7 +3,7 @@
 
 enum { EXPERTS = 6, TOP_K = 3 };
 
-static const float shares[EXPERTS] = {0.4F, 0.25F, 0.15F, 0.1F, 0.06F, 0.04F};
+static const float probabilities[EXPERTS] = {0.4F, 0.25F, 0.15F, 0.1F, 0.06F, 0.04F};
 
 struct routed {
     int32_t ids[2 * TOP_K];
@@ -15,10 +15,10 @@ static moekit_routing softmax_routing(void) {
     return (moekit_routing){sizeof(moekit_routing), EXPERTS, TOP_K, .renormalize = true};
 }
 
-/* Two equal tokens, whose softmax is `shares`. */
+/* Two equal tokens, whose softmax is `probabilities`. */
 static struct routed route(moekit_routing routing, moekit_resident_rule rule) {
     float logits[2 * EXPERTS];
-    for (int i = 0; i < 2 * EXPERTS; i++) logits[i] = logf(shares[i % EXPERTS]);
+    for (int i = 0; i < 2 * EXPERTS; i++) logits[i] = logf(probabilities[i % EXPERTS]);
     struct routed routed = {.routing_stats = moekit_default_routing_stats()};
     rule.size = sizeof rule;
     OK(moekit_route_logits_resident(&routing, workspace, &rule, logits, (int32_t[2]){0}, 2,
@@ -33,7 +33,7 @@ static void check_token(struct routed routed, int token, const int32_t *ids, con
 
 static const bool last_two[EXPERTS] = {[4] = true, [5] = true};
 
-static void a_bonus_ranks_but_does_not_weigh(void **state) {
+static void a_bonus_changes_the_choice_but_not_the_weights(void **state) {
     moekit_resident_rule rule = {.bonus = logf(5), .protect = 1, .exact_tail = 1, last_two};
     moekit_routing routing = softmax_routing();
     for (int i = 0; i < 2; i++, routing.score = MOEKIT_SCORE_WINNERS_SOFTMAX) {
@@ -50,7 +50,7 @@ static void a_bonus_ranks_but_does_not_weigh(void **state) {
     assert_int_equal(route(softmax_routing(), rule).routing_stats.changed_tokens, 0);
 }
 
-static void a_bonus_helps_a_negative_rank_and_respects_groups(void **state) {
+static void a_bonus_helps_a_negative_score_and_respects_groups(void **state) {
     moekit_routing routing = softmax_routing();
     routing.correction_bias = (float[]){-1, -1, -1, -1, -1, -1};
     moekit_resident_rule rule = {.bonus = logf(5), .protect = 1, .resident = last_two};
@@ -123,7 +123,7 @@ static void a_rule_that_cannot_be_followed_is_refused(void **state) {
     for (int i = 0; i < MK_COUNT(cases); i++) {
         moekit_resident_rule rule = cases[i].rule;
         rule.size = sizeof rule;
-        REFUSED(moekit_route_logits_resident(&routing, workspace, &rule, shares, NULL, 1,
+        REFUSED(moekit_route_logits_resident(&routing, workspace, &rule, probabilities, NULL, 1,
                                              routed.ids, routed.weights, NULL, &failure),
                 cases[i].phrase);
     }
@@ -131,8 +131,8 @@ static void a_rule_that_cannot_be_followed_is_refused(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(a_bonus_ranks_but_does_not_weigh),
-        TEST(a_bonus_helps_a_negative_rank_and_respects_groups),
+        TEST(a_bonus_changes_the_choice_but_not_the_weights),
+        TEST(a_bonus_helps_a_negative_score_and_respects_groups),
         TEST(skipping_keeps_the_total_weight),
         TEST(experts_by_token_id_can_be_skipped_but_not_replaced),
         TEST(without_a_list_the_cache_says_what_is_resident),

@@ -100,7 +100,8 @@ static void the_choice_is_that_of_a_plain_search(void **state) {
     }
 }
 
-/* A few tokens share out slices of the router's panels, and more take whole ones. */
+/* For a few tokens the threads divide slices of the router's panels, and for more they take whole
+ * panels. */
 static void logits_have_the_same_bits_in_any_call(void **state) {
     enum { TOKENS = 7, ROWS = 37, COLUMNS = 1000 };
     static const char *const formats[] = {"F32", "F16", "BF16", "int8-row"};

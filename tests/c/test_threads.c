@@ -1,5 +1,5 @@
-/* Parallel steps on real threads, and the pace on a machine that is made up. It runs once with
- * exactly the threads that it asks for, and once as users do. */
+/* Parallel loops on real threads, and the backoff on a simulated machine. It runs once with exactly
+ * the threads that it asks for, and once as users do. */
 #include "os/system.h"
 #include "support.h"
 #include "threads/backoff.h"
@@ -10,11 +10,11 @@
 #include <sched.h>
 #include <stdatomic.h>
 
-enum { MOST_UNITS = 300, STEPS = 200 };
+enum { MOST_UNITS = 300, LOOPS = 200 };
 
 struct tally {
     int threads;
-    int *visits; /* not atomic, so that ThreadSanitizer checks the order of steps */
+    int *visits; /* not atomic, so that ThreadSanitizer checks the loops' order */
     _Atomic int *strays;
 };
 
@@ -31,11 +31,11 @@ struct trial {
     _Atomic int faults;
 };
 
-static moekit_status run_random_steps(void *context, moekit_error *error) {
+static moekit_status run_random_loops(void *context, moekit_error *error) {
     struct trial *trial = context;
-    for (int step = 0; step < STEPS; step++) {
+    for (int loop = 0; loop < LOOPS; loop++) {
         int visits[MOST_UNITS] = {0};
-        int64_t units = (int64_t)(mk_random_bits(&trial->seed) % (step % 2 ? MOST_UNITS : 8));
+        int64_t units = (int64_t)(mk_random_bits(&trial->seed) % (loop % 2 ? MOST_UNITS : 8));
         int threads = 1 + (int)(mk_random_bits(&trial->seed) % (trial->threads + 2));
         mk_parallel(threads, units, visit, &(struct tally){threads, visits, &trial->faults});
         for (int unit = 0; unit < MOST_UNITS; unit++)
@@ -46,8 +46,8 @@ static moekit_status run_random_steps(void *context, moekit_error *error) {
 
 static void *run_trial(void *context) {
     struct trial *trial = context;
-    if (trial->threads < 4) run_random_steps(trial, NULL);
-    mk_parallel_region(trial->threads, run_random_steps, trial, NULL);
+    if (trial->threads < 4) run_random_loops(trial, NULL);
+    mk_parallel_region(trial->threads, run_random_loops, trial, NULL);
     return NULL;
 }
 
@@ -60,13 +60,13 @@ static void concurrent_callers_do_each_unit_once(void **state) {
     for (int i = 0; i < MK_COUNT(trials); i++) assert_int_equal(trials[i].faults, 0);
 }
 
-static void run_inner_steps(const void *context, struct mk_range range) {
+static void run_inner_loops(const void *context, struct mk_range range) {
     for (int64_t i = range.begin; i < range.end; i++) run_trial((struct trial *)context + i);
 }
 
-static void a_task_may_have_steps_of_its_own(void **state) {
+static void a_task_may_have_loops_of_its_own(void **state) {
     struct trial trials[] = {{1, .threads = 2}, {2, .threads = 2}, {3, .threads = 2}};
-    mk_parallel(2, MK_COUNT(trials), run_inner_steps, trials);
+    mk_parallel(2, MK_COUNT(trials), run_inner_loops, trials);
     for (int i = 0; i < MK_COUNT(trials); i++) assert_int_equal(trials[i].faults, 0);
 }
 
@@ -190,7 +190,7 @@ int main(int argc, char **argv) {
     if (argc > 1) setenv("OMP_DYNAMIC", "true", true);
     const struct CMUnitTest tests[] = {
         TEST(concurrent_callers_do_each_unit_once),
-        TEST(a_task_may_have_steps_of_its_own),
+        TEST(a_task_may_have_loops_of_its_own),
         TEST(exact_threads_all_run_and_round_as_the_caller),
         TEST(no_more_work_than_there_are_cpus_and_a_host_keeps_its_workers),
         TEST(the_backoff_finds_the_free_cpus_and_recovers),

@@ -84,7 +84,7 @@ static void every_activation_matches_finite_differences(void **state) {
     }
 }
 
-/* The larger batch gives the shared expert more tokens than one wave takes. */
+/* The larger batch gives the shared expert more tokens than one segment takes. */
 static void vector_paths_match_the_reference_whatever_the_threads(void **state) {
     for (int i = 0; i < 2 * 3; i++) {
         struct preset preset = awkward;
@@ -106,7 +106,8 @@ static void vector_paths_match_the_reference_whatever_the_threads(void **state) 
     }
 }
 
-/* The reference shares the waves, so this checks them against passes too small to need any. */
+/* The reference's backward pass uses segments too, so this checks them against passes too small to
+ * need more than one. */
 static void a_large_batch_is_the_sum_of_its_parts(void **state) {
     enum { PARTS = 13, PART = 100 };
     struct model *m = float_model(tiny);

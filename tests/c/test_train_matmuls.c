@@ -1,4 +1,4 @@
-/* Training's products and its activation derivative, on every instruction set. */
+/* Training's matmuls and its activation derivative, on every instruction set. */
 #include "matmul/strided_gemm.h"
 
 #include "store/reader.h"
@@ -13,15 +13,15 @@ static struct mk_settings engine_with(moekit_precision precision, int64_t thread
     return settings;
 }
 
-/* Runs it on a copy of its c, whose span is `floats`. */
+/* Runs a GEMM on a copy of its c, which extends over `floats` floats. */
 static float *result_of(struct mk_gemm gemm, int64_t floats, struct mk_settings settings) {
     gemm.c = memcpy(TAKE(float, floats), gemm.c, floats * sizeof(float));
     OK(mk_gemms(&settings, workspace, &gemm, 1, &failure));
     return gemm.c;
 }
 
-/* `same` is the same product in a form that the reference takes. */
-static void check_product(const char *what, struct mk_gemm gemm, struct mk_gemm same) {
+/* `same` is the same GEMM in a form that the reference takes. */
+static void check_gemm(const char *what, struct mk_gemm gemm, struct mk_gemm same) {
     int64_t floats =
         (gemm.rows - 1) * gemm.c_stride + (gemm.columns - 1) * gemm.c_column_stride + 1;
     gemm.c = same.c = random_floats(floats, 1);
@@ -35,7 +35,7 @@ static void check_product(const char *what, struct mk_gemm gemm, struct mk_gemm 
     }
 }
 
-static void the_reference_gives_known_products(void **state) {
+static void the_reference_gives_known_results(void **state) {
     struct mk_linear_shape shape = {.tokens = 2, .outputs = 3, .inputs = 2};
     const float x[] = {1, 2, 3, 4};
     const float w[] = {1, 0, 2, 1, 0, -1};
@@ -70,7 +70,7 @@ static void all_forms_match_the_reference(void **state) {
             gemm.add = (i + j) % 2;
             gemm.c_column_stride = j % 3 == 2 ? 2 : 1;
             gemm.c_stride *= gemm.c_column_stride;
-            check_product("a product of floats", gemm, gemm);
+            check_gemm("a product of floats", gemm, gemm);
         }
     }
 }
@@ -103,7 +103,7 @@ static void weights_are_read_in_any_float_format_and_at_any_stride(void **state)
                                        numbers.format, strides[i / 3][0] * bytes,
                                        strides[i / 3][1] * bytes};
         gemm.bias = gemm.b;
-        check_product(names[i % 3], gemm, gemm);
+        check_gemm(names[i % 3], gemm, gemm);
     }
 }
 
@@ -126,7 +126,7 @@ static void check_packed(const struct recipe *recipe, int64_t rows, int64_t colu
     struct mk_gemm gemm = same;
     gemm.b = (moekit_strided_view){0};
     gemm.packed = &store->weights->packed;
-    check_product(recipe->name, gemm, same);
+    check_gemm(recipe->name, gemm, same);
 }
 
 static void every_format_multiplies_transposed(void **state) {
@@ -146,7 +146,7 @@ static void awkward_groups_multiply_transposed(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(the_reference_gives_known_products),
+        TEST(the_reference_gives_known_results),
         TEST(all_forms_match_the_reference),
         TEST(no_tokens_give_a_zero_gradient),
         TEST(weights_are_read_in_any_float_format_and_at_any_stride),

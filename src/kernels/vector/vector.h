@@ -132,10 +132,10 @@ struct mk_fetcher {
 };
 
 MK_INLINE void mk_fetch_part(struct mk_fetcher *fetcher, const struct mk_packed *w, int64_t kblocks,
-                             int64_t share, int64_t tokens) {
+                             int64_t tile_tokens, int64_t tokens) {
     int bits = w->layout.bits;
     int64_t lines = bits < 8 ? 1 : bits / 4; /* cache lines per plane and K-block */
-    for (fetcher->credit += kblocks * lines * share; fetcher->credit > 0;
+    for (fetcher->credit += kblocks * lines * tile_tokens; fetcher->credit > 0;
          fetcher->credit -= tokens) {
         for (int plane = 0; plane < mk_plane_count(bits); plane++)
             __builtin_prefetch(fetcher->next + plane * w->plane_stride);
