@@ -43,11 +43,11 @@ static struct result train(moekit_mlp *mlp, const struct batch *batch, bool reco
     return result;
 }
 
-static void apply(const float *values, struct mk_mlp_linear map, const double *in, double *out) {
-    for (int64_t i = 0; i < map.rows; i++) {
-        out[i] = values[map.bias + i];
-        for (int64_t j = 0; j < map.columns; j++)
-            out[i] += values[map.weight + i * map.columns + j] * in[j];
+static void apply(const float *values, struct mk_mlp_linear linear, const double *in, double *out) {
+    for (int64_t i = 0; i < linear.rows; i++) {
+        out[i] = values[linear.bias + i];
+        for (int64_t j = 0; j < linear.columns; j++)
+            out[i] += values[linear.weight + i * linear.columns + j] * in[j];
     }
 }
 
@@ -55,16 +55,17 @@ static void dense_expert(const moekit_mlp *mlp, int64_t expert, const double *x,
     double in[WIDEST];
     memcpy(in, x, sizeof in);
     for (int64_t depth = 0;; depth++) {
-        struct mk_mlp_linear map = mk_mlp_linear(&mlp->spec, expert, depth);
-        apply(mlp->values, map, in, out);
+        struct mk_mlp_linear linear = mk_mlp_linear(&mlp->spec, expert, depth);
+        apply(mlp->values, linear, in, out);
         if (depth > mlp->spec.hidden_layers) return;
         double mean = 0;
         double variance = mlp->spec.epsilon;
-        for (int64_t i = 0; i < map.rows; i++) mean += out[i] / (double)map.rows;
-        for (int64_t i = 0; i < map.rows; i++) variance += pow(out[i] - mean, 2) / (double)map.rows;
-        for (int64_t i = 0; i < map.rows; i++) {
-            double z = (out[i] - mean) / sqrt(variance) * mlp->values[map.gain + i] +
-                       mlp->values[map.shift + i];
+        for (int64_t i = 0; i < linear.rows; i++) mean += out[i] / (double)linear.rows;
+        for (int64_t i = 0; i < linear.rows; i++)
+            variance += pow(out[i] - mean, 2) / (double)linear.rows;
+        for (int64_t i = 0; i < linear.rows; i++) {
+            double z = (out[i] - mean) / sqrt(variance) * mlp->values[linear.gain + i] +
+                       mlp->values[linear.shift + i];
             in[i] = z * (1 + erf(z / sqrt(2))) / 2;
         }
     }
