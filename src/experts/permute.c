@@ -6,7 +6,7 @@
 
 static moekit_status check_requests(int64_t tokens, int64_t top_k, moekit_error *error) {
     MK_TRY(mk_check_tokens(tokens, error));
-    return mk_check_range("top_k (the number of slots)", top_k, 0, MOEKIT_MAX_TOP_K, error);
+    return mk_check_range("the number of top_k slots", top_k, 0, MOEKIT_MAX_TOP_K, error);
 }
 
 moekit_status mk_check_ids(const int32_t *ids, int64_t tokens, int64_t top_k, int64_t experts,

@@ -23,8 +23,8 @@ moekit_status mk_mlp_spec_complete(moekit_mlp_spec *spec, moekit_error *error) {
     MK_TRY(check_size("output", spec->output, 1, MOEKIT_MAX_DIMENSION, error));
     MK_TRY(check_size("hidden_layers", spec->hidden_layers, 0, MOEKIT_MLP_MAX_LAYERS, error));
     MK_TRY(check_size("experts", spec->experts, 1, MOEKIT_MAX_EXPERTS, error));
-    MK_TRY(check_size("top_k", spec->top_k, 1, MOEKIT_MAX_TOP_K, error));
-    MK_TRY(mk_check_range("top_k", spec->top_k, 1, spec->experts, error));
+    MK_TRY(check_size("the number of top_k slots", spec->top_k, 1, MOEKIT_MAX_TOP_K, error));
+    MK_TRY(mk_check_range("the number of top_k slots", spec->top_k, 1, spec->experts, error));
     if (spec->epsilon == 0) spec->epsilon = 1e-5F;
     if (!isnormal(spec->epsilon) || spec->epsilon < 0)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "epsilon is %g, not a normal number above 0",
