@@ -9,9 +9,9 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("MOEKIT_BUILD", ROOT / "build"))
 
 
-def output_of(*command, **variables):
+def output_of(*command, cwd=None, **variables):
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
