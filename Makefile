@@ -3,6 +3,9 @@ BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
 
+# The conformance cases, which are not part of the repository.
+CONFORMANCE ?= ../shared/conformance
+
 # For `make bench`. An engine is a shared library: see bench/peer.h.
 CASES ?= $(addprefix qwen3-30b-a3b:,Q4_K Q3_K+Q4_K MXFP4 Q6_K Q8_0 BF16) \
          qwen3-next:Q4_K gpt-oss-20b:MXFP4 deepseek-v4-flash:MXFP4
@@ -25,7 +28,7 @@ cmake = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null &&
 sanitized = $(call cmake,$(BUILD)/sanitized,-DMOEKIT_TESTS=ON -DMOEKIT_SANITIZE=ON \
             -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -g1',$(1))
 
-.PHONY: all demo digits test test-threads developer-build lint format clean
+.PHONY: all demo digits test test-threads conformance developer-build static-library lint format clean
 .PHONY: bench bench-streaming bench-formats bench-residual bench-crowded bench-real
 .NOTPARALLEL:
 
@@ -49,6 +52,10 @@ developer-build:
 	@scripts/need build test
 	@$(call cmake,$(BUILD),-DMOEKIT_TESTS=ON,all)
 
+static-library:
+	@scripts/need build
+	@$(call cmake,$(BUILD),,moekit_core)
+
 test: developer-build $(VENV)/has-test $(BUILD)/digits.csv
 	ctest --test-dir $(BUILD) --output-on-failure
 	@$(call sanitized,c_tests)
@@ -60,6 +67,13 @@ test-threads:
 	@$(call cmake,$(BUILD)/threads,-DMOEKIT_TESTS=ON -DCMAKE_BUILD_TYPE=None \
 	    -DCMAKE_C_FLAGS='-O1 -g1 -fsanitize=thread -DMK_SANITIZED',test_cache_faults test_threads)
 	ctest --test-dir $(BUILD)/threads --output-on-failure -R 'cache_faults|threads'
+
+# Every case on the fastest instruction set, which is listed last, and the kernels' on the others.
+conformance: developer-build
+	$(BUILD)/tests/c/replay_primitives $(CONFORMANCE)/primitives.jsonl
+	tests/conformance $(CONFORMANCE) all $(BUILD)/moekit
+	for isa in $$($(BUILD)/moekit --version | sed -n 's/^instruction sets:\(.*\) .*/\1/p'); do \
+	    tests/conformance $(CONFORMANCE) kernels $(BUILD)/moekit --extra="--isa $$isa" || exit; done
 
 # $(call with_ggml,TARGET)
 with_ggml = scripts/need build test && \
@@ -96,7 +110,8 @@ format: $(VENV)/has-lint
 	clang-format -i $(SOURCES)
 	$(VENV)/bin/ruff format .
 
-include python/rules.mk plugins/llama.cpp/rules.mk tests/mpi/rules.mk tests/gpu/rules.mk tests/cpus/rules.mk
+include python/rules.mk plugins/llama.cpp/rules.mk tests/mpi/rules.mk tests/gpu/rules.mk
+include tests/cpus/rules.mk tests/released/rules.mk
 
 clean:
 	rm -rf $(BUILD)

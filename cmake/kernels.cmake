@@ -5,7 +5,13 @@ function(kernel_flags suffix)
   set_source_files_properties(${files} PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+set(processor ${CMAKE_SYSTEM_PROCESSOR})
+if(MOEKIT_FUZZ) # it is after the readers, and instrumenting the vector kernels takes minutes
+  set(processor any)
+  add_compile_definitions(MK_PORTABLE_ONLY)
+endif()
+
+if(processor MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   kernel_flags(avx2 ${avx2})
   kernel_flags(avx_vnni ${avx2} -mavxvnni)
@@ -14,7 +20,7 @@ else()
   list(FILTER sources EXCLUDE REGEX "/src/kernels/x86/")
 endif()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+if(processor MATCHES "aarch64|arm64|ARM64")
   # gcc's first scheduling pass would move all of a step's loads to its start, and spill them.
   set(in_order $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
   kernel_flags(neon -march=armv8.2-a+dotprod ${in_order})

@@ -3,6 +3,7 @@ project(ggml-moekit LANGUAGES C DESCRIPTION "moekit as a back end of llama.cpp")
 
 set(LLAMA_CPP "" CACHE PATH "The source tree of the llama.cpp that will load the plug-in")
 set(GGML_VERSION "" CACHE STRING "The host's ggml version, if it is not the tree's")
+set(MOEKIT_BUILD "" CACHE PATH "A build folder of moekit to link from, in place of compiling it again")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
@@ -21,6 +22,13 @@ endif()
 
 add_subdirectory(../.. moekit EXCLUDE_FROM_ALL)
 find_package(OpenMP REQUIRED COMPONENTS C)
+set(moekit $<LINK_ONLY:moekit_core>)
+if(MOEKIT_BUILD)
+  find_package(Threads REQUIRED)
+  find_package(json-c CONFIG REQUIRED)
+  get_target_property(dependencies moekit_objects INTERFACE_LINK_LIBRARIES)
+  set(moekit ${MOEKIT_BUILD}/libmoekit_core.a ${dependencies})
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(ggml-moekit MODULE ${sources})
@@ -33,7 +41,7 @@ target_compile_options(ggml-moekit PRIVATE ${library_options})
 
 # moekit goes inside, unexported, and its private headers stay out of reach. ggml is not linked:
 # its symbols come from the program that loads the plug-in.
-target_link_libraries(ggml-moekit PRIVATE $<LINK_ONLY:moekit_core> OpenMP::OpenMP_C m)
+target_link_libraries(ggml-moekit PRIVATE ${moekit} OpenMP::OpenMP_C m)
 target_link_options(ggml-moekit PRIVATE LINKER:--exclude-libs,ALL)
 
 install(TARGETS ggml-moekit DESTINATION .)

@@ -21,9 +21,10 @@ pinned_libraries := $(LLAMA_BUILD)/bin
 pinned_flags := -isystem $(PINNED_TREE)/include -isystem $(PINNED_TREE)/ggml/include
 pinned_ggml := 1.0.0
 
-# $(call plugin,TREE,FOLDER,GGML_VERSION). Builds share one folder, so moekit compiles once.
+# $(call plugin,TREE,FOLDER,GGML_VERSION), after the target static-library.
 plugin = cmake -S plugins/llama.cpp -B $(PLUGIN)/cmake --log-level=WARNING $(CMAKE_FLAGS) \
-             -DLLAMA_CPP="$(abspath $(1))" -DGGML_VERSION=$(3) >/dev/null && \
+             -DMOEKIT_BUILD=$(abspath $(BUILD)) -DLLAMA_CPP="$(abspath $(1))" -DGGML_VERSION=$(3) \
+             >/dev/null && \
          cmake --build $(PLUGIN)/cmake --parallel $(JOBS) && \
          CMAKE_INSTALL_ALWAYS=1 cmake --install $(PLUGIN)/cmake --prefix $(2) >/dev/null
 
@@ -34,17 +35,15 @@ llama_program = $(CC) -std=c11 -D_GNU_SOURCE -O1 -Wall -Wextra -Werror \
 
 .PHONY: llama.cpp test-llama.cpp bench-llama.cpp
 
-llama.cpp:
+llama.cpp: $(if $(LLAMA_CPP),static-library)
 	$(if $(LLAMA_CPP),,$(error Name your source tree: make llama.cpp LLAMA_CPP=FOLDER))
-	@scripts/need build
 	@$(call plugin,$(patsubst ~/%,$(HOME)/%,$(LLAMA_CPP)),$(PLUGIN),$(GGML_VERSION))
 	@echo "Now run: $(PLUGIN)/with-moekit $(LLAMA_CPP)/build/bin/llama-server -m MODEL"
 
 # `posing` has the other host's headers under this host's version number.
 test-llama.cpp: other = $(filter-out $(LLAMA_HOST),conda pinned)
-test-llama.cpp: $($(LLAMA_HOST)_needs) $(CONDA_TREE) $(BUILD)/ggml/include $(VENV)/has-test
+test-llama.cpp: static-library $($(LLAMA_HOST)_needs) $(CONDA_TREE) $(BUILD)/ggml/include $(VENV)/has-test
 	$(if $($(LLAMA_HOST)_ggml),,$(error LLAMA_HOST must be conda or pinned))
-	@scripts/need build
 	@$(call plugin,$(CONDA_TREE),$(PLUGIN)/conda,$(conda_ggml))
 	@$(call plugin,$(PINNED_TREE),$(PLUGIN)/pinned,)
 	@$(call plugin,$(if $(filter conda,$(other)),$(CONDA_TREE),$(PINNED_TREE)),$(PLUGIN)/posing,$($(LLAMA_HOST)_ggml))
@@ -54,7 +53,7 @@ test-llama.cpp: $($(LLAMA_HOST)_needs) $(CONDA_TREE) $(BUILD)/ggml/include $(VEN
 	LLAMA_HOST=$(LLAMA_HOST) LLAMA_PROGRAMS=$($(LLAMA_HOST)_programs) LLAMA_PLUGINS=$(PLUGIN) \
 	    $(VENV)/bin/pytest tests/llama.cpp $(LLAMA_TEST_FLAGS)
 
-bench-llama.cpp: $(LLAMA_BUILD)/bin/llama-bench $(BUILD)/ggml/include $(VENV)/has-test
+bench-llama.cpp: static-library $(LLAMA_BUILD)/bin/llama-bench $(BUILD)/ggml/include $(VENV)/has-test
 	@scripts/need build test
 	@$(call plugin,$(PINNED_TREE),$(PLUGIN)/pinned,)
 	@$(call llama_program,bench/llama_routing.c,pinned,$(PLUGIN)/pinned/routing)

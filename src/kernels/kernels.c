@@ -14,7 +14,8 @@ struct level {
  * it has too. */
 static const struct level levels[] = {
     {"portable", 0, NULL, mk_kernels_init_portable},
-#ifdef __x86_64__
+#if defined(MK_PORTABLE_ONLY)
+#elif defined(__x86_64__)
     {"avx2", MK_CPU_AVX2, NULL, mk_kernels_init_avx2},
     {"avx-vnni", MK_CPU_AVX2 | MK_CPU_AVX_VNNI, mk_panel_integer_avx_vnni, NULL},
     {"avx512", MK_CPU_AVX2 | MK_CPU_AVX512, mk_panel_integer_avx512, mk_kernels_init_avx512},

@@ -3,16 +3,19 @@ set -euo pipefail
 build=$1
 cases=${2:-}
 options=("${@:3}")
-mapfile -t patterns <"$(dirname "$0")/../conformance-patterns"
+
+levels_of() { # COMMAND...
+    "$@" --version 2>/dev/null | sed -n 's/^instruction sets: //p'
+}
 
 offers() { # LEVELS COMMAND...
     local got
-    got=$("${@:2}" --version 2>/dev/null | sed -n 's/^instruction sets: //p')
+    got=$(levels_of "${@:2}")
     [ "$got" = "$1" ] || { echo "${*:2} offers '$got', not '$1'" && false; }
 }
 
-conforms() { # LEVEL PROGRAM OPTION...
+conforms() { # LEVEL SCOPE PROGRAM OPTION...
     [ -n "$cases" ] || return 0
     echo "Conformance on $1:"
-    "$cases/run" "$2" "${patterns[@]}" "${options[@]}" "${@:3}" --extra="--isa $1" | grep -v '^ok '
+    "$(dirname "$0")/../conformance" "$cases" "$2" "$3" "${options[@]}" "${@:4}" --extra="--isa $1"
 }

@@ -1,5 +1,4 @@
 # The instruction sets that this machine may lack: Arm's under qemu, and x86's through SIMDe.
-CONFORMANCE ?= ../shared/conformance
 
 # For the conformance cases on Arm. Without it they run in every precision, for a minute more.
 ARM_OPTIONS ?= --precision fast

@@ -1,5 +1,4 @@
 # The MPI part's tests. $MPIEXEC names the launcher, if the build's MPI is not the default one.
-CONFORMANCE ?= ../shared/conformance
 
 .PHONY: mpi-build test-mpi conformance-mpi bench-mpi
 
