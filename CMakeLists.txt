@@ -69,6 +69,14 @@ set_target_properties(moekit_shared PROPERTIES OUTPUT_NAME moekit EXPORT_NAME mo
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c)
 list(FILTER cli_sources EXCLUDE REGEX "/cli/(main.c|mpi/[^/]*)$")
+foreach(asset report.html style.css heat_map.js)
+  string(MAKE_C_IDENTIFIER asset_${asset} name)
+  set(input ${PROJECT_SOURCE_DIR}/cli/report/assets/${asset})
+  set(script ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake)
+  add_custom_command(OUTPUT ${name}.c DEPENDS ${input} ${script} VERBATIM
+    COMMAND ${CMAKE_COMMAND} -DINPUT=${input} -DNAME=${name} -DOUTPUT=${name}.c -P ${script})
+  list(APPEND cli_sources ${PROJECT_BINARY_DIR}/${name}.c)
+endforeach()
 add_library(moekit_cli STATIC ${cli_sources})
 target_include_directories(moekit_cli PUBLIC cli)
 target_link_libraries(moekit_cli PUBLIC moekit_core)

@@ -1,14 +1,13 @@
 #include "base/numbers.h"
 #include "command.h"
 #include "os/atomic_file.h"
-#include "os/file.h"
+#include "overwrites.h"
 #include "progress.h"
 #include "report/page.h"
 #include "report/terminal.h"
 #include "signals.h"
 #include "threads/parallel.h"
 #include <stdlib.h>
-#include <sys/stat.h>
 
 static moekit_status parse_budget(const struct arguments *arguments, int64_t *budget,
                                   moekit_error *error) {
@@ -38,16 +37,9 @@ static struct mk_atomic_file atomic_file; /* static, for the signal handler */
 
 static moekit_status locate_page(const struct arguments *arguments, const char *page,
                                  moekit_error *error) {
-    struct mk_file trace;
-    MK_TRY(mk_file_open(&trace, arguments->model, error));
-    struct stat read;
-    struct stat written;
-    bool same = fstat(trace.descriptor, &read) == 0 && stat(page, &written) == 0 &&
-                read.st_dev == written.st_dev && read.st_ino == written.st_ino;
-    mk_file_close(&trace);
-    if (same)
-        return mk_fail(error, MOEKIT_ERR_ARGUMENT,
-                       "%s is the trace itself: give --output another name", page);
+    struct arguments with_page = *arguments; /* whose name may be the default one */
+    with_page.flags[FLAG_OUTPUT] = page;
+    MK_TRY(refuse_overwrites(&report_command, &with_page, error));
     MK_TRY(mk_atomic_file_locate(&atomic_file, page, error));
     if (atomic_file.standard_output && arguments->flags[FLAG_JSON])
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
@@ -62,7 +54,7 @@ struct report {
 
 static bool write_report(FILE *stream, const void *context) {
     const struct report *report = context;
-    write_page(stream, &report->analysis, report->question.trace);
+    write_page(stream, &(struct page){&report->analysis, report->question.trace});
     return true;
 }
 

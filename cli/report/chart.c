@@ -11,14 +11,13 @@ static double y_of(const struct point *point, int policy) {
     return 100 - 100 * point->outcomes[policy].hit_rate;
 }
 
-static void write_legend(FILE *stream) {
-    fputs("<ul class='legend'>", stream);
+void write_legend(FILE *stream, const struct page *page) {
+    (void)page;
     for (int policy = 0; policy < POLICY_COUNT; policy++)
         fprintf(stream,
                 "<li><svg width='28' height='10' aria-hidden='true'>"
                 "<path class='line %s' d='M0 5h28'/></svg>%s</li>",
                 policy_names[policy].key, policy_names[policy].label);
-    fputs("</ul>\n", stream);
 }
 
 static void write_axes(FILE *stream, const struct analysis *analysis) {
@@ -72,7 +71,7 @@ static void write_asked(FILE *stream, const struct analysis *analysis) {
 }
 
 /* A strip around each budget, which shows its values under the pointer. */
-static void write_readings(FILE *stream, const struct analysis *analysis) {
+static void write_tooltips(FILE *stream, const struct analysis *analysis) {
     double left = 0;
     for (int i = 0; i < analysis->curve_count; i++) {
         const struct point *point = &analysis->points[i];
@@ -103,15 +102,10 @@ static void write_readings(FILE *stream, const struct analysis *analysis) {
     }
 }
 
-void write_chart(FILE *stream, const struct analysis *analysis) {
-    write_legend(stream);
-    fputs(
-        "<figure><svg class='chart' role='img' "
-        "aria-label='Hit rate against memory for each policy. The table below has the values.'>\n",
-        stream);
+void write_chart(FILE *stream, const struct page *page) {
+    const struct analysis *analysis = page->analysis;
     write_axes(stream, analysis);
     write_lines(stream, analysis);
     if (analysis->asked) write_asked(stream, analysis);
-    write_readings(stream, analysis);
-    fputs("</svg></figure>\n", stream);
+    write_tooltips(stream, analysis);
 }

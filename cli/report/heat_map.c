@@ -4,12 +4,6 @@
 #include "report/page.h"
 #include "report/words.h"
 
-/* Past this, only the sorted view is drawn, whose size does not grow with a layer's experts. */
-enum { MOST_CELLS = 1 << 16 };
-
-/* Past this many experts a layer, cells in order of id look like noise. */
-enum { WIDEST_BY_ID = 128 };
-
 /* Shade 0 is for no picks. From the second on, each starts at twice the load of the one before. */
 enum { SHADE_COUNT = 8, EVEN_SHADE = 4 };
 static const char *const shade_starts[SHADE_COUNT] = {"unused", "&gt;0", "¼", "½",
@@ -47,17 +41,17 @@ static int64_t tick_step(int64_t count, int64_t most_ticks) {
     return step;
 }
 
-static void write_view(FILE *stream, const struct load *load, bool sorted) {
+static void write_map(FILE *stream, const struct load *load, bool sorted) {
     enum { TALLEST_ROW = 24, USUAL_HEIGHT = 400, TALLEST_MAP = 1024, LABEL_HEIGHT = 20 };
     int64_t rows = load->layer_count;
     int64_t height =
         mk_min(TALLEST_MAP, rows * mk_min(TALLEST_ROW, mk_ceil_div(USUAL_HEIGHT, rows)));
     fprintf(stream,
-            "<figure class='%s'><svg class='map' height='%" PRId64 "' role='img' "
+            "<svg class='map' height='%" PRId64 "' role='img' "
             "aria-label='Load of each expert by layer. The table below sums up each layer.'>\n"
             "<svg class='cells' viewBox='0 0 %" PRId64 " %" PRId64
             "' preserveAspectRatio='none'>\n",
-            sorted ? "by-load" : "by-id", height, load->widest, rows);
+            height, load->widest, rows);
     for (int shade = 0; shade < SHADE_COUNT; shade++) write_shade(stream, load, shade, sorted);
     fputs("<rect class='cursor'/></svg>\n<rect class='frame' width='100%' height='100%'/>\n",
           stream);
@@ -69,12 +63,22 @@ static void write_view(FILE *stream, const struct load *load, bool sorted) {
                 100 * ((double)x + 0.5) / (double)load->widest, x);
     fprintf(stream,
             "<text class='x title' x='50%%' y='100%%' dy='38'>%s</text>\n"
-            "<text class='title' x='-40' y='-14'>Layer</text>\n</svg></figure>\n",
+            "<text class='title' x='-40' y='-14'>Layer</text>\n</svg>",
             sorted ? "Experts, each layer’s busiest first" : "Expert id");
 }
 
-static void write_picks(FILE *stream, const struct load *load) {
-    fputs("<script type='application/json' id='layers'>[", stream);
+void write_map_by_id(FILE *stream, const struct page *page) {
+    write_map(stream, &page->analysis->load, false);
+}
+
+void write_map_by_load(FILE *stream, const struct page *page) {
+    write_map(stream, &page->analysis->load, true);
+}
+
+/* As JSON, for assets/heat_map.js. */
+void write_picks(FILE *stream, const struct page *page) {
+    const struct load *load = &page->analysis->load;
+    fputc('[', stream);
     for (int64_t i = 0; i < load->layer_count; i++) {
         const struct layer_load *layer = &load->layers[i];
         fprintf(stream, "%s\n[%" PRId64 ",%" PRId64, i ? "," : "", layer->shape.index,
@@ -83,37 +87,14 @@ static void write_picks(FILE *stream, const struct load *load) {
             fprintf(stream, ",%" PRId64, layer->experts[e].picks);
         fputc(']', stream);
     }
-    fprintf(stream, "]</script>\n<script>%s</script>\n", heat_map_script);
+    fputc(']', stream);
 }
 
-static void write_scale(FILE *stream) {
-    fputs("<ul class='scale'>", stream);
+void write_scale(FILE *stream, const struct page *page) {
+    (void)page;
     for (int shade = 0; shade < SHADE_COUNT; shade++)
         fprintf(stream,
                 "<li><svg aria-hidden='true'><line class='shade%d' x2='100%%' y1='6' y2='6'/>"
                 "</svg>%s</li>",
                 shade, shade_starts[shade]);
-    fputs("</ul>\n<p class='note'>An expert’s picks as a multiple of its layer’s average. The "
-          "more uneven a row, the less memory its layer needs. Shared experts are not shown.</p>\n",
-          stream);
-}
-
-void write_heat_map(FILE *stream, const struct load *load) {
-    bool detailed = load->expert_places - load->layer_count <= MOST_CELLS;
-    if (detailed) {
-        bool wide = load->widest > WIDEST_BY_ID;
-        fprintf(stream,
-                "<input type='radio' name='order' id='by-id'%s>"
-                "<label for='by-id'>By id</label>\n"
-                "<input type='radio' name='order' id='by-load'%s>"
-                "<label for='by-load'>Busiest first</label>\n",
-                wide ? "" : " checked", wide ? " checked" : "");
-        write_view(stream, load, false);
-    }
-    write_view(stream, load, true);
-    if (detailed) {
-        fputs("<p id='cell'></p>\n", stream);
-        write_picks(stream, load);
-    }
-    write_scale(stream);
 }

@@ -1,4 +1,5 @@
-/* A report as one HTML page that needs no other file.
+/* A report as one HTML page that needs no other file. Its text, style and script are the files in
+ * assets/, which the build embeds; C writes only what depends on the trace.
  *
  * Its drawings place text by percentages and stretch only their shapes, so that labels keep their
  * size on a screen of any width. */
@@ -7,11 +8,18 @@
 
 #include "report/analysis.h"
 
-void write_page(FILE *stream, const struct analysis *analysis, const char *trace);
+struct page {
+    const struct analysis *analysis;
+    const char *trace; /* its path */
+};
 
-/* Its parts. */
-void write_chart(FILE *stream, const struct analysis *analysis);
-void write_heat_map(FILE *stream, const struct load *load);
-extern const char page_style[], heat_map_script[];
+void write_page(FILE *stream, const struct page *page);
+
+/* Each writes the part of assets/report.html that it is named for. */
+typedef void page_part(FILE *stream, const struct page *page);
+page_part write_disk_heads, write_policy_heads, write_advice_rows, write_curve_rows,
+    write_layer_rows;
+page_part write_legend, write_chart;
+page_part write_map_by_id, write_map_by_load, write_picks, write_scale;
 
 #endif

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 from conftest import LAYER
 from hf_models import FAMILIES, Model
+from installation import ROOT
 
+ASSETS = ROOT / "cli/report/assets"
 SIZE = 4096
 HEADING = {"format": "moekit-trace", "version": 1}
 POLICIES = ("moekit", "optimal", "lfu", "lru")
@@ -261,6 +263,17 @@ def test_the_page_draws_the_figures_and_needs_no_other_file(report, trace):
     assert cells[0] == f"{found['memory']['moekit']['hit_rate']:.1%}"
     rows = [[r["index"], r["tokens"], *r["picks"]] for r in found["layers"]]
     assert json.loads(page.all("script")[0]["text"]) == rows
+
+
+@pytest.mark.parametrize("experts", [8, 200, 65536])
+def test_the_page_is_its_files_with_every_part_filled_in(report, trace, experts):
+    report([layer(0, experts), layer(1, 2), call(0, [0, 1]), call(0, [0, 1])])
+    page = trace.with_suffix(".html").read_text()
+    assert (ASSETS / "style.css").read_text() in page
+    assert ((ASSETS / "heat_map.js").read_text() in page) == (experts < 65536)
+    assert "{{" not in page
+    checked = re.findall(r"id='([\w-]+)' checked", page)
+    assert checked == {8: ["by-id"], 200: ["by-load"], 65536: []}[experts]
 
 
 def test_the_heat_map_doubles_with_each_shade(report, trace):
