@@ -13,6 +13,7 @@ enum flag {
     FLAG_OUTPUT,
     FLAG_AGAINST,
     FLAG_EXPERTS,
+    FLAG_WEIGHTS,
     FLAG_EXPERTS_OUT,
     FLAG_WEIGHTS_OUT,
     FLAG_TOKEN_IDS,
@@ -48,6 +49,12 @@ enum flag {
 #define BIT(flag) ((uint64_t)1 << FLAG_##flag)
 #define ENGINE_FLAGS                                                                               \
     (BIT(PRECISION) | BIT(QUANTIZE) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE) | BIT(DEVICE_MEMORY))
+
+/* The flags that name files. A new one goes here too, or an output could replace its file. */
+#define INPUT_FLAGS                                                                                \
+    (BIT(INPUT) | BIT(AGAINST) | BIT(EXPERTS) | BIT(WEIGHTS) | BIT(TOKEN_IDS) | BIT(REPLAY) |      \
+     BIT(RESIDENT))
+#define OUTPUT_FLAGS (BIT(OUTPUT) | BIT(EXPERTS_OUT) | BIT(WEIGHTS_OUT) | BIT(PROFILE) | BIT(TRACE))
 
 struct arguments {
     const char *model;             /* the operand; NULL if there is none */

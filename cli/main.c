@@ -4,6 +4,7 @@
 #include "device.h"
 #include "launcher.h"
 #include "mpi/world.h"
+#include "overwrites.h"
 #include "progress.h"
 #include <errno.h>
 #include <stdio.h>
@@ -62,8 +63,13 @@ static int run(const struct command *command, const struct team *team, int argc,
         fprintf(stderr, "moekit: %s\nTry 'moekit %s --help'.\n", error.message, command->name);
         return EXIT_USAGE;
     }
-    if (help) print_command_help(command);
-    if (help || run_with_device(command, &arguments, &error) == MOEKIT_OK) return EXIT_SUCCESS;
+    if (help) {
+        print_command_help(command);
+        return EXIT_SUCCESS;
+    }
+    if (refuse_overwrites(command, &arguments, &error) == MOEKIT_OK &&
+        run_with_device(command, &arguments, &error) == MOEKIT_OK)
+        return EXIT_SUCCESS;
     progress_clear();
     fflush(stdout);
     fprintf(stderr, "moekit: %s\n", error.message);

@@ -23,14 +23,9 @@ moekit_status allocate_routing(struct output outputs[MAX_OUTPUTS], int64_t token
 }
 
 moekit_status check_outputs(const struct output outputs[MAX_OUTPUTS], moekit_error *error) {
-    for (int i = 0; i < MAX_OUTPUTS; i++) {
-        if (!outputs[i].path) continue;
-        MK_TRY(mk_atomic_file_locate(&atomic_files[i], outputs[i].path, error));
-        for (int j = 0; j < i && !atomic_files[i].direct; j++)
-            if (!strcmp(atomic_files[i].path, atomic_files[j].path))
-                return mk_fail(error, MOEKIT_ERR_ARGUMENT, "two outputs would both go to %s",
-                               outputs[i].path);
-    }
+    for (int i = 0; i < MAX_OUTPUTS; i++)
+        if (outputs[i].path)
+            MK_TRY(mk_atomic_file_locate(&atomic_files[i], outputs[i].path, error));
     return MOEKIT_OK;
 }
 
