@@ -9,7 +9,7 @@
 
 enum { BATCH_TOKENS = 512 };
 
-/* How far a logit may be off, as a share of the token's largest: two roundings to bf16. */
+/* How far a logit may be off, as a fraction of the token's largest: two roundings to bf16. */
 static const float logit_slack = 0x1p-8F;
 
 static void carve(void *object, struct mk_arena *arena) {
@@ -19,15 +19,16 @@ static void carve(void *object, struct mk_arena *arena) {
     c->logits = MK_TAKE(arena, float, info->experts *tokens);
     c->our_ids = MK_TAKE(arena, int32_t, info->top_k * tokens);
     c->ids = MK_TAKE(arena, int32_t, info->top_k * tokens);
+    c->weights = MK_TAKE(arena, float, info->top_k *tokens);
     c->verdicts = MK_TAKE(arena, enum routing_verdict, tokens);
     c->errors = MK_TAKE(arena, double, tokens);
+    c->weight_errors = MK_TAKE(arena, double, tokens);
     c->worst_first = MK_TAKE(arena, int64_t, tokens);
-    c->x = MK_TAKE(arena, float, info->hidden *BATCH_TOKENS);
     c->y = MK_TAKE(arena, float, info->hidden *BATCH_TOKENS);
-    c->weights = MK_TAKE(arena, float, info->top_k *BATCH_TOKENS);
-    c->batch_ids = MK_TAKE(arena, int32_t, info->top_k * BATCH_TOKENS);
     c->scores = MK_TAKE(arena, float, info->experts);
-    c->ranks = MK_TAKE(arena, float, info->experts);
+    c->selection_scores = MK_TAKE(arena, float, info->experts);
+    c->nudged_weights = MK_TAKE(arena, float, info->top_k);
+    c->nudged_ids = MK_TAKE(arena, int32_t, info->top_k);
 }
 
 static moekit_status read_theirs(struct comparison *c, enum flag flag, enum mk_npy_kind kind,
@@ -43,30 +44,40 @@ static moekit_status read_theirs(struct comparison *c, enum flag flag, enum mk_n
     return status;
 }
 
-moekit_status measure_errors(struct comparison *c, const moekit_layer *layer, bool weigh_by_rank,
-                             const int64_t *tokens, int64_t count, double *errors,
-                             moekit_error *error) {
-    const moekit_routing *routing = moekit_layer_routing(layer);
+/* Sets the weights and the errors of `count` tokens from `first` on, for their `ids`. */
+static moekit_status measure_errors(struct comparison *c, int64_t first, int64_t count,
+                                    moekit_error *error) {
+    const moekit_routing *routing = moekit_layer_routing(c->job.layer);
     int64_t hidden = c->job.info.hidden;
     int64_t top_k = routing->top_k;
-    for (int64_t done = 0; done < count; done += BATCH_TOKENS) {
-        progress_show("tokens compared", done, count);
-        int64_t batch = mk_min(BATCH_TOKENS, count - done);
-        for (int64_t i = 0; i < batch; i++) {
-            int64_t t = tokens[done + i];
-            memcpy(c->x + i * hidden, (float *)c->job.x.data + t * hidden, hidden * sizeof(float));
-            memcpy(c->batch_ids + i * top_k, c->ids + t * top_k, top_k * sizeof(int32_t));
-            mk_score_token(routing, c->logits + t * routing->experts, c->scores, c->ranks);
-            mk_routing_weights(routing, weigh_by_rank ? c->ranks : c->scores, c->ids + t * top_k,
-                               c->weights + i * top_k);
-        }
-        MK_TRY(moekit_experts(layer, c->job.workspace, MOEKIT_ALL_EXPERTS, c->x, batch,
-                              c->batch_ids, c->weights, top_k, c->y, error));
-        for (int64_t i = 0; i < batch; i++)
-            errors[done + i] = relative_error((float *)c->theirs.data + tokens[done + i] * hidden,
-                                              c->y + i * hidden, hidden);
+    for (int64_t t = first; t < first + count; t++) {
+        mk_score_token(routing, logits_of(c, t), c->scores, c->selection_scores);
+        mk_routing_weights(routing, c->scores, c->ids + t * top_k, c->weights + t * top_k);
     }
+    MK_TRY(moekit_experts(c->job.layer, c->job.workspace, MOEKIT_ALL_EXPERTS,
+                          (float *)c->job.x.data + first * hidden, count, c->ids + first * top_k,
+                          c->weights + first * top_k, top_k, c->y, error));
+    const float *theirs = (float *)c->theirs.data + first * hidden;
+    for (int64_t i = 0; i < count; i++)
+        c->errors[first + i] = relative_error(theirs + i * hidden, c->y + i * hidden, hidden);
     return MOEKIT_OK;
+}
+
+static void compare_weights(struct comparison *c) {
+    int64_t top_k = c->job.info.top_k;
+    float *theirs = c->their_weights.data;
+    /* What an engine leaves in an empty slot does not count. */
+    for (int64_t slot = 0; slot < c->their_weights.count; slot++)
+        if (c->ids[slot] < 0) theirs[slot] = 0;
+    struct factor_model model = {theirs, c->weights, NULL, c->job.tokens, top_k};
+    float scale = c->job.info.scale;
+    double factor = fit_factor(model).value;
+    c->weights_lack_scale = fabs(factor * scale - 1) < fmin(fabs(factor - 1), c->tolerance);
+    for (int64_t slot = 0; c->weights_lack_scale && slot < c->their_weights.count; slot++)
+        theirs[slot] *= scale;
+    c->weights_factor = fit_factor(model);
+    for (int64_t t = 0; t < c->job.tokens; t++)
+        c->weight_errors[t] = relative_error(theirs + t * top_k, c->weights + t * top_k, top_k);
 }
 
 bool has_expert(const int32_t *ids, int64_t top_k, int32_t id) {
@@ -85,7 +96,7 @@ static moekit_status route_token(struct comparison *c, int64_t t, const float *l
                                  moekit_error *error) {
     const int32_t *token_ids = c->job.token_ids.data;
     return moekit_route_logits(moekit_layer_routing(c->job.layer), c->job.workspace, logits,
-                               token_ids ? token_ids + t : NULL, 1, ids, c->weights, error);
+                               token_ids ? token_ids + t : NULL, 1, ids, c->nudged_weights, error);
 }
 
 /* Routes a token with the logits of `listed` moved by the slack in `direction`, and all others
@@ -94,7 +105,7 @@ static moekit_status route_nudged(struct comparison *c, int64_t t, const int32_t
                                   int64_t count, float direction, int32_t *ids,
                                   moekit_error *error) {
     int64_t experts = c->job.info.experts;
-    const float *logits = c->logits + t * experts;
+    const float *logits = logits_of(c, t);
     float nudge = 1e-4F; /* enough to break an exact tie among zeros */
     for (int64_t e = 0; e < experts; e++) nudge = fmaxf(nudge, fabsf(logits[e]) * logit_slack);
     for (int32_t e = 0; e < experts; e++)
@@ -105,16 +116,16 @@ static moekit_status route_nudged(struct comparison *c, int64_t t, const int32_t
 static moekit_status judge_routing(struct comparison *c, int64_t t, moekit_error *error) {
     int64_t top_k = c->job.info.top_k;
     int32_t *ours = c->our_ids + t * top_k;
-    MK_TRY(route_token(c, t, c->logits + t * c->job.info.experts, ours, error));
+    MK_TRY(route_token(c, t, logits_of(c, t), ours, error));
     const int32_t *theirs = c->their_ids.data ? (int32_t *)c->their_ids.data + t * top_k : ours;
     memcpy(c->ids + t * top_k, theirs, top_k * sizeof *theirs);
     c->verdicts[t] = ROUTING_SAME;
     /* A token that is not finite has no right choice. */
-    bool finite = isfinite(c->logits[t * c->job.info.experts]);
+    bool finite = isfinite(*logits_of(c, t));
     if (!finite || same_experts(ours, theirs, top_k)) return MOEKIT_OK;
-    MK_TRY(route_nudged(c, t, theirs, top_k, 1, c->batch_ids, error));
+    MK_TRY(route_nudged(c, t, theirs, top_k, 1, c->nudged_ids, error));
     c->verdicts[t] =
-        same_experts(c->batch_ids, theirs, top_k) ? ROUTING_NEAR_TIE : ROUTING_DIFFERENT;
+        same_experts(c->nudged_ids, theirs, top_k) ? ROUTING_NEAR_TIE : ROUTING_DIFFERENT;
     return MOEKIT_OK;
 }
 
@@ -124,16 +135,18 @@ static moekit_status try_near_tie(struct comparison *c, int64_t t, moekit_error 
     const int32_t *ours = c->our_ids + t * top_k;
     int32_t *ids = c->ids + t * top_k;
     MK_TRY(route_nudged(c, t, ours + top_k - 1, 1, -1, ids, error));
-    double other = INFINITY;
-    if (!same_experts(ids, ours, top_k))
-        MK_TRY(measure_errors(c, c->job.layer, false, &t, 1, &other, error));
-    if (other < c->errors[t] / 2) {
-        c->errors[t] = other;
-        c->verdicts[t] = ROUTING_NEAR_TIE;
-    } else {
-        memcpy(ids, ours, top_k * sizeof *ids);
+    if (same_experts(ids, ours, top_k)) {
+        memcpy(ids, ours, top_k * sizeof *ids); /* in our order, which the weights have */
+        return MOEKIT_OK;
     }
-    return MOEKIT_OK;
+    double with_ours = c->errors[t];
+    MK_TRY(measure_errors(c, t, 1, error));
+    if (c->errors[t] < with_ours / 2) {
+        c->verdicts[t] = ROUTING_NEAR_TIE;
+        return MOEKIT_OK;
+    }
+    memcpy(ids, ours, top_k * sizeof *ids);
+    return measure_errors(c, t, 1, error);
 }
 
 /* qsort_r() takes its arguments in another order on macOS. */
@@ -163,6 +176,9 @@ moekit_status comparison_make(struct comparison *c, const struct arguments *argu
     if (arguments->flags[FLAG_EXPERTS])
         MK_TRY(read_theirs(c, FLAG_EXPERTS, MK_NPY_INT32, job->info.top_k,
                            "the number of experts per token", &c->their_ids, error));
+    if (arguments->flags[FLAG_WEIGHTS])
+        MK_TRY(read_theirs(c, FLAG_WEIGHTS, MK_NPY_FLOAT32, job->info.top_k,
+                           "the number of experts per token", &c->their_weights, error));
     MK_TRY(mk_pages_carve(&c->pages, carve, c, error));
 
     MK_TRY(moekit_logits(job->layer, job->workspace, job->x.data, job->tokens, c->logits, error));
@@ -170,7 +186,11 @@ moekit_status comparison_make(struct comparison *c, const struct arguments *argu
         MK_TRY(judge_routing(c, t, error));
         c->worst_first[t] = t;
     }
-    MK_TRY(measure_errors(c, job->layer, false, c->worst_first, job->tokens, c->errors, error));
+    for (int64_t done = 0; done < job->tokens; done += BATCH_TOKENS) {
+        progress_show("tokens compared", done, job->tokens);
+        MK_TRY(measure_errors(c, done, mk_min(BATCH_TOKENS, job->tokens - done), error));
+    }
+    if (c->their_weights.data) compare_weights(c);
     for (int64_t t = 0; !c->their_ids.data && t < job->tokens; t++)
         if (c->errors[t] > fmin(c->tolerance, 0.01)) MK_TRY(try_near_tie(c, t, error));
     sorted_errors = c->errors;
@@ -182,5 +202,6 @@ void comparison_close(struct comparison *c) {
     mk_pages_free(&c->pages);
     free(c->theirs.data);
     free(c->their_ids.data);
+    free(c->their_weights.data);
     job_close(&c->job);
 }

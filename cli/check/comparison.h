@@ -2,6 +2,7 @@
 #ifndef MK_CLI_CHECK_COMPARISON_H
 #define MK_CLI_CHECK_COMPARISON_H
 
+#include "check/factor.h"
 #include "job.h"
 #include "os/pages.h"
 
@@ -16,19 +17,28 @@ struct comparison {
     const struct arguments *arguments;
     moekit_options options;
     double tolerance;
-    struct mk_npy theirs, their_ids; /* `their_ids.data` may be NULL */
+    struct mk_npy theirs;
+    struct mk_npy their_ids, their_weights; /* their `data` is NULL if they are not given */
 
     /* By token. */
     float *logits;
     int32_t *our_ids;
-    int32_t *ids; /* what the errors are measured with: theirs if known, else the likeliest */
+    int32_t *ids;   /* what the errors are measured with: theirs if known, else the likeliest */
+    float *weights; /* the right ones for `ids` */
     enum routing_verdict *verdicts;
-    double *errors;
+    double *errors, *weight_errors;
     int64_t *worst_first;
 
-    /* Room for one batch of tokens. */
-    float *x, *y, *weights, *scores, *ranks;
-    int32_t *batch_ids;
+    /* With their weights. Some engines leave the routed scale out of them, and apply it to the sum:
+     * it is then put in, before they are compared. */
+    bool weights_lack_scale;
+    struct factor weights_factor;
+
+    /* Scratch. */
+    float *y;                         /* for one batch of tokens */
+    float *scores, *selection_scores; /* for one token, like the rest */
+    float *nudged_weights;
+    int32_t *nudged_ids;
     struct mk_pages pages;
 };
 
@@ -37,11 +47,17 @@ moekit_status comparison_make(struct comparison *comparison, const struct argume
                               moekit_error *error);
 void comparison_close(struct comparison *comparison);
 
-/* The errors of the listed tokens if `layer` computes them, with the comparison's logits and ids.
- * With `weigh_by_rank`, the correction bias enters the weights. */
-moekit_status measure_errors(struct comparison *comparison, const moekit_layer *layer,
-                             bool weigh_by_rank, const int64_t *tokens, int64_t count,
-                             double *errors, moekit_error *error);
+static inline const float *logits_of(const struct comparison *comparison, int64_t token) {
+    return comparison->logits + token * comparison->job.info.experts;
+}
+
+/* For the layers that make mistakes: a device has no separate stages. */
+static inline moekit_options cpu_options(const struct comparison *comparison) {
+    moekit_options options = comparison->options;
+    options.device = NULL;
+    options.device_memory = 0;
+    return options;
+}
 
 /* Whether `id` is among a token's experts. */
 bool has_expert(const int32_t *ids, int64_t top_k, int32_t id);
