@@ -34,6 +34,7 @@ static enum ggml_status compute_next(struct state *state, struct ggml_cgraph *gr
     moekit_error error;
     moekit_status status;
     if (is_expert_product(node)) {
+        note_top_k(node); /* for a host that has no scheduler */
         struct pattern pattern;
         int last = pattern_find(graph, *index, &pattern);
         if (last >= 0 && offer_recipe(pattern.block, &pattern.recipe)) {

@@ -35,6 +35,7 @@ bool claims(const struct ggml_tensor *node) {
     /* The scheduler aborts unless someone accepts the held tensors themselves. */
     if (is_view(node)) return is_held(node);
     if (is_dense_product(node) || is_scale_lookup(node)) return true;
+    if (is_expert_product(node)) note_top_k(node); /* a context schedules before it warms up */
     int64_t terms;
     const struct ggml_tensor *slots = summed_tensor(node, &terms);
     if (!slots) return follows_experts(node);

@@ -103,27 +103,17 @@ static moekit_status sort_rows(struct worker *worker, const struct ggml_tensor *
 }
 
 /* The layer has the scale and bias built in, but here they are nodes still to come. */
-static void write_bare_product(float *row, const float *product, const moekit_matrix *matrix) {
-    float factor = *(const float *)matrix->factor.data;
-    float inverse = factor != 0 ? 1 / factor : 0;
-    const float *bias = matrix->bias.data;
-    for (int64_t i = 0; i < matrix->rows; i++)
-        row[i] = (product[i] - (bias ? bias[i] : 0)) * inverse;
-}
-
 static moekit_status multiply_by_layer(struct worker *worker, const struct sorted *sorted,
                                        const struct block *block, moekit_projection projection,
                                        moekit_error *error) {
-    TRY(moekit_grouped_matmul(block->layer, worker->workspace, projection, sorted->inputs,
-                              sorted->offsets, sorted->outputs, error));
-#pragma omp parallel for num_threads(worker->threads) schedule(dynamic)
-    for (int64_t e = 0; e < sorted->experts; e++) {
-        moekit_matrix matrix = expert_matrix(block, projection, e);
-        int64_t start = projection == MOEKIT_UP ? sorted->node->ne[0] - matrix.rows : 0;
-        for (int64_t i = sorted->offsets[e]; i < sorted->offsets[e + 1]; i++)
-            write_bare_product((float *)row_at(sorted->node, sorted->requests[i]) + start,
-                               sorted->outputs + i * matrix.rows, &matrix);
-    }
+    TRY(moekit_grouped_matmul_raw(block->layer, worker->workspace, projection, sorted->inputs,
+                                  sorted->offsets, sorted->outputs, error));
+    const struct weights *stack = block->stacks[projection];
+    int64_t rows = projection_rows(stack), first = projection_first_row(stack, projection);
+#pragma omp parallel for num_threads(worker->threads)
+    for (int64_t i = 0; i < sorted->offsets[sorted->experts]; i++)
+        memcpy((float *)row_at(sorted->node, sorted->requests[i]) + first,
+               sorted->outputs + i * rows, rows * sizeof(float));
     return MOEKIT_OK;
 }
 

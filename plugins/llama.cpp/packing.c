@@ -14,16 +14,12 @@ static bool same_recipe(const struct recipe *a, const struct recipe *b) {
     return same;
 }
 
-static int64_t rows_of(const struct weights *stack) {
-    return stack->tensor->ne[1] / (stack->role == ROLE_GATE_UP ? 2 : 1);
-}
-
 static bool makes_layer(const struct block *block) {
     if (!block || !block->stacks[MOEKIT_UP] || !block->stacks[MOEKIT_DOWN]) return false;
     const int64_t *down = block->stacks[MOEKIT_DOWN]->tensor->ne;
     for (int p = MOEKIT_GATE; p <= MOEKIT_UP; p++) {
         const struct weights *stack = block->stacks[p];
-        if (stack && (stack->tensor->ne[0] != down[1] || rows_of(stack) != down[0] ||
+        if (stack && (stack->tensor->ne[0] != down[1] || projection_rows(stack) != down[0] ||
                       stack->tensor->ne[2] != down[2]))
             return false;
     }
@@ -42,6 +38,16 @@ bool offer_recipe(struct block *block, const struct recipe *recipe) {
     return same;
 }
 
+/* llama.cpp's warm-up sends its tokens to every expert, so the fewest is the model's own. */
+void note_top_k(const struct ggml_tensor *node) {
+    const struct weights *stack = node->src[0]->extra;
+    int64_t top_k = node->src[2]->ne[0];
+    if (!stack || top_k < 1 || top_k > stack->tensor->ne[2] || top_k > MOEKIT_MAX_TOP_K) return;
+    pthread_mutex_lock(&stack->model->lock);
+    if (!stack->block->top_k || top_k < stack->block->top_k) stack->block->top_k = top_k;
+    pthread_mutex_unlock(&stack->model->lock);
+}
+
 static moekit_matrix stored_matrix(const struct weights *weights, int64_t index, int64_t first_row,
                                    int64_t rows) {
     const struct ggml_tensor *tensor = weights->tensor;
@@ -50,12 +56,13 @@ static moekit_matrix stored_matrix(const struct weights *weights, int64_t index,
                                    first_row * tensor->nb[1]);
 }
 
-moekit_matrix expert_matrix(const struct block *block, moekit_projection projection,
-                            int64_t expert) {
+/* With its factor and bias. */
+static moekit_matrix expert_matrix(const struct block *block, moekit_projection projection,
+                                   int64_t expert) {
     const struct weights *stack = block->stacks[projection];
     const int64_t *shape = stack->tensor->ne;
-    int64_t first_row = projection == MOEKIT_UP ? shape[1] - rows_of(stack) : 0;
-    moekit_matrix matrix = stored_matrix(stack, expert, first_row, rows_of(stack));
+    int64_t first_row = projection_first_row(stack, projection);
+    moekit_matrix matrix = stored_matrix(stack, expert, first_row, projection_rows(stack));
     matrix.factor.data = &block->factors[projection * shape[2] + expert];
     const struct ggml_tensor *biases = block->recipe.biases[projection];
     if (biases) matrix.bias.data = (const float *)biases->data + expert * shape[1] + first_row;
@@ -90,7 +97,8 @@ static float set_factors(struct block *block, int64_t experts) {
     return limit;
 }
 
-/* The host routes, so the layer has no router. */
+/* The host routes, so the layer has no router. It needs top_k all the same: the cache finds the
+ * number of tokens in an unfused call by dividing its rows by that. */
 static moekit_status make_layer(struct block *block, const moekit_options *options,
                                 moekit_error *error) {
     bool gated = block->stacks[MOEKIT_GATE] != NULL;
@@ -109,7 +117,7 @@ static moekit_status make_layer(struct block *block, const moekit_options *optio
 
     moekit_routing routing = moekit_default_routing();
     routing.experts = experts;
-    routing.top_k = 1;
+    routing.top_k = block->top_k ? block->top_k : 1;
     moekit_layer_spec spec = moekit_default_layer_spec();
     spec.routing = &routing;
     spec.gate = gated ? matrices + MOEKIT_GATE * experts : NULL;

@@ -32,6 +32,7 @@ struct block {
     struct block *next;
     int64_t number;
     struct weights *stacks[PROJECTIONS]; /* NULL where the host has it, or there is none */
+    int64_t top_k; /* the fewest experts a token that a graph has asked for; 0 before any has */
     bool has_recipe;
     struct recipe recipe;
     moekit_layer *layer;
@@ -58,13 +59,23 @@ struct model {
     struct block *blocks;
     struct gguf_file *files;
     bool streams;         /* its remaining layers have turned out not to fit */
-    pthread_mutex_t lock; /* for recipes and packing: contexts share a model */
+    pthread_mutex_t lock; /* for recipes, top_k and packing: contexts share a model */
 };
 
 /* From the name, type and shape alone, so it can be asked before a tensor has data. */
 enum role role_of(const struct ggml_tensor *tensor);
 
 static inline bool is_stack(enum role role) { return role <= ROLE_GATE_UP; }
+
+/* Where one projection lies among an expert's rows in its stack. */
+static inline int64_t projection_rows(const struct weights *stack) {
+    return stack->tensor->ne[1] / (stack->role == ROLE_GATE_UP ? 2 : 1);
+}
+
+static inline int64_t projection_first_row(const struct weights *stack,
+                                           moekit_projection projection) {
+    return projection == MOEKIT_UP ? stack->tensor->ne[1] - projection_rows(stack) : 0;
+}
 
 static inline const uint8_t *stored_bytes(const struct weights *weights) {
     return weights->origin.data ? weights->origin.data : weights->tensor->data;

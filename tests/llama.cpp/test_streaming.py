@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from host import LAYER_CALLS, assert_fused, logits
 from test_lifetime import EXPERT_KIB, LARGE
-from whole_models import FAMILIES, GPT_OSS, Model
+from test_programs import CLI
+from whole_models import FAMILIES, GPT_OSS, UNFUSED, Model
 
 
 def counters(result):
@@ -56,6 +57,27 @@ def test_a_trace_and_a_profile(tmp_path, qwen3):
     records = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
     assert [record["index"] for record in records if "index" in record] == [0, 1]
     assert sum("ids" in record for record in records) == LAYER_CALLS
+
+
+def layers_in(profile):
+    return [json.loads(line) for line in profile.read_text().splitlines()[1:]]
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "merged", "relu-squared"])
+def test_unfused_layers_count_the_tokens_that_fused_ones_do(tmp_path, name):
+    model = Model(FAMILIES[name]).save(tmp_path)
+    fused = logits(model, MOEKIT_PROFILE=str(tmp_path / "fused"))
+    unfused = logits(model, "--watch=MUL_MAT_ID", MOEKIT_PROFILE=str(tmp_path / "unfused"))
+    assert fused.calls["unfused"] == unfused.calls["fused"] == 0
+    assert layers_in(tmp_path / "unfused") == layers_in(tmp_path / "fused")
+
+
+def test_a_warm_up_through_every_expert_does_not_skew_the_count(tmp_path):
+    recipe, profile = UNFUSED["relu"], tmp_path / "profile"
+    done = host.run(*CLI, "-m", Model(recipe).save(tmp_path), MOEKIT_PROFILE=str(profile))
+    assert host.calls(done.stderr)["unfused"] > 0
+    for layer in layers_in(profile):
+        assert sum(layer["uses"]) / layer["tokens"] == pytest.approx(recipe.slots, rel=0.2)
 
 
 @pytest.mark.parametrize(
