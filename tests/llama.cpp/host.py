@@ -17,7 +17,7 @@ OTHER = PLUGINS / {"conda": "pinned", "pinned": "conda"}[NAME]
 
 # logits.c decodes ten batches. In one of them, the second of the two layers has no tokens.
 LAYER_CALLS = 10 * 2 - 1
-EXACT, ROUNDED = 1e-4, 0.05
+EXACT, ROUNDED = 1e-4, 0.01  # the second measures up to 0.8%
 
 
 def environment(**settings):
@@ -85,10 +85,9 @@ def assert_exact(got, want):
     assert errors(got, want).max() < EXACT
 
 
-def assert_rounded(got, want):
-    """For int8 activations, whose rounding can send the odd token to another expert."""
-    assert np.isfinite(got.logits).all()
-    assert np.quantile(errors(got, want), 0.75) < ROUNDED
+def assert_rounded(got, want, bound=ROUNDED):
+    """For int8 activations, in a model whose routing they cannot change: see with_every_expert."""
+    assert errors(got, want).max() < bound
 
 
 def assert_fused(result, runs=1):

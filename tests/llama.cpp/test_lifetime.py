@@ -4,11 +4,12 @@ import host
 import numpy as np
 import pytest
 from host import assert_exact, assert_fused, logits, plain
-from whole_models import GPT_OSS, QWEN3, Model
+from whole_models import GPT_OSS, QWEN3, Model, with_every_expert
 
 LOAD_MODES = [(), ("--no-mmap",), ("--mlock",), ("--no-mmap", "--mlock")]
-# Every token takes every expert, so that rounding cannot change its choice.
-LARGE = QWEN3.but(layers=8, hidden=256, width=1024, experts=16, slots=16, types=("Q8_0",) * 3)
+LARGE = with_every_expert(
+    QWEN3.but(layers=8, hidden=256, width=1024, experts=16, types=("Q8_0",) * 3)
+)
 EXPERT_KIB = LARGE.layers * LARGE.experts * 3 * LARGE.hidden * LARGE.width * 34 // 32 // 1024
 
 

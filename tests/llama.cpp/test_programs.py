@@ -13,7 +13,7 @@ import host
 import numpy as np
 import pytest
 from host import PROGRAMS, assert_exact, assert_fused, calls, logits, plain
-from whole_models import GPT_OSS, QWEN3, Model
+from whole_models import GPT_OSS, QWEN3, Model, with_every_expert
 
 CLI = [PROGRAMS / "llama-cli", "--single-turn", "--prompt", "hi", "-n", "4", "--ignore-eos"]
 
@@ -141,7 +141,7 @@ def test_bad_settings_are_refused(qwen3, name):
     ids=str,
 )
 def test_settings_take_effect(tmp_path, setting, least, most):
-    model = Model(QWEN3.but(slots=8)).save(tmp_path)  # all experts, so that no choice can flip
+    model = Model(with_every_expert(QWEN3)).save(tmp_path)
     result = logits(model, **setting)
     assert_fused(result)
     assert f" {next(iter(setting.values()))}" in result.log
@@ -149,7 +149,7 @@ def test_settings_take_effect(tmp_path, setting, least, most):
 
 
 def test_dense_matrices_can_be_left_to_the_host(tmp_path):
-    model = Model(QWEN3.but(dense_type="Q8_0")).save(tmp_path)
+    model = Model(with_every_expert(QWEN3.but(dense_type="Q8_0"))).save(tmp_path)
     assert logits(model).calls["dense"] > 0
     result = logits(model, MOEKIT_DENSE="0")
     assert_fused(result)

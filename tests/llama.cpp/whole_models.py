@@ -33,6 +33,12 @@ class Recipe:
         return replace(self, keys=self.keys | (keys or {}), **changes)
 
 
+def with_every_expert(recipe):
+    """Every token takes every expert, so that rounding cannot change its choice."""
+    keys = {key: value for key, value in recipe.keys.items() if "expert_group" not in key}
+    return replace(recipe, keys=keys, slots=recipe.experts)
+
+
 class Model:
     def __init__(self, recipe):
         self.recipe, self.rng = recipe, np.random.default_rng(recipe.seed)

@@ -13,7 +13,10 @@ from oracle import worst_error
 os.environ.setdefault("OMP_DYNAMIC", "false")  # the threads that a test asks for all run
 
 DEFAULT_PROGRAM = Path(__file__).resolve().parents[2] / "build" / "moekit"
-TOLERANCES = {"reference": 2e-5, "f32": 2e-5, "fast": 0.05}
+# On the worst token. `fast` rounds activations only for integer weights, and then measures 1.1% to
+# 2.2% in blocks of 32, and 2.3% to 3.4% in the blocks of 256 that K-quants and IQ types take.
+EXACT, INT8_BY_32, INT8_BY_256 = 2e-5, 0.025, 0.035
+PRECISIONS = ("reference", "f32", "fast")
 LAYER, TOKENS = 1, 16
 
 
@@ -51,15 +54,15 @@ class Command:
         assert done.returncode == 0, done.stderr
         return np.load(self.output)
 
-    def check(self, path, layer, precisions=("f32",), cwd=None):
-        """The checkpoint must compute `layer`, within each precision's tolerance on every token."""
+    def check(self, path, layer, precisions=("f32",), cwd=None, fast=EXACT):
+        """The checkpoint must compute `layer` on every token: exactly, or within `fast` in that."""
         wanted = layer(self.write_input(layer.hidden), range(TOKENS))
         for precision in precisions:
             error = worst_error(self.result(path, precision, cwd), wanted)
-            assert error <= TOLERANCES[precision], f"{precision}: {error:.2e}"
+            assert error <= (fast if precision == "fast" else EXACT), f"{precision}: {error:.2e}"
 
-    def check_all_precisions(self, path, layer):
-        self.check(path, layer, TOLERANCES)
+    def check_all_precisions(self, path, layer, fast=EXACT):
+        self.check(path, layer, PRECISIONS, fast=fast)
 
     def refuses(self, path, *phrases, layer=LAYER, options=()):
         """The run must fail with every phrase in its message, and leave no file."""

@@ -5,19 +5,26 @@ import struct
 import gguf
 import numpy as np
 import pytest
+from conftest import EXACT, INT8_BY_32, INT8_BY_256
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf_models import ARCHITECTURES, GATED, QWEN3, WEIGHT_TYPES, Model
+
+
+def fast_tolerance(recipe):
+    block = max(GGML_QUANT_SIZES[GGMLQuantizationType[name]][0] for name in recipe.types if name)
+    return {1: EXACT, 256: INT8_BY_256}.get(block, INT8_BY_32)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architecture(moekit, tmp_path, name):
     model = Model(ARCHITECTURES[name])
-    moekit.check_all_precisions(model.save(tmp_path), model.layer)
+    moekit.check_all_precisions(model.save(tmp_path), model.layer, fast_tolerance(model.recipe))
 
 
 @pytest.mark.parametrize("name", WEIGHT_TYPES)
 def test_weight_type(moekit, tmp_path, name):
     model = Model(WEIGHT_TYPES[name])
-    moekit.check_all_precisions(model.save(tmp_path), model.layer)
+    moekit.check_all_precisions(model.save(tmp_path), model.layer, fast_tolerance(model.recipe))
 
 
 @pytest.mark.parametrize("small_first_shard", [False, True])

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from conftest import EXACT, INT8_BY_32
 from hf_models import FAMILIES, QUANTIZED, QWEN3, Model
 
 
@@ -14,8 +15,8 @@ def test_family(moekit, tmp_path, name):
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_layout_with_its_parts_in_different_shards(moekit, tmp_path, name):
-    model = Model(QUANTIZED[name])
-    moekit.check_all_precisions(model.save(tmp_path, shards=3), model.layer)
+    model, fast = Model(QUANTIZED[name]), EXACT if name.startswith("fp8") else INT8_BY_32
+    moekit.check_all_precisions(model.save(tmp_path, shards=3), model.layer, fast)
 
 
 def test_draft_heads_and_vision_towers_are_passed_over(moekit, tmp_path):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import TOKENS, TOLERANCES
+from conftest import PRECISIONS, TOKENS
 from oracle import worst_error
 from residual_models import CASES, HIDDEN, STREAMS, WIDTH, add_tensors, make_model, sinkhorn_shapes
 
@@ -18,7 +18,7 @@ def test_streams_are_read_and_written(moekit, tmp_path, family):
         rule(lambda row, t=t: model.layer.token(row, t), x[t], norm, *others).ravel()
         for t in range(TOKENS)
     ]
-    for precision in TOLERANCES:
+    for precision in PRECISIONS:
         done = moekit.run(path, "--residual", "--precision", precision)
         assert done.returncode == 0, done.stderr
         assert worst_error(np.load(moekit.output), wanted) <= 2e-5
