@@ -114,8 +114,9 @@ static moekit_status print_table(int64_t tokens, moekit_error *error) {
 }
 
 static moekit_status run(moekit_error *error) {
-    struct arguments arguments = {
-        .flags[FLAG_PRESET] = "qwen3-30b-a3b", .options = moekit_default_options(), .team = &alone};
+    struct arguments arguments = {.flags[FLAG_PRESET] = "qwen3-30b-a3b",
+                                  .options = moekit_default_options(),
+                                  .processes = &single_process};
     MK_TRY(calls_open(&calls, &arguments, error));
     omp_pause_resource_all(omp_pause_soft); /* OpenMP spins less while idle workers exist */
     cpus = mk_default_threads();

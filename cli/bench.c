@@ -49,25 +49,25 @@ struct result {
     struct traffic traffic;
 };
 
-static bool is_spread(const struct calls *calls) { return calls->subject.team->ranks > 1; }
+static bool is_distributed(const struct calls *calls) { return calls->set.processes->ranks > 1; }
 
-/* One rank's would say nothing of a team's, nor the CPU's of a device's. */
+/* The ceilings are one process's, on the CPU. They say nothing of several ranks or of a device. */
 static bool has_ceilings(const struct calls *calls) {
-    return !is_spread(calls) && !calls->caching.options.device;
+    return !is_distributed(calls) && !calls->caching.options.device;
 }
 
 static moekit_status measure(struct calls *calls, const struct ceilings *ceilings, int64_t tokens,
                              struct result *result, moekit_error *error) {
     MK_TRY(calls_set_tokens(calls, tokens, error));
-    struct totals before = calls_totals(calls);
+    struct summed_counters before = calls_totals(calls);
     struct timed_call call = {calls, calls_advance, calls_forward};
     MK_TRY(time_calls(&call, calls->plan.seconds / 10, &result->seconds, error)); /* warms up */
     MK_TRY(time_calls(&call, calls->plan.seconds, &result->seconds, error));
-    struct totals after = calls_totals(calls);
+    struct summed_counters after = calls_totals(calls);
     result->traffic = traffic_between(&before, &after);
     double bytes = 0;
     MK_TRY(sample_bytes(calls, &bytes, error));
-    const moekit_layer_info *info = &calls->subject.info;
+    const moekit_layer_info *info = &calls->set.info;
     int64_t projections = info->activation == MOEKIT_RELU_SQUARED ? 2 : 3;
     int64_t rows =
         projections * (info->top_k * info->intermediate_size + info->shared_intermediate_size) +
@@ -76,7 +76,7 @@ static moekit_status measure(struct calls *calls, const struct ceilings *ceiling
     result->operations_per_second =
         2.0 * (double)(tokens * info->hidden) * (double)rows / result->seconds;
     result->memory_share = result->bytes_per_second / ceilings->bytes;
-    bool integers = calls->subject.layers[0]->input_needs.forms != 0;
+    bool integers = calls->set.layers[0]->input_needs.forms != 0;
     result->arithmetic_share =
         result->operations_per_second /
         (integers ? ceilings->integer_operations : ceilings->float_operations);
@@ -84,7 +84,7 @@ static moekit_status measure(struct calls *calls, const struct ceilings *ceiling
 }
 
 static bool fits_in_cache(const struct calls *calls) {
-    return subject_bytes_per_machine(&calls->subject) < uncached_bytes() / 2;
+    return layer_set_bytes_per_machine(&calls->set) < uncached_bytes() / 2;
 }
 
 static void print_heading(const struct calls *calls, const struct ceilings *ceilings) {
@@ -95,7 +95,7 @@ static void print_heading(const struct calls *calls, const struct ceilings *ceil
     if (!isnan(ceilings->bytes)) putchar('\n');
     if (fits_in_cache(calls))
         printf("  note     so few weights may come from a cache, not from memory\n");
-    printf("\n tokens   ms a layer     GB/s    GOP/s%s\n", is_spread(calls) ? traffic_heading
+    printf("\n tokens   ms a layer     GB/s    GOP/s%s\n", is_distributed(calls) ? traffic_heading
                                                            : has_ceilings(calls)
                                                                ? "   share of the ceiling"
                                                                : "");
@@ -105,7 +105,7 @@ static void print_row(const struct calls *calls, const struct result *result) {
     bool arithmetic = result->arithmetic_share > result->memory_share;
     printf("%7" PRId64 " %12.3f %8.1f %8.1f", calls->tokens, result->seconds * 1e3,
            result->bytes_per_second / 1e9, result->operations_per_second / 1e9);
-    if (is_spread(calls)) print_traffic(result->traffic, calls->tokens);
+    if (is_distributed(calls)) print_traffic(result->traffic, calls->tokens);
     else if (has_ceilings(calls))
         printf("   %3.0f%% of %s",
                100 * (arithmetic ? result->arithmetic_share : result->memory_share),
@@ -116,25 +116,25 @@ static void print_row(const struct calls *calls, const struct result *result) {
 static void print_json_row(const struct calls *calls, const struct result *result,
                            double verified_error) {
     json_object *object =
-        subject_json_row(&calls->subject, calls->tokens, result->seconds * 1e3, verified_error);
+        layer_set_json_row(&calls->set, calls->tokens, result->seconds * 1e3, verified_error);
     put_real(object, "gb_per_s", result->bytes_per_second / 1e9);
     put_real(object, "gop_per_s", result->operations_per_second / 1e9);
     put_real(object, "memory_share", result->memory_share);
     put_real(object, "arithmetic_share", result->arithmetic_share);
     put_bool(object, "may_be_cached", fits_in_cache(calls));
-    if (is_spread(calls)) put_traffic(object, result->traffic, calls->tokens);
+    if (is_distributed(calls)) put_traffic(object, result->traffic, calls->tokens);
     print_json(object);
 }
 
 static moekit_status time_resident(struct calls *calls, const struct arguments *arguments,
                                    double verified_error, moekit_error *error) {
-    const struct mk_settings *settings = &calls->subject.layers[0]->settings;
+    const struct mk_settings *settings = &calls->set.layers[0]->settings;
     struct ceilings ceilings = {NAN, NAN, NAN};
     if (has_ceilings(calls))
         MK_TRY(measure_ceilings(settings->isa, settings->threads, &ceilings, error));
     progress_clear();
     if (!arguments->flags[FLAG_JSON]) {
-        print_subject(&calls->subject, arguments, verified_error);
+        print_layer_set(&calls->set, arguments, verified_error);
         print_heading(calls, &ceilings);
     }
     for (int i = 0; i < calls->plan.count; i++) {
@@ -154,7 +154,7 @@ static moekit_status run_bench(struct calls *calls, const struct arguments *argu
     MK_TRY(calls_open(calls, arguments, error));
     double verified_error = NAN;
     if (arguments->flags[FLAG_VERIFY]) MK_TRY(calls_verify(calls, &verified_error, error));
-    bool cached = moekit_layer_cache(calls->subject.layers[0]);
+    bool cached = moekit_layer_cache(calls->set.layers[0]);
     MK_TRY((cached ? time_streaming : time_resident)(calls, arguments, verified_error, error));
     return caching_save(&calls->caching, error);
 }
@@ -197,7 +197,7 @@ const struct command bench_command = {
         "for a token, and the time that a call's bytes would take on a 10 or 100 Gbit/s link.",
     .print_more_help = print_choices,
     .optional = BIT(LAYER) | BIT(PRESET) | BIT(FORMAT) | BIT(TOKENS) | BIT(SECONDS) | BIT(SKEW) |
-                BIT(VERIFY) | BIT(JSON) | BIT(REPLAY) | CACHE_FLAGS | RULE_FLAGS | ENGINE_FLAGS,
+                BIT(VERIFY) | BIT(JSON) | BIT(REPLAY) | CACHE_FLAGS | RULE_FLAGS | COMPUTE_FLAGS,
     .check = check,
     .run = run,
 };

@@ -32,7 +32,7 @@ static moekit_status parse_rule(const struct arguments *arguments, moekit_reside
 
 moekit_status check_caching_flags(const struct arguments *arguments, moekit_error *error) {
     const char *const *flags = arguments->flags;
-    if (arguments->team->ranks > 1 && (flags[FLAG_TRACE] || flags[FLAG_PROFILE]))
+    if (arguments->processes->ranks > 1 && (flags[FLAG_TRACE] || flags[FLAG_PROFILE]))
         return fail_usage(
             error, "--%s is about one cache, and each rank has its own: use it with one process",
             flags[FLAG_TRACE] ? "trace" : "profile");
@@ -50,7 +50,7 @@ moekit_status read_cache_options(const struct arguments *arguments, moekit_cache
 
 moekit_status caching_open(struct caching *caching, const struct arguments *arguments,
                            moekit_error *error) {
-    *caching = (struct caching){arguments->options, arguments->team,
+    *caching = (struct caching){arguments->options, arguments->processes,
                                 .routing_stats = moekit_default_routing_stats()};
     MK_TRY(parse_rule(arguments, &caching->rule, error));
     const char *const *flags = arguments->flags;
@@ -59,7 +59,7 @@ moekit_status caching_open(struct caching *caching, const struct arguments *argu
         return MOEKIT_OK;
     moekit_cache_options options;
     MK_TRY(read_cache_options(arguments, &options, error));
-    return caching->team->cache_create(&options, &caching->options.cache, error);
+    return caching->processes->cache_create(&options, &caching->options.cache, error);
 }
 
 static moekit_status mark_resident(const struct mk_npy *ids, int64_t experts, bool *resident,
@@ -108,7 +108,7 @@ moekit_status caching_route(struct caching *caching, const moekit_layer *layer,
     rule.exact_tail = mk_max(0, rule.exact_tail - later);
     static bool resident[MOEKIT_MAX_EXPERTS];
     if (!rule.resident) {
-        MK_TRY(caching->team->layer_resident(layer, resident, error));
+        MK_TRY(caching->processes->layer_resident(layer, resident, error));
         rule.resident = resident;
     }
     return moekit_route_resident(layer, workspace, &rule, x, token_ids, tokens, ids, weights,

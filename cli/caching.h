@@ -1,4 +1,4 @@
-/* The flags about memory that `run` and `bench` share: the cache, and routing that knows of it. */
+/* The flags about memory that `run` and `bench` share: the cache, and cache-aware routing. */
 #ifndef MK_CLI_CACHING_H
 #define MK_CLI_CACHING_H
 
@@ -11,7 +11,7 @@
 
 struct caching {
     moekit_options options; /* the command's, with the cache if a flag asks for one */
-    const struct team *team;
+    const struct process_group *processes;
     moekit_resident_rule rule;
     moekit_routing_stats routing_stats;
 };

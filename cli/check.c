@@ -107,8 +107,8 @@ static void print_as_json(const struct comparison *c, const struct tally *tally,
     put_integer(object, "tokens_off", tally->off);
     put_integer(object, "near_ties", tally->verdicts[ROUTING_NEAR_TIE]);
     put_integer(object, "routing_differences", tally->verdicts[ROUTING_DIFFERENT]);
-    bool weighed = c->their_weights.data;
-    json_object_object_add(object, "weights", weighed ? weights_json(c, tally) : NULL);
+    bool has_weights = c->their_weights.data;
+    json_object_object_add(object, "weights", has_weights ? weights_json(c, tally) : NULL);
     put_text(object, "mistake", diagnosis->key);
     put_text(object, "explanation", diagnosis->key ? diagnosis->text : NULL);
     put_real(object, "factor", diagnosis->factor);
@@ -117,7 +117,7 @@ static void print_as_json(const struct comparison *c, const struct tally *tally,
         json_object *token = json_object_new_object();
         bool known = c->their_ids.data || c->verdicts[t] != ROUTING_SAME;
         put_real(token, "error", c->errors[t]);
-        put_real(token, "weights_error", weighed ? c->weight_errors[t] : NAN);
+        put_real(token, "weights_error", has_weights ? c->weight_errors[t] : NAN);
         put_text(token, "routing", known ? verdict_names[c->verdicts[t]] : NULL);
         json_object_array_add(tokens, token);
     }
@@ -164,7 +164,7 @@ const struct command check_command = {
         "The exit status is 0 if the layers agree, and 1 if not.",
     .required = BIT(LAYER) | BIT(INPUT) | BIT(AGAINST),
     .optional =
-        BIT(EXPERTS) | BIT(WEIGHTS) | BIT(TOKEN_IDS) | BIT(TOLERANCE) | BIT(JSON) | ENGINE_FLAGS,
+        BIT(EXPERTS) | BIT(WEIGHTS) | BIT(TOKEN_IDS) | BIT(TOLERANCE) | BIT(JSON) | COMPUTE_FLAGS,
     .check = check_usage,
     .run = run,
 };

@@ -18,7 +18,7 @@ static const struct {
     [FLAG_EXPERTS] = {"experts", "IDS.npy", "the experts that your engine chose, [tokens, K]"},
     [FLAG_WEIGHTS] = {"weights", "W.npy", "their routing weights, in the same order"},
     [FLAG_EXPERTS_OUT] = {"experts-out", "IDS.npy", "the chosen experts: int32 [tokens, K]"},
-    [FLAG_WEIGHTS_OUT] = {"weights-out", "W.npy", "their weights: float32 [tokens, K]"},
+    [FLAG_WEIGHTS_OUT] = {"weights-out", "W.npy", "their routing weights: float32 [tokens, K]"},
     [FLAG_TOKEN_IDS] = {"token-ids", "T.npy", "token ids, for layers that route by them"},
     [FLAG_RESIDUAL] = {"residual", NULL, "take and give residual streams, [..., streams * hidden]"},
     [FLAG_TOLERANCE] = {"tolerance", "T", "the relative error allowed a token (default 0.05)"},
@@ -34,19 +34,21 @@ static const struct {
     [FLAG_MEMORY] = {"memory", "8G", "the experts' budget; the rest are read as needed"},
     [FLAG_PROFILE] = {"profile", "FILE", "warm the cache from this usage profile, and update it"},
     [FLAG_TRACE] = {"trace", "FILE", "record every call's experts, for 'moekit report'"},
-    [FLAG_COUNTERS] = {"counters", NULL, "tell of hits, misses and reads on standard error"},
-    [FLAG_RESIDENT] = {"resident", "IDS.npy", "experts that the next two take as in memory"},
-    [FLAG_RESIDENT_BONUS] = {"resident-bonus", "B", "lossy: rank experts in memory exp(B) higher"},
-    [FLAG_SKIP_BELOW] = {"skip-below", "TAU", "lossy: skip other experts below this share"},
-    [FLAG_PROTECT] = {"protect", "P", "best picks that those two leave alone (default 3)"},
-    [FLAG_EXACT_TAIL] = {"exact-tail", "N", "last tokens that they leave alone"},
+    [FLAG_COUNTERS] = {"counters", NULL, "print hits, misses and reads on standard error"},
+    [FLAG_RESIDENT] = {"resident", "IDS.npy", "the experts that the next two take as resident"},
+    [FLAG_RESIDENT_BONUS] = {"resident-bonus", "B",
+                             "lossy: select resident experts by score * exp(B)"},
+    [FLAG_SKIP_BELOW] = {"skip-below", "TAU",
+                         "lossy: skip absent experts below this weight fraction"},
+    [FLAG_PROTECT] = {"protect", "P", "top picks that those two never change (default 3)"},
+    [FLAG_EXACT_TAIL] = {"exact-tail", "N", "last tokens that they never change"},
     [FLAG_PRECISION] = {"precision", "P", "fast (default), f32, bf16 or reference"},
-    [FLAG_QUANTIZE] = {"quantize", "Q", "int8 or int4: narrow the experts as they load"},
+    [FLAG_QUANTIZE] = {"quantize", "Q", "int8 or int4: quantise the experts as they load"},
     [FLAG_THREADS] = {"threads", "N", "at most this many (default: one for each usable CPU)"},
     [FLAG_ISA] = {"isa", "NAME", "instruction set (default: the fastest); see --version"},
     [FLAG_DEVICE] = {"device", "NAME", "cpu (default), cuda or opencl; cuda:1 is the second"},
     [FLAG_DEVICE_MEMORY] = {"device-memory", "2G",
-                            "a layer's experts there; the CPU computes the rest"},
+                            "a layer's budget there; the CPU computes the rest"},
 };
 
 const char *flag_name(enum flag flag) { return flags[flag].name; }
@@ -59,8 +61,8 @@ void print_command_help(const struct command *command) {
         if (!((command->required | command->optional) >> flag & 1)) continue;
         struct flag_help text = command->own_help[flag];
         if (!text.help) text = (struct flag_help){flags[flag].value, flags[flag].help};
-        int width = printf("  --%s %s", flags[flag].name, text.value ? text.value : "");
-        printf("%*s%s\n", 26 - width, "", text.help);
+        int printed = printf("  --%s %s", flags[flag].name, text.value ? text.value : "");
+        printf("%*s%s\n", 26 - printed, "", text.help);
     }
     if (command->print_more_help) command->print_more_help();
 }
@@ -157,10 +159,10 @@ static moekit_status read_flags(const struct command *command, int argc, char **
     return MOEKIT_OK;
 }
 
-moekit_status parse_arguments(const struct command *command, const struct team *team, int argc,
-                              char **argv, struct arguments *arguments, bool *help,
+moekit_status parse_arguments(const struct command *command, const struct process_group *processes,
+                              int argc, char **argv, struct arguments *arguments, bool *help,
                               moekit_error *error) {
-    *arguments = (struct arguments){.options = moekit_default_options(), .team = team};
+    *arguments = (struct arguments){.options = moekit_default_options(), .processes = processes};
     MK_TRY(read_flags(command, argc, argv, arguments, help, error));
     if (*help) return MOEKIT_OK;
     if (!arguments->model && !arguments->flags[FLAG_PRESET])

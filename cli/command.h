@@ -3,7 +3,7 @@
 #define MK_CLI_COMMAND_H
 
 #include "base/error.h"
-#include "team.h"
+#include "process_group.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -47,7 +47,7 @@ enum flag {
 };
 
 #define BIT(flag) ((uint64_t)1 << FLAG_##flag)
-#define ENGINE_FLAGS                                                                               \
+#define COMPUTE_FLAGS                                                                              \
     (BIT(PRECISION) | BIT(QUANTIZE) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE) | BIT(DEVICE_MEMORY))
 
 /* The flags that name files. A new one goes here too, or an output could replace its file. */
@@ -61,7 +61,7 @@ struct arguments {
     const char *flags[FLAG_COUNT]; /* each one's text; "" for a switch; NULL if not given */
     int64_t layer;
     moekit_options options;
-    const struct team *team;
+    const struct process_group *processes;
 };
 
 struct flag_help {
@@ -87,8 +87,8 @@ extern const struct command run_command, inspect_command, bench_command, check_c
 #define fail_usage(error, ...) mk_fail(error, MOEKIT_ERR_ARGUMENT, __VA_ARGS__)
 
 /* `argv[0]` is the command's name. Sets `help` in place of parsing if help is asked for. */
-moekit_status parse_arguments(const struct command *command, const struct team *team, int argc,
-                              char **argv, struct arguments *arguments, bool *help,
+moekit_status parse_arguments(const struct command *command, const struct process_group *processes,
+                              int argc, char **argv, struct arguments *arguments, bool *help,
                               moekit_error *error);
 
 void print_command_help(const struct command *command);

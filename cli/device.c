@@ -18,7 +18,7 @@ moekit_status parse_device_flags(struct arguments *arguments, moekit_error *erro
         return budget ? fail_usage(error, "--device-memory needs --device cuda or opencl")
                       : MOEKIT_OK;
     MK_TRY(read_device(arguments, &(moekit_device_options){0}, error));
-    if (arguments->team->ranks > 1)
+    if (arguments->processes->ranks > 1)
         return fail_usage(error, "--device runs in one process, not over MPI ranks");
     if (arguments->options.precision > MOEKIT_PRECISION_F32)
         return fail_usage(error, "--device computes in fast or f32 precision, not in %s",

@@ -74,7 +74,8 @@ static void print_text(struct survey *survey) {
 static json_object *expert_json(const moekit_layer_info *info, int64_t intermediate_size,
                                 const moekit_format formats[3], float limit) {
     json_object *object = json_object_new_object();
-    put_integer(object, "width", intermediate_size);
+    put_integer(object, "intermediate_size", intermediate_size);
+    put_integer(object, "width", intermediate_size); /* its earlier name */
     put_real(object, "limit", limit > 0 ? limit : NAN);
     put_text(object, "gate",
              info->activation == MOEKIT_RELU_SQUARED ? NULL : moekit_format_name(formats[0]));
@@ -90,8 +91,9 @@ static json_object *routing_json(const moekit_layer_info *info) {
     put_bool(object, "correction_bias", info->has_correction_bias);
     put_integer(object, "groups", info->groups);
     put_integer(object, "groups_used", info->groups_used);
-    const char *rank = info->group_score == MOEKIT_GROUP_BEST ? "best" : "best-two";
-    put_text(object, "group_rank", info->groups ? rank : NULL);
+    const char *group_score = info->group_score == MOEKIT_GROUP_BEST ? "best" : "best-two";
+    put_text(object, "group_score", info->groups ? group_score : NULL);
+    put_text(object, "group_rank", info->groups ? group_score : NULL); /* its earlier name */
     put_bool(object, "by_token_id", info->vocabulary > 0);
     put_bool(object, "renormalize", info->renormalize);
     put_real(object, "scale", info->scale);

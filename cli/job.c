@@ -3,33 +3,34 @@
 #include "layer/routing_spec.h"
 #include <stdlib.h>
 
-moekit_status job_open_layer(struct job *job, const struct team *team,
+moekit_status job_open_layer(struct job *job, const struct process_group *processes,
                              const struct arguments *arguments, const moekit_options *options,
                              moekit_error *error) {
     *job = (struct job){.info = moekit_default_layer_info()};
     MK_TRY(moekit_model_open(arguments->model, &job->model, error));
-    MK_TRY(team->model_layer(job->model, arguments->layer, options, &job->layer, error));
+    MK_TRY(processes->model_layer(job->model, arguments->layer, options, &job->layer, error));
     moekit_layer_describe(job->layer, &job->info);
     return moekit_workspace_create(&job->workspace, error);
 }
 
-moekit_status read_rows(const char *path, enum mk_npy_kind kind, int64_t width, const char *meaning,
-                        struct mk_npy *array, moekit_error *error) {
+moekit_status read_rows(const char *path, enum mk_npy_kind kind, int64_t columns,
+                        const char *meaning, struct mk_npy *array, moekit_error *error) {
     MK_TRY(mk_npy_read(path, kind, array, error));
     int64_t found = array->ndim ? array->shape[array->ndim - 1] : 0;
-    if (found == width) return MOEKIT_OK;
+    if (found == columns) return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                    "%s: its shape ends in a width of %" PRId64 ", but %s is %" PRId64, path, found,
-                   meaning, width);
+                   meaning, columns);
 }
 
-moekit_status job_read_input(struct job *job, const struct arguments *arguments, int64_t width,
+moekit_status job_read_input(struct job *job, const struct arguments *arguments, int64_t columns,
                              moekit_error *error) {
     const char *meaning =
-        width == job->info.hidden ? "the layer's hidden size" : "streams times hidden size";
-    MK_TRY(read_rows(arguments->flags[FLAG_INPUT], MK_NPY_FLOAT32, width, meaning, &job->x, error));
-    job->width = width;
-    job->tokens = job->x.count / width;
+        columns == job->info.hidden ? "the layer's hidden size" : "streams times hidden size";
+    MK_TRY(
+        read_rows(arguments->flags[FLAG_INPUT], MK_NPY_FLOAT32, columns, meaning, &job->x, error));
+    job->input_size = columns;
+    job->tokens = job->x.count / columns;
     const char *path = arguments->flags[FLAG_TOKEN_IDS];
     if (!path && job->info.vocabulary)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,

@@ -55,11 +55,12 @@ static bool looks_like_model_id(const char *model) {
     return *name && !name[strspn(name, WORD)] && access(owner, F_OK) != 0;
 }
 
-static int run(const struct command *command, const struct team *team, int argc, char **argv) {
+static int run(const struct command *command, const struct process_group *processes, int argc,
+               char **argv) {
     moekit_error error;
     struct arguments arguments;
     bool help = false;
-    if (parse_arguments(command, team, argc, argv, &arguments, &help, &error) != MOEKIT_OK) {
+    if (parse_arguments(command, processes, argc, argv, &arguments, &help, &error) != MOEKIT_OK) {
         fprintf(stderr, "moekit: %s\nTry 'moekit %s --help'.\n", error.message, command->name);
         return EXIT_USAGE;
     }
@@ -79,13 +80,13 @@ static int run(const struct command *command, const struct team *team, int argc,
     return EXIT_FAILURE;
 }
 
-static int dispatch(const struct team *team, int argc, char **argv) {
+static int dispatch(const struct process_group *processes, int argc, char **argv) {
     if (argc < 2) {
         print_help(stderr);
         return EXIT_USAGE;
     }
     const struct command *command = command_named(argv[1]);
-    if (command) return run(command, team, argc - 1, argv + 1);
+    if (command) return run(command, processes, argc - 1, argv + 1);
     if (!strcmp(argv[1], "--version")) {
         print_version();
     } else if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
@@ -101,8 +102,8 @@ static int dispatch(const struct team *team, int argc, char **argv) {
     return EXIT_SUCCESS;
 }
 
-static int run_program(const struct team *team, int argc, char **argv) {
-    int status = dispatch(team, argc, argv);
+static int run_program(const struct process_group *processes, int argc, char **argv) {
+    int status = dispatch(processes, argc, argv);
     if (fflush(stdout) == 0 && !ferror(stdout)) return status;
     fprintf(stderr, "moekit: cannot write to standard output: %s\n", strerror(errno));
     return EXIT_FAILURE;
@@ -112,6 +113,6 @@ int main(int argc, char **argv) {
 #ifdef MK_WITH_MPI
     return run_on_all_ranks(run_program, argc, argv);
 #else
-    return launched_ranks() > 1 ? hand_over_to_mpi(argv) : run_program(&alone, argc, argv);
+    return launched_ranks() > 1 ? hand_over_to_mpi(argv) : run_program(&single_process, argc, argv);
 #endif
 }

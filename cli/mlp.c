@@ -8,7 +8,7 @@
 #include "summary.h"
 #include <stdlib.h>
 
-static bool is_harmless(const struct arguments *arguments, enum flag flag) {
+static bool is_accepted(const struct arguments *arguments, enum flag flag) {
     const uint64_t taken = BIT(LAYER) | BIT(INPUT) | BIT(OUTPUT) | BIT(EXPERTS_OUT) |
                            BIT(WEIGHTS_OUT) | BIT(PRECISION) | BIT(THREADS) | BIT(ISA) |
                            BIT(TOKEN_IDS); /* which any layer may be given, and most ignore */
@@ -18,12 +18,12 @@ static bool is_harmless(const struct arguments *arguments, enum flag flag) {
 }
 
 moekit_status check_mlp_flags(const struct arguments *arguments, moekit_error *error) {
-    if (arguments->team->ranks > 1)
+    if (arguments->processes->ranks > 1)
         return fail_usage(error,
                           "%s is an MLP model, which runs in one process, not over MPI ranks",
                           arguments->model);
     for (enum flag flag = 0; flag < FLAG_COUNT; flag++)
-        if (!is_harmless(arguments, flag))
+        if (!is_accepted(arguments, flag))
             return fail_usage(error,
                               "%s is an MLP model, which takes no --%s: it runs alone, on the CPU, "
                               "with all its weights in memory as f32",

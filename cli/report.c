@@ -48,13 +48,13 @@ static moekit_status locate_page(const struct arguments *arguments, const char *
 }
 
 struct report {
-    struct question question;
+    struct report_options options;
     struct analysis analysis;
 };
 
 static bool write_report(FILE *stream, const void *context) {
     const struct report *report = context;
-    write_page(stream, &(struct page){&report->analysis, report->question.trace});
+    write_page(stream, &(struct page){&report->analysis, report->options.trace});
     return true;
 }
 
@@ -69,12 +69,12 @@ static moekit_status save_page(const struct report *report, moekit_error *error)
 static moekit_status make_report(struct report *report, const struct arguments *arguments,
                                  const char *page, moekit_error *error) {
     int threads = (int)arguments->options.threads;
-    report->question = (struct question){.trace = arguments->model,
-                                         .exact = arguments->flags[FLAG_EXACT],
-                                         .threads = threads ? threads : mk_default_threads()};
-    MK_TRY(parse_budget(arguments, &report->question.budget, error));
+    report->options = (struct report_options){.trace = arguments->model,
+                                              .exact = arguments->flags[FLAG_EXACT],
+                                              .threads = threads ? threads : mk_default_threads()};
+    MK_TRY(parse_budget(arguments, &report->options.budget, error));
     MK_TRY(locate_page(arguments, page, error));
-    MK_TRY(analyse(&report->analysis, &report->question, error));
+    MK_TRY(analyse(&report->analysis, &report->options, error));
     progress_clear();
     MK_TRY(save_page(report, error));
     if (arguments->flags[FLAG_JSON]) print_json_report(&report->analysis, arguments->model, page);

@@ -26,7 +26,7 @@ static moekit_status run_chunk(struct run *run, int64_t first, int64_t tokens,
                                moekit_error *error) {
     const struct job *job = &run->job;
     int64_t top_k = job->info.top_k;
-    float *rows = (float *)job->x.data + first * job->width;
+    float *rows = (float *)job->x.data + first * job->input_size;
     float *x = run->residual ? run->inputs.data : rows;
     const int32_t *token_ids = job->token_ids.data;
     int32_t *ids = (int32_t *)run->outputs[OUTPUT_IDS].array.data + first * top_k;
@@ -46,21 +46,21 @@ static moekit_status run_chunk(struct run *run, int64_t first, int64_t tokens,
     MK_TRY(caching_route(&run->caching, job->layer, job->workspace, x,
                          token_ids ? token_ids + first : NULL, tokens, job->tokens - first - tokens,
                          ids, weights, error));
-    MK_TRY(run->caching.team->experts(job->layer, job->workspace, MOEKIT_ALL_EXPERTS, x, tokens,
-                                      ids, weights, top_k, x, error));
+    MK_TRY(run->caching.processes->experts(job->layer, job->workspace, MOEKIT_ALL_EXPERTS, x,
+                                           tokens, ids, weights, top_k, x, error));
     if (!run->residual) return MOEKIT_OK;
     return moekit_residual_write(run->residual, x, run->gates.data, tokens, rows, error);
 }
 
 static moekit_status open_residual(struct run *run, const struct arguments *arguments,
-                                   int64_t *width, moekit_error *error) {
+                                   int64_t *columns, moekit_error *error) {
     moekit_options options = arguments->options;
     options.threads = run->job.layer->settings.threads; /* a rank's share of the CPUs */
     MK_TRY(
         moekit_model_residual(run->job.model, arguments->layer, &options, &run->residual, error));
     moekit_residual_info info = moekit_default_residual_info();
     moekit_residual_describe(run->residual, &info);
-    *width = info.streams * info.hidden;
+    *columns = info.streams * info.hidden;
     run->inputs = (struct mk_npy){.ndim = 2, .shape = {0, info.hidden}};
     run->gates = (struct mk_npy){.ndim = 2, .shape = {0, info.gates}};
     return MOEKIT_OK;
@@ -74,10 +74,10 @@ static moekit_status run_chunks(struct run *run, moekit_error *error) {
         MK_TRY(allocate_array(&run->inputs, error));
         MK_TRY(allocate_array(&run->gates, error));
     }
-    /* On a terminal, chunks grow only while they are quick. Their size changes no bit, but it would
-     * change what is read, and so what is resident. */
+    /* To show progress on a terminal, chunks start small and grow while they are quick. Not with a
+     * cache or a resident rule, where their size changes what is read, and so what is resident. */
     bool plain = !moekit_layer_cache(job->layer) && !caching_has_rule(&run->caching);
-    plain &= !job->layer->offloaded; /* there it would change the kernels */
+    plain &= !job->layer->offloaded; /* nor on a device, where it picks the kernels */
     int64_t chunk = plain && isatty(STDERR_FILENO) ? 1 : most;
     for (int64_t done = 0; done < job->tokens;) {
         progress_show("tokens", done, job->tokens);
@@ -90,13 +90,13 @@ static moekit_status run_chunks(struct run *run, moekit_error *error) {
     return MOEKIT_OK;
 }
 
-static void tell_counters(const struct run *run) {
-    const struct team *team = run->caching.team;
-    struct totals totals = team->count(run->job.layer);
+static void print_run_counters(const struct run *run) {
+    const struct process_group *processes = run->caching.processes;
+    struct summed_counters totals = processes->count(run->job.layer);
     print_counters(stderr, &totals.cache);
-    if (team->ranks > 1)
+    if (processes->ranks > 1)
         fprintf(stderr, "ranks: %d, which sent %" PRId64 " bytes for %" PRId64 " tokens\n",
-                team->ranks, totals.bytes_sent, totals.tokens);
+                processes->ranks, totals.bytes_sent, totals.tokens);
     print_device_counters(stderr, run->caching.options.device);
     if (caching_has_rule(&run->caching)) print_routing_stats(stderr, &run->caching.routing_stats);
 }
@@ -106,16 +106,16 @@ static moekit_status run_job(struct run *run, const struct arguments *arguments,
     struct job *job = &run->job;
     struct output *outputs = run->outputs;
     MK_TRY(caching_open(&run->caching, arguments, error));
-    MK_TRY(job_open_layer(job, arguments->team, arguments, &run->caching.options, error));
+    MK_TRY(job_open_layer(job, arguments->processes, arguments, &run->caching.options, error));
     MK_TRY(caching_read_resident(&run->caching, arguments, job->info.experts, error));
-    int64_t width = job->info.hidden;
-    if (arguments->flags[FLAG_RESIDUAL]) MK_TRY(open_residual(run, arguments, &width, error));
-    MK_TRY(job_read_input(job, arguments, width, error));
+    int64_t columns = job->info.hidden;
+    if (arguments->flags[FLAG_RESIDUAL]) MK_TRY(open_residual(run, arguments, &columns, error));
+    MK_TRY(job_read_input(job, arguments, columns, error));
     MK_TRY(check_outputs(outputs, error));
     outputs[OUTPUT_Y].array = job->x;
     MK_TRY(allocate_routing(outputs, job->tokens, job->info.top_k, error));
     MK_TRY(run_chunks(run, error));
-    if (arguments->flags[FLAG_COUNTERS]) tell_counters(run);
+    if (arguments->flags[FLAG_COUNTERS]) print_run_counters(run);
     return write_outputs(outputs, run->caching.options.cache, error);
 }
 
@@ -147,10 +147,10 @@ const struct command run_command = {
         "Pushes activations through one MoE layer: router, experts, shared expert and their\n"
         "weighted sum. Only the experts that the input needs are read. A run that fails\n"
         "writes nothing. Under mpirun the experts are spread over the ranks.\n"
-        "A saved MLP model is layer 0, and gives an output of its own width.",
+        "A saved MLP model is layer 0, and gives an output of its own size.",
     .required = BIT(LAYER) | BIT(INPUT) | BIT(OUTPUT),
     .optional = BIT(EXPERTS_OUT) | BIT(WEIGHTS_OUT) | BIT(TOKEN_IDS) | BIT(RESIDUAL) |
-                BIT(COUNTERS) | CACHE_FLAGS | RULE_FLAGS | ENGINE_FLAGS,
+                BIT(COUNTERS) | CACHE_FLAGS | RULE_FLAGS | COMPUTE_FLAGS,
     .check = check_usage,
     .run = execute,
 };

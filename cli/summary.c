@@ -36,7 +36,7 @@ static void print_matrices(const moekit_layer_info *info, int64_t intermediate_s
 
 static void print_routing(const moekit_layer_info *info) {
     printf("  routing  %" PRId64 " of %" PRId64 " by %s", info->top_k, info->experts,
-           info->vocabulary ? "token id, weighed by " : "");
+           info->vocabulary ? "token id, weighted by " : "");
     printf("%s", score_name(info->score));
     if (info->temperature != 1) printf(" at temperature %g", info->temperature);
     if (info->has_correction_bias) printf(" + correction bias");

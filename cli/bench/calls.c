@@ -29,8 +29,8 @@ moekit_status calls_open(struct calls *calls, const struct arguments *arguments,
     *calls = (struct calls){.random = 2};
     MK_TRY(read_plan(arguments, &calls->plan, error));
     MK_TRY(caching_open(&calls->caching, arguments, error));
-    MK_TRY(subject_open(&calls->subject, arguments, &calls->caching.options, error));
-    MK_TRY(caching_read_resident(&calls->caching, arguments, calls->subject.info.experts, error));
+    MK_TRY(layer_set_open(&calls->set, arguments, &calls->caching.options, error));
+    MK_TRY(caching_read_resident(&calls->caching, arguments, calls->set.info.experts, error));
     return moekit_workspace_create(&calls->workspace, error);
 }
 
@@ -43,13 +43,13 @@ void calls_close(struct calls *calls) {
     free_on_device(calls);
     mk_pages_free(&calls->pages);
     moekit_workspace_free(calls->workspace);
-    subject_close(&calls->subject);
+    layer_set_close(&calls->set);
     caching_close(&calls->caching);
 }
 
 static void carve(void *object, struct mk_arena *arena) {
     struct calls *calls = object;
-    const moekit_layer_info *info = &calls->subject.info;
+    const moekit_layer_info *info = &calls->set.info;
     calls->x = MK_TAKE(arena, float, calls->tokens * info->hidden);
     calls->y = MK_TAKE(arena, float, calls->tokens * info->hidden);
     calls->token_ids = MK_TAKE(arena, int32_t, calls->tokens);
@@ -60,7 +60,7 @@ static void carve(void *object, struct mk_arena *arena) {
 }
 
 static int64_t input_bytes(const struct calls *calls) {
-    return calls->tokens * calls->subject.info.hidden * 4;
+    return calls->tokens * calls->set.info.hidden * 4;
 }
 
 moekit_status calls_set_tokens(struct calls *calls, int64_t tokens, moekit_error *error) {
@@ -100,8 +100,7 @@ static moekit_status forward_on_device(struct calls *calls, moekit_error *error)
 
 void calls_fill_input(struct calls *calls) {
     int64_t vocabulary = mk_max(1, moekit_layer_routing(calls_layer(calls))->vocabulary);
-    fill_tokens(&calls->random, calls->plan.skew, calls->x, calls->tokens,
-                calls->subject.info.hidden);
+    fill_tokens(&calls->random, calls->plan.skew, calls->x, calls->tokens, calls->set.info.hidden);
     for (int64_t t = 0; t < calls->tokens; t++)
         calls->token_ids[t] = (int32_t)(mk_random_bits(&calls->random) % vocabulary);
     if (calls->on_device.memory) upload_input(calls, &calls->upload);
@@ -117,20 +116,20 @@ moekit_status calls_route(struct calls *calls, moekit_error *error) {
                          calls->token_ids, calls->tokens, 0, calls->ids, calls->weights, error);
 }
 
-static moekit_status run_experts(const struct calls *calls, const struct team *team,
+static moekit_status run_experts(const struct calls *calls, const struct process_group *processes,
                                  const moekit_layer *layer, float *y, moekit_error *error) {
-    return team->experts(layer, calls->workspace, MOEKIT_ALL_EXPERTS, calls->x, calls->tokens,
-                         calls->ids, calls->weights, calls->subject.info.top_k, y, error);
+    return processes->experts(layer, calls->workspace, MOEKIT_ALL_EXPERTS, calls->x, calls->tokens,
+                              calls->ids, calls->weights, calls->set.info.top_k, y, error);
 }
 
 moekit_status calls_forward(void *context, moekit_error *error) {
     struct calls *calls = context;
     if (calls->on_device.memory) return forward_on_device(calls, error);
-    if (calls->subject.team == &alone && !caching_has_rule(&calls->caching))
+    if (calls->set.processes == &single_process && !caching_has_rule(&calls->caching))
         return moekit_forward(calls_layer(calls), calls->workspace, calls->x, calls->token_ids,
                               calls->tokens, calls->y, error);
     MK_TRY(calls_route(calls, error));
-    return run_experts(calls, calls->subject.team, calls_layer(calls), calls->y, error);
+    return run_experts(calls, calls->set.processes, calls_layer(calls), calls->y, error);
 }
 
 moekit_status calls_verify(struct calls *calls, double *worst, moekit_error *error) {
@@ -153,14 +152,14 @@ moekit_status calls_verify(struct calls *calls, double *worst, moekit_error *err
     options.precision = MOEKIT_PRECISION_REFERENCE;
     options.cache = NULL;
     moekit_layer *reference = NULL;
-    MK_TRY(subject_first_layer(&calls->subject, &options, &reference, error));
+    MK_TRY(layer_set_first_layer(&calls->set, &options, &reference, error));
     moekit_status status = caching_has_rule(&calls->caching)
-                               ? run_experts(calls, &alone, reference, calls->x, error)
+                               ? run_experts(calls, &single_process, reference, calls->x, error)
                                : moekit_forward(reference, calls->workspace, calls->x,
                                                 calls->token_ids, calls->tokens, calls->x, error);
     moekit_layer_free(reference);
     MK_TRY(status);
-    int64_t hidden = calls->subject.info.hidden;
+    int64_t hidden = calls->set.info.hidden;
     *worst = 0;
     for (int64_t at = 0; at < calls->tokens * hidden; at += hidden)
         *worst = fmax(*worst, relative_error(calls->y + at, calls->x + at, hidden));

@@ -1,8 +1,8 @@
-/* The calls that `bench` times. Each takes fresh input and the subject's next layer. */
+/* The calls that `bench` times. Each takes fresh input and the next layer of a set. */
 #ifndef MK_CLI_BENCH_CALLS_H
 #define MK_CLI_BENCH_CALLS_H
 
-#include "bench/subject.h"
+#include "bench/layer_set.h"
 #include "caching.h"
 #include "os/pages.h"
 
@@ -19,7 +19,7 @@ moekit_status read_plan(const struct arguments *arguments, struct plan *plan, mo
 struct calls {
     struct plan plan;
     struct caching caching;
-    struct subject subject;
+    struct layer_set set;
     moekit_workspace *workspace;
     struct mk_pages pages;
     uint64_t random;
@@ -42,11 +42,11 @@ void calls_close(struct calls *calls);
 moekit_status calls_set_tokens(struct calls *calls, int64_t tokens, moekit_error *error);
 
 static inline const moekit_layer *calls_layer(const struct calls *calls) {
-    return calls->subject.layers[calls->turn % calls->subject.count];
+    return calls->set.layers[calls->turn % calls->set.count];
 }
 
-static inline struct totals calls_totals(const struct calls *calls) {
-    return calls->subject.team->count(calls->subject.layers[0]);
+static inline struct summed_counters calls_totals(const struct calls *calls) {
+    return calls->set.processes->count(calls->set.layers[0]);
 }
 
 void calls_fill_input(struct calls *calls);

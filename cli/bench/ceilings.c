@@ -21,7 +21,8 @@ static void touch(const void *context, struct mk_range units) {
            (units.end - units.begin) * UNIT_BYTES);
 }
 
-/* One byte of a cache line brings in all of it. The skew keeps streams out of each other's way. */
+/* One byte of a cache line brings in all of it. The streams are offset so that they do not
+ * compete for the same cache sets. */
 static void read_lines(const void *context, struct mk_range units) {
     const volatile uint8_t *bytes = (const uint8_t *)context + units.begin * UNIT_BYTES;
     int64_t length = (units.end - units.begin) * UNIT_BYTES / STREAMS;

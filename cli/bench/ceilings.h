@@ -1,4 +1,4 @@
-/* How fast this machine can read memory and multiply, on a number of threads. */
+/* The roofline's ceilings: this machine's memory bandwidth and peak arithmetic. */
 #ifndef MK_CLI_BENCH_CEILINGS_H
 #define MK_CLI_BENCH_CEILINGS_H
 

@@ -9,11 +9,11 @@
 #include "progress.h"
 #include "summary.h"
 
-/* Times the plan's seconds, a cache may take to fill before it is timed. */
-enum { LONGEST_WARMING = 10 };
+/* The cache fills before it is timed, for at most this many times --seconds. */
+enum { LONGEST_WARM_UP = 10 };
 
 struct tally {
-    struct totals before;
+    struct summed_counters before;
     int64_t calls, tokens;
     double seconds;
 };
@@ -39,7 +39,7 @@ static moekit_status measure(struct calls *calls, int64_t tokens, struct tally *
         progress_show("filling the cache, MB", now.resident_bytes / 1000000,
                       mk_min(now.budget, now.expert_bytes) / 1000000);
     } while (!now.evictions && now.resident_bytes < now.expert_bytes &&
-             warming.seconds < LONGEST_WARMING * calls->plan.seconds);
+             warming.seconds < LONGEST_WARM_UP * calls->plan.seconds);
     *tally = (struct tally){.before = calls_totals(calls)};
     calls->caching.routing_stats = moekit_default_routing_stats();
     do {
@@ -49,10 +49,10 @@ static moekit_status measure(struct calls *calls, int64_t tokens, struct tally *
     return MOEKIT_OK;
 }
 
-static moekit_status find_layer(const struct subject *subject, const struct mk_layer_shape *shape,
+static moekit_status find_layer(const struct layer_set *set, const struct mk_layer_shape *shape,
                                 const moekit_layer **layer, moekit_error *error) {
-    for (int64_t i = 0; i < subject->count; i++) {
-        *layer = subject->layers[i];
+    for (int64_t i = 0; i < set->count; i++) {
+        *layer = set->layers[i];
         if ((*layer)->index == shape->index)
             return mk_check_equal("a layer's expert count in the trace", shape->experts,
                                   "the model's", (*layer)->info.experts, error);
@@ -68,19 +68,19 @@ static moekit_status replay(struct calls *calls, const struct mk_recording *reco
     const moekit_layer *layer = NULL;
     if (!recording->call_count) return mk_fail(error, MOEKIT_ERR_FORMAT, "the trace has no calls");
     for (int64_t i = 0; i < recording->layer_count; i++)
-        MK_TRY(find_layer(&calls->subject, &recording->layers[i], &layer, error));
+        MK_TRY(find_layer(&calls->set, &recording->layers[i], &layer, error));
     *tally = (struct tally){.before = calls_totals(calls)};
     for (const struct mk_trace_call *call = recording->calls; tally->calls < recording->call_count;
          call++, tally->calls++) {
         progress_show("calls", tally->calls, recording->call_count);
-        MK_TRY(find_layer(&calls->subject, &recording->layers[call->layer], &layer, error));
-        int64_t top_k = calls->subject.info.top_k; /* what the arrays have room for, a token */
+        MK_TRY(find_layer(&calls->set, &recording->layers[call->layer], &layer, error));
+        int64_t top_k = calls->set.info.top_k; /* the arrays hold this many ids a token */
         MK_TRY(calls_set_tokens(calls, call->tokens * mk_max(1, mk_ceil_div(call->top_k, top_k)),
                                 error));
         calls_fill_input(calls);
         for (int64_t i = 0; i < call->tokens * call->top_k; i++) calls->weights[i] = 1;
         double start = mk_seconds_now();
-        MK_TRY(calls->subject.team->experts(
+        MK_TRY(calls->set.processes->experts(
             layer, calls->workspace, call->shared ? MOEKIT_ALL_EXPERTS : MOEKIT_ROUTED_EXPERTS,
             calls->x, call->tokens, call->ids, calls->weights, call->top_k, calls->y, error));
         tally->seconds += mk_seconds_now() - start;
@@ -91,10 +91,10 @@ static moekit_status replay(struct calls *calls, const struct mk_recording *reco
 
 static void print_row(const struct calls *calls, const struct tally *tally, bool json,
                       double verified_error) {
-    struct totals totals = calls_totals(calls);
+    struct summed_counters totals = calls_totals(calls);
     struct traffic traffic = traffic_between(&tally->before, &totals);
     moekit_cache_counters now = totals.cache;
-    bool spread = calls->subject.team->ranks > 1;
+    bool distributed = calls->set.processes->ranks > 1;
     int64_t tokens = (tally->tokens + tally->calls / 2) / mk_max(1, tally->calls);
     int64_t hits = now.hits - tally->before.cache.hits;
     int64_t misses = now.misses - tally->before.cache.misses;
@@ -107,13 +107,13 @@ static void print_row(const struct calls *calls, const struct tally *tally, bool
     if (!json) {
         printf("%7" PRId64 " %12.3f %9.1f%% %11.2f %8.0f%% %10s", tokens, milliseconds,
                100 * hit_rate, read_rate, 100 * waiting, bytes_text(now.resident_bytes).text);
-        if (spread) print_traffic(traffic, tokens);
+        if (distributed) print_traffic(traffic, tokens);
         putchar('\n');
         if (caching_has_rule(&calls->caching))
             print_routing_stats(stdout, &calls->caching.routing_stats);
         return;
     }
-    json_object *object = subject_json_row(&calls->subject, tokens, milliseconds, verified_error);
+    json_object *object = layer_set_json_row(&calls->set, tokens, milliseconds, verified_error);
     put_integer(object, "calls", tally->calls);
     put_integer(object, "hits", hits);
     put_integer(object, "misses", misses);
@@ -124,7 +124,7 @@ static void print_row(const struct calls *calls, const struct tally *tally, bool
     put_integer(object, "budget", now.budget);
     put_integer(object, "resident_bytes", now.resident_bytes);
     put_integer(object, "expert_bytes", now.expert_bytes);
-    if (spread) put_traffic(object, traffic, tokens);
+    if (distributed) put_traffic(object, traffic, tokens);
     const moekit_routing_stats *routing_stats = &calls->caching.routing_stats;
     if (routing_stats->tokens)
         put_real(object, "lost_weight", routing_stats->lost_weight / (double)routing_stats->tokens);
@@ -136,11 +136,11 @@ moekit_status time_streaming(struct calls *calls, const struct arguments *argume
     bool json = arguments->flags[FLAG_JSON];
     if (!json) {
         moekit_cache_counters counters = calls_totals(calls).cache;
-        print_subject(&calls->subject, arguments, verified_error);
+        print_layer_set(&calls->set, arguments, verified_error);
         printf("  cache    %s for %s of experts\n\n", bytes_text(counters.budget).text,
                bytes_text(counters.expert_bytes).text);
         printf(" tokens   ms a layer   hit rate   GB/s read   waiting   resident%s\n",
-               calls->subject.team->ranks > 1 ? traffic_heading : "");
+               calls->set.processes->ranks > 1 ? traffic_heading : "");
     }
     struct tally tally;
     const char *trace = arguments->flags[FLAG_REPLAY];

@@ -94,8 +94,8 @@ static bool is_plausible(const float *weights, int count, float deviation) {
            fabsf(sum) < 0.25F * found * (float)count;
 }
 
-/* Draws random bytes until they decode to plausible weights, which needs to know nothing of a
- * block's fields, and deals those blocks out. */
+/* Draws random blocks and keeps those that decode to plausible weights, so that this needs to know
+ * nothing of a format's fields. The matrix is filled from that pool. */
 static void fill_blocks(const struct mk_format *format, uint64_t *state, float deviation,
                         uint8_t *bytes, int64_t count) {
     enum { POOL = 64 };

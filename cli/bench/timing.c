@@ -5,13 +5,13 @@
 #include <math.h>
 #include <stdlib.h>
 
-void fill_tokens(uint64_t *state, double skew, float *x, int64_t tokens, int64_t width) {
-    fill_random(state, (float)sqrt(1 - skew), x, tokens * width);
+void fill_tokens(uint64_t *state, double skew, float *x, int64_t tokens, int64_t columns) {
+    fill_random(state, (float)sqrt(1 - skew), x, tokens * columns);
     uint64_t common_state = 0;
-    for (int64_t i = 0; skew > 0 && i < width; i++) {
+    for (int64_t i = 0; skew > 0 && i < columns; i++) {
         float common = 0;
         fill_random(&common_state, (float)sqrt(skew), &common, 1);
-        for (int64_t t = 0; t < tokens; t++) x[t * width + i] += common;
+        for (int64_t t = 0; t < tokens; t++) x[t * columns + i] += common;
     }
 }
 

@@ -5,7 +5,7 @@
 #include "base/error.h"
 
 /* Tokens of deviation 1. `skew` is the share of their variance that all have in common. */
-void fill_tokens(uint64_t *state, double skew, float *x, int64_t tokens, int64_t width);
+void fill_tokens(uint64_t *state, double skew, float *x, int64_t tokens, int64_t columns);
 
 /* Sorts the values. */
 double median(double *values, int64_t count);

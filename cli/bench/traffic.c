@@ -3,7 +3,8 @@
 #include "base/numbers.h"
 #include "json.h"
 
-struct traffic traffic_between(const struct totals *before, const struct totals *after) {
+struct traffic traffic_between(const struct summed_counters *before,
+                               const struct summed_counters *after) {
     return (struct traffic){(double)(after->bytes_sent - before->bytes_sent) /
                             (double)mk_max(1, after->tokens - before->tokens)};
 }

@@ -2,13 +2,14 @@
 #ifndef MK_CLI_BENCH_TRAFFIC_H
 #define MK_CLI_BENCH_TRAFFIC_H
 
-#include "team.h"
+#include "process_group.h"
 
 struct traffic {
     double bytes_per_token;
 };
 
-struct traffic traffic_between(const struct totals *before, const struct totals *after);
+struct traffic traffic_between(const struct summed_counters *before,
+                               const struct summed_counters *after);
 
 /* More columns for a row of calls of this many tokens, and the same as JSON. */
 extern const char traffic_heading[];

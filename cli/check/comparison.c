@@ -32,14 +32,14 @@ static void carve(void *object, struct mk_arena *arena) {
 }
 
 static moekit_status read_theirs(struct comparison *c, enum flag flag, enum mk_npy_kind kind,
-                                 int64_t width, const char *meaning, struct mk_npy *array,
+                                 int64_t columns, const char *meaning, struct mk_npy *array,
                                  moekit_error *error) {
     const char *path = c->arguments->flags[flag];
-    MK_TRY(read_rows(path, kind, width, meaning, array, error));
-    moekit_status status = mk_check_equal("its number of tokens", array->count / width,
+    MK_TRY(read_rows(path, kind, columns, meaning, array, error));
+    moekit_status status = mk_check_equal("its number of tokens", array->count / columns,
                                           "the input's", c->job.tokens, error);
     if (status == MOEKIT_OK && kind == MK_NPY_INT32)
-        status = mk_check_ids(array->data, c->job.tokens, width, c->job.info.experts, error);
+        status = mk_check_ids(array->data, c->job.tokens, columns, c->job.info.experts, error);
     if (status != MOEKIT_OK) mk_add_context(error, "%s", path);
     return status;
 }
@@ -166,12 +166,12 @@ moekit_status comparison_make(struct comparison *c, const struct arguments *argu
     if (!arguments->flags[FLAG_PRECISION]) c->options.precision = MOEKIT_PRECISION_F32;
     MK_TRY(parse_real(arguments, FLAG_TOLERANCE, 0, 1, &c->tolerance, error));
     struct job *job = &c->job;
-    MK_TRY(job_open_layer(job, &alone, arguments, &c->options, error));
+    MK_TRY(job_open_layer(job, &single_process, arguments, &c->options, error));
     MK_TRY(job_read_input(job, arguments, job->info.hidden, error));
     if (job->tokens == 0)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s has no tokens to compare",
                        arguments->flags[FLAG_INPUT]);
-    MK_TRY(read_theirs(c, FLAG_AGAINST, MK_NPY_FLOAT32, job->width, "the layer's hidden size",
+    MK_TRY(read_theirs(c, FLAG_AGAINST, MK_NPY_FLOAT32, job->input_size, "the layer's hidden size",
                        &c->theirs, error));
     if (arguments->flags[FLAG_EXPERTS])
         MK_TRY(read_theirs(c, FLAG_EXPERTS, MK_NPY_INT32, job->info.top_k,

@@ -1,7 +1,7 @@
 #include "mpi/world.h"
 
 #include "launcher.h"
-#include "mpi/orders.h"
+#include "mpi/rpc.h"
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -19,7 +19,7 @@ static moekit_status check_launcher(moekit_error *error) {
                    launched_ranks(), (int)strcspn(name, ",\n"), name);
 }
 
-int run_on_all_ranks(program *run, int argc, char **argv) {
+int run_on_all_ranks(main_function *run, int argc, char **argv) {
     MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &(int){0});
     moekit_mpi *mpi = NULL;
     moekit_error error;
@@ -27,7 +27,7 @@ int run_on_all_ranks(program *run, int argc, char **argv) {
     if (check_launcher(&error) != MOEKIT_OK ||
         moekit_mpi_create(MPI_COMM_WORLD, &mpi, &error) != MOEKIT_OK)
         fprintf(stderr, "moekit: %s\n", error.message);
-    else if (mpi->ranks == 1) status = run(&alone, argc, argv);
+    else if (mpi->ranks == 1) status = run(&single_process, argc, argv);
     else status = mpi->rank == 0 ? lead(mpi, run, argc, argv) : follow(mpi, argc, argv);
     moekit_mpi_free(mpi);
     MPI_Finalize();

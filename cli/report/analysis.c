@@ -2,13 +2,14 @@
 
 #include "base/numbers.h"
 #include "progress.h"
-#include "report/words.h"
+#include "report/text.h"
 #include "threads/parallel.h"
 #include <stdatomic.h>
 
 static const int target_percents[TARGET_COUNT] = {50, 90, 95, 99};
 
-/* Round budgets up to the one that holds every expert in use, closer where the curve is steep. */
+/* Picks round-numbered budgets up to the one that holds every expert in use. The first lie closer
+ * together, since the curve is steep there. */
 static void plan_curve(struct analysis *analysis) {
     const struct load *load = &analysis->load;
     int64_t step = 1;
@@ -27,7 +28,7 @@ struct job {
     const struct analysis *analysis;
     const struct workload *workload;
     enum policy policy;
-    struct ranking ranking;
+    struct eviction_order order;
     struct point *points;
     atomic_int *done;
     int total;
@@ -38,7 +39,7 @@ static bool reaches(const struct point *point, int percent) {
 }
 
 static moekit_status measure(const struct job *job, struct point *point, moekit_error *error) {
-    return simulate(job->workload, job->policy, &job->ranking, point->budget,
+    return simulate(job->workload, job->policy, &job->order, point->budget,
                     &point->outcomes[job->policy], error);
 }
 
@@ -76,60 +77,61 @@ static moekit_status work(const void *context, struct mk_range range, moekit_err
 }
 
 static moekit_status simulate_all(struct analysis *analysis, const struct workload *workload,
-                                  const struct question *question, moekit_error *error) {
+                                  const struct report_options *options, moekit_error *error) {
     plan_curve(analysis);
     struct point *targets = analysis->points + analysis->curve_count;
     analysis->targets = targets;
     analysis->point_count += TARGET_COUNT;
     for (int i = 0; i < TARGET_COUNT; i++) targets[i].target_percent = target_percents[i];
-    if (question->budget) {
+    if (options->budget) {
         analysis->asked = &analysis->points[analysis->point_count];
-        analysis->points[analysis->point_count++].budget = question->budget;
+        analysis->points[analysis->point_count++].budget = options->budget;
     }
     atomic_int done = 0;
     struct job job = {analysis,      workload,
                       POLICY_MOEKIT, .points = analysis->points,
                       .done = &done, .total = POLICY_COUNT * analysis->point_count};
-    MK_TRY(mk_parallel_try(question->threads, analysis->curve_count, work, &job, error));
+    MK_TRY(mk_parallel_try(options->threads, analysis->curve_count, work, &job, error));
     job.points = targets;
-    MK_TRY(mk_parallel_try(question->threads, analysis->point_count - analysis->curve_count, work,
+    MK_TRY(mk_parallel_try(options->threads, analysis->point_count - analysis->curve_count, work,
                            &job, error));
     job.points = analysis->points;
     moekit_status status = MOEKIT_OK;
     while (status == MOEKIT_OK && ++job.policy < POLICY_COUNT) {
-        status = ranking_make(&job.ranking, workload, job.policy, error);
+        status = eviction_order_make(&job.order, workload, job.policy, error);
         if (status == MOEKIT_OK)
-            status = mk_parallel_try(question->threads, analysis->point_count, work, &job, error);
-        ranking_free(&job.ranking);
+            status = mk_parallel_try(options->threads, analysis->point_count, work, &job, error);
+        eviction_order_free(&job.order);
     }
     return status;
 }
 
-static moekit_status study(struct analysis *analysis, const struct mk_recording *recording,
-                           const struct question *question, moekit_error *error) {
+static moekit_status analyse_recording(struct analysis *analysis,
+                                       const struct mk_recording *recording,
+                                       const struct report_options *options, moekit_error *error) {
     const struct load *load = &analysis->load;
     MK_TRY(load_count(&analysis->load, recording, error));
-    if (question->budget && question->budget < load->largest_bytes)
+    if (options->budget && options->budget < load->largest_bytes)
         return mk_fail(error, MOEKIT_ERR_LIMIT,
                        "a memory budget of %" PRId64 " bytes is too small: an expert takes %s",
-                       question->budget, memory_text(load->largest_bytes).text);
+                       options->budget, memory_text(load->largest_bytes).text);
     if (!load_repeats(load)) return MOEKIT_OK;
     struct workload workload;
-    moekit_status status = workload_make(&workload, recording, load, question->exact, error);
-    analysis->stride = workload.stride;
-    if (status == MOEKIT_OK) status = simulate_all(analysis, &workload, question, error);
+    moekit_status status = workload_make(&workload, recording, load, options->exact, error);
+    analysis->sample_stride = workload.sample_stride;
+    if (status == MOEKIT_OK) status = simulate_all(analysis, &workload, options, error);
     workload_free(&workload);
     return status;
 }
 
-moekit_status analyse(struct analysis *analysis, const struct question *question,
+moekit_status analyse(struct analysis *analysis, const struct report_options *options,
                       moekit_error *error) {
-    *analysis = (struct analysis){.stride = 1};
+    *analysis = (struct analysis){.sample_stride = 1};
     struct mk_recording recording;
-    moekit_status status = mk_recording_read(&recording, question->trace, error);
+    moekit_status status = mk_recording_read(&recording, options->trace, error);
     if (status == MOEKIT_OK) {
-        status = study(analysis, &recording, question, error);
-        if (status != MOEKIT_OK) mk_add_context(error, "%s", question->trace);
+        status = analyse_recording(analysis, &recording, options, error);
+        if (status != MOEKIT_OK) mk_add_context(error, "%s", options->trace);
     }
     mk_recording_free(&recording);
     return status;

@@ -14,7 +14,7 @@ struct point {
 
 struct analysis {
     struct load load;
-    int64_t stride; /* above 1, the outcomes are estimates from one expert in this many */
+    int64_t sample_stride; /* above 1, the outcomes are estimates from one expert in this many */
 
     /* The curve by ascending budget, then the targets, then any budget that was asked about. There
      * are none if no expert is requested twice. */
@@ -24,7 +24,7 @@ struct analysis {
     const struct point *targets, *asked; /* or NULL */
 };
 
-struct question {
+struct report_options {
     const char *trace;
     int64_t budget; /* or 0 */
     bool exact;
@@ -32,7 +32,7 @@ struct question {
 };
 
 /* Free the analysis whether this succeeds or not. A failure names the trace. */
-moekit_status analyse(struct analysis *analysis, const struct question *question,
+moekit_status analyse(struct analysis *analysis, const struct report_options *options,
                       moekit_error *error);
 void analysis_free(struct analysis *analysis);
 

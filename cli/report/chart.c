@@ -1,6 +1,6 @@
 /* Hit rate against budget, a line for each policy. Coordinates are percentages of the plot. */
 #include "report/page.h"
-#include "report/words.h"
+#include "report/text.h"
 #include <math.h>
 
 static double x_of(const struct analysis *analysis, int64_t budget) {

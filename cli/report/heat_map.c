@@ -2,7 +2,7 @@
  * stroke for each run of them, which takes a few bytes a cell. */
 #include "base/numbers.h"
 #include "report/page.h"
-#include "report/words.h"
+#include "report/text.h"
 
 /* Shade 0 is for no picks. From the second on, each starts at twice the load of the one before. */
 enum { SHADE_COUNT = 8, EVEN_SHADE = 4 };
@@ -51,16 +51,16 @@ static void write_map(FILE *stream, const struct load *load, bool sorted) {
             "aria-label='Load of each expert by layer. The table below sums up each layer.'>\n"
             "<svg class='cells' viewBox='0 0 %" PRId64 " %" PRId64
             "' preserveAspectRatio='none'>\n",
-            height, load->widest, rows);
+            height, load->most_experts, rows);
     for (int shade = 0; shade < SHADE_COUNT; shade++) write_shade(stream, load, shade, sorted);
     fputs("<rect class='cursor'/></svg>\n<rect class='frame' width='100%' height='100%'/>\n",
           stream);
     for (int64_t y = 0; y < rows; y += tick_step(rows, height / LABEL_HEIGHT))
         fprintf(stream, "<text class='y' x='-8' y='%.2f%%'>%" PRId64 "</text>\n",
                 100 * ((double)y + 0.5) / (double)rows, load->layers[y].shape.index);
-    for (int64_t x = 0; x < load->widest; x += tick_step(load->widest, 8))
+    for (int64_t x = 0; x < load->most_experts; x += tick_step(load->most_experts, 8))
         fprintf(stream, "<text class='x' x='%.2f%%' y='100%%' dy='18'>%" PRId64 "</text>\n",
-                100 * ((double)x + 0.5) / (double)load->widest, x);
+                100 * ((double)x + 0.5) / (double)load->most_experts, x);
     fprintf(stream,
             "<text class='x title' x='50%%' y='100%%' dy='38'>%s</text>\n"
             "<text class='title' x='-40' y='-14'>Layer</text>\n</svg>",

@@ -27,7 +27,7 @@ static moekit_status place_experts(struct load *load, const struct mk_recording 
             experts[e].file_bytes = shape->file_bytes[e == shape->experts];
         }
         load->expert_places += shape->experts + 1;
-        load->widest = mk_max(load->widest, shape->experts);
+        load->most_experts = mk_max(load->most_experts, shape->experts);
     }
     return MOEKIT_OK;
 }
@@ -92,7 +92,7 @@ moekit_status load_count(struct load *load, const struct mk_recording *recording
         MK_TRY(sum_layer(layer, error));
         load->picks += layer->picks;
         load->tokens = mk_max(load->tokens, layer->tokens);
-        load->tokens_a_call += (double)layer->tokens / (double)load->calls;
+        load->tokens_per_call += (double)layer->tokens / (double)load->calls;
     }
     return load->used ? MOEKIT_OK
                       : mk_fail(error, MOEKIT_ERR_FORMAT, "no call in the trace uses an expert");

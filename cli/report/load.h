@@ -26,11 +26,11 @@ struct load {
     struct layer_load *layers;
     struct expert_load *experts; /* layer after layer, each with a place for a shared one */
     int64_t layer_count, expert_places;
-    int64_t widest; /* the most routed experts in a layer */
+    int64_t most_experts; /* the most routed experts in a layer */
 
     int64_t calls, picks, requests;
     int64_t tokens; /* the most that one layer saw */
-    double tokens_a_call;
+    double tokens_per_call;
     int64_t declared, declared_bytes, largest_bytes;
     int64_t used, used_bytes; /* experts with a request, of which the first must miss */
     double requested_file_bytes;

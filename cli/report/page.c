@@ -3,7 +3,7 @@
 #include "report/page.h"
 
 #include "base/numbers.h"
-#include "report/words.h"
+#include "report/text.h"
 
 extern const char asset_report_html[], asset_style_css[], asset_heat_map_js[];
 
@@ -11,7 +11,7 @@ extern const char asset_report_html[], asset_style_css[], asset_heat_map_js[];
 enum { MOST_CELLS = 1 << 16 };
 
 /* Past this many experts a layer, cells in order of id look like noise. */
-enum { WIDEST_BY_ID = 128 };
+enum { MOST_EXPERTS_BY_ID = 128 };
 
 /* A page gets passed on, so it names the trace without its folders. */
 static void write_trace_name(FILE *stream, const struct page *page) {
@@ -84,8 +84,8 @@ static bool holds(const struct page *page, const char *condition) {
     } conditions[] = {
         {"simulated", page->analysis->point_count > 0},
         {"every_cell", load->expert_places - load->layer_count <= MOST_CELLS},
-        {"narrow", load->widest <= WIDEST_BY_ID},
-        {"wide", load->widest > WIDEST_BY_ID},
+        {"few_experts", load->most_experts <= MOST_EXPERTS_BY_ID},
+        {"many_experts", load->most_experts > MOST_EXPERTS_BY_ID},
     };
     for (int i = 0; i < MK_COUNT(conditions); i++)
         if (!strcmp(condition, conditions[i].name)) return conditions[i].holds;

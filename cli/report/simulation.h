@@ -3,17 +3,17 @@
 #ifndef MK_CLI_REPORT_SIMULATION_H
 #define MK_CLI_REPORT_SIMULATION_H
 
-#include "report/ranking.h"
+#include "report/eviction_order.h"
 
 /* Every policy misses an expert's first request, so the rates leave those out. */
 struct outcome {
     double hit_rate;
-    double bytes_a_token; /* read from files */
+    double bytes_per_token; /* read from files */
 };
 
-/* From an empty cache. The budget must hold the largest expert. POLICY_MOEKIT needs no ranking. */
+/* From an empty cache. The budget must hold the largest expert. POLICY_MOEKIT needs no order. */
 moekit_status simulate(const struct workload *workload, enum policy policy,
-                       const struct ranking *ranking, int64_t budget, struct outcome *outcome,
+                       const struct eviction_order *order, int64_t budget, struct outcome *outcome,
                        moekit_error *error);
 
 #endif

@@ -1,6 +1,6 @@
 /* The rows of the page's tables. */
 #include "report/page.h"
-#include "report/words.h"
+#include "report/text.h"
 
 void write_disk_heads(FILE *stream, const struct page *page) {
     (void)page;

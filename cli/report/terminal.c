@@ -1,7 +1,7 @@
 #include "report/terminal.h"
 
 #include "json.h"
-#include "report/words.h"
+#include "report/text.h"
 
 static void print_advice(const struct analysis *analysis) {
     printf("\n%71s\n%-9s%11s%10s%14s", "tokens/s, by disk GB/s", "for", "memory", "hit rate",
@@ -54,7 +54,7 @@ static json_object *json_outcome(const struct load *load, const struct outcome *
     put_real(object, "hit_rate", outcome->hit_rate);
     put_integer(object, "hits", hits);
     put_integer(object, "misses", load->requests - hits);
-    put_real(object, "bytes_per_token", outcome->bytes_a_token);
+    put_real(object, "bytes_per_token", outcome->bytes_per_token);
     return object;
 }
 
@@ -70,7 +70,7 @@ static json_object *json_point(const struct load *load, const struct point *poin
         json_object *speed = json_object_new_object();
         put_real(speed, "gb_per_s", disks[d].gb_per_second);
         put_real(speed, "tokens_per_s",
-                 tokens_a_second(&point->outcomes[POLICY_MOEKIT], &disks[d]));
+                 tokens_per_second(&point->outcomes[POLICY_MOEKIT], &disks[d]));
         json_object_array_add(speeds, speed);
     }
     json_object_object_add(object, "disks", speeds);
@@ -108,7 +108,7 @@ void print_json_report(const struct analysis *analysis, const char *trace, const
     put_integer(object, "expert_bytes", load->declared_bytes);
     put_integer(object, "used_experts", load->used);
     put_integer(object, "used_bytes", load->used_bytes);
-    put_integer(object, "sampled_one_in", analysis->stride);
+    put_integer(object, "sampled_one_in", analysis->sample_stride);
     json_object_object_add(object, "memory",
                            analysis->asked ? json_point(load, analysis->asked) : NULL);
     json_object_object_add(object, "targets", json_points(load, analysis->targets, TARGET_COUNT));

@@ -5,15 +5,17 @@
 
 enum { DROPPED = -1 };
 
-/* An eviction by moekit's policy looks at every layer, and at every expert of a layer or two. */
-static int64_t choose_stride(const struct load *load) {
-    enum { MOST_LOOKS = 200000000, LOOKS_A_REQUEST = 60, SMALLEST_SAMPLE = 256 };
-    int64_t stride = 1;
-    for (; load->used / (stride + 1) >= SMALLEST_SAMPLE; stride++) {
-        int64_t looks = LOOKS_A_REQUEST + 2 * (load->layer_count + load->widest / stride);
-        if (load->requests / stride * looks <= MOST_LOOKS) break;
+/* The least stride that bounds the simulation's work. An eviction by moekit's policy looks at every
+ * layer, and at every expert of a layer or two. */
+static int64_t choose_sample_stride(const struct load *load) {
+    enum { MOST_LOOKS = 200000000, LOOKS_PER_REQUEST = 60, SMALLEST_SAMPLE = 256 };
+    int64_t sample_stride = 1;
+    for (; load->used / (sample_stride + 1) >= SMALLEST_SAMPLE; sample_stride++) {
+        int64_t looks =
+            LOOKS_PER_REQUEST + 2 * (load->layer_count + load->most_experts / sample_stride);
+        if (load->requests / sample_stride * looks <= MOST_LOOKS) break;
     }
-    return stride;
+    return sample_stride;
 }
 
 struct candidate {
@@ -41,7 +43,7 @@ static moekit_status choose_experts(struct workload *workload, int32_t *numbers,
             candidates[count++] = (struct candidate){expert->bytes, expert->requests, place};
     }
     qsort(candidates, load->used, sizeof *candidates, by_size_and_use);
-    for (int64_t i = workload->stride / 2; i < load->used; i += workload->stride)
+    for (int64_t i = workload->sample_stride / 2; i < load->used; i += workload->sample_stride)
         numbers[candidates[i].place] = 0;
     free(candidates);
 
@@ -63,11 +65,11 @@ static int by_expert(const void *a, const void *b) {
 }
 
 /* `tokens` has a zero for each expert of the layer, and is left so. */
-static void add_step(struct workload *workload, const struct mk_trace_call *call,
+static void add_call(struct workload *workload, const struct mk_trace_call *call,
                      const int32_t *numbers, int32_t *tokens) {
     const struct layer_load *layer = &workload->load->layers[call->layer];
     numbers += layer->experts - workload->load->experts;
-    int32_t begin = workload->step_count ? workload->steps[workload->step_count - 1].end : 0;
+    int32_t begin = workload->call_count ? workload->calls[workload->call_count - 1].end : 0;
     struct mk_demand *demands = workload->demands + begin;
     int32_t count = 0;
     bool idle = !call->shared;
@@ -86,8 +88,8 @@ static void add_step(struct workload *workload, const struct mk_trace_call *call
     int32_t shared = numbers[layer->shape.experts];
     if (call->shared && shared != DROPPED)
         demands[count++] = (struct mk_demand){shared, (int32_t)call->tokens};
-    workload->steps[workload->step_count++] =
-        (struct step){(int32_t)call->layer, (int32_t)call->tokens, begin, begin + count};
+    workload->calls[workload->call_count++] =
+        (struct workload_call){(int32_t)call->layer, (int32_t)call->tokens, begin, begin + count};
 }
 
 static moekit_status fill(struct workload *workload, const struct mk_recording *recording,
@@ -95,22 +97,23 @@ static moekit_status fill(struct workload *workload, const struct mk_recording *
     const struct load *load = workload->load;
     workload->experts = calloc(load->used, sizeof *workload->experts);
     workload->firsts = calloc(load->layer_count + 1, sizeof *workload->firsts);
-    workload->steps = calloc(load->calls, sizeof *workload->steps);
-    if (!numbers || !tokens || !workload->experts || !workload->firsts || !workload->steps)
+    workload->calls = calloc(load->calls, sizeof *workload->calls);
+    if (!numbers || !tokens || !workload->experts || !workload->firsts || !workload->calls)
         return mk_fail_memory(error, "a simulation");
     MK_TRY(choose_experts(workload, numbers, error));
     workload->demands = calloc(workload->demand_count + 1, sizeof *workload->demands);
     if (!workload->demands) return mk_fail_memory(error, "a simulation");
     for (int64_t i = 0; i < recording->call_count; i++)
-        add_step(workload, &recording->calls[i], numbers, tokens);
+        add_call(workload, &recording->calls[i], numbers, tokens);
     return MOEKIT_OK;
 }
 
 moekit_status workload_make(struct workload *workload, const struct mk_recording *recording,
                             const struct load *load, bool exact, moekit_error *error) {
-    *workload = (struct workload){.load = load, .stride = exact ? 1 : choose_stride(load)};
+    *workload =
+        (struct workload){.load = load, .sample_stride = exact ? 1 : choose_sample_stride(load)};
     int32_t *numbers = calloc(load->expert_places, sizeof *numbers);
-    int32_t *tokens = calloc(load->widest, sizeof *tokens);
+    int32_t *tokens = calloc(load->most_experts, sizeof *tokens);
     moekit_status status = fill(workload, recording, numbers, tokens, error);
     free(numbers);
     free(tokens);
@@ -120,6 +123,6 @@ moekit_status workload_make(struct workload *workload, const struct mk_recording
 void workload_free(struct workload *workload) {
     free(workload->experts);
     free(workload->firsts);
-    free(workload->steps);
+    free(workload->calls);
     free(workload->demands);
 }

@@ -1,6 +1,6 @@
 #include "abi.h"
 
-#include "report.h"
+#include "log.h"
 #include <ggml-backend-impl.h>
 
 static bool same_version(void) {
@@ -61,8 +61,8 @@ bool abi_matches(void) {
     const char *difference = same_version() ? differing_struct() : "the version";
     if (!difference && !same_operations()) difference = "the numbering of operations";
     if (difference)
-        say("not loaded: it was built for ggml %s, this program has ggml %s, and %s differs. "
-            "Build the plug-in against this program's own source tree",
-            BUILT_FOR_GGML, ggml_version(), difference);
+        log_line("not loaded: it was built for ggml %s, this program has ggml %s, and %s differs. "
+                 "Build the plug-in against this program's own source tree",
+                 BUILT_FOR_GGML, ggml_version(), difference);
     return !difference;
 }

@@ -1,10 +1,10 @@
 #include "backend.h"
 
-#include "claims.h"
 #include "compute.h"
+#include "log.h"
 #include "packing.h"
-#include "report.h"
 #include "settings.h"
+#include "supported_ops.h"
 #include <omp.h>
 #include <stdlib.h>
 
@@ -12,8 +12,8 @@ struct state {
     struct ggml_backend backend;
     struct worker worker;
 
-    /* The steps between products are claimed in order to fuse them. Where that fails, the host's
-     * own CPU code runs them, as graphs of one node. */
+    /* The plug-in accepts the nodes between the experts' matmuls, in order to fuse them. Where it
+     * cannot, the host's own CPU back end runs them, as graphs of one node. */
     ggml_backend_t cpu;
     ggml_backend_set_n_threads_t set_cpu_threads;
     struct ggml_context *arena;
@@ -33,23 +33,23 @@ static enum ggml_status compute_next(struct state *state, struct ggml_cgraph *gr
         return GGML_STATUS_SUCCESS;
     moekit_error error;
     moekit_status status;
-    if (is_expert_product(node)) {
+    if (is_expert_matmul(node)) {
         note_top_k(node); /* for a host that has no scheduler */
         struct pattern pattern;
         int last = pattern_find(graph, *index, &pattern);
-        if (last >= 0 && offer_recipe(pattern.block, &pattern.recipe)) {
+        if (last >= 0 && offer_form(pattern.block, &pattern.form)) {
             status = compute_fused(&state->worker, &pattern, &error);
             *index = last;
         } else {
-            status = compute_expert_product(&state->worker, node, &error);
+            status = compute_expert_matmul(&state->worker, node, &error);
         }
-    } else if (is_dense_product(node)) {
-        status = compute_dense_product(&state->worker, node, &error);
+    } else if (is_dense_matmul(node)) {
+        status = compute_dense_matmul(&state->worker, node, &error);
     } else {
         return compute_on_cpu(state, node);
     }
     if (status == MOEKIT_OK) return GGML_STATUS_SUCCESS;
-    say("%s: %s", node->src[0]->name, error.message);
+    log_line("%s: %s", node->src[0]->name, error.message);
     return status == MOEKIT_ERR_MEMORY ? GGML_STATUS_ALLOC_FAILED : GGML_STATUS_FAILED;
 }
 
@@ -62,11 +62,11 @@ static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph
 
 static void announce(void) {
     if (holds_experts())
-        SAY_ONCE("active: version %s, %s kernels, precision %s, quantize %s, %s", moekit_version(),
+        LOG_ONCE("active: version %s, %s kernels, precision %s, quantize %s, %s", moekit_version(),
                  settings.options.isa, settings.precision, settings.quantize,
                  settings.dense ? "experts and dense matrices" : "experts only");
     else
-        SAY_ONCE("no experts to run: the model has none, they are of a type that moekit lacks, or "
+        LOG_ONCE("no experts to run: the model has none, they are of a type that moekit lacks, or "
                  "they are on a GPU (see --cpu-moe)%s",
                  settings.dense ? ". Dense matrices on the CPU still run in moekit" : "");
 }
@@ -78,7 +78,7 @@ void backend_set_threads(ggml_backend_t backend, int threads) {
     if (threads > MOEKIT_MAX_THREADS) threads = MOEKIT_MAX_THREADS;
     state->worker.threads = threads;
     moekit_workspace_set_threads(state->worker.workspace, threads, NULL);
-    omp_set_num_threads(threads); /* so that moekit ends none of ggml's, even with too few CPUs */
+    omp_set_num_threads(threads); /* or moekit could shrink the pool that ggml shares */
     state->set_cpu_threads(state->cpu, threads);
 }
 

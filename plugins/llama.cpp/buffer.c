@@ -1,6 +1,6 @@
 #include "buffer.h"
 
-#include "report.h"
+#include "log.h"
 #include "streaming.h"
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -41,7 +41,7 @@ static struct weights *weights_behind(const struct ggml_tensor *tensor) {
     return (tensor->view_src ? tensor->view_src : tensor)->extra;
 }
 
-/* Before a write that no file mirrors. */
+/* Before a tensor is written: drops its packed form, and copies in the bytes that its file held. */
 static void detach(struct weights *weights) {
     weights_unpack(weights);
     if (!weights->origin.data) return;
@@ -60,7 +60,7 @@ static void set_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor,
         weights->origin = origin_find(storage->model.files, tensor, data);
         if (weights->origin.data) return;
     }
-    SAY_ONCE("%s is in no open file, so it and its like are held twice: as given, and packed",
+    LOG_ONCE("%s is in no open file, so it and its like are held twice: as given, and packed",
              tensor->name);
     memcpy((uint8_t *)tensor->data + offset, data, size);
 }

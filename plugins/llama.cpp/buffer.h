@@ -7,7 +7,7 @@
 
 extern struct ggml_backend_buffer_type weights_buffer_type;
 
-static inline bool is_held(const struct ggml_tensor *tensor) {
+static inline bool is_in_our_buffer(const struct ggml_tensor *tensor) {
     if (tensor->view_src) tensor = tensor->view_src;
     return tensor->buffer && tensor->buffer->buft == &weights_buffer_type;
 }

@@ -1,7 +1,7 @@
 #include "compute.h"
 
+#include "log.h"
 #include "packing.h"
-#include "report.h"
 #include <stdlib.h>
 
 void worker_clear(struct worker *worker) {
@@ -10,7 +10,7 @@ void worker_clear(struct worker *worker) {
 }
 
 /* Its old contents are lost. NULL when out of memory. */
-static void *room(struct worker *worker, enum array array, size_t bytes) {
+static void *scratch_array(struct worker *worker, enum array array, size_t bytes) {
     if (bytes > worker->arrays[array].bytes) {
         free(worker->arrays[array].data);
         worker->arrays[array].data = malloc(bytes);
@@ -27,7 +27,7 @@ static void *row_at(const struct ggml_tensor *tensor, int64_t row) {
 
 static void *dense_copy(struct worker *worker, enum array array, const struct ggml_tensor *tensor) {
     size_t element = ggml_element_size(tensor), row_bytes = tensor->ne[0] * element;
-    uint8_t *copy = room(worker, array, ggml_nrows(tensor) * row_bytes);
+    uint8_t *copy = scratch_array(worker, array, ggml_nrows(tensor) * row_bytes);
     for (int64_t row = 0, rows = ggml_nrows(tensor); copy && row < rows; row++) {
         const uint8_t *source = row_at(tensor, row);
         if (tensor->nb[0] == element) memcpy(copy + row * row_bytes, source, row_bytes);
@@ -46,10 +46,10 @@ static const float *dense_input(struct worker *worker, const struct ggml_tensor 
     return ggml_is_contiguous(x) && !overlaps ? x->data : dense_copy(worker, INPUTS, x);
 }
 
-static const float *slot_weights(struct worker *worker, const struct pattern *pattern) {
+static const float *routing_weights(struct worker *worker, const struct pattern *pattern) {
     if (pattern->weights) return dense_copy(worker, WEIGHTS, pattern->weights);
     int64_t count = ggml_nelements(pattern->ids);
-    float *ones = room(worker, WEIGHTS, count * sizeof *ones);
+    float *ones = scratch_array(worker, WEIGHTS, count * sizeof *ones);
     for (int64_t i = 0; ones && i < count; i++) ones[i] = 1;
     return ones;
 }
@@ -60,7 +60,7 @@ moekit_status compute_fused(struct worker *worker, const struct pattern *pattern
     TRY(pack(pattern->block->stacks[MOEKIT_DOWN], worker->threads, error));
     const float *x = dense_input(worker, pattern->x, pattern->sum);
     const int32_t *ids = dense_copy(worker, IDS, pattern->ids);
-    const float *weights = slot_weights(worker, pattern);
+    const float *weights = routing_weights(worker, pattern);
     if (!x || !ids || !weights) return out_of_memory(error);
     return moekit_experts(pattern->block->layer, worker->workspace, MOEKIT_ROUTED_EXPERTS, x,
                           pattern->ids->ne[1], ids, weights, pattern->ids->ne[0],
@@ -82,10 +82,10 @@ static moekit_status sort_rows(struct worker *worker, const struct ggml_tensor *
     *sorted = (struct sorted){
         .node = node,
         .experts = experts,
-        .offsets = room(worker, OFFSETS, (experts + 1) * sizeof(int64_t)),
-        .requests = room(worker, REQUESTS, count * sizeof(int64_t)),
-        .inputs = room(worker, INPUTS, count * x->ne[0] * sizeof(float)),
-        .outputs = room(worker, OUTPUTS, count * node->ne[0] * sizeof(float)),
+        .offsets = scratch_array(worker, OFFSETS, (experts + 1) * sizeof(int64_t)),
+        .requests = scratch_array(worker, REQUESTS, count * sizeof(int64_t)),
+        .inputs = scratch_array(worker, INPUTS, count * x->ne[0] * sizeof(float)),
+        .outputs = scratch_array(worker, OUTPUTS, count * node->ne[0] * sizeof(float)),
     };
     const int32_t *ids = dense_copy(worker, IDS, node->src[2]);
     if (!sorted->offsets || !sorted->requests || !sorted->inputs || !sorted->outputs || !ids)
@@ -132,8 +132,8 @@ static moekit_status multiply_by_linears(struct worker *worker, const struct sor
     return MOEKIT_OK;
 }
 
-moekit_status compute_expert_product(struct worker *worker, const struct ggml_tensor *node,
-                                     moekit_error *error) {
+moekit_status compute_expert_matmul(struct worker *worker, const struct ggml_tensor *node,
+                                    moekit_error *error) {
     count_call(CALL_UNFUSED);
     struct weights *stack = node->src[0]->extra;
     struct sorted sorted;
@@ -146,8 +146,8 @@ moekit_status compute_expert_product(struct worker *worker, const struct ggml_te
     return MOEKIT_OK;
 }
 
-moekit_status compute_dense_product(struct worker *worker, const struct ggml_tensor *node,
-                                    moekit_error *error) {
+moekit_status compute_dense_matmul(struct worker *worker, const struct ggml_tensor *node,
+                                   moekit_error *error) {
     count_call(CALL_DENSE);
     struct weights *weights = node->src[0]->extra;
     TRY(pack(weights, worker->threads, error));

@@ -23,10 +23,10 @@ moekit_status compute_fused(struct worker *worker, const struct pattern *pattern
                             moekit_error *error);
 
 /* A MUL_MAT_ID alone, on the same packed weights. */
-moekit_status compute_expert_product(struct worker *worker, const struct ggml_tensor *node,
-                                     moekit_error *error);
-
-moekit_status compute_dense_product(struct worker *worker, const struct ggml_tensor *node,
+moekit_status compute_expert_matmul(struct worker *worker, const struct ggml_tensor *node,
                                     moekit_error *error);
+
+moekit_status compute_dense_matmul(struct worker *worker, const struct ggml_tensor *node,
+                                   moekit_error *error);
 
 #endif

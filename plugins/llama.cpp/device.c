@@ -2,10 +2,10 @@
 #include "abi.h"
 #include "backend.h"
 #include "buffer.h"
-#include "claims.h"
-#include "report.h"
+#include "log.h"
 #include "settings.h"
 #include "streaming.h"
+#include "supported_ops.h"
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -44,7 +44,7 @@ static ggml_backend_buffer_type_t get_buffer_type(ggml_backend_dev_t device) {
 }
 
 static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *node) {
-    return claims(node);
+    return supports_node(node);
 }
 
 static bool supports_buft(ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {
@@ -63,7 +63,7 @@ static void *get_proc_address(ggml_backend_reg_t self, const char *name) {
 
 static void load(void) {
     if (!abi_matches() || !settings_read()) return;
-    if (settings.stats) atexit(say_call_counts);
+    if (settings.stats) atexit(log_call_counts);
     atexit(finish_cache);
     listed = twin = (struct ggml_backend_device){.iface = {.get_name = get_name,
                                                            .get_description = get_description,

@@ -1,12 +1,12 @@
 #include "packing.h"
 
-#include "report.h"
+#include "log.h"
 #include "settings.h"
 #include "streaming.h"
 #include <math.h>
 #include <stdlib.h>
 
-static bool same_recipe(const struct recipe *a, const struct recipe *b) {
+static bool same_form(const struct form *a, const struct form *b) {
     bool same =
         a->activation == b->activation && a->limit == b->limit && a->limits_silu == b->limits_silu;
     for (int p = 0; p < PROJECTIONS; p++)
@@ -26,14 +26,14 @@ static bool makes_layer(const struct block *block) {
     return true;
 }
 
-bool offer_recipe(struct block *block, const struct recipe *recipe) {
-    bool gated = recipe->activation != MOEKIT_RELU_SQUARED;
+bool offer_form(struct block *block, const struct form *form) {
+    bool gated = form->activation != MOEKIT_RELU_SQUARED;
     if (!makes_layer(block) || gated != (block->stacks[MOEKIT_GATE] != NULL)) return false;
     pthread_mutex_t *lock = &block->stacks[MOEKIT_DOWN]->model->lock;
     pthread_mutex_lock(lock);
-    if (!block->has_recipe) block->recipe = *recipe;
-    block->has_recipe = true;
-    bool same = same_recipe(&block->recipe, recipe);
+    if (!block->has_form) block->form = *form;
+    block->has_form = true;
+    bool same = same_form(&block->form, form);
     pthread_mutex_unlock(lock);
     return same;
 }
@@ -64,7 +64,7 @@ static moekit_matrix expert_matrix(const struct block *block, moekit_projection 
     int64_t first_row = projection_first_row(stack, projection);
     moekit_matrix matrix = stored_matrix(stack, expert, first_row, projection_rows(stack));
     matrix.factor.data = &block->factors[projection * shape[2] + expert];
-    const struct ggml_tensor *biases = block->recipe.biases[projection];
+    const struct ggml_tensor *biases = block->form.biases[projection];
     if (biases) matrix.bias.data = (const float *)biases->data + expert * shape[1] + first_row;
     return matrix;
 }
@@ -84,13 +84,13 @@ static float inverse_silu(float y) {
  * to G, where silu(G) = L. The up projection shares that limit, so it is stretched by G / L, and
  * the down projection takes the stretch out again. */
 static float set_factors(struct block *block, int64_t experts) {
-    const struct recipe *recipe = &block->recipe;
-    float limit = recipe->limits_silu ? inverse_silu(recipe->limit) : recipe->limit;
-    float stretch = recipe->limits_silu ? limit / recipe->limit : 1;
+    const struct form *form = &block->form;
+    float limit = form->limits_silu ? inverse_silu(form->limit) : form->limit;
+    float stretch = form->limits_silu ? limit / form->limit : 1;
     const float stretches[] = {
         [MOEKIT_GATE] = 1, [MOEKIT_UP] = stretch, [MOEKIT_DOWN] = 1 / stretch};
     for (int p = 0; p < PROJECTIONS; p++) {
-        const float *scales = recipe->scales[p] ? recipe->scales[p]->data : NULL;
+        const float *scales = form->scales[p] ? form->scales[p]->data : NULL;
         for (int64_t e = 0; e < experts; e++)
             block->factors[p * experts + e] = stretches[p] * (scales ? scales[e] : 1);
     }
@@ -102,9 +102,9 @@ static float set_factors(struct block *block, int64_t experts) {
 static moekit_status make_layer(struct block *block, const moekit_options *options,
                                 moekit_error *error) {
     bool gated = block->stacks[MOEKIT_GATE] != NULL;
-    /* No graph has shown a form that fuses, so only the products will be used. */
-    if (!block->has_recipe) block->recipe.activation = gated ? MOEKIT_SWIGLU : MOEKIT_RELU_SQUARED;
-    block->has_recipe = true;
+    /* No graph has shown a form that fuses, so only the matmuls will be used. */
+    if (!block->has_form) block->form.activation = gated ? MOEKIT_SWIGLU : MOEKIT_RELU_SQUARED;
+    block->has_form = true;
 
     int64_t experts = block->stacks[MOEKIT_DOWN]->tensor->ne[2];
     block->factors = malloc(PROJECTIONS * experts * sizeof *block->factors);
@@ -123,7 +123,7 @@ static moekit_status make_layer(struct block *block, const moekit_options *optio
     spec.gate = gated ? matrices + MOEKIT_GATE * experts : NULL;
     spec.up = matrices + MOEKIT_UP * experts;
     spec.down = matrices + MOEKIT_DOWN * experts;
-    spec.activation = block->recipe.activation;
+    spec.activation = block->form.activation;
     spec.limit = set_factors(block, experts);
     moekit_status status = make_streamed_or_whole(block, spec, *options, error);
     free(matrices);

@@ -1,11 +1,12 @@
-/* Makes moekit's layers and linears from held tensors. Any thread may call these. */
+/* Makes moekit's layers and linears from the tensors in the plug-in's buffer. Any thread may call
+ * these. */
 #ifndef PACKING_H
 #define PACKING_H
 
 #include "weights.h"
 
-/* Gives a block its recipe, unless it has one. Returns whether this is the block's recipe. */
-bool offer_recipe(struct block *block, const struct recipe *recipe);
+/* Gives a block its form, unless it has one. Returns whether this is the block's form. */
+bool offer_form(struct block *block, const struct form *form);
 
 /* Tells a block how many experts a token has in this MUL_MAT_ID of one of its stacks. */
 void note_top_k(const struct ggml_tensor *node);

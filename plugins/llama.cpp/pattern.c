@@ -5,8 +5,8 @@
 
 typedef const struct ggml_tensor *node_t;
 
-/* A product with what follows it: scale * (stack . input) + bias. */
-struct product {
+/* A matmul with what follows it: scale * (stack . input) + bias. */
+struct matmul {
     const struct weights *stack;
     node_t input, scales, biases;
 };
@@ -20,8 +20,8 @@ bool has_float_rows(node_t node) {
     return node->type == GGML_TYPE_F32 && node->nb[0] == sizeof(float);
 }
 
-bool is_expert_product(node_t node) {
-    return node->op == GGML_OP_MUL_MAT_ID && is_held(node->src[0]) &&
+bool is_expert_matmul(node_t node) {
+    return node->op == GGML_OP_MUL_MAT_ID && is_in_our_buffer(node->src[0]) &&
            is_stack(role_of(node->src[0])) && has_float_rows(node->src[1]);
 }
 
@@ -71,7 +71,7 @@ node_t summed_tensor(node_t node, int64_t *terms) {
     return is_slot(node, whole, 0) ? whole : NULL;
 }
 
-/* Enters a node in the pattern, and steps to its first source. */
+/* Adds a node to the pattern, and steps to its first source. */
 static node_t take(struct pattern *pattern, node_t node) {
     if (pattern->node_count < MAX_PATTERN_NODES) pattern->nodes[pattern->node_count] = node;
     pattern->node_count++;
@@ -83,22 +83,22 @@ static bool uses_ids(struct pattern *pattern, node_t ids) {
     return pattern->ids == ids;
 }
 
-/* Some models divide a product's input by a number and multiply its result by the same, to keep
+/* Some models divide a matmul's input by a number and multiply its result by the same, to keep
  * within half precision. Both cancel. */
-static bool match_rescaling(struct pattern *pattern, node_t divisor, struct product *product) {
-    if (product->input->op != GGML_OP_DIV || product->input->src[1] != divisor) return false;
-    product->input = take(pattern, product->input);
-    while (divisor && divisor != product->input && pattern->node_count <= MAX_PATTERN_NODES)
+static bool match_rescaling(struct pattern *pattern, node_t divisor, struct matmul *matmul) {
+    if (matmul->input->op != GGML_OP_DIV || matmul->input->src[1] != divisor) return false;
+    matmul->input = take(pattern, matmul->input);
+    while (divisor && divisor != matmul->input && pattern->node_count <= MAX_PATTERN_NODES)
         divisor = take(pattern, divisor);
-    return divisor == product->input;
+    return divisor == matmul->input;
 }
 
-static bool match_product(struct pattern *pattern, node_t node, struct product *product) {
-    *product = (struct product){0};
+static bool match_matmul(struct pattern *pattern, node_t node, struct matmul *matmul) {
+    *matmul = (struct matmul){0};
     node_t divisor = NULL;
     if (node->op == GGML_OP_ADD_ID) {
-        product->biases = node->src[1];
-        if (!is_constant(product->biases) || !uses_ids(pattern, node->src[2])) return false;
+        matmul->biases = node->src[1];
+        if (!is_constant(matmul->biases) || !uses_ids(pattern, node->src[2])) return false;
         node = take(pattern, node);
     }
     if (node->op == GGML_OP_MUL && is_unary(node->src[1], GGML_UNARY_OP_EXP)) {
@@ -111,24 +111,23 @@ static bool match_product(struct pattern *pattern, node_t node, struct product *
         if (lookup->op != GGML_OP_GET_ROWS || !is_scale_lookup(lookup) ||
             !uses_ids(pattern, lookup->src[1]))
             return false;
-        product->scales = take(pattern, take(pattern, lookup))->src[0];
+        matmul->scales = take(pattern, take(pattern, lookup))->src[0];
         node = take(pattern, node);
     }
-    if (!is_expert_product(node) || !uses_ids(pattern, node->src[2])) return false;
+    if (!is_expert_matmul(node) || !uses_ids(pattern, node->src[2])) return false;
     node_t stack = take(pattern, node);
-    product->stack = stack->extra; /* NULL while the host only estimates memory */
-    product->input = node->src[1];
-    return product->stack &&
-           (!product->scales || ggml_nelements(product->scales) == stack->ne[2]) &&
-           (!product->biases || product->biases->ne[1] == stack->ne[2]) &&
-           (!divisor || match_rescaling(pattern, divisor, product));
+    matmul->stack = stack->extra; /* NULL while the host only estimates memory */
+    matmul->input = node->src[1];
+    return matmul->stack && (!matmul->scales || ggml_nelements(matmul->scales) == stack->ne[2]) &&
+           (!matmul->biases || matmul->biases->ne[1] == stack->ne[2]) &&
+           (!divisor || match_rescaling(pattern, divisor, matmul));
 }
 
-static bool adopt(struct pattern *pattern, const struct product *product,
+static bool adopt(struct pattern *pattern, const struct matmul *matmul,
                   moekit_projection projection) {
-    pattern->recipe.scales[projection] = product->scales;
-    pattern->recipe.biases[projection] = product->biases;
-    return pattern->block->stacks[projection] == product->stack;
+    pattern->form.scales[projection] = matmul->scales;
+    pattern->form.biases[projection] = matmul->biases;
+    return pattern->block->stacks[projection] == matmul->stack;
 }
 
 static bool is_half(node_t view, node_t whole, int half) {
@@ -140,30 +139,30 @@ static bool is_half(node_t view, node_t whole, int half) {
 
 /* `gate` may be NULL. */
 static bool match_gate_and_up(struct pattern *pattern, node_t gate, node_t up) {
-    struct product gates, ups;
+    struct matmul gates, ups;
     bool merged = gate && is_half(gate, gate->src[0], 0) && is_half(up, gate->src[0], 1);
-    if (!match_product(pattern, merged ? up->src[0] : up, &ups) ||
+    if (!match_matmul(pattern, merged ? up->src[0] : up, &ups) ||
         ups.stack->role != (merged ? ROLE_GATE_UP : ROLE_UP) || !adopt(pattern, &ups, MOEKIT_UP))
         return false;
     pattern->x = ups.input;
     if (merged) return adopt(pattern, &ups, MOEKIT_GATE);
-    return !gate || (match_product(pattern, gate, &gates) && gates.input == ups.input &&
+    return !gate || (match_matmul(pattern, gate, &gates) && gates.input == ups.input &&
                      adopt(pattern, &gates, MOEKIT_GATE));
 }
 
 static bool is_limit(float limit) { return limit > 0 && isfinite(limit); }
 
 static bool match_glu(struct pattern *pattern, node_t node) {
-    struct recipe *recipe = &pattern->recipe;
+    struct form *form = &pattern->form;
     const char *name = ggml_glu_op_name(ggml_get_glu_op(node));
     bool oss = strcmp(name, "SWIGLU_OAI") == 0 && parameter(node, 2) == 1.702F;
     if (oss || strcmp(name, "SWIGLU_CLAMP") == 0) {
-        recipe->limit = parameter(node, 3);
-        if (!is_limit(recipe->limit)) return false;
+        form->limit = parameter(node, 3);
+        if (!is_limit(form->limit)) return false;
     } else if (strcmp(name, "SWIGLU") != 0) {
         return false;
     }
-    recipe->activation = oss ? MOEKIT_GPT_OSS_GLU : MOEKIT_SWIGLU;
+    form->activation = oss ? MOEKIT_GPT_OSS_GLU : MOEKIT_SWIGLU;
     return node->src[1] && match_gate_and_up(pattern, take(pattern, node), node->src[1]);
 }
 
@@ -172,25 +171,25 @@ static bool match_limited_silu(struct pattern *pattern, node_t node) {
     node_t gate = take(pattern, node), up = node->src[1];
     if (gate->op != GGML_OP_CLAMP || up->op != GGML_OP_CLAMP) return false;
     float limit = parameter(gate, 1);
-    pattern->recipe.limit = limit;
-    pattern->recipe.limits_silu = true;
+    pattern->form.limit = limit;
+    pattern->form.limits_silu = true;
     return is_limit(limit) && parameter(gate, 0) == -INFINITY && parameter(up, 0) == -limit &&
            parameter(up, 1) == limit && is_unary(gate->src[0], GGML_UNARY_OP_SILU) &&
            match_gate_and_up(pattern, take(pattern, take(pattern, gate)), take(pattern, up)) &&
-           !pattern->recipe.biases[MOEKIT_UP];
+           !pattern->form.biases[MOEKIT_UP];
 }
 
 static bool match_activation(struct pattern *pattern, node_t node) {
     if (node->op == GGML_OP_GLU) return match_glu(pattern, node);
     if (node->op == GGML_OP_MUL) return match_limited_silu(pattern, node);
-    pattern->recipe.activation = MOEKIT_RELU_SQUARED;
+    pattern->form.activation = MOEKIT_RELU_SQUARED;
     return node->op == GGML_OP_SQR && is_unary(node->src[0], GGML_UNARY_OP_RELU) &&
            match_gate_and_up(pattern, NULL, take(pattern, take(pattern, node)));
 }
 
 static bool match_experts(struct pattern *pattern, node_t node) {
-    struct product down;
-    if (!match_product(pattern, node, &down)) return false;
+    struct matmul down;
+    if (!match_matmul(pattern, node, &down)) return false;
     pattern->block = down.stack->block;
     return adopt(pattern, &down, MOEKIT_DOWN) && match_activation(pattern, down.input) &&
            pattern->x->ne[1] == 1 && pattern->node_count <= MAX_PATTERN_NODES;
@@ -198,16 +197,16 @@ static bool match_experts(struct pattern *pattern, node_t node) {
 
 bool pattern_match(node_t sum, struct pattern *pattern) {
     int64_t terms;
-    node_t slots = summed_tensor(sum, &terms);
-    if (!slots) return false;
+    node_t by_slot = summed_tensor(sum, &terms);
+    if (!by_slot) return false;
     *pattern = (struct pattern){.sum = sum, .terms = terms};
-    if (match_experts(pattern, slots)) return true;
-    if (slots->op != GGML_OP_MUL) return false;
-    node_t weights = slots->src[1];
+    if (match_experts(pattern, by_slot)) return true;
+    if (by_slot->op != GGML_OP_MUL) return false;
+    node_t weights = by_slot->src[1];
     *pattern = (struct pattern){.sum = sum, .terms = terms, .weights = weights};
     return weights->type == GGML_TYPE_F32 && weights->ne[0] == 1 &&
-           weights->ne[1] == slots->ne[1] && weights->ne[2] == slots->ne[2] &&
-           match_experts(pattern, take(pattern, slots));
+           weights->ne[1] == by_slot->ne[1] && weights->ne[2] == by_slot->ne[2] &&
+           match_experts(pattern, take(pattern, by_slot));
 }
 
 static bool has_node(const struct pattern *pattern, node_t node) {
@@ -216,8 +215,10 @@ static bool has_node(const struct pattern *pattern, node_t node) {
     return false;
 }
 
-/* Fusing writes the sum alone, so no node before it may be foreign, absent, or wanted. */
-static bool fills(const struct pattern *pattern, struct ggml_cgraph *graph, int first, int last) {
+/* Fusing writes the sum alone, so every node up to it must be the pattern's, all of the pattern's
+ * must be there, and none may be an output of the graph. */
+static bool covers_exactly(const struct pattern *pattern, struct ggml_cgraph *graph, int first,
+                           int last) {
     node_t partial_sum = pattern->sum;
     int found = 0;
     for (int i = last; i >= first; i--) {
@@ -235,6 +236,6 @@ int pattern_find(struct ggml_cgraph *graph, int first, struct pattern *pattern) 
     for (int last = first; last < ggml_graph_n_nodes(graph); last++)
         if (pattern_match(ggml_graph_node(graph, last), pattern) &&
             pattern->terms == pattern->ids->ne[0])
-            return fills(pattern, graph, first, last) ? last : -1;
+            return covers_exactly(pattern, graph, first, last) ? last : -1;
     return -1;
 }

@@ -1,5 +1,5 @@
-/* Recognises the experts' part of llama.cpp's graph, walking back from the sum over slots. Shapes
- * are in ggml's order here, fastest first. */
+/* Recognises the experts' part of llama.cpp's graph, walking back from the sum over a token's top_k
+ * slots. Shapes are in ggml's order here, fastest first. */
 #ifndef PATTERN_H
 #define PATTERN_H
 
@@ -9,10 +9,10 @@ enum { MAX_PATTERN_NODES = 40 };
 
 struct pattern {
     struct block *block;
-    struct recipe recipe;
+    struct form form;
     const struct ggml_tensor *x;       /* [hidden, 1, tokens] */
-    const struct ggml_tensor *ids;     /* [slots, tokens] */
-    const struct ggml_tensor *weights; /* [1, slots, tokens]; NULL if x is weighted already */
+    const struct ggml_tensor *ids;     /* [top_k, tokens] */
+    const struct ggml_tensor *weights; /* [1, top_k, tokens]; NULL if x is weighted already */
     const struct ggml_tensor *sum;     /* [hidden, tokens] */
     int64_t terms;                     /* the slots that `sum` has added so far */
     const struct ggml_tensor *nodes[MAX_PATTERN_NODES]; /* all before the sum, but views */
@@ -23,7 +23,7 @@ bool is_view(const struct ggml_tensor *node);
 bool has_float_rows(const struct ggml_tensor *node);
 
 /* Whether a node multiplies by a stack of experts that the plug-in holds. */
-bool is_expert_product(const struct ggml_tensor *node);
+bool is_expert_matmul(const struct ggml_tensor *node);
 
 /* Whether a node is a step in looking up each slot's scale. */
 bool is_scale_lookup(const struct ggml_tensor *node);

@@ -1,6 +1,6 @@
 #include "settings.h"
 
-#include "report.h"
+#include "log.h"
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -24,7 +24,7 @@ static int choose(const char *variable, const char *const *names, int unset) {
         size_t used = strlen(list);
         snprintf(list + used, sizeof list - used, "%s%s", i ? ", " : "", names[i]);
     }
-    say("not loaded: %s is '%s', but must be one of: %s", variable, value, list);
+    log_line("not loaded: %s is '%s', but must be one of: %s", variable, value, list);
     return -1;
 }
 
@@ -38,12 +38,12 @@ static bool read_cache(void) {
     settings.wants_cache = memory || cache->profile || cache->trace;
     moekit_error error;
     if (memory && moekit_parse_memory(memory, &cache->memory, &error) != MOEKIT_OK) {
-        say("not loaded: MOEKIT_MEMORY: %s", error.message);
+        log_line("not loaded: MOEKIT_MEMORY: %s", error.message);
         return false;
     }
     moekit_cache *trial = NULL;
     bool usable = !settings.wants_cache || moekit_cache_create(cache, &trial, &error) == MOEKIT_OK;
-    if (!usable) say("not loaded: %s", error.message);
+    if (!usable) log_line("not loaded: %s", error.message);
     moekit_cache_free(trial);
     return usable;
 }

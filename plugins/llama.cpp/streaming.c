@@ -1,6 +1,6 @@
 #include "streaming.h"
 
-#include "report.h"
+#include "log.h"
 #include "settings.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -12,7 +12,7 @@ static moekit_cache_counters counters_of(moekit_cache *counted) {
     return counters;
 }
 
-/* The weights that are no experts. The system counts their mapped pages as free. */
+/* The weights other than the experts. The system counts their mapped pages as free. */
 static int64_t other_bytes(const struct model *model) {
     int64_t bytes = gguf_files_bytes(model->files);
     for (const struct weights *weights = model->weights; weights; weights = weights->next)
@@ -29,8 +29,8 @@ static moekit_status share_cache(const struct model *model, moekit_error *error)
     if (made) cache = made;
     pthread_mutex_unlock(&lock);
     if (made && counters_of(made).budget != MOEKIT_UNLIMITED)
-        say("experts have a budget of %.2f GiB, and are read from the file as they are needed",
-            (double)counters_of(made).budget / (1 << 30));
+        log_line("experts have a budget of %.2f GiB, and are read from the file as they are needed",
+                 (double)counters_of(made).budget / (1 << 30));
     return status;
 }
 
@@ -78,18 +78,19 @@ moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec
 
 void save_cache(void) {
     moekit_error error;
-    if (cache && moekit_cache_save(cache, &error) != MOEKIT_OK) say("%s", error.message);
+    if (cache && moekit_cache_save(cache, &error) != MOEKIT_OK) log_line("%s", error.message);
 }
 
-static void say_counters(void) {
+static void log_counters(void) {
     moekit_cache_counters c = counters_of(cache);
-    say("cache: hits=%lld misses=%lld prefetches=%lld evictions=%lld bytes_read=%lld waited=%.3f",
+    log_line(
+        "cache: hits=%lld misses=%lld prefetches=%lld evictions=%lld bytes_read=%lld waited=%.3f",
         (long long)c.hits, (long long)c.misses, (long long)c.prefetches, (long long)c.evictions,
         (long long)c.bytes_read, c.seconds_waited);
 }
 
 void finish_cache(void) {
     save_cache();
-    if (cache && settings.stats) say_counters();
+    if (cache && settings.stats) log_counters();
     moekit_cache_free(atomic_exchange(&cache, NULL));
 }

@@ -1,6 +1,6 @@
 #include "weights.h"
 
-#include "report.h"
+#include "log.h"
 #include "settings.h"
 #include <stdlib.h>
 #include <strings.h>
@@ -51,7 +51,7 @@ enum role role_of(const struct ggml_tensor *tensor) {
     if (role == ROLE_DENSE)
         fits = fits && settings.dense && ggml_is_quantized(tensor->type) && tensor->ne[2] == 1;
     else if (!fits)
-        SAY_ONCE("%s (%s) and its like stay with llama.cpp: moekit lacks that type or size",
+        LOG_ONCE("%s (%s) and its like stay with llama.cpp: moekit lacks that type or size",
                  tensor->name, ggml_type_name(tensor->type));
     return fits ? role : ROLE_NONE;
 }

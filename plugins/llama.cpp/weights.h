@@ -18,8 +18,9 @@ enum role {
     ROLE_NONE,    /* the host's */
 };
 
-/* What a block's graph does around its products. A moekit layer has all of it built in. */
-struct recipe {
+/* The form of a block's experts: what its graph does around their matmuls. A moekit layer has all
+ * of it built in. */
+struct form {
     moekit_activation activation;
     float limit;
     bool limits_silu; /* the limit is on silu(gate), where moekit's is on the gate */
@@ -33,13 +34,14 @@ struct block {
     int64_t number;
     struct weights *stacks[PROJECTIONS]; /* NULL where the host has it, or there is none */
     int64_t top_k; /* the fewest experts a token that a graph has asked for; 0 before any has */
-    bool has_recipe;
-    struct recipe recipe;
+    bool has_form;
+    struct form form;
     moekit_layer *layer;
     float *factors; /* [PROJECTIONS, experts], as the layer has them */
 };
 
-/* A tensor that the plug-in holds; its `extra` points here. */
+/* A tensor in the plug-in's buffer. That of a projection of all experts is called a stack. The
+ * tensor's `extra` points here. */
 struct weights {
     struct weights *next;
     struct model *model;
@@ -59,7 +61,7 @@ struct model {
     struct block *blocks;
     struct gguf_file *files;
     bool streams;         /* its remaining layers have turned out not to fit */
-    pthread_mutex_t lock; /* for recipes, top_k and packing: contexts share a model */
+    pthread_mutex_t lock; /* for forms, top_k and packing: contexts share a model */
 };
 
 /* From the name, type and shape alone, so it can be asked before a tensor has data. */
@@ -81,10 +83,10 @@ static inline const uint8_t *stored_bytes(const struct weights *weights) {
     return weights->origin.data ? weights->origin.data : weights->tensor->data;
 }
 
-/* Enters a tensor that has a role. Returns false when out of memory. */
+/* Registers a tensor that has a role. Returns false when out of memory. */
 bool model_add(struct model *model, struct ggml_tensor *tensor);
 
-/* Frees all that was entered or packed, without reading the tensors, which may be gone. */
+/* Frees all that was registered or packed, without reading the tensors, which may be gone. */
 void model_clear(struct model *model);
 
 /* Frees what was packed from these weights. */

@@ -35,8 +35,8 @@ static void check_point(const struct load *load, const struct point *point) {
 static void report_trace(const char *path) {
     moekit_error error = {0};
     struct analysis analysis;
-    struct question question = {.trace = path, .budget = 1 << 14, .threads = 1};
-    if (fuzz_succeeded(analyse(&analysis, &question, &error), &error)) {
+    struct report_options options = {.trace = path, .budget = 1 << 14, .threads = 1};
+    if (fuzz_succeeded(analyse(&analysis, &options, &error), &error)) {
         for (int i = 0; i < analysis.point_count; i++)
             check_point(&analysis.load, &analysis.points[i]);
         FILE *nowhere = fopen("/dev/null", "w");

@@ -30,11 +30,11 @@ def models_of(module, recipes):
 
 def write_gguf(folder):
     recipes = {
-        name: recipe.but(hidden=4, width=2, types=("F16", "BF16", "F32"))
+        name: recipe.but(hidden=4, intermediate_size=2, types=("F16", "BF16", "F32"))
         for name, recipe in gguf_models.ARCHITECTURES.items()
     }
     for name, recipe in gguf_models.WEIGHT_TYPES.items():
-        recipes[name] = recipe.but(width=2, types=(*recipe.types[:2], "F16"))
+        recipes[name] = recipe.but(intermediate_size=2, types=(*recipe.types[:2], "F16"))
     for name, model in models_of(gguf_models, recipes).items():
         with tempfile.TemporaryDirectory() as scratch:
             path = model.save(Path(scratch), add_tokens)
@@ -46,9 +46,12 @@ def add_tokens(writer):
 
 
 def write_safetensors_and_config(folder):
-    recipes = {name: recipe.but(hidden=4, width=2) for name, recipe in hf_models.FAMILIES.items()}
+    recipes = {
+        name: recipe.but(hidden=4, intermediate_size=2)
+        for name, recipe in hf_models.FAMILIES.items()
+    }
     for name, recipe in hf_models.QUANTIZED.items():
-        recipes[name] = recipe.but(hidden=64, width=32)
+        recipes[name] = recipe.but(hidden=64, intermediate_size=32)
     for name, model in models_of(hf_models, recipes).items():
         config = json.dumps(model.saved_config()).encode()
         header, data = safetensors_parts(model.tensors)

@@ -31,7 +31,7 @@ static void write_values(int first, int count, float frequency) {
 }
 
 /* Multiplies an expert by ones, picked by its id or as a view, and checks the sums of its rows. */
-static enum ggml_status check_product(int32_t expert, bool by_view) {
+static enum ggml_status check_matmul(int32_t expert, bool by_view) {
     struct ggml_context *context = new_context();
     struct ggml_tensor *x = ggml_new_tensor_1d(context, GGML_TYPE_F32, COLUMNS);
     struct ggml_tensor *id = ggml_new_tensor_1d(context, GGML_TYPE_I32, 1), *y;
@@ -56,7 +56,7 @@ static enum ggml_status check_product(int32_t expert, bool by_view) {
         float sum = 0;
         for (int i = 0; expert >= 0 && i < COLUMNS; i++)
             sum += values[(expert * ROWS + row) * COLUMNS + i];
-        check(fabsf(((float *)y->data)[row] - sum) < 1e-4F, "a row's product");
+        check(fabsf(((float *)y->data)[row] - sum) < 1e-4F, "a row's matmul");
     }
     ggml_free(context);
     return status;
@@ -89,7 +89,7 @@ static void check_threads(ggml_backend_dev_t device, ggml_backend_t backend) {
     int others = count_threads() - 1;
     for (int threads = 1; threads <= 3; threads++) {
         set_threads(backend, threads);
-        check(ggml_backend_graph_compute(backend, graph) == GGML_STATUS_SUCCESS, "a dense product");
+        check(ggml_backend_graph_compute(backend, graph) == GGML_STATUS_SUCCESS, "a dense matmul");
         check(count_threads() == others + threads, "following the host's thread count");
     }
     for (int i = 0; i < 2; i++) ggml_backend_buffer_free(buffers[i]);
@@ -113,15 +113,15 @@ int main(void) {
     ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
 
     write_values(0, WEIGHTS, 1);
-    check(check_product(2, false) == GGML_STATUS_SUCCESS, "weights from memory");
+    check(check_matmul(2, false) == GGML_STATUS_SUCCESS, "weights from memory");
     write_values(WEIGHTS / 2, COLUMNS, 2);
-    check(check_product(2, false) == GGML_STATUS_SUCCESS, "weights changed after packing");
-    check(check_product(3, true) == GGML_STATUS_SUCCESS, "a view, which the CPU gets a copy of");
-    check(check_product(-1, false) == GGML_STATUS_SUCCESS, "an empty slot");
-    check(check_product(EXPERTS, false) == GGML_STATUS_FAILED, "an id past the experts");
+    check(check_matmul(2, false) == GGML_STATUS_SUCCESS, "weights changed after packing");
+    check(check_matmul(3, true) == GGML_STATUS_SUCCESS, "a view, which the CPU gets a copy of");
+    check(check_matmul(-1, false) == GGML_STATUS_SUCCESS, "an empty slot");
+    check(check_matmul(EXPERTS, false) == GGML_STATUS_FAILED, "an id past the experts");
     ggml_backend_buffer_clear(buffer, 0);
     memset(values, 0, sizeof values);
-    check(check_product(1, false) == GGML_STATUS_SUCCESS, "cleared weights, after a failure");
+    check(check_matmul(1, false) == GGML_STATUS_SUCCESS, "cleared weights, after a failure");
 
     ggml_backend_sched_free(scheduler);
     ggml_backend_buffer_free(buffer);

@@ -59,8 +59,8 @@ class Result:
         """A line of /proc/self/status at some moment, such as running.VmRSS."""
         return int(re.findall(rf"{name}:\s*(\d+)", self.output)[-1])
 
-    def products(self):
-        return np.array(re.findall(r"product (\S+)", self.output), float)
+    def matmuls(self):
+        return np.array(re.findall(r"matmul (\S+)", self.output), float)
 
 
 def logits(model, *arguments, plugin=OWN, **settings):

@@ -46,7 +46,7 @@ static bool watch(struct ggml_tensor *node, bool asking, void *unused) {
     double squares = 0;
     for (int64_t i = 0; i < ggml_nelements(node); i++)
         squares += ((float *)node->data)[i] * ((float *)node->data)[i];
-    printf("product %.9g\n", squares);
+    printf("matmul %.9g\n", squares);
     return true;
 }
 

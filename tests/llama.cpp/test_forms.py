@@ -8,7 +8,7 @@ from host import LAYER_CALLS, assert_exact, assert_fused, assert_rounded, logits
 from whole_models import FAMILIES, PINNED_HOST_ONLY, QWEN3, UNFUSED, Model, with_every_expert
 
 NAMED = ["qwen3moe", "qwen2moe", "deepseek2", "gpt-oss"]
-WIDE = QWEN3.but(hidden=256, width=256, experts=4, slots=2)
+WIDE = QWEN3.but(hidden=256, intermediate_size=256, experts=4, top_k=2)
 
 
 def family(name):
@@ -59,22 +59,22 @@ def test_types(tmp_path, types):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_callback_on_every_node_sees_the_hosts_products(tmp_path, name):
+def test_a_callback_on_every_node_sees_the_hosts_matmuls(tmp_path, name):
     model = Model(family(name)).save(tmp_path)
     result, expected = logits(model, "--watch=all"), plain(model, "--watch=all")
-    products = layer_calls(name) * stacks(family(name))
-    assert result.calls == {"fused": 0, "unfused": products, "dense": 0}
+    matmuls = layer_calls(name) * stacks(family(name))
+    assert result.calls == {"fused": 0, "unfused": matmuls, "dense": 0}
     assert_exact(result, expected)
-    assert len(result.products()) >= products
-    np.testing.assert_allclose(result.products(), expected.products(), rtol=1e-4)
+    assert len(result.matmuls()) >= matmuls
+    np.testing.assert_allclose(result.matmuls(), expected.matmuls(), rtol=1e-4)
 
 
-def test_a_scale_of_zero_does_not_hide_a_product(tmp_path):
+def test_a_scale_of_zero_does_not_hide_a_matmul(tmp_path):
     model = Model(family("scaled"))
     model.tensors["blk.0.ffn_up_exps.scale"][0][::2] = 0
     path = model.save(tmp_path)
     result, expected = logits(path, "--watch=all"), plain(path, "--watch=all")
-    np.testing.assert_allclose(result.products(), expected.products(), rtol=1e-4)
+    np.testing.assert_allclose(result.matmuls(), expected.matmuls(), rtol=1e-4)
 
 
 @pytest.mark.parametrize("op", ["MUL_MAT_ID", "ADD_ID", "GLU", "MUL", "VIEW", "ADD"])
@@ -86,7 +86,7 @@ def test_a_callback_may_cut_the_layer_anywhere(tmp_path, op):
 
 
 @pytest.mark.parametrize("name", UNFUSED)
-def test_forms_that_moekit_cannot_express_use_its_products(tmp_path, name):
+def test_forms_that_moekit_cannot_express_use_its_matmuls(tmp_path, name):
     model = Model(UNFUSED[name]).save(tmp_path)
     result = logits(model)
     assert result.calls == {"fused": 0, "unfused": 3 * LAYER_CALLS, "dense": 0}

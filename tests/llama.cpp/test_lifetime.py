@@ -8,9 +8,11 @@ from whole_models import GPT_OSS, QWEN3, Model, with_every_expert
 
 LOAD_MODES = [(), ("--no-mmap",), ("--mlock",), ("--no-mmap", "--mlock")]
 LARGE = with_every_expert(
-    QWEN3.but(layers=8, hidden=256, width=1024, experts=16, types=("Q8_0",) * 3)
+    QWEN3.but(layers=8, hidden=256, intermediate_size=1024, experts=16, types=("Q8_0",) * 3)
 )
-EXPERT_KIB = LARGE.layers * LARGE.experts * 3 * LARGE.hidden * LARGE.width * 34 // 32 // 1024
+EXPERT_KIB = (
+    LARGE.layers * LARGE.experts * 3 * LARGE.hidden * LARGE.intermediate_size * 34 // 32 // 1024
+)
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +36,7 @@ def test_experts_are_held_once(large, mode):
 
 def test_the_hosts_lock_does_not_keep_a_second_copy(tmp_path):
     """On a model within the usual limit of locked memory, where the host's lock succeeds."""
-    path = Model(QWEN3.but(width=256)).save(tmp_path)
+    path = Model(QWEN3.but(intermediate_size=256)).save(tmp_path)
     file_kib = path.stat().st_size / 1024
     assert plain(path, "--mlock").status("running.VmLck") > 0.9 * file_kib
     assert logits(path, "--mlock").status("running.VmLck") < 0.1 * file_kib

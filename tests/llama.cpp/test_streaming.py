@@ -77,7 +77,7 @@ def test_a_warm_up_through_every_expert_does_not_skew_the_count(tmp_path):
     done = host.run(*CLI, "-m", Model(recipe).save(tmp_path), MOEKIT_PROFILE=str(profile))
     assert host.calls(done.stderr)["unfused"] > 0
     for layer in layers_in(profile):
-        assert sum(layer["uses"]) / layer["tokens"] == pytest.approx(recipe.slots, rel=0.2)
+        assert sum(layer["uses"]) / layer["tokens"] == pytest.approx(recipe.top_k, rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,9 @@ class Recipe:
     head_norms: bool = False
     layers: int = 2
     hidden: int = 64
-    width: int = 32
+    intermediate_size: int = 32
     experts: int = 8
-    slots: int = 3
+    top_k: int = 3
     types: tuple = ("F32",) * 3  # of the experts' gate, up and down; None for no gate
     dense_type: str = "F32"
     merged: bool = False
@@ -36,7 +36,7 @@ class Recipe:
 def with_every_expert(recipe):
     """Every token takes every expert, so that rounding cannot change its choice."""
     keys = {key: value for key, value in recipe.keys.items() if "expert_group" not in key}
-    return replace(recipe, keys=keys, slots=recipe.experts)
+    return replace(recipe, keys=keys, top_k=recipe.experts)
 
 
 class Model:
@@ -48,10 +48,10 @@ class Model:
             "block_count": recipe.layers,
             "context_length": 512,
             "embedding_length": hidden,
-            "feed_forward_length": recipe.width,
-            "expert_feed_forward_length": recipe.width,
+            "feed_forward_length": recipe.intermediate_size,
+            "expert_feed_forward_length": recipe.intermediate_size,
             "expert_count": recipe.experts,
-            "expert_used_count": recipe.slots,
+            "expert_used_count": recipe.top_k,
             "attention.head_count": HEADS,
             "attention.head_count_kv": HEADS,
             "attention.layer_norm_rms_epsilon": 1e-6,
@@ -118,10 +118,14 @@ class Model:
         self.matrix(f"{block}attn_output", kind, hidden, HEADS * head)
 
     def dense_mlp(self, block):
-        hidden, width, kind = self.recipe.hidden, self.recipe.width, self.recipe.dense_type
-        self.matrix(f"{block}ffn_gate", kind, width, hidden)
-        self.matrix(f"{block}ffn_up", kind, width, hidden)
-        self.matrix(f"{block}ffn_down", kind, hidden, width)
+        hidden, intermediate, kind = (
+            self.recipe.hidden,
+            self.recipe.intermediate_size,
+            self.recipe.dense_type,
+        )
+        self.matrix(f"{block}ffn_gate", kind, intermediate, hidden)
+        self.matrix(f"{block}ffn_up", kind, intermediate, hidden)
+        self.matrix(f"{block}ffn_down", kind, hidden, intermediate)
 
     def mamba(self, block):
         hidden, state, taps = self.recipe.hidden, 16, 4
@@ -143,14 +147,21 @@ class Model:
 
     def experts(self, block):
         recipe = self.recipe
-        hidden, width, experts = recipe.hidden, recipe.width, recipe.experts
+        hidden, intermediate, experts = recipe.hidden, recipe.intermediate_size, recipe.experts
         self.matrix(f"{block}ffn_gate_inp", "F32", experts, hidden)
-        shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        shapes = {
+            "gate": (intermediate, hidden),
+            "up": (intermediate, hidden),
+            "down": (hidden, intermediate),
+        }
         stacks = {n: (t, shapes[n]) for n, t in zip(shapes, recipe.types, strict=True) if t}
         for name in stacks if recipe.shared else []:
             self.matrix(f"{block}ffn_{name}_shexp", recipe.dense_type, *shapes[name])
         if recipe.merged:
-            stacks = {"gate_up": (recipe.types[1], (2 * width, hidden)), "down": stacks["down"]}
+            stacks = {
+                "gate_up": (recipe.types[1], (2 * intermediate, hidden)),
+                "down": stacks["down"],
+            }
         for name, (kind, shape) in stacks.items():
             stem = f"{block}ffn_{name}_exps"
             self.matrix(stem, kind, experts, *shape)
@@ -245,11 +256,11 @@ FAMILIES = {
     "qwen2moe": Recipe("qwen2moe", shared=True),
     "deepseek2": DEEPSEEK2,
     "gpt-oss": GPT_OSS,
-    "mixtral": Recipe("llama", slots=2),
+    "mixtral": Recipe("llama", top_k=2),
     "merged": DEEPSEEK2.but(merged=True),
     "scaled": QWEN3.but(scaled=True),
-    "one-slot": QWEN3.but(slots=1),
-    "all-slots": QWEN3.but(slots=8),
+    "top-1": QWEN3.but(top_k=1),
+    "every-expert": QWEN3.but(top_k=8),
     "relu-squared": Recipe(
         "nemotron_h_moe",
         NEMOTRON,
@@ -259,7 +270,7 @@ FAMILIES = {
         shared=True,
     ),
     "weighted-input": Recipe(
-        "llama4", {"interleave_moe_layer_step": 2}, layers=4, slots=1, shared=True
+        "llama4", {"interleave_moe_layer_step": 2}, layers=4, top_k=1, shared=True
     ),
     "limit-on-silu": Recipe("step35", CLAMPED),
     "limit-on-gate": QWEN3.but(CLAMPED, architecture="maple"),
@@ -272,5 +283,5 @@ UNFUSED = {
         "grok", norms=("attn_norm", "attn_output_norm", "ffn_norm", "layer_output_norm")
     ),
     "relu": Recipe("smallthinker", {"expert_gating_func": 1}),
-    "weighted-input-of-each-slot": FAMILIES["weighted-input"].but(slots=2),
+    "weighted-input-of-each-slot": FAMILIES["weighted-input"].but(top_k=2),
 }

@@ -61,7 +61,7 @@ class Recipe:
     rule: Rule = field(default_factory=Rule)
     keys: dict = field(default_factory=dict)
     hidden: int = 64
-    width: int = 32
+    intermediate_size: int = 32
     types: tuple = ("F16", "BF16", "F32")  # of gate, up and down
     arrangement: str = "stacked"
     correction_bias: bool = False
@@ -84,19 +84,19 @@ class Model:
             "block_count": LAYER + 1,
             "embedding_length": recipe.hidden,
             "expert_count": EXPERTS,
-            "expert_used_count": recipe.rule.slots,
+            "expert_used_count": recipe.rule.top_k,
         } | recipe.keys
         self.add("ffn_norm.weight", np.ones(recipe.hidden, np.float32))
         router = self.linears("ffn_gate_inp", "F32", (EXPERTS, recipe.hidden))[0]
         self.layer = Layer(recipe.rule, router, self.routed_experts())
         if recipe.hashed:
-            rows = [self.rng.permutation(EXPERTS)[: recipe.rule.slots] for _ in range(VOCABULARY)]
+            rows = [self.rng.permutation(EXPERTS)[: recipe.rule.top_k] for _ in range(VOCABULARY)]
             self.layer.token_experts = self.add("ffn_gate_tid2eid.weight", np.array(rows, np.int32))
         elif recipe.correction_bias:
             bias = self.rng.normal(size=EXPERTS).astype(np.float32) / 4
             self.layer.correction_bias = self.add("exp_probs_b.bias", bias)
         if recipe.shared:
-            self.layer.shared = self.mlps("ffn_{}_shexp", (), 2 * recipe.width)[0]
+            self.layer.shared = self.mlps("ffn_{}_shexp", (), 2 * recipe.intermediate_size)[0]
         if recipe.shared_router:
             self.layer.shared_router = self.linears("ffn_gate_inp_shexp", "F32", (recipe.hidden,))[
                 0
@@ -120,25 +120,31 @@ class Model:
             weights = weights * self.add(f"{stem}.scale", factors)[:, None, None]
         return [Linear(*pair) for pair in zip(weights, biases, strict=True)]
 
-    def mlps(self, pattern, stack, width, merged=False):
+    def mlps(self, pattern, stack, intermediate, merged=False):
         hidden, (gate_type, up_type, down_type) = self.recipe.hidden, self.recipe.types
-        downs = self.linears(pattern.format("down"), down_type, (*stack, hidden, width))
+        downs = self.linears(pattern.format("down"), down_type, (*stack, hidden, intermediate))
         if merged:
-            both = self.linears(pattern.format("gate_up"), up_type, (*stack, 2 * width, hidden))
-            gates = [Linear(linear.weight[:width]) for linear in both]
-            ups = [Linear(linear.weight[width:]) for linear in both]
+            both = self.linears(
+                pattern.format("gate_up"), up_type, (*stack, 2 * intermediate, hidden)
+            )
+            gates = [Linear(linear.weight[:intermediate]) for linear in both]
+            ups = [Linear(linear.weight[intermediate:]) for linear in both]
         else:
-            ups = self.linears(pattern.format("up"), up_type, (*stack, width, hidden))
+            ups = self.linears(pattern.format("up"), up_type, (*stack, intermediate, hidden))
             gates = [None] * len(ups)
             if self.recipe.rule.activation != "relu2":
-                gates = self.linears(pattern.format("gate"), gate_type, (*stack, width, hidden))
+                gates = self.linears(
+                    pattern.format("gate"), gate_type, (*stack, intermediate, hidden)
+                )
         return [Mlp(*mlp) for mlp in zip(gates, ups, downs, strict=True)]
 
     def routed_experts(self):
-        width, arrangement = self.recipe.width, self.recipe.arrangement
+        intermediate, arrangement = self.recipe.intermediate_size, self.recipe.arrangement
         if arrangement == "one by one":
-            return [self.mlps(f"ffn_{{}}.{expert}", (), width)[0] for expert in range(EXPERTS)]
-        return self.mlps("ffn_{}_exps", (EXPERTS,), width, arrangement == "merged")
+            return [
+                self.mlps(f"ffn_{{}}.{expert}", (), intermediate)[0] for expert in range(EXPERTS)
+            ]
+        return self.mlps("ffn_{}_exps", (EXPERTS,), intermediate, arrangement == "merged")
 
     def save(self, folder, prepare=None, **writer_options):
         """Returns the first file. `prepare` may add keys to the writer."""
@@ -160,7 +166,7 @@ class Model:
 
 def typed(name):
     size = max(gguf.GGML_QUANT_SIZES[Type[name]][0], 64)
-    return Recipe(hidden=size, width=size, types=(name,) * 3)
+    return Recipe(hidden=size, intermediate_size=size, types=(name,) * 3)
 
 
 QWEN3 = Recipe()
@@ -172,7 +178,7 @@ BIASED = V2.but(
     correction_bias=True,
 )
 GROUP_KEYS = {"expert_group_count": 4, "expert_group_used_count": 2}
-GROUPS = {"groups": 4, "groups_used": 2, "slots": 3}
+GROUPS = {"groups": 4, "groups_used": 2, "top_k": 3}
 V4 = BIASED.but(
     {"expert_gating_func": 4, "swiglu_clamp_exp": [9.0, 0.75], "swiglu_clamp_shexp": [9.0, 1.25]},
     {"score": "sqrtsoftplus", "limit": 0.75, "shared_limit": 1.25},
@@ -187,7 +193,7 @@ ARCHITECTURES = {
     "olmoe": Recipe("olmoe", Rule(renormalize=False)),
     "qwen2moe": GATED.but(architecture="qwen2moe", rule={"renormalize": False}),
     "qwen3moe": QWEN3,
-    "qwen3moe-per-layer": QWEN3.but({"expert_used_count": [1, 3]}, {"slots": 3}),
+    "qwen3moe-per-layer": QWEN3.but({"expert_used_count": [1, 3]}, {"top_k": 3}),
     "qwen3next": GATED,
     "qwen35moe": GATED.but(architecture="qwen35moe", arrangement="merged", types=("Q8_0",) * 3),
     "qwen4exp": GATED.but(architecture="qwen4exp"),
@@ -213,5 +219,5 @@ ARCHITECTURES = {
 WEIGHT_TYPES = {
     **{name: typed(name) for name in TYPES},
     "NVFP4-scaled": typed("NVFP4").but(scaled=True, architecture="granitemoe", shared=True),
-    "mixed": GATED.but(hidden=256, width=96, types=("Q4_K", "Q6_K", "Q5_0")),
+    "mixed": GATED.but(hidden=256, intermediate_size=96, types=("Q4_K", "Q6_K", "Q5_0")),
 }

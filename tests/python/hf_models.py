@@ -19,8 +19,8 @@ class Recipe:
     rule: Rule = field(default_factory=Rule)
     config: dict = field(default_factory=dict)
     hidden: int = 64
-    width: int = 96
-    width_key: str = "moe_intermediate_size"
+    intermediate_size: int = 96
+    size_key: str = "moe_intermediate_size"
     experts_key: str = "num_experts"
     prefix: str = "model.layers."
     block: str = "mlp."
@@ -33,8 +33,8 @@ class Recipe:
     bare: bool = False  # no ".weight" in the experts' names
     shared: str | None = None
     shared_names: tuple = PROJ
-    shared_widths: int = 1
-    shared_width_key: str | None = None
+    shared_experts: int = 1
+    shared_size_key: str | None = None
     shared_router: bool = False
     hashed: bool = False
     nested: bool = False  # within text_config
@@ -58,12 +58,12 @@ class Model:
             "num_hidden_layers": LAYER + 1,
             "hidden_size": recipe.hidden,
             "intermediate_size": 8,
-            "num_experts_per_tok": recipe.rule.slots,
-            recipe.width_key: recipe.width,
+            "num_experts_per_tok": recipe.rule.top_k,
+            recipe.size_key: recipe.intermediate_size,
             recipe.experts_key: EXPERTS,
         }
-        if recipe.shared_width_key:
-            self.config[recipe.shared_width_key] = recipe.shared_widths * recipe.width
+        if recipe.shared_size_key:
+            self.config[recipe.shared_size_key] = recipe.shared_experts * recipe.intermediate_size
         self.config |= recipe.config
         router = self.linears([self.block + recipe.router], (EXPERTS, recipe.hidden), "router")
         self.layer = Layer(recipe.rule, router[0], self.routed_experts())
@@ -91,31 +91,37 @@ class Model:
             self.tensors[name] = Tensor(parts[0].dtype, data)
         return result
 
-    def mlps(self, stems, names, width, role):
+    def mlps(self, stems, names, intermediate, role):
         def read(name, *shape):
             return self.linears([stem + name for stem in stems], shape, role)
 
         hidden, activation = self.recipe.hidden, self.recipe.rule.activation
         if len(names) == 2:
-            both = read(names[0], 2 * width, hidden)
-            rows = np.arange(2 * width)
+            both = read(names[0], 2 * intermediate, hidden)
+            rows = np.arange(2 * intermediate)
             halves = rows.reshape(-1, 2).T if activation == "gpt-oss" else rows.reshape(2, -1)
             gates, ups = ([rows_of(linear, half) for linear in both] for half in halves)
         else:
-            gates = [None] * len(stems) if activation == "relu2" else read(names[0], width, hidden)
-            ups = read(names[1], width, hidden)
-        return [Mlp(*mlp) for mlp in zip(gates, ups, read(names[-1], hidden, width), strict=True)]
+            gates = (
+                [None] * len(stems)
+                if activation == "relu2"
+                else read(names[0], intermediate, hidden)
+            )
+            ups = read(names[1], intermediate, hidden)
+        return [
+            Mlp(*mlp) for mlp in zip(gates, ups, read(names[-1], hidden, intermediate), strict=True)
+        ]
 
     def routed_experts(self):
         recipe = self.recipe
         numbers = ["" if recipe.stacked else f"{expert}." for expert in range(EXPERTS)]
         stems = [self.block + recipe.experts + number for number in numbers]
-        return self.mlps(stems, recipe.names, recipe.width, "routed")
+        return self.mlps(stems, recipe.names, recipe.intermediate_size, "routed")
 
     def add_routing_tables(self):
         if self.recipe.hashed:
             rows = [self.rng.permutation(EXPERTS) for _ in range(VOCABULARY)]
-            self.layer.token_experts = np.array(rows, np.int64)[:, : self.recipe.rule.slots]
+            self.layer.token_experts = np.array(rows, np.int64)[:, : self.recipe.rule.top_k]
             self.tensors[self.block + "gate.tid2eid"] = Tensor("I64", self.layer.token_experts)
         elif self.recipe.correction_bias:
             bias, self.layer.correction_bias = floats(self.rng.normal(size=EXPERTS) / 4, "F32")
@@ -123,8 +129,8 @@ class Model:
 
     def add_shared_expert(self):
         recipe = self.recipe
-        stems, width = [f"{recipe.prefix}{LAYER}.{recipe.shared}"], recipe.width
-        mlps = self.mlps(stems, recipe.shared_names, recipe.shared_widths * width, "shared")
+        stems, intermediate = [f"{recipe.prefix}{LAYER}.{recipe.shared}"], recipe.intermediate_size
+        mlps = self.mlps(stems, recipe.shared_names, recipe.shared_experts * intermediate, "shared")
         self.layer.shared = mlps[0]
         if recipe.shared_router:
             stems = [self.block + "shared_expert_gate"]
@@ -162,21 +168,21 @@ def rows_of(linear, rows):
     return Linear(linear.weight[rows], linear.bias[rows] if np.ndim(linear.bias) else 0.0)
 
 
-ONE_WIDTH = {"width_key": "intermediate_size", "experts_key": "num_local_experts"}
+ONE_SIZE = {"size_key": "intermediate_size", "experts_key": "num_local_experts"}
 FUSED = {"names": ("gate_up_proj", "down_proj"), "stacked": True, "bare": True}
 MLX = {"experts": "switch_mlp.", "stacked": True, "names": PROJ}
 GRANITE_NAMES = ("input_linear", "output_linear")
 
-MIXTRAL = Recipe("mixtral", block="block_sparse_moe.", names=W123, **ONE_WIDTH)
+MIXTRAL = Recipe("mixtral", block="block_sparse_moe.", names=W123, **ONE_SIZE)
 GRANITE = MIXTRAL.but(
     model_type="granitemoe", router="router.layer", experts="", names=GRANITE_NAMES, stacked=True
 )
 QWEN3 = Recipe("qwen3_moe", Rule(renormalize=False))
 QWEN_SHARED = Recipe(
     "qwen3_next",
-    shared_width_key="shared_expert_intermediate_size",
+    shared_size_key="shared_expert_intermediate_size",
     shared="mlp.shared_expert.",
-    shared_widths=2,
+    shared_experts=2,
     shared_router=True,
 )
 V2 = Recipe(
@@ -184,17 +190,17 @@ V2 = Recipe(
     Rule(renormalize=False),
     experts_key="n_routed_experts",
     shared="mlp.shared_experts.",
-    shared_widths=2,
+    shared_experts=2,
 )
 GLM = V2.but(
     model_type="glm4_moe",
     rule={"score": "sigmoid", "renormalize": True},
     correction_bias="gate.e_score_correction_bias",
-    shared_widths=1,
+    shared_experts=1,
 )
 V3 = GLM.but(
     {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2, "topk_method": "noaux_tc"},
-    {"scale": 2.5, "groups": 4, "groups_used": 2, "slots": 3},
+    {"scale": 2.5, "groups": 4, "groups_used": 2, "top_k": 3},
     model_type="deepseek_v3",
 )
 GLM_DSA = GLM.but(
@@ -219,7 +225,7 @@ GPT_OSS = Recipe(
     Rule(score="logit", renormalize=False, activation="gpt-oss", limit=7),
     router="router",
     transposed=True,
-    **ONE_WIDTH,
+    **ONE_SIZE,
     **FUSED,
 )
 NEMOTRON = GLM.but(
@@ -229,7 +235,7 @@ NEMOTRON = GLM.but(
     prefix="backbone.layers.",
     block="mixer.",
     shared="mixer.shared_experts.",
-    shared_width_key="moe_shared_expert_intermediate_size",
+    shared_size_key="moe_shared_expert_intermediate_size",
 )
 QWEN3_VL = Recipe(
     "qwen3_vl_moe", prefix="model.language_model.layers.", nested=True, transposed=True, **FUSED
@@ -242,30 +248,30 @@ FAMILIES = {
         rule={"score": "sigmoid"},
         correction_bias="e_score_correction_bias",
     ),
-    "olmoe": QWEN3.but(model_type="olmoe", width_key="intermediate_size"),
+    "olmoe": QWEN3.but(model_type="olmoe", size_key="intermediate_size"),
     "granitemoe": GRANITE,
     "granitemoeshared": GRANITE.but(
         model_type="granitemoeshared",
         shared="shared_mlp.",
-        shared_width_key="shared_intermediate_size",
+        shared_size_key="shared_intermediate_size",
         shared_names=GRANITE_NAMES,
     ),
     "qwen2_moe": QWEN_SHARED.but(model_type="qwen2_moe", rule={"renormalize": False}),
     "qwen3_moe": QWEN3,
     "qwen3_moe-renormalised": QWEN3.but({"norm_topk_prob": True}, {"renormalize": True}),
-    "qwen3_moe-odd-sizes": QWEN3.but(hidden=37, width=19),
+    "qwen3_moe-odd-sizes": QWEN3.but(hidden=37, intermediate_size=19),
     "qwen3_vl_moe": QWEN3_VL,
-    "qwen3_vl_moe-square-gate-up": QWEN3_VL.but(width=32),
-    "qwen3_vl_moe-square-down": QWEN3_VL.but(width=64),
-    "qwen3_vl_moe-resaved-square-gate-up": QWEN3_VL.but(width=32, transposed=False),
-    "qwen3_vl_moe-resaved-square-down": QWEN3_VL.but(width=64, transposed=False),
+    "qwen3_vl_moe-square-gate-up": QWEN3_VL.but(intermediate_size=32),
+    "qwen3_vl_moe-square-down": QWEN3_VL.but(intermediate_size=64),
+    "qwen3_vl_moe-resaved-square-gate-up": QWEN3_VL.but(intermediate_size=32, transposed=False),
+    "qwen3_vl_moe-resaved-square-down": QWEN3_VL.but(intermediate_size=64, transposed=False),
     "qwen3_next": QWEN_SHARED,
     "qwen3_5_moe": QWEN_SHARED.but(model_type="qwen3_5_moe", nested=True, **FUSED),
     "qwen4_exp": QWEN_SHARED.but(model_type="qwen4_exp", nested=True),
     "deepseek_v2": V2.but({"n_group": 4, "topk_group": 1}),
     "deepseek_v2-grouped": V2.but(
         {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
-        {"groups": 4, "groups_used": 2, "group_best": 1, "slots": 3},
+        {"groups": 4, "groups_used": 2, "group_best": 1, "top_k": 3},
     ),
     "deepseek_v3": V3,
     "deepseek_v3-no-shared": V3.but({"n_shared_experts": 0}, shared=None),
@@ -276,7 +282,7 @@ FAMILIES = {
     "deepseek_v4-hash": V4.but({"num_hash_layers": None}, hashed=True),
     "deepseek_v4-sigmoid": V4.but({"scoring_func": "sigmoid"}, {"score": "sigmoid"}),
     "deepseek_v41": V41.but({"gate_temp": 0.5}, {"temperature": 0.5}),
-    "deepseek_v41-top1": V41.but(rule={"slots": 1, "renormalize": False}),
+    "deepseek_v41-top1": V41.but(rule={"top_k": 1, "renormalize": False}),
     "deepseek_v41-no-limit": V41.but({"swiglu_limit": 0}, {"limit": 0, "shared_limit": 0}),
     "gpt_oss": GPT_OSS,
     "nemotron_h": NEMOTRON,
@@ -329,10 +335,12 @@ QUANTIZED = {
     ),
     "colibri-int8": COLIBRI.but(layout=partial(colibri, bits=8)),
     "colibri-int4-odd": COLIBRI.but(
-        width=51, layout=partial(colibri, bits=4), shared_layout=partial(colibri, bits=8)
+        intermediate_size=51,
+        layout=partial(colibri, bits=4),
+        shared_layout=partial(colibri, bits=8),
     ),
     "colibri-int4-grouped": COLIBRI.but(
-        hidden=160, width=128, layout=partial(colibri, bits=4, group=64)
+        hidden=160, intermediate_size=128, layout=partial(colibri, bits=4, group=64)
     ),
-    "colibri-int2": COLIBRI.but(width=50, layout=partial(colibri, bits=2)),
+    "colibri-int2": COLIBRI.but(intermediate_size=50, layout=partial(colibri, bits=2)),
 }

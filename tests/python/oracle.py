@@ -56,14 +56,14 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Rule:
-    slots: int = 2
+    top_k: int = 2
     score: str = "softmax"
     renormalize: bool = True
     scale: float = 1.0
     temperature: float = 1.0
     groups: int = 1
     groups_used: int = 1
-    group_best: int = 2  # how many of its best ranks a group is worth
+    group_best: int = 2  # how many of its best selection scores a group is worth
     activation: str = "swiglu"
     limit: float = 0.0
     shared_limit: float = 0.0
@@ -83,12 +83,12 @@ class Layer:
     def hidden(self):
         return self.router.weight.shape[1]
 
-    def pick(self, ranks):
+    def pick(self, selection_scores):
         rule = self.rule
-        grouped = ranks.reshape(rule.groups, -1).copy()
+        grouped = selection_scores.reshape(rule.groups, -1).copy()
         worth = np.sort(grouped)[:, -rule.group_best :].sum(axis=1)
         grouped[np.argsort(-worth, kind="stable")[rule.groups_used :]] = -np.inf
-        return np.argsort(-grouped.ravel(), kind="stable")[: rule.slots]
+        return np.argsort(-grouped.ravel(), kind="stable")[: rule.top_k]
 
     def route(self, x, token_id):
         rule = self.rule
@@ -110,8 +110,8 @@ class Layer:
         )
         if self.shared is None:
             return y
-        share = sigmoid(self.shared_router(x)) if self.shared_router else 1
-        return y + share * self.shared(x, rule.activation, rule.shared_limit)
+        shared_weight = sigmoid(self.shared_router(x)) if self.shared_router else 1
+        return y + shared_weight * self.shared(x, rule.activation, rule.shared_limit)
 
     def __call__(self, x, token_ids):
         rows = x.astype(np.float64)

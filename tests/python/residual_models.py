@@ -83,5 +83,5 @@ CASES = {
 
 def make_model(family):
     if family in hf_models.FAMILIES:
-        return hf_models.Model(hf_models.FAMILIES[family].but(CONFIG, width=8))
-    return gguf_models.Model(gguf_models.ARCHITECTURES[family].but(KEYS, width=8))
+        return hf_models.Model(hf_models.FAMILIES[family].but(CONFIG, intermediate_size=8))
+    return gguf_models.Model(gguf_models.ARCHITECTURES[family].but(KEYS, intermediate_size=8))

@@ -179,7 +179,7 @@ def peak_bytes(moekit, path):
 
 
 def test_loaded_experts_are_held_once(moekit, tmp_path):
-    recipe = gguf_models.Recipe(hidden=1024, width=256, types=("Q4_K",) * 3)
+    recipe = gguf_models.Recipe(hidden=1024, intermediate_size=256, types=("Q4_K",) * 3)
     model = gguf_models.Model(recipe)
     for name, (data, kind) in model.tensors.items():
         if "_exps" in name:

@@ -15,8 +15,16 @@ def test_safetensors_rule(moekit, tmp_path, name):
     matrices = [tensor for key, tensor in model.tensors.items() if "correction_bias" not in key]
     assert report["bytes"] == sum(tensor.data.nbytes for tensor in matrices)
     (layer,) = report["moe_layers"]
-    assert (layer["hidden"], layer["routed"]["width"]) == (recipe.hidden, recipe.width)
-    assert (layer["experts"], layer["experts_per_token"]) == (8, recipe.rule.slots)
+    assert (layer["hidden"], layer["routed"]["intermediate_size"]) == (
+        recipe.hidden,
+        recipe.intermediate_size,
+    )
+    assert layer["routed"]["width"] == layer["routed"]["intermediate_size"]
+    group_score = (
+        {1: "best", 2: "best-two"}[recipe.rule.group_best] if recipe.rule.groups > 1 else None
+    )
+    assert layer["routing"]["group_score"] == layer["routing"]["group_rank"] == group_score
+    assert (layer["experts"], layer["experts_per_token"]) == (8, recipe.rule.top_k)
     assert layer["routing"]["scale"] == recipe.rule.scale
 
 

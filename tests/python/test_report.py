@@ -32,11 +32,11 @@ def call(layer, ids, tokens=1, shared=False):
     return {"layer": layer, "tokens": tokens, "shared": shared, "ids": ids}
 
 
-def skewed_calls(layers, experts, slots, sweeps, tokens=1, shared=False, seed=0):
+def skewed_calls(layers, experts, top_k, sweeps, tokens=1, shared=False, seed=0):
     rng = np.random.default_rng(seed)
     liking = rng.normal(size=(layers, 1, experts))
     scores = liking + rng.gumbel(size=(sweeps, layers, tokens, experts))
-    ids = np.argsort(-scores)[..., :slots].reshape(sweeps * layers, -1).tolist()
+    ids = np.argsort(-scores)[..., :top_k].reshape(sweeps * layers, -1).tolist()
     return [call(i % layers, picks, tokens, shared) for i, picks in enumerate(ids)]
 
 
@@ -87,9 +87,9 @@ def most_hits(requests, capacity):
     return max(best.values())
 
 
-@pytest.mark.parametrize(("slots", "tokens"), [(1, 1), (3, 1), (2, 3)])
-def test_no_choice_of_victims_beats_the_optimal_policy(report, slots, tokens):
-    records = skewed(2, 5, slots, 15, tokens=tokens)
+@pytest.mark.parametrize(("top_k", "tokens"), [(1, 1), (3, 1), (2, 3)])
+def test_no_choice_of_victims_beats_the_optimal_policy(report, top_k, tokens):
+    records = skewed(2, 5, top_k, 15, tokens=tokens)
     curve = report(records)["curve"]
     best = {room: most_hits(requests_of(records), room) for room in range(1, 11)}
     assert len(curve) > 8
@@ -133,7 +133,7 @@ def test_a_cyclic_sweep_defeats_lru_but_not_moekit(report):
 
 
 def save_model_of_many_layers(folder, count):
-    model = Model(FAMILIES["qwen2_moe"].but(shared_widths=3))
+    model = Model(FAMILIES["qwen2_moe"].but(shared_experts=3))
     tensors = dict(model.tensors)
     for i in range(count):
         model.tensors |= {n.replace(f".{LAYER}.", f".{i}.", 1): t for n, t in tensors.items()}

@@ -87,7 +87,7 @@ def test_other_copies_in_the_folder_are_left_alone(moekit, tmp_path, model, shar
 
 
 def test_a_named_file_wins_over_the_folders_own(moekit, tmp_path, model):
-    other = Model(QWEN3.but(width=32))
+    other = Model(QWEN3.but(intermediate_size=32))
     write_safetensors(other.save(tmp_path) / "model.safetensors", model.tensors)
     write_safetensors(tmp_path / "tuned.safetensors", other.tensors)
     moekit.check(tmp_path / "tuned.safetensors", other.layer)

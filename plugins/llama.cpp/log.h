@@ -1,6 +1,6 @@
 /* What the plug-in tells the user. It goes to stderr, because several hosts silence ggml's log. */
-#ifndef REPORT_H
-#define REPORT_H
+#ifndef LOG_H
+#define LOG_H
 
 #include <moekit/base.h>
 #include <stdatomic.h>
@@ -11,12 +11,12 @@
         if (tried != MOEKIT_OK) return tried;                                                      \
     } while (0)
 
-__attribute__((format(printf, 1, 2))) void say(const char *format, ...);
+__attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
 
-#define SAY_ONCE(...)                                                                              \
+#define LOG_ONCE(...)                                                                              \
     do {                                                                                           \
-        static atomic_flag said = ATOMIC_FLAG_INIT;                                                \
-        if (!atomic_flag_test_and_set(&said)) say(__VA_ARGS__);                                    \
+        static atomic_flag logged = ATOMIC_FLAG_INIT;                                              \
+        if (!atomic_flag_test_and_set(&logged)) log_line(__VA_ARGS__);                             \
     } while (0)
 
 static inline moekit_status out_of_memory(moekit_error *error) {
@@ -27,6 +27,6 @@ static inline moekit_status out_of_memory(moekit_error *error) {
 enum call { CALL_FUSED, CALL_UNFUSED, CALL_DENSE, CALL_KINDS };
 
 void count_call(enum call kind);
-void say_call_counts(void);
+void log_call_counts(void);
 
 #endif

@@ -1,11 +1,11 @@
-#include "report.h"
+#include "log.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
 static atomic_llong calls[CALL_KINDS];
 
-void say(const char *format, ...) {
+void log_line(const char *format, ...) {
     char line[2 * sizeof(moekit_error)];
     va_list arguments;
     va_start(arguments, format);
@@ -16,7 +16,7 @@ void say(const char *format, ...) {
 
 void count_call(enum call kind) { calls[kind]++; }
 
-void say_call_counts(void) {
-    say("calls: fused=%lld unfused=%lld dense=%lld", calls[CALL_FUSED], calls[CALL_UNFUSED],
-        calls[CALL_DENSE]);
+void log_call_counts(void) {
+    log_line("calls: fused=%lld unfused=%lld dense=%lld", calls[CALL_FUSED], calls[CALL_UNFUSED],
+             calls[CALL_DENSE]);
 }

@@ -1,4 +1,4 @@
-#include "report/words.h"
+#include "report/text.h"
 
 #include "base/numbers.h"
 #include <stdarg.h>
@@ -12,9 +12,9 @@ const struct policy_name policy_names[POLICY_COUNT] = {
 
 const struct disk disks[DISK_COUNT] = {{"SATA", 0.5}, {"PCIe 3", 3.5}, {"PCIe 4", 7}};
 
-double tokens_a_second(const struct outcome *outcome, const struct disk *disk) {
-    return outcome->bytes_a_token > 0 ? disk->gb_per_second * 1e9 / outcome->bytes_a_token
-                                      : INFINITY;
+double tokens_per_second(const struct outcome *outcome, const struct disk *disk) {
+    return outcome->bytes_per_token > 0 ? disk->gb_per_second * 1e9 / outcome->bytes_per_token
+                                        : INFINITY;
 }
 
 MK_PRINTF(1) static struct short_text text_of(const char *format, ...) {
@@ -68,13 +68,13 @@ struct short_text percent_text(double share) {
 }
 
 struct short_text read_text(const struct outcome *outcome) {
-    return outcome->bytes_a_token > 0
-               ? bytes_text((int64_t)ceil(fmin(outcome->bytes_a_token, 1e18)))
+    return outcome->bytes_per_token > 0
+               ? bytes_text((int64_t)ceil(fmin(outcome->bytes_per_token, 1e18)))
                : text_of("none");
 }
 
 struct short_text speed_text(const struct outcome *outcome, const struct disk *disk) {
-    double speed = tokens_a_second(outcome, disk);
+    double speed = tokens_per_second(outcome, disk);
     if (isinf(speed)) return text_of("any");
     if (speed >= 1e4) return text_of("10,000+");
     if (speed >= 9.95) return count_text(llround(speed));
@@ -116,14 +116,14 @@ void write_caveats(FILE *stream, const struct analysis *analysis, const char *be
     if (first_share > 0.1)
         fprintf(stream, "%sThis trace is short: a longer run may need more memory.%s", before,
                 after);
-    if (load->tokens_a_call >= 2)
+    if (load->tokens_per_call >= 2)
         fprintf(stream,
                 "%sA call has %.0f tokens on average, which share its reads. To plan for\n"
                 "decoding, record calls of one token.%s",
-                before, load->tokens_a_call, after);
-    if (analysis->stride > 1)
+                before, load->tokens_per_call, after);
+    if (analysis->sample_stride > 1)
         fprintf(stream, "%sWithout --exact, these are estimates from one expert in %" PRId64 ".%s",
-                before, analysis->stride, after);
+                before, analysis->sample_stride, after);
 }
 
 struct printable printable(const char *name) {

@@ -1,6 +1,6 @@
 /* What the summary and the page both say, and how they write numbers. */
-#ifndef MK_CLI_REPORT_WORDS_H
-#define MK_CLI_REPORT_WORDS_H
+#ifndef MK_CLI_REPORT_TEXT_H
+#define MK_CLI_REPORT_TEXT_H
 
 #include "report/analysis.h"
 #include "summary.h"
@@ -15,7 +15,7 @@ extern const struct disk {
 } disks[DISK_COUNT];
 
 /* If only reading took time. Infinite if nothing is read. */
-double tokens_a_second(const struct outcome *outcome, const struct disk *disk);
+double tokens_per_second(const struct outcome *outcome, const struct disk *disk);
 
 struct memory_unit {
     const char *name;

@@ -1,13 +1,13 @@
-#include "mpi/orders.h"
+#include "mpi/rpc.h"
 
 #include "base/numbers.h"
 
-moekit_status load_together(moekit_mpi *mpi, const moekit_layer *layer, moekit_error *error) {
+moekit_status load_on_all_ranks(moekit_mpi *mpi, const moekit_layer *layer, moekit_error *error) {
     return moekit_mpi_agree(mpi, moekit_layer_load(layer, error), error);
 }
 
-struct totals count_together(moekit_mpi *mpi, const moekit_layer *layer) {
-    struct totals totals = alone.count(layer);
+struct summed_counters count_on_all_ranks(moekit_mpi *mpi, const moekit_layer *layer) {
+    struct summed_counters totals = single_process.count(layer);
     moekit_cache_counters *cache = &totals.cache;
     totals.tokens = mpi->counters.tokens;
     totals.bytes_sent = mpi->counters.bytes_sent;

@@ -1,12 +1,12 @@
-#include "team.h"
+#include "process_group.h"
 
-static struct totals count(const moekit_layer *layer) {
-    struct totals totals = {.cache = moekit_default_cache_counters()};
+static struct summed_counters count(const moekit_layer *layer) {
+    struct summed_counters totals = {.cache = moekit_default_cache_counters()};
     moekit_cache_count(moekit_layer_cache(layer), &totals.cache);
     return totals;
 }
 
-const struct team alone = {
+const struct process_group single_process = {
     .ranks = 1,
     .machines = 1,
     .cache_create = moekit_cache_create,

@@ -1,0 +1,48 @@
+#include "supported_ops.h"
+
+#include "buffer.h"
+#include "packing.h"
+#include "pattern.h"
+
+bool is_dense_matmul(const struct ggml_tensor *node) {
+    return node->op == GGML_OP_MUL_MAT && is_in_our_buffer(node->src[0]) &&
+           role_of(node->src[0]) == ROLE_DENSE && has_float_rows(node->src[1]);
+}
+
+/* Whether a node is an expert matmul, or a step from one towards the next or towards the sum. */
+static bool follows_experts(const struct ggml_tensor *node) {
+    for (; !is_expert_matmul(node); node = node->src[0]) {
+        switch (node->op) {
+        case GGML_OP_ADD_ID:
+        case GGML_OP_CLAMP:
+        case GGML_OP_DIV:
+        case GGML_OP_GLU:
+        case GGML_OP_LOG:
+        case GGML_OP_MUL:
+        case GGML_OP_POOL_1D:
+        case GGML_OP_SCALE:
+        case GGML_OP_SQR:
+        case GGML_OP_UNARY:
+        case GGML_OP_VIEW: break;
+        default: return false;
+        }
+        if (node->src[1] && is_in_our_buffer(node->src[1])) return false;
+    }
+    return true;
+}
+
+bool supports_node(const struct ggml_tensor *node) {
+    /* The scheduler aborts unless some back end accepts the weight tensors themselves. */
+    if (is_view(node)) return is_in_our_buffer(node);
+    if (is_dense_matmul(node) || is_scale_lookup(node)) return true;
+    if (is_expert_matmul(node)) note_top_k(node); /* a context schedules before it warms up */
+    int64_t terms;
+    const struct ggml_tensor *by_slot = summed_tensor(node, &terms);
+    if (!by_slot) return follows_experts(node);
+
+    /* A context schedules its whole graph before it computes any. Later, a callback or an adapter
+     * may cut the graph, and the layer must be made from the first matmul alone. */
+    struct pattern pattern;
+    if (pattern_match(node, &pattern)) offer_form(pattern.block, &pattern.form);
+    return follows_experts(by_slot);
+}
