@@ -41,7 +41,7 @@ static void report_trace(const char *path) {
             check_point(&analysis.load, &analysis.points[i]);
         FILE *nowhere = fopen("/dev/null", "w");
         fuzz_require(nowhere, "a stream for the page");
-        write_page(nowhere, &analysis, path);
+        write_page(nowhere, &(struct page){&analysis, path});
         fclose(nowhere);
     }
     analysis_free(&analysis);
