@@ -25,8 +25,8 @@ extern "C" {
 #define MOEKIT_RENAMED(type, name, earlier_name) __typeof__(type) name
 #else
 #pragma GCC diagnostic ignored "-Wmissing-braces"
-#define MOEKIT_RENAMED(type, name, earlier_name)                                                   \
-    __extension__ union { __typeof__(type) name, earlier_name; }
+#define MOEKIT_RENAMED(type, ...)                                                                  \
+    __extension__ union { __typeof__(type) __VA_ARGS__; }
 #endif
 
 /* The body of a moekit_default_*() call: zero is the default of every field. */
@@ -82,8 +82,8 @@ typedef struct moekit_options {
     moekit_precision precision;
     /* Quantises experts as they load, if they are floats or wider integers. */
     moekit_quantize quantize;
-    int64_t threads;          /* the most to use; 0 is one for each available CPU */
-    const char *isa;          /* a name from moekit_isa_name(), or NULL for the fastest */
+    int64_t threads; /* the most to use; 0 is one for each available CPU */
+    const char *isa; /* a name from moekit_isa_name(), or NULL for the fastest */
 
     /* The cache that holds a layer's experts. With NULL they all stay in memory, except that a
      * model that does not fit in memory gets a cache of its own. */

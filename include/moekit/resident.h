@@ -17,8 +17,8 @@ typedef struct moekit_resident_rule {
     /* If above 0, a chosen expert that is not resident is dropped when its score is less than this
      * fraction of the sum of the token's chosen scores. */
     float skip_below;
-    int64_t protect;      /* how many of a token's best picks are never changed */
-    int64_t exact_tail;   /* how many of the call's last tokens ignore the rule */
+    int64_t protect;    /* how many of a token's best picks are never changed */
+    int64_t exact_tail; /* how many of the call's last tokens ignore the rule */
     /* [experts], or NULL for what the layer has in memory as the call begins. */
     const bool *resident;
 } moekit_resident_rule;

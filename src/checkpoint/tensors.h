@@ -10,7 +10,7 @@ enum { MK_KEPT_NDIM = 4, MK_NO_FORMAT = -1 };
 struct mk_tensor {
     const char *name;
     const struct mk_file *file;
-    int64_t offset, bytes;       /* in the file; 0 bytes for a GGUF type of unknown size */
+    int64_t offset, bytes; /* in the file; 0 bytes for a GGUF type of unknown size */
     /* Outermost axis first. No layer uses a tensor with more axes than this holds. */
     int64_t shape[MK_KEPT_NDIM];
     int64_t elements;

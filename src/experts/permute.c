@@ -36,6 +36,8 @@ void mk_sort(const int32_t *ids, int64_t count, int64_t experts, int64_t *offset
 /* Lists the indices of the keys that are not -1, by ascending key and then by index. Counting the
  * keys that come before each one takes no branch that the CPU could mispredict. */
 static int64_t order_by_key(const int64_t *keys, int64_t count, int64_t *order) {
+    memset(order, 0,
+           count * sizeof *order); /* static analysis cannot see that no place is missed */
     int64_t listed = 0;
     for (int64_t i = 0; i < count; i++) {
         if (keys[i] < 0) continue;

@@ -15,10 +15,10 @@ struct mk_gemm {
     int64_t a_stride;  /* in floats */
     bool a_transposed; /* a is stored as [depth, rows] */
 
-    moekit_strided_view b;          /* F32, F16 or BF16; neither stride may be left as 0 */
+    moekit_strided_view b; /* F32, F16 or BF16; neither stride may be left as 0 */
     /* used instead of b if not NULL; never in reference precision */
     const struct mk_packed *packed;
-    moekit_strided_view bias;       /* [1, columns] or absent; always absent if a is transposed */
+    moekit_strided_view bias; /* [1, columns] or absent; always absent if a is transposed */
 
     float *c;
     int64_t c_stride, c_column_stride; /* in floats */

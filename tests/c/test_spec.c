@@ -103,7 +103,9 @@ static void structs_of_older_and_newer_callers_work(void **state) {
         moekit_##name results[2];                                                                  \
         memset(results, 0, sizeof results);                                                        \
         results[1].size = sizeof results[1];                                                       \
-        for (moekit_##name *out = results; out < results + 2; out++) call;                         \
+        for (moekit_##name *out = results; out < results + 2; out++) {                             \
+            call;                                                                                  \
+        }                                                                                          \
         assert_int_equal(results[0].size, mk_first_size_moekit_##name);                            \
         assert_memory_equal(&results[0].size + 1, &results[1].size + 1,                            \
                             results[0].size - sizeof(size_t));                                     \
