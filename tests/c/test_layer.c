@@ -1,4 +1,5 @@
 /* Whole layers: against the reference, and the promise of the same bits. */
+#include "format/format.h"
 #include "support.h"
 #include <fenv.h>
 #include <pthread.h>
@@ -21,12 +22,20 @@ static float *forward(const moekit_layer *layer, const float *x, int64_t tokens)
     return y;
 }
 
+/* The worst token measures 2.4% with one activation scale per K-block, and 3.1% with one per
+ * super-block. Float weights do not quantise their activations. */
+static double fast_tolerance(moekit_format format) {
+    const struct mk_layout *layout = &mk_format(format)->layout;
+    if (!mk_is_integer(layout)) return 1e-5;
+    return mk_is_two_level(layout) ? 0.035 : 0.027;
+}
+
 static void check_against_reference(const char *what, const moekit_layer_spec *spec,
                                     moekit_quantize quantize) {
     enum { TOKENS = 11 };
-    static const double tolerances[] = {[MOEKIT_PRECISION_FAST] = 0.04,
-                                        [MOEKIT_PRECISION_F32] = 1e-5,
-                                        [MOEKIT_PRECISION_BF16] = 0.02};
+    const double tolerances[] = {[MOEKIT_PRECISION_FAST] = fast_tolerance(spec->up->weights.format),
+                                 [MOEKIT_PRECISION_F32] = 1e-5,
+                                 [MOEKIT_PRECISION_BF16] = 0.01};
     int64_t hidden = spec->up->columns;
     float *x = random_floats(TOKENS * hidden, 1);
     moekit_options options = options_with(MOEKIT_PRECISION_REFERENCE, 1, NULL);

@@ -211,9 +211,9 @@ static void changed_weights_are_seen_at_once(void **state) {
 enum { INPUT_AND_ROUTER = 7 };
 
 static void check_frozen(const struct model *m, moekit_quantize quantize) {
-    static const double tolerances[] = {[MOEKIT_PRECISION_FAST] = 3e-2,
+    static const double tolerances[] = {[MOEKIT_PRECISION_FAST] = 0.018,
                                         [MOEKIT_PRECISION_F32] = 2e-5,
-                                        [MOEKIT_PRECISION_BF16] = 3e-2};
+                                        [MOEKIT_PRECISION_BF16] = 0.018};
     struct batch b = batch_for(m, 8);
     moekit_options options = options_with(MOEKIT_PRECISION_REFERENCE, 2, NULL);
     options.quantize = quantize;
