@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "bench/synthetic.h"
 #include "os/clock.h"
+#include "os/page_pool.h"
 #include "os/system.h"
 #include <pthread.h>
 #include <stdatomic.h>
@@ -22,13 +23,14 @@ struct trial {
 static void *read_until_the_end(void *context) {
     struct trial *trial = context;
     uint64_t random = trial->seed++;
-    void *buffer = mk_direct_buffer(mk_round_up(trial->request, MK_HUGE_PAGE));
+    struct mk_page_pool pool = {0};
+    void *buffer = mk_pool_allocate(&pool, mk_round_up(trial->request, MK_HUGE_PAGE));
     int64_t blocks = (trial->file->bytes - trial->request) / MK_DISK_BLOCK;
     while (buffer && mk_seconds_now() < trial->end) {
         int64_t offset = (int64_t)(mk_random_bits(&random) % blocks) * MK_DISK_BLOCK;
         trial->bytes += mk_file_read_direct(trial->file, offset, trial->request, buffer);
     }
-    free(buffer);
+    mk_pool_free(&pool);
     return NULL;
 }
 

@@ -45,6 +45,7 @@ typedef enum moekit_status {
     MOEKIT_ERR_LIMIT = 5,       /* input past a stated limit */
     MOEKIT_ERR_MEMORY = 6,      /* the host's or a device's */
     MOEKIT_ERR_DEVICE = 7,      /* a device is missing, or its driver failed */
+    MOEKIT_ERR_INTERRUPTED = 8, /* see moekit_set_interrupt_check() */
 } moekit_status;
 
 /* This is written only when a call fails, and any call accepts NULL for it. The message is one line
@@ -105,6 +106,12 @@ MOEKIT_API const char *moekit_version(void);
 /* Names the instruction sets that this machine can run, slowest first. Returns NULL past the
  * last. */
 MOEKIT_API const char *moekit_isa_name(int64_t index);
+
+/* Lets a host stop long calls, for example on Ctrl-C. The calling thread's later calls run `check`
+ * on that thread between their chunks of work, at most ten times a second. If it returns true, the
+ * call fails with MOEKIT_ERR_INTERRUPTED and its outputs are incomplete. NULL removes the check. */
+typedef bool moekit_interrupt_check(void *context);
+MOEKIT_API void moekit_set_interrupt_check(moekit_interrupt_check *check, void *context);
 
 /* Scratch memory for one call at a time. One workspace serves any number of layers. It grows to a
  * bound that does not depend on the number of tokens. After that, calls allocate only to load an

@@ -26,7 +26,8 @@ typedef struct moekit_cache_options {
     int64_t readers; /* threads that read and pack; 0: a default */
 
     /* Files that moekit_cache_save() writes, or NULL. If the profile exists, its most used experts
-     * are read in the background as their layers are made. */
+     * are read in the background as their layers are made. A file of any other kind is never
+     * replaced: the cache refuses its name. */
     const char *profile; /* how much each expert is used */
     const char *trace;   /* the experts of every call, for `moekit report` */
 } moekit_cache_options;
@@ -40,10 +41,11 @@ static inline moekit_cache_options moekit_default_cache_options(void) {
 MOEKIT_API moekit_status moekit_cache_create(const moekit_cache_options *options,
                                              moekit_cache **cache, moekit_error *error);
 
-/* Brings the profile and the trace up to date. Neither file appears before the first call. */
+/* Adds this run's new counts to the profile, which other processes may share, and writes the trace
+ * of the calls that have finished. Neither file appears before the first save. */
 MOEKIT_API moekit_status moekit_cache_save(moekit_cache *cache, moekit_error *error);
 
-/* Its layers stay usable: it goes with the last of them. Saves nothing. */
+/* Its layers stay usable, and the cache is freed with the last of them. Saves nothing. */
 MOEKIT_API void moekit_cache_free(moekit_cache *cache);
 
 /* A hit or a miss is one expert in one call, however many tokens use it. */
@@ -52,7 +54,7 @@ typedef struct moekit_cache_counters {
     int64_t budget;
     int64_t expert_bytes;                 /* what holding every expert of its layers would take */
     int64_t resident_bytes, pinned_bytes; /* now; the first includes the second */
-    int64_t hits, misses;                 /* an expert that was already on its way is a hit */
+    int64_t hits, misses;                 /* an expert that was already loading is a hit */
     int64_t prefetches, evictions;        /* experts */
     int64_t bytes_read;                   /* from files */
     double seconds_waited;                /* by calls with nothing left to compute */
@@ -82,6 +84,10 @@ MOEKIT_API moekit_status moekit_layer_prefetch_for(const moekit_layer *layer,
                                                    moekit_workspace *workspace, const float *x,
                                                    const int32_t *token_ids, int64_t tokens,
                                                    moekit_error *error);
+
+/* Waits for the reads that prefetching or a profile has started for this layer. Until its next
+ * call, the cache then leaves alone any memory that the layer's weights were given in. */
+MOEKIT_API moekit_status moekit_layer_wait(const moekit_layer *layer, moekit_error *error);
 
 /* Loads these experts and keeps them until they are unpinned. It pins none of them if that would
  * leave no room to read another. Pins do not nest. */

@@ -1,4 +1,4 @@
-/* How large a cache is: as a user says, or as the machine allows. */
+/* The size of a cache: parsed from a user's text, or chosen from the machine's free memory. */
 #include "base/numbers.h"
 #include "os/system.h"
 #include <ctype.h>
@@ -7,8 +7,8 @@
 
 int64_t moekit_automatic_budget(int64_t reserve) {
     int64_t left = mk_free_memory("");
-    left =
-        mk_max(left - mk_max(reserve, 0), left / 8); /* a host that does not fit either must page */
+    /* If the host's own needs do not fit either, it has to page. The cache still gets an eighth. */
+    left = mk_max(left - mk_max(reserve, 0), left / 8);
     int64_t margin = mk_max(left / 8, mk_min(left / 3, (int64_t)1 << 30));
     return mk_max(1, left - margin);
 }

@@ -1,6 +1,7 @@
-/* A cache's life, its counters and its files. */
+/* Creating, locking, saving and freeing a cache. */
 #include "cache/cache.h"
 
+#include "base/sanitizer.h"
 #include "base/sized.h"
 #include "cache/readers.h"
 #include <stdlib.h>
@@ -20,7 +21,8 @@ static moekit_status build(moekit_cache *cache, const moekit_cache_options *give
     if (options.profile && options.trace && !strcmp(cache->profile.path, cache->trace.path))
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the profile and the trace would both go to %s",
                        options.trace);
-    return mk_readers_start(cache, (int)options.readers, error);
+    cache->reader_count = (int)options.readers;
+    return MOEKIT_OK;
 }
 
 moekit_status moekit_cache_create(const moekit_cache_options *options, moekit_cache **cache,
@@ -32,6 +34,7 @@ moekit_status moekit_cache_create(const moekit_cache_options *options, moekit_ca
     *made = (moekit_cache){.lock = PTHREAD_MUTEX_INITIALIZER,
                            .work = PTHREAD_COND_INITIALIZER,
                            .changed = PTHREAD_COND_INITIALIZER,
+                           .saving = PTHREAD_MUTEX_INITIALIZER,
                            .process = getpid(),
                            .references = 1,
                            .counters = moekit_default_cache_counters(),
@@ -43,29 +46,60 @@ moekit_status moekit_cache_create(const moekit_cache_options *options, moekit_ca
     return status;
 }
 
+static moekit_status check_process(const moekit_cache *cache, moekit_error *error) {
+    if (cache->process == getpid()) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
+                   "an expert cache does not survive a fork: open the model in the child");
+}
+
 moekit_status mk_cache_lock(moekit_cache *cache, moekit_error *error) {
-    if (cache->process != getpid())
-        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
-                       "an expert cache does not survive a fork: open the model in the child");
+    MK_TRY(check_process(cache, error));
     pthread_mutex_lock(&cache->lock);
     return MOEKIT_OK;
 }
 
+/* A node of the list is stored in the discarded buffer itself, so discarding cannot fail. */
+struct mk_discarded {
+    struct mk_pages pages;
+    struct mk_discarded *next;
+};
+
+void mk_cache_discard(moekit_cache *cache, struct mk_pages *buffer) {
+    if (!buffer->data) return;
+    struct mk_discarded *node = (struct mk_discarded *)buffer->data;
+    MK_UNPOISON(node, sizeof *node);
+    *node = (struct mk_discarded){*buffer, cache->discarded};
+    cache->discarded = node;
+    *buffer = (struct mk_pages){0};
+}
+
+void mk_cache_unlock_without_waking(moekit_cache *cache) {
+    struct mk_discarded *node = cache->discarded;
+    cache->discarded = NULL;
+    pthread_mutex_unlock(&cache->lock);
+    while (node) {
+        struct mk_pages pages = node->pages;
+        node = node->next;
+        mk_pages_free(&pages);
+    }
+}
+
 void mk_cache_unlock(moekit_cache *cache) {
     pthread_cond_broadcast(&cache->changed);
-    pthread_mutex_unlock(&cache->lock);
+    mk_cache_unlock_without_waking(cache);
 }
 
 void mk_cache_release(moekit_cache *cache) {
+    mk_readers_stop_if_idle(cache);
     bool last = --cache->references == 0;
     mk_cache_unlock(cache);
     if (!last) return;
-    mk_readers_stop(cache);
     mk_profile_close(&cache->profile);
     mk_trace_close(&cache->trace);
     pthread_cond_destroy(&cache->work);
     pthread_cond_destroy(&cache->changed);
     pthread_mutex_destroy(&cache->lock);
+    pthread_mutex_destroy(&cache->saving);
     free(cache);
 }
 
@@ -75,10 +109,12 @@ void moekit_cache_free(moekit_cache *cache) {
 
 moekit_status moekit_cache_save(moekit_cache *cache, moekit_error *error) {
     MK_REQUIRE(cache, error);
-    MK_TRY(mk_cache_lock(cache, error));
-    moekit_status status = mk_profile_save(&cache->profile, error);
-    mk_cache_unlock(cache);
-    return status == MOEKIT_OK ? mk_trace_save(&cache->trace, error) : status;
+    MK_TRY(check_process(cache, error));
+    pthread_mutex_lock(&cache->saving);
+    moekit_status status = mk_profile_save(&cache->profile, &cache->lock, error);
+    if (status == MOEKIT_OK) status = mk_trace_save(&cache->trace, error);
+    pthread_mutex_unlock(&cache->saving);
+    return status;
 }
 
 void moekit_cache_count(moekit_cache *cache, moekit_cache_counters *counters) {

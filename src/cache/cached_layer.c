@@ -1,8 +1,10 @@
 #include "cache/cached_layer.h"
 
 #include "cache/entry.h"
+#include "cache/readers.h"
 #include "os/system.h"
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static void count_expert_bytes(moekit_cache *cache, int64_t more) {
@@ -26,11 +28,26 @@ static struct mk_layer_shape make_entries(struct mk_cached_layer *cached_layer,
     return shape;
 }
 
+/* Where the layer's first matrix is stored, which tells layers apart across models. */
+static struct mk_layer_origin origin_of(const struct mk_weights *weights, int64_t experts) {
+    for (int64_t i = 0; i < (experts + 1) * MK_PROJECTIONS; i++) {
+        const struct mk_source *source = &weights[i].source;
+        const struct mk_place *place = &source->places[MK_WEIGHTS];
+        struct stat facts;
+        if (!mk_source_exists(source)) continue;
+        if (!place->file || fstat(place->file->descriptor, &facts) != 0)
+            return (struct mk_layer_origin){.position = (uintptr_t)source->matrix.weights.data};
+        return (struct mk_layer_origin){facts.st_dev, facts.st_ino, place->offset};
+    }
+    return (struct mk_layer_origin){0};
+}
+
+/* Gives the policy the profile's frequencies, and starts reading the most used experts. */
 static void warm(struct mk_cached_layer *cached_layer) {
     moekit_cache *cache = cached_layer->cache;
     for (int64_t e = 0; cached_layer->profiled && e < cached_layer->usage.experts; e++) {
         struct mk_entry *entry = &cached_layer->entries[e];
-        if (cached_layer->profiled->tokens > 0)
+        if (cached_layer->profiled->total.tokens > 0)
             mk_usage_seed(&cached_layer->usage, e, mk_profile_frequency(cached_layer->profiled, e));
         if (!entry->bytes || !cached_layer->profiled->warm[e]) continue;
         mk_entry_fetch(entry, &cache->background, MK_UNEVICTABLE);
@@ -50,12 +67,11 @@ static moekit_status admit(struct mk_cached_layer *cached_layer, const struct mk
                        cache->counters.budget, least >> 10);
     if (cache->profile.path)
         MK_TRY(mk_profile_find(&cache->profile, shape, &cached_layer->profiled, error));
+    MK_TRY(mk_readers_start(cache, error));
     MK_TRY(mk_policy_add(&cache->policy, &cached_layer->usage, shape->experts + 1, error));
     cache->references++;
-    cached_layer->serial = cache->serials++;
     for (int64_t e = 0; e <= shape->experts; e++)
         count_expert_bytes(cache, cached_layer->entries[e].bytes);
-    mk_trace_layer(&cache->trace, shape);
     warm(cached_layer);
     return MOEKIT_OK;
 }
@@ -73,9 +89,13 @@ moekit_status mk_cached_layer_create(moekit_cache *cache, struct mk_weights *wei
         status = admit(made, &shape, error);
         mk_cache_unlock(cache);
     }
-    if (status == MOEKIT_OK) *cached_layer = made;
-    else free(made);
-    return status;
+    if (status != MOEKIT_OK) {
+        free(made);
+        return status;
+    }
+    made->number_in_trace = mk_trace_layer(&cache->trace, &shape, origin_of(weights, experts));
+    *cached_layer = made;
+    return MOEKIT_OK;
 }
 
 static void set_pinned(struct mk_entry *entry, bool pinned) {
@@ -102,13 +122,15 @@ void mk_cached_layer_free(struct mk_cached_layer *cached_layer) {
 }
 
 void mk_cached_layer_trace(const struct mk_cached_layer *cached_layer, struct mk_trace_call call) {
-    call.layer = cached_layer->serial;
+    call.layer = cached_layer->number_in_trace;
     moekit_cache *cache = cached_layer->cache;
     if (cache->trace.spool && cache->process == getpid()) mk_trace_call(&cache->trace, &call);
 }
 
-/* Waits for an entry that the caller holds, and lets it go. Keeps the first failure. */
-static moekit_status let_go(struct mk_entry *entry, moekit_status status, moekit_error *error) {
+/* Waits until an entry that the caller holds has loaded, and releases the hold. Returns `status` if
+ * that is a failure already, and otherwise the entry's own. */
+static moekit_status await_and_release(struct mk_entry *entry, moekit_status status,
+                                       moekit_error *error) {
     mk_entry_await(entry);
     if (status == MOEKIT_OK) status = mk_entry_status(entry, error);
     entry->holds--;
@@ -120,7 +142,7 @@ moekit_status mk_cached_layer_fill(struct mk_cached_layer *cached_layer, int64_t
                                    moekit_error *error) {
     moekit_cache *cache = cached_layer->cache;
     MK_TRY(mk_cache_lock(cache, error));
-    /* From the shared expert down, since every token needs that one. */
+    /* The shared expert is the last entry. It is read first, since every token needs it. */
     for (int64_t e = end - 1; e >= first; e--) {
         struct mk_entry *entry = &cached_layer->entries[e];
         entry->holds++;
@@ -129,13 +151,21 @@ moekit_status mk_cached_layer_fill(struct mk_cached_layer *cached_layer, int64_t
     }
     moekit_status status = MOEKIT_OK;
     for (int64_t e = end - 1; e >= first; e--)
-        status = let_go(&cached_layer->entries[e], status, error);
+        status = await_and_release(&cached_layer->entries[e], status, error);
     mk_cache_unlock(cache);
     return status;
 }
 
-/* Another shard's expert has no bytes here. */
-static bool holds(const struct mk_cached_layer *cached_layer, int32_t id) {
+moekit_status mk_cached_layer_wait(struct mk_cached_layer *cached_layer, moekit_error *error) {
+    MK_TRY(mk_cache_lock(cached_layer->cache, error));
+    for (int64_t e = 0; e < cached_layer->usage.experts; e++)
+        mk_entry_await(&cached_layer->entries[e]);
+    mk_cache_unlock(cached_layer->cache);
+    return MOEKIT_OK;
+}
+
+/* False for an id of -1, and for an expert that another MPI rank holds. */
+static bool is_local(const struct mk_cached_layer *cached_layer, int32_t id) {
     return id >= 0 && cached_layer->entries[id].bytes;
 }
 
@@ -143,7 +173,8 @@ moekit_status mk_cached_layer_prefetch(struct mk_cached_layer *cached_layer, con
                                        int64_t count, moekit_error *error) {
     moekit_cache *cache = cached_layer->cache;
     MK_TRY(mk_cache_lock(cache, error));
-    /* Marked first, so that no read evicts an expert further down the list. */
+    /* The resident ones are marked first, so that reading one expert of the list evicts no other.
+     */
     for (int64_t i = 0; i < count; i++) {
         if (ids[i] < 0) continue;
         struct mk_entry *entry = &cached_layer->entries[ids[i]];
@@ -151,7 +182,7 @@ moekit_status mk_cached_layer_prefetch(struct mk_cached_layer *cached_layer, con
         mk_entry_settle(entry);
     }
     for (int64_t i = 0; i < count; i++) {
-        if (!holds(cached_layer, ids[i]) || cached_layer->entries[ids[i]].residence != MK_ABSENT)
+        if (!is_local(cached_layer, ids[i]) || cached_layer->entries[ids[i]].residence != MK_ABSENT)
             continue;
         struct mk_entry *entry = &cached_layer->entries[ids[i]];
         mk_entry_fetch(entry, &cache->background, MK_IDLE);
@@ -176,7 +207,8 @@ static moekit_status check_room_to_pin(const moekit_cache *cache, moekit_error *
                    needed, cache->counters.budget);
 }
 
-/* It never waits for room while it holds an expert, but its pins leave room by themselves. */
+/* Waiting for room here cannot deadlock: check_room_to_pin() has shown that all pinned experts and
+ * one more fit the budget. */
 static moekit_status load_pinned(struct mk_entry **entries, int64_t count, moekit_error *error) {
     for (int64_t i = 0; i < count; i++) {
         mk_entry_fetch(entries[i], &entries[i]->cached_layer->cache->urgent, MK_PREFETCHED);
@@ -191,7 +223,7 @@ static moekit_status load_pinned(struct mk_entry **entries, int64_t count, moeki
             if (entries[i]->residence == MK_ABSENT)
                 pthread_cond_wait(&cache->changed, &cache->lock);
         }
-        status = let_go(entries[i], status, error);
+        status = await_and_release(entries[i], status, error);
     }
     return status;
 }
@@ -204,7 +236,7 @@ moekit_status mk_cached_layer_pin(struct mk_cached_layer *cached_layer, const in
     if (status == MOEKIT_OK) {
         int64_t added_count = 0;
         for (int64_t i = 0; i < count; i++) {
-            if (!holds(cached_layer, ids[i]) || cached_layer->entries[ids[i]].pinned) continue;
+            if (!is_local(cached_layer, ids[i]) || cached_layer->entries[ids[i]].pinned) continue;
             added[added_count] = &cached_layer->entries[ids[i]];
             set_pinned(added[added_count++], true);
         }

@@ -1,5 +1,5 @@
-/* A layer in a cache: joining, leaving, and loading ahead of need. Expert ids have been checked,
- * and -1 is skipped. */
+/* Adding a layer to a cache, removing it, and loading its experts before a call needs them. The
+ * caller has checked all expert ids. An id of -1 is skipped. */
 #ifndef MK_CACHE_CACHED_LAYER_H
 #define MK_CACHE_CACHED_LAYER_H
 
@@ -10,16 +10,18 @@ moekit_status mk_cached_layer_create(moekit_cache *cache, struct mk_weights *wei
                                      int64_t experts, int64_t index,
                                      struct mk_cached_layer **cached_layer, moekit_error *error);
 
-/* Waits for the readers to let go of its matrices. */
+/* Cancels its queued reads, and waits for those in progress. */
 void mk_cached_layer_free(struct mk_cached_layer *cached_layer);
 
-/* Fills in the call's layer. */
+/* Records a finished call, if the cache has a trace. It sets `call.layer` itself. */
 void mk_cached_layer_trace(const struct mk_cached_layer *cached_layer, struct mk_trace_call call);
 
 /* Loads as many of experts `first` to `end` as fit without evicting any. */
 moekit_status mk_cached_layer_fill(struct mk_cached_layer *cached_layer, int64_t first, int64_t end,
                                    moekit_error *error);
 
+/* These do what the moekit_layer_*() functions of the same names promise. */
+moekit_status mk_cached_layer_wait(struct mk_cached_layer *cached_layer, moekit_error *error);
 moekit_status mk_cached_layer_prefetch(struct mk_cached_layer *cached_layer, const int32_t *ids,
                                        int64_t count, moekit_error *error);
 moekit_status mk_cached_layer_pin(struct mk_cached_layer *cached_layer, const int32_t *ids,

@@ -1,7 +1,8 @@
 #include "cache/entry.h"
 
-#include "os/system.h"
+#include "base/sanitizer.h"
 
+/* Makes the entry absent, and hands its buffer to the caller. */
 static struct mk_pages vacate(struct mk_entry *entry) {
     struct mk_pages buffer = entry->buffer;
     if (entry->residence != MK_ABSENT)
@@ -16,11 +17,11 @@ static struct mk_pages vacate(struct mk_entry *entry) {
 
 void mk_entry_drop(struct mk_entry *entry) {
     struct mk_pages buffer = vacate(entry);
-    mk_pages_free(&buffer);
+    mk_cache_discard(entry->cached_layer->cache, &buffer);
 }
 
 void mk_entry_settle(struct mk_entry *entry) {
-    /* Once its holders have seen the failure, the next call tries again. */
+    /* Once the calls that hold it have seen the failure, the next call may try again. */
     if (entry->residence == MK_FAILED && !entry->holds) mk_entry_drop(entry);
     enum mk_eviction_priority priority = entry->wants        ? MK_NEEDED
                                          : entry->prefetched ? MK_PREFETCHED
@@ -29,11 +30,12 @@ void mk_entry_settle(struct mk_entry *entry) {
     mk_usage_set_priority(&entry->cached_layer->usage, mk_entry_expert(entry), priority);
 }
 
-/* Leaves the last victim's pages in `buffer`, which saves the system clearing new ones. */
+/* Evicts until `bytes` fit. It leaves the last victim's pages in `buffer`: reusing them saves the
+ * system from clearing new ones. */
 static bool make_room(moekit_cache *cache, int64_t bytes, enum mk_eviction_priority most,
                       struct mk_pages *buffer) {
     while (cache->counters.budget - cache->counters.resident_bytes < bytes) {
-        mk_pages_free(buffer);
+        mk_cache_discard(cache, buffer);
         struct mk_usage *victim = mk_policy_victim(&cache->policy);
         if (!victim || victim->priorities[victim->weakest] > most) return false;
         *buffer = vacate(&((struct mk_cached_layer *)victim)->entries[victim->weakest]);
@@ -55,16 +57,18 @@ void mk_entry_fetch(struct mk_entry *entry, struct mk_queue *queue,
     if (entry->residence != MK_ABSENT || !make_room(cache, entry->bytes, most, &entry->buffer))
         return;
     cache->counters.resident_bytes += entry->bytes;
-    if (mk_pages_resize(&entry->buffer, entry->bytes, &entry->cached_layer->failure) != MOEKIT_OK) {
-        entry->residence = MK_FAILED;
-        return;
-    }
-    mk_weights_place(entry->weights, MK_PROJECTIONS, entry->buffer.data);
     entry->residence = MK_LOADING;
     entry->next_matrix = 0;
     entry->failed = false;
     enqueue(entry, queue);
-    for (int i = 0; i < MK_PROJECTIONS; i++) pthread_cond_signal(&cache->work);
+    if (mk_entry_is_mapped(entry)) mk_entry_start_reading(entry);
+    else pthread_cond_signal(&cache->work);
+}
+
+void mk_entry_start_reading(struct mk_entry *entry) {
+    MK_UNPOISON(entry->buffer.data, entry->buffer.bytes);
+    mk_weights_place(entry->weights, MK_PROJECTIONS, entry->buffer.data);
+    for (int i = 0; i < MK_PROJECTIONS; i++) pthread_cond_signal(&entry->cached_layer->cache->work);
 }
 
 void mk_entry_dequeue(struct mk_entry *entry) {

@@ -2,6 +2,7 @@
 
 #include "cache/entry.h"
 #include "os/clock.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 
 enum { MISSED = 1, ARRIVED = 2 };
@@ -30,9 +31,10 @@ static void begin(struct mk_lease *lease, int64_t tokens) {
     for (int64_t e = 0; e < cached_layer->usage.experts; e++) {
         struct mk_entry *entry = &cached_layer->entries[e];
         if (!entry->wants && !entry->prefetched) continue;
-        /* A wrong guess that no reader has started on need not be read at all. */
+        /* A prefetch that turned out wrong is cancelled, unless a reader has started on it. */
         bool needed = entry->wants || entry->holds || entry->pinned;
-        if (!needed && entry->queue && !entry->next_matrix) mk_entry_dequeue(entry);
+        if (!needed && entry->queue && !entry->next_matrix && !entry->reading)
+            mk_entry_dequeue(entry);
         entry->prefetched = false;
         mk_entry_settle(entry);
     }
@@ -55,7 +57,8 @@ static void hold_more(struct mk_lease *lease) {
         struct mk_entry *entry = entry_at(lease, lease->held);
         bool missed = entry->residence == MK_ABSENT;
         if (missed && allowed-- <= 0) return;
-        /* An expert that a call still needs goes only to keep one read beside one computation. */
+        /* An expert that a running call still needs is evicted only for this lease's next two: one
+         * to compute with, and one to read meanwhile. */
         mk_entry_fetch(entry, &cache->urgent,
                        lease->held - lease->released < 2 ? MK_NEEDED : MK_PREFETCHED);
         if (entry->residence == MK_ABSENT) return;
@@ -83,7 +86,7 @@ static moekit_status collect_arrivals(struct mk_lease *lease, moekit_error *erro
 
 struct wait {
     struct mk_lease *lease;
-    bool patient;
+    bool for_all; /* rather than only for the first to arrive */
 };
 
 static void await_loads(const struct mk_lease *lease) {
@@ -95,9 +98,9 @@ static moekit_status await_arrivals(void *context, moekit_error *error) {
     moekit_cache *cache = wait->lease->cached_layer->cache;
     double start = mk_seconds_now();
     pthread_mutex_lock(&cache->lock);
-    /* A few tokens take little computing. A step for each arrival would cost more, as its workers
-     * spin at barriers on cores that the readers need. */
-    if (wait->patient && wait->lease->held == wait->lease->count) await_loads(wait->lease);
+    /* A few tokens take little computing. A parallel loop for each arrival would cost more than it
+     * saves, because its workers spin at barriers on cores that the readers need. */
+    if (wait->for_all && wait->lease->held == wait->lease->count) await_loads(wait->lease);
     moekit_status status;
     while ((status = collect_arrivals(wait->lease, error)) == MOEKIT_OK &&
            !wait->lease->arrival_count)
@@ -137,13 +140,15 @@ moekit_status mk_lease_run(struct mk_lease *lease, int64_t tokens, mk_lease_call
         release_before(lease, lease->ready);
         status = collect_arrivals(lease, error);
         mk_cache_unlock(cache);
+        if (status == MOEKIT_OK) status = mk_check_interrupt(error);
+        /* Inside a region the workers go to sleep, and leave their cores to the readers. */
         if (status == MOEKIT_OK && !lease->arrival_count)
-            status = mk_parallel_region(lease->threads, await_arrivals, &wait,
-                                        error); /* workers sleep */
+            status = mk_parallel_region(lease->threads, await_arrivals, &wait, error);
         if (status == MOEKIT_OK) status = callback(lease, context, error);
         pthread_mutex_lock(&cache->lock);
     }
-    await_loads(lease); /* after a failure, so that the next call does not inherit theirs */
+    /* After a failure some loads may still run. The next call must not inherit their errors. */
+    await_loads(lease);
     release_before(lease, lease->count);
     mk_cache_unlock(cache);
     return status;

@@ -3,11 +3,12 @@
 #include "base/numbers.h"
 #include <stdlib.h>
 
-/* In tokens. A prompt counts as no more than two half-lives, so that it does not erase the past. */
+/* In tokens. One call counts as at most two half-lives, so that a prompt does not erase the
+ * history. */
 enum { HALF_LIFE = 32, LONGEST_STEP = 2 * HALF_LIFE };
 
 static const float seeded_weight = 0.5F;
-static const float least_frequency = 1e-9F; /* keeps shares from becoming denormal */
+static const float least_frequency = 1e-9F; /* keeps frequencies from becoming denormal */
 
 moekit_status mk_policy_add(struct mk_policy *policy, struct mk_usage *usage, int64_t experts,
                             moekit_error *error) {
@@ -49,7 +50,8 @@ void mk_usage_seed(struct mk_usage *usage, int64_t expert, float frequency) {
     usage->frequencies[expert] = frequency * seeded_weight;
 }
 
-/* That the layer's next turn uses the expert. Above 1 it is needed now, the lower ids first. */
+/* The probability that the layer's next turn uses the expert. An expert that a running call needs
+ * gets a value above 1, which is higher for the lower ids, since the call takes those first. */
 static double chance(const struct mk_usage *usage, int64_t expert) {
     if (usage->priorities[expert] == MK_NEEDED) return (double)(2 + usage->experts - expert);
     if (usage->priorities[expert] == MK_PREFETCHED) return 1;
@@ -70,7 +72,8 @@ static void find_weakest(struct mk_usage *usage) {
     }
 }
 
-/* In turns. A layer that has missed its turn is expected ever later. */
+/* The expected turns until the layer's weakest expert is used. Once a layer is overdue this grows
+ * again, so that the experts of a model that has gone idle are evicted. */
 static double time_to_next_use(const struct mk_policy *policy, const struct mk_usage *usage) {
     double p = chance(usage, usage->weakest);
     if (p > 1) return -p;

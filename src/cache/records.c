@@ -4,7 +4,8 @@
 #include "os/file_window.h"
 #include <moekit/base.h>
 
-enum { MOST_LINE_BYTES = 64 << 20, FIRST_LINE_BYTES = 4096, NESTING = 4 };
+/* The formats need a nesting of 2. The rest is for keys that other programs add. */
+enum { MOST_LINE_BYTES = 64 << 20, MOST_NESTING = 1024 };
 
 struct lines {
     struct mk_file file;
@@ -18,16 +19,15 @@ static bool is_space(uint8_t byte) {
 }
 
 /* Feeds the tokener a line, piece by piece. A blank line gives NULL. */
-static moekit_status parse_line(struct lines *lines, int64_t most_bytes, json_object **record,
-                                moekit_error *error) {
+static moekit_status parse_line(struct lines *lines, json_object **record, moekit_error *error) {
     enum { PIECE = 4096 };
     json_tokener_reset(lines->tokener);
     lines->number++;
     bool blank = true;
     for (int64_t start = lines->position; lines->position < lines->file.bytes;) {
-        if (lines->position - start > most_bytes)
-            return mk_fail(error, MOEKIT_ERR_LIMIT, "longer than the limit of %" PRId64 " bytes",
-                           most_bytes);
+        if (lines->position - start > MOST_LINE_BYTES)
+            return mk_fail(error, MOEKIT_ERR_LIMIT, "longer than the limit of %d bytes",
+                           MOST_LINE_BYTES);
         int64_t bytes = mk_min(PIECE, lines->file.bytes - lines->position);
         const uint8_t *piece = NULL;
         MK_TRY(mk_file_window_view(&lines->window, &lines->file, lines->position, bytes,
@@ -39,9 +39,12 @@ static moekit_status parse_line(struct lines *lines, int64_t most_bytes, json_ob
         lines->position += bytes;
         for (int64_t i = used; blank && i < bytes; i++) blank = is_space(piece[i]);
         if (!blank && !*record) {
-            *record = json_tokener_parse_ex(lines->tokener, (const char *)piece + used,
-                                            (int)(bytes - used));
+            MK_TRY(mk_json_parse(lines->tokener, (const char *)piece + used, (int)(bytes - used),
+                                 record, error));
             enum json_tokener_error fault = json_tokener_get_error(lines->tokener);
+            if (fault == json_tokener_error_depth)
+                return mk_fail(error, MOEKIT_ERR_LIMIT,
+                               "JSON nesting is deeper than the limit of %d", MOST_NESTING);
             if (fault != json_tokener_success && fault != json_tokener_continue)
                 return mk_fail(error, MOEKIT_ERR_FORMAT, "invalid JSON: %s",
                                json_tokener_error_desc(fault));
@@ -62,14 +65,15 @@ static moekit_status read_heading(struct lines *lines, const char *format, int v
                                   moekit_error *error) {
     json_object *heading = NULL;
     moekit_status status = MOEKIT_OK;
-    do status = parse_line(lines, FIRST_LINE_BYTES, &heading, error);
+    do status = parse_line(lines, &heading, error);
     while (status == MOEKIT_OK && !heading &&
-           lines->position < mk_min(lines->file.bytes, FIRST_LINE_BYTES));
+           lines->position < mk_min(lines->file.bytes, MOST_LINE_BYTES));
     if (status == MOEKIT_OK && !heading && lines->position == lines->file.bytes)
         return mk_fail(error, MOEKIT_ERR_FORMAT, "this is no %s file: it is empty", format);
     const char *found = mk_json_string(mk_json_member(heading, "format"));
     int64_t found_version = 0;
-    if (status != MOEKIT_ERR_IO && (status != MOEKIT_OK || !found || strcmp(found, format) != 0))
+    if (status == MOEKIT_ERR_FORMAT ||
+        (status == MOEKIT_OK && (!found || strcmp(found, format) != 0)))
         status = mk_fail(error, MOEKIT_ERR_FORMAT, "this is no %s file%s%s", format,
                          found ? ", but " : "", found ? found : "");
     if (status == MOEKIT_OK)
@@ -86,27 +90,32 @@ moekit_status mk_records_read(const char *path, const char *format, int version,
                               mk_records_visitor *visit, void *context, moekit_error *error) {
     struct lines lines = {0};
     MK_TRY(mk_file_open(&lines.file, path, error));
-    lines.tokener = json_tokener_new_ex(NESTING);
+    lines.tokener = json_tokener_new_ex(MOST_NESTING);
     moekit_status status = lines.tokener ? read_heading(&lines, format, version, error)
                                          : mk_fail_memory(error, "JSON text");
-    if (status == MOEKIT_OK && lines.file.bytes > MK_RECORDS_MOST_BYTES)
+    if (status == MOEKIT_OK && visit && lines.file.bytes > MK_RECORDS_MOST_BYTES)
         status =
             mk_fail(error, MOEKIT_ERR_LIMIT,
                     "the file has %" PRId64 " bytes, past the limit of %d; keep its first lines",
                     lines.file.bytes, MK_RECORDS_MOST_BYTES);
-    while (status == MOEKIT_OK && lines.position < lines.file.bytes) {
+    while (status == MOEKIT_OK && visit && lines.position < lines.file.bytes) {
         json_object *record = NULL;
-        status = parse_line(&lines, MOST_LINE_BYTES, &record, error);
+        status = parse_line(&lines, &record, error);
         if (status == MOEKIT_OK && record) status = visit(record, context, error);
         json_object_put(record);
     }
-    if (status == MOEKIT_ERR_ARGUMENT) status = MOEKIT_ERR_FORMAT; /* a value in the file */
+    /* A value that fails a range check is the file's fault, not the caller's. */
+    if (status == MOEKIT_ERR_ARGUMENT) status = MOEKIT_ERR_FORMAT;
     if (status != MOEKIT_OK && error) error->status = status;
     if (status != MOEKIT_OK) mk_add_context(error, "%s: line %" PRId64, path, lines.number);
     if (lines.tokener) json_tokener_free(lines.tokener);
     mk_file_window_free(&lines.window);
     mk_file_close(&lines.file);
     return status;
+}
+
+moekit_status mk_records_check_format(const char *path, const char *format, moekit_error *error) {
+    return mk_records_read(path, format, INT32_MAX, NULL, NULL, error);
 }
 
 moekit_status mk_records_integer(json_object *value, const char *name, int64_t least, int64_t most,

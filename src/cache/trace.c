@@ -5,27 +5,63 @@
 #include "os/atomic_file.h"
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 static const char format[] = "moekit-trace";
 enum { VERSION = 1, MOST_LAYERS = 4096, MOST_TOKENS = 1 << 20 };
 
+struct mk_declared_layer {
+    struct mk_layer_shape shape;
+    struct mk_layer_origin origin;
+};
+
+/* A slip in the arguments must not destroy a checkpoint, an input or a profile. */
+static moekit_status locate(struct mk_atomic_file *file, const char *path, moekit_error *error) {
+    MK_TRY(mk_atomic_file_locate(file, path, error));
+    struct stat facts;
+    if (file->direct || stat(path, &facts) != 0 || !facts.st_size) return MOEKIT_OK;
+    moekit_status status = mk_records_check_format(path, format, error);
+    if (status != MOEKIT_ERR_FORMAT) return status;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                   "the trace would overwrite %s, which is not a trace: choose another name, or "
+                   "delete that file",
+                   path);
+}
+
 moekit_status mk_trace_open(struct mk_trace *trace, const char *path, moekit_error *error) {
+    struct mk_atomic_file file;
+    MK_TRY(locate(&file, path, error));
     MK_TRY(mk_output_path(path, &trace->path, error));
-    trace->spool = tmpfile();
+    trace->declared = calloc(MOST_LAYERS, sizeof *trace->declared);
+    if (!trace->declared) return mk_fail_memory(error, "a trace");
+    trace->spool = mk_open_spool(&file);
     if (!trace->spool)
-        return mk_fail(error, MOEKIT_ERR_IO, "no temporary file for %s: %s", path, strerror(errno));
+        return mk_fail(error, MOEKIT_ERR_IO, "cannot write a temporary file for %s: %s", path,
+                       strerror(errno));
     mk_records_begin(trace->spool, format, VERSION);
-    fflush(trace->spool); /* after every record, or a forked child would write it again at exit */
+    /* Every record is flushed, or a forked child would write it a second time when it exits. */
+    fflush(trace->spool);
     return MOEKIT_OK;
 }
 
-void mk_trace_layer(struct mk_trace *trace, const struct mk_layer_shape *shape) {
-    if (!trace->spool) return;
+int64_t mk_trace_layer(struct mk_trace *trace, const struct mk_layer_shape *shape,
+                       struct mk_layer_origin origin) {
+    if (!trace->spool) return 0;
+    struct mk_declared_layer layer = {*shape, origin};
     flockfile(trace->spool);
-    mk_records_begin_shape(trace->spool, shape);
-    fputs("}\n", trace->spool);
-    fflush(trace->spool);
+    int64_t remembered = mk_min(trace->declared_count, MOST_LAYERS);
+    int64_t number = 0;
+    while (number < remembered && memcmp(&trace->declared[number], &layer, sizeof layer) != 0)
+        number++;
+    if (number == remembered) {
+        number = trace->declared_count++;
+        if (number < MOST_LAYERS) trace->declared[number] = layer;
+        mk_records_begin_shape(trace->spool, shape);
+        fputs("}\n", trace->spool);
+        fflush(trace->spool);
+    }
     funlockfile(trace->spool);
+    return number;
 }
 
 void mk_trace_call(struct mk_trace *trace, const struct mk_trace_call *call) {
@@ -52,6 +88,8 @@ static bool copy_spool(FILE *stream, const void *context) {
 
 moekit_status mk_trace_save(struct mk_trace *trace, moekit_error *error) {
     if (!trace->spool) return MOEKIT_OK;
+    struct mk_atomic_file file;
+    MK_TRY(locate(&file, trace->path, error)); /* another file may have taken the name by now */
     flockfile(trace->spool);
     moekit_status status = mk_write_file(trace->path, copy_spool, trace, error);
     funlockfile(trace->spool);
@@ -60,6 +98,7 @@ moekit_status mk_trace_save(struct mk_trace *trace, moekit_error *error) {
 
 void mk_trace_close(struct mk_trace *trace) {
     if (trace->spool) fclose(trace->spool);
+    free(trace->declared);
     free(trace->path);
 }
 
@@ -123,9 +162,13 @@ static moekit_status read_call(json_object *record, struct mk_recording *recordi
 }
 
 static moekit_status read_record(json_object *record, void *context, moekit_error *error) {
+    /* A line may have unknown keys, and those may be keys of another kind of line. */
+    bool is_call = mk_json_member(record, "ids") && mk_json_member(record, "layer");
+    if (is_call) return read_call(record, context, error);
+    if (mk_json_member(record, "experts")) return read_layer(record, context, error);
     if (mk_json_member(record, "format"))
         return mk_fail(error, MOEKIT_ERR_FORMAT, "a second trace begins here; a file holds one");
-    return (mk_json_member(record, "experts") ? read_layer : read_call)(record, context, error);
+    return read_call(record, context, error); /* which names the key that is missing */
 }
 
 moekit_status mk_recording_read(struct mk_recording *recording, const char *path,

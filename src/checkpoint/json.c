@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "checkpoint/bounds.h"
 #include "checkpoint/foreign.h"
+#include <errno.h>
 #include <stdlib.h>
 
 static moekit_status allocate(struct mk_json *json, const char *path, int64_t bytes,
@@ -70,12 +71,25 @@ static moekit_status fail_syntax(const struct mk_json *json, const char *cause,
                    column, json->position < json->bytes ? cause : "the text is truncated");
 }
 
+moekit_status mk_json_parse(json_tokener *tokener, const char *text, int bytes, json_object **value,
+                            moekit_error *error) {
+    errno = 0;
+    *value = json_tokener_parse_ex(tokener, text, bytes);
+    /* json-c before 0.17 reports a failed allocation as success, with a part of the value. */
+    if (errno != ENOMEM) return MOEKIT_OK;
+    json_object_put(*value);
+    *value = NULL;
+    return mk_fail_memory(error, "parsing JSON");
+}
+
 static moekit_status parse(struct mk_json *json, int64_t most_bytes, json_object **value,
                            moekit_error *error) {
     int64_t left = json->bytes - json->position;
     json_tokener_reset(json->tokener);
-    *value = json_tokener_parse_ex(json->tokener, json->text + json->position,
-                                   (int)mk_min(left, most_bytes));
+    moekit_status status = mk_json_parse(json->tokener, json->text + json->position,
+                                         (int)mk_min(left, most_bytes), value, error);
+    if (status != MOEKIT_OK) mk_add_context(error, "%s", json->path);
+    MK_TRY(status);
     json->position += (int64_t)json_tokener_get_parse_end(json->tokener);
     enum json_tokener_error fault = json_tokener_get_error(json->tokener);
     if (fault == json_tokener_success) return MOEKIT_OK;

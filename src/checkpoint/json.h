@@ -47,6 +47,11 @@ moekit_status mk_json_read_config(const char *path, json_object **config, moekit
 moekit_status mk_json_set(json_object *object, const char *key, json_object *value,
                           moekit_error *error);
 
+/* Calls json_tokener_parse_ex(), and fails if that ran out of memory. The tokener still holds any
+ * other error. */
+moekit_status mk_json_parse(json_tokener *tokener, const char *text, int bytes, json_object **value,
+                            moekit_error *error);
+
 /* Returns NULL unless the value is a string. Unlike json-c's function, it never writes to the
  * value. */
 static inline const char *mk_json_string(json_object *value) {

@@ -4,6 +4,7 @@
 #include "cache/cached_layer.h"
 #include "experts/fused.h"
 #include "experts/reference.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 
 struct stage {
@@ -126,14 +127,14 @@ static moekit_status run_reference(struct stage *stage, moekit_error *error) {
 static moekit_status run_chunk(void *context, moekit_error *error) {
     struct stage *stage = context;
     struct mk_pass *pass = &stage->pass;
-
+    MK_TRY((stage->reference ? run_reference : run_fused)(stage, error));
     if (pass->layer->cached_layer)
         mk_cached_layer_trace(pass->layer->cached_layer,
                               (struct mk_trace_call){.tokens = pass->tokens,
                                                      .top_k = pass->top_k,
                                                      .ids = stage->ids,
                                                      .shared = pass->shared});
-    return (stage->reference ? run_reference : run_fused)(stage, error);
+    return MOEKIT_OK;
 }
 
 moekit_status mk_experts_partial(const moekit_layer *layer, moekit_workspace *workspace,
@@ -188,6 +189,7 @@ moekit_status mk_experts_on_cpu(const moekit_layer *layer, moekit_workspace *wor
     pass->capacity = tokens == 1 ? 1 : mk_layer_chunk(layer, tokens, bytes_per_token(stage));
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_EXPERTS], carve, &stage, error));
     for (int64_t done = 0; done < tokens; done += pass->tokens) {
+        MK_TRY(mk_check_interrupt(error));
         pass->tokens = mk_min(pass->capacity, tokens - done);
         pass->x = x + done * layer->info.hidden;
         pass->y = y + done * layer->info.hidden;

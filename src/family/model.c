@@ -2,6 +2,7 @@
 
 #include "base/sized.h"
 #include "family/residual.h"
+#include "threads/fork.h"
 #include <moekit/cache.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -152,7 +153,7 @@ static moekit_status choose_cache(moekit_model *model, const struct mk_descripti
     if (options->device && !options->device_memory) return MOEKIT_OK; /* the host holds no expert */
     MK_TRY(mk_check_range("quantize", options->quantize, 0, MOEKIT_QUANTIZE_INT4, error));
     moekit_status status = MOEKIT_OK;
-    pthread_mutex_lock(&model->lock);
+    mk_lock_against_fork(&model->lock);
     if (!model->budget)
         model->budget =
             mk_max(1, moekit_automatic_budget(0) / mk_max(1, description->shard.sharers));
@@ -162,7 +163,7 @@ static moekit_status choose_cache(moekit_model *model, const struct mk_descripti
         if (!model->cache) status = moekit_cache_create(&sized, &model->cache, error);
         options->cache = model->cache;
     }
-    pthread_mutex_unlock(&model->lock);
+    mk_unlock_against_fork(&model->lock);
     return status;
 }
 

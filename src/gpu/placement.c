@@ -48,7 +48,7 @@ static moekit_status count_profiled_uses(const moekit_layer *layer, moekit_error
     if (!cached_layer || !cached_layer->profiled) return MOEKIT_OK;
     MK_TRY(mk_cache_lock(cached_layer->cache, error));
     for (int64_t e = 0; e < layer->info.experts; e++)
-        layer->offloaded->uses[e] = cached_layer->profiled->uses[e];
+        layer->offloaded->uses[e] = cached_layer->profiled->total.uses[e];
     mk_cache_unlock(cached_layer->cache);
     return MOEKIT_OK;
 }

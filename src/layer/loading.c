@@ -61,6 +61,11 @@ moekit_status moekit_layer_prefetch(const moekit_layer *layer, const int32_t *id
     return mk_cached_layer_prefetch(layer->cached_layer, ids, count, error);
 }
 
+moekit_status moekit_layer_wait(const moekit_layer *layer, moekit_error *error) {
+    MK_REQUIRE(layer, error);
+    return layer->cached_layer ? mk_cached_layer_wait(layer->cached_layer, error) : MOEKIT_OK;
+}
+
 moekit_status moekit_layer_pin(const moekit_layer *layer, const int32_t *ids, int64_t count,
                                moekit_error *error) {
     MK_TRY(check_list(layer, ids, count, error));

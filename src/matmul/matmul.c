@@ -3,6 +3,7 @@
 #include "base/vectors.h"
 #include "matmul/activations.h"
 #include "matmul/reference.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 
 /* A router has too few rows to give many threads a panel each. Its columns are therefore cut into
@@ -123,9 +124,9 @@ static void multiply_by_slices(const struct matmul *p) {
 }
 
 static moekit_status multiply_chunks(void *context, moekit_error *error) {
-    (void)error;
     struct matmul *p = context;
     for (int64_t done = 0; done < p->all_tokens; done += p->tokens) {
+        MK_TRY(mk_check_interrupt(error));
         p->tokens = mk_min(p->tokens, p->all_tokens - done);
         mk_parallel(mk_threads_for_tokens(p->threads, p->tokens), p->tokens, write_tokens, p);
         if (p->slices > 1 && p->tokens <= MK_SMALL_BATCH) multiply_by_slices(p);

@@ -2,6 +2,7 @@
  * first. */
 #include "base/vectors.h"
 #include "mlp/tape.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 
 /* A linear layer needs the gradients of its weight, its bias and its input, and of its norm's gain
@@ -175,6 +176,7 @@ static moekit_status run(void *context, moekit_error *error) {
     MK_TRY(run_router(pass, error));
     for (struct mk_mlp_segment *segment = &pass->segment; segment->begin < positions;
          segment->begin = segment->end) {
+        MK_TRY(mk_check_interrupt(error));
         segment->end = mk_segment_end(segment->routes->offsets, pass->tape->spec.experts,
                                       segment->begin, pass->capacity);
         MK_TRY(run_segment(pass, error));

@@ -1,6 +1,7 @@
 /* The forward pass: in chunks of tokens in the workspace, or all at once on a tape. */
 #include "experts/permute.h"
 #include "mlp/tape.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 
 struct forward {
@@ -65,6 +66,7 @@ static moekit_status run_chunk(void *context, moekit_error *error) {
     MK_TRY(moekit_sort(routes->ids, routes->tokens, spec->top_k, spec->experts, routes->offsets,
                        routes->requests, routes->positions, error));
     for (segment->begin = 0; segment->begin < positions; segment->begin = segment->end) {
+        MK_TRY(mk_check_interrupt(error));
         segment->end =
             mk_segment_end(routes->offsets, spec->experts, segment->begin, pass->capacity);
         if (!keeps_activations(pass)) segment->activations.first = segment->begin;
@@ -144,6 +146,7 @@ moekit_status moekit_mlp_route(const moekit_mlp *mlp, moekit_workspace *workspac
     struct logits logits = {.count = chunk * spec->experts};
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_FORWARD], carve_logits, &logits, error));
     for (int64_t first = 0; first < tokens; first += chunk) {
+        MK_TRY(mk_check_interrupt(error));
         struct mk_mlp_routes routes = {mk_min(chunk, tokens - first), logits.values,
                                        ids + first * spec->top_k,
                                        .weights = weights + first * spec->top_k};

@@ -93,12 +93,20 @@ static moekit_status write_both_in(const struct save *save, const char *folder,
     return status;
 }
 
-static void remove_model(const char *folder) {
-    int descriptor = open(folder, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return;
-    unlinkat(descriptor, WEIGHTS, 0);
-    unlinkat(descriptor, CONFIG, 0);
-    close(descriptor);
+/* Also removes what killed saves have left in the folder. */
+static void remove_model(const char *folder) { // NOLINT(misc-no-recursion)
+    DIR *entries = opendir(folder);
+    if (!entries) return;
+    unlinkat(dirfd(entries), WEIGHTS, 0);
+    unlinkat(dirfd(entries), CONFIG, 0);
+    for (const struct dirent *entry; (entry = readdir(entries));) {
+        struct mk_path path;
+        if (mk_is_temporary_name(entry->d_name) &&
+            unlinkat(dirfd(entries), entry->d_name, 0) != 0 && entry->d_type == DT_DIR &&
+            mk_path_format(&path, NULL, "%s/%s", folder, entry->d_name) == MOEKIT_OK)
+            remove_model(path.text);
+    }
+    closedir(entries);
     rmdir(folder);
 }
 
@@ -130,7 +138,7 @@ static moekit_status write_folder(const struct save *save, bool replacing, moeki
 static int is_bystander(const struct dirent *entry) {
     const char *name = entry->d_name;
     return strcmp(name, ".") != 0 && strcmp(name, "..") != 0 && strcmp(name, CONFIG) != 0 &&
-           strcmp(name, WEIGHTS) != 0;
+           strcmp(name, WEIGHTS) != 0 && !mk_is_temporary_name(name);
 }
 
 /* Swapping a folder must lose nothing but the old model. */

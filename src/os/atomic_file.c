@@ -1,9 +1,11 @@
 #include "os/atomic_file.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <libgen.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -72,15 +74,68 @@ moekit_status mk_atomic_file_commit(struct mk_atomic_file *file, moekit_error *e
     return MOEKIT_OK;
 }
 
-bool mk_make_temporary_folder(const char *place, char file[PATH_MAX]) {
+bool mk_make_temporary_folder(const char *place, char folder[PATH_MAX]) {
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", place);
     const char *parent = dirname(copy);
     do {
         errno = ENAMETOOLONG;
-        if (name_temporary(file, PATH_MAX, parent, PATH_MAX) && mkdir(file, 0777) == 0) return true;
+        if (name_temporary(folder, PATH_MAX, parent, PATH_MAX) && mkdir(folder, 0777) == 0)
+            return true;
     } while (errno == EEXIST);
     return false;
+}
+
+bool mk_is_temporary_name(const char *name) {
+    int length = 0;
+    (void)sscanf(name, ".moekit-%*[0-9]-%*[0-9]%n", &length);
+    return length && !name[length];
+}
+
+FILE *mk_open_spool(const struct mk_atomic_file *file) {
+    const char *folder = file->direct ? getenv("TMPDIR") : file->path;
+    if (!folder || !*folder) folder = P_tmpdir;
+    int length = (int)(file->direct ? strlen(folder) : (size_t)(strrchr(folder, '/') - folder));
+    char name[2 * PATH_MAX];
+    int descriptor = -1;
+    do {
+        errno = ENAMETOOLONG;
+        if (name_temporary(name, sizeof name, folder, length))
+            descriptor = open(name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    } while (descriptor < 0 && errno == EEXIST);
+    if (descriptor < 0) return NULL;
+    unlink(name);
+    FILE *spool = fdopen(descriptor, "w+b");
+    if (!spool) close(descriptor);
+    return spool;
+}
+
+/* The last holder removes the lock's file, perhaps while this process was waiting for it. */
+static bool still_has_its_name(const struct mk_file_lock *lock) {
+    struct stat locked;
+    struct stat named;
+    if (fstat(lock->descriptor, &locked) != 0) return false;
+    return stat(lock->path, &named) == 0 && named.st_ino == locked.st_ino;
+}
+
+void mk_file_lock(struct mk_file_lock *lock, const char *path) {
+    const char *slash = strrchr(path, '/');
+    const char *name = slash ? slash + 1 : path;
+    snprintf(lock->path, sizeof lock->path, "%.*s.moekit-lock-%s", (int)(name - path), path, name);
+    while ((lock->descriptor = open(lock->path, O_RDWR | O_CREAT | O_CLOEXEC, 0666)) >= 0) {
+        bool locked = flock(lock->descriptor, LOCK_EX) == 0;
+        if (locked ? still_has_its_name(lock) : errno != EINTR) return;
+        flock(lock->descriptor, LOCK_UN);
+        close(lock->descriptor);
+    }
+}
+
+void mk_file_unlock(struct mk_file_lock *lock) {
+    if (lock->descriptor < 0) return;
+    unlink(lock->path);
+    flock(lock->descriptor, LOCK_UN); /* closing is not enough if a forked child has a copy */
+    close(lock->descriptor);
+    lock->descriptor = -1;
 }
 
 moekit_status mk_output_path(const char *name, char **path, moekit_error *error) {

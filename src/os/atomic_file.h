@@ -34,7 +34,26 @@ static inline void mk_atomic_file_discard(const struct mk_atomic_file *file) {
 }
 
 /* Makes an empty, hidden folder beside `place`. False, with errno set, if it cannot. */
-bool mk_make_temporary_folder(const char *place, char file[PATH_MAX]);
+bool mk_make_temporary_folder(const char *place, char folder[PATH_MAX]);
+
+/* Whether this is the name of a temporary file or folder, which a killed process leaves behind. */
+bool mk_is_temporary_name(const char *name);
+
+/* Opens a file with no name, to collect what will be written to `file`. It is on the same file
+ * system, or in $TMPDIR for a device or a pipe. NULL, with errno set, if it cannot be made. */
+FILE *mk_open_spool(const struct mk_atomic_file *file);
+
+/* Makes processes take turns to read and replace one file. The lock is on a hidden file beside it,
+ * since a rename would take away a lock on the file itself. Without support for locks in the file
+ * system, it does nothing. */
+struct mk_file_lock {
+    int descriptor; /* negative if nothing is locked */
+    char path[2 * PATH_MAX];
+};
+
+/* `path` is one from mk_output_path(). */
+void mk_file_lock(struct mk_file_lock *lock, const char *path);
+void mk_file_unlock(struct mk_file_lock *lock);
 
 /* For an output that is written later, when the working folder may be another: checks the name and
  * gives it in full, for the caller to free. */

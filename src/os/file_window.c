@@ -2,7 +2,6 @@
 
 #include "base/numbers.h"
 #include "os/system.h"
-#include <stdlib.h>
 
 /* Buffered reads are small, so that the bytes are still in the core's cache when they are used.
  * Direct reads are large, because disks are faster that way. */
@@ -18,9 +17,9 @@ static moekit_status fill(struct mk_file_window *window, const struct mk_file *f
     int64_t blocks = mk_round_up(end - begin, MK_DISK_BLOCK);
     window->file = NULL;
     int64_t room = window->direct ? mk_round_up(blocks, MK_HUGE_PAGE) : blocks;
-    if (room > window->capacity || (window->direct && (uintptr_t)window->data % MK_HUGE_PAGE)) {
+    if (room > window->capacity) {
         mk_file_window_free(window);
-        window->data = window->direct ? mk_direct_buffer(room) : malloc(room);
+        window->data = mk_pool_allocate(window->pool, room);
         if (!window->data) return mk_fail_memory(error, "reading a matrix");
         window->capacity = room;
     }
@@ -59,7 +58,7 @@ moekit_status mk_file_window_copy(struct mk_file_window *window, const struct mk
 }
 
 void mk_file_window_free(struct mk_file_window *window) {
-    free(window->data);
+    mk_pool_release(window->pool, window->data);
     window->data = NULL;
     window->file = NULL;
     window->capacity = 0;

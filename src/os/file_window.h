@@ -3,9 +3,11 @@
 #define MK_OS_FILE_WINDOW_H
 
 #include "os/file.h"
+#include "os/page_pool.h"
 
 struct mk_file_window {
-    bool direct; /* use large reads that bypass the page cache */
+    struct mk_page_pool *pool; /* for its buffer and those of its readers; NULL for malloc() */
+    bool direct;               /* use large reads that bypass the page cache; needs a pool */
     int64_t bytes_read;
 
     const struct mk_file *file; /* set it to NULL to discard the contents */

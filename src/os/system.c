@@ -122,6 +122,16 @@ static char *read_line(const char *folder, const char *name, char *line, int roo
     return line;
 }
 
+bool mk_is_forked_main_thread(void) {
+    enum { FLAGS_FIELD = 9, FORKED_WITHOUT_EXEC = 0x40 }; /* the kernel's PF_FORKNOEXEC */
+    if (syscall(SYS_gettid) != getpid()) return false;
+    char line[512];
+    /* Field 2 is the program's name in parentheses, which may itself hold spaces. */
+    const char *field = strrchr(read_line("", "proc/self/stat", line, sizeof line), ')');
+    for (int i = 2; field && i < FLAGS_FIELD; i++) field = strchr(field + 1, ' ');
+    return field && strtoul(field, NULL, 10) & FORKED_WITHOUT_EXEC;
+}
+
 static int64_t cpus_in_quota(const char *folder) {
     char line[64];
     char *rest = read_line(folder, "cpu.max", line, sizeof line);
@@ -252,12 +262,6 @@ struct mk_arm_extensions mk_arm_extensions(void) {
     return (struct mk_arm_extensions){getauxval(AT_HWCAP) & DOTPROD, getauxval(AT_HWCAP2) & I8MM};
 }
 #endif
-
-void *mk_direct_buffer(int64_t bytes) {
-    void *buffer = aligned_alloc(MK_HUGE_PAGE, bytes);
-    if (buffer) mk_prefer_huge_pages(buffer, bytes);
-    return buffer;
-}
 
 /* O_DIRECT belongs to a descriptor, and buffered reads use the file's own. Opening a second one for
  * each read costs microseconds, and keeps a checkpoint of many files within the limit on open

@@ -26,6 +26,9 @@ enum { MK_LISTED_CPUS = 1024 };
 /* Marks the CPUs that the calling thread may run on, or all of them if that is unknown. */
 void mk_own_cpus(bool allowed[MK_LISTED_CPUS]);
 
+/* Whether the calling thread is the first of a process that was forked and has not called exec. */
+bool mk_is_forked_main_thread(void);
+
 /* Finds the path of the running program, with links resolved. */
 bool mk_program_path(char path[PATH_MAX]);
 
@@ -64,11 +67,6 @@ struct mk_arm_extensions {
 struct mk_arm_extensions mk_arm_extensions(void);
 
 enum { MK_DISK_BLOCK = 4096 };
-
-/* Allocates a buffer for direct reads, which free() releases. `bytes` is a multiple of
- * MK_HUGE_PAGE. To the disk's driver a huge page is one transfer where small pages are hundreds,
- * which can triple the rate of a virtual disk. */
-void *mk_direct_buffer(int64_t bytes);
 
 /* Reads without the page cache. `offset`, `bytes` and `out` must be multiples of MK_DISK_BLOCK.
  * Returns how many bytes were read, which is 0 if the file system has no direct reads. */

@@ -60,6 +60,9 @@ bool mk_program_path(char path[PATH_MAX]) {
     return _NSGetExecutablePath(given, &room) == 0 && realpath(given, path);
 }
 
+/* Nothing needs to know here: LLVM's OpenMP starts new workers in a child by itself. */
+bool mk_is_forked_main_thread(void) { return false; }
+
 void mk_pages_spread(struct mk_pages pages) { (void)pages; }
 
 void mk_prefer_huge_pages(void *data, int64_t bytes) { (void)data, (void)bytes; }
@@ -78,8 +81,6 @@ moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_erro
 bool mk_exchange_paths(const char *one, const char *other) {
     return renamex_np(one, other, RENAME_SWAP) == 0;
 }
-
-void *mk_direct_buffer(int64_t bytes) { return aligned_alloc(MK_DISK_BLOCK, bytes); }
 
 /* There are no direct reads here. F_NOCACHE applies to every use of an open file, and opening it a
  * second time takes its path, which may name another file by now. */

@@ -6,6 +6,7 @@
 #include "layer/routing_spec.h"
 #include "ops/norm.h"
 #include "residual/residual.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 
 static moekit_status check_streams(const moekit_residual *residual, const float *streams,
@@ -54,6 +55,7 @@ moekit_status moekit_residual_read(const moekit_residual *residual, moekit_works
     int64_t width = mk_streams_size(residual);
     int64_t chunk = chunk_of(residual, tokens);
     for (int64_t done = 0; done < tokens; done += chunk) {
+        MK_TRY(mk_check_interrupt(error));
         struct mk_residual_read read = {residual,
                                         workspace,
                                         threads_of(residual, workspace),

@@ -7,6 +7,7 @@
 #include "matmul/matmul.h"
 #include "matmul/unpack.h"
 #include "routing/resident_rule.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 
 struct job {
@@ -91,6 +92,7 @@ static moekit_status run(struct job *job, moekit_workspace *workspace,
         job->rule.resident = job->own_resident;
     }
     for (; job->first < job->tokens; job->first += job->chunk) {
+        MK_TRY(mk_check_interrupt(error));
         int64_t count = mk_min(job->chunk, job->tokens - job->first);
         if (job->kept_logits) job->own_logits = job->kept_logits + job->first * experts;
         job->logits = layer ? job->own_logits : job->input + job->first * experts;

@@ -3,7 +3,6 @@
 #include "format/format.h"
 #include "format/quantize.h"
 #include "format/split.h"
-#include <stdlib.h>
 
 /* Checks each part's extent before anything is allocated, so that a false shape cannot ask for more
  * memory than the file has bytes. */
@@ -110,8 +109,9 @@ moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_s
 
     struct mk_arena arena = {0};
     carve(reader, &arena);
-    reader->memory = calloc(1, arena.used);
+    reader->memory = mk_pool_allocate(window->pool, arena.used);
     if (!reader->memory) return mk_fail_memory(error, "reading a matrix");
+    memset(reader->memory, 0, arena.used);
     carve(reader, &(struct mk_arena){.data = reader->memory});
     return read_small_parts(reader, error);
 }
@@ -158,7 +158,7 @@ moekit_status mk_reader_decode(struct mk_reader *reader, int64_t row, float *wei
 }
 
 void mk_reader_close(struct mk_reader *reader) {
-    free(reader->memory);
+    if (reader->memory) mk_pool_release(reader->window->pool, reader->memory);
     mk_file_window_free(&reader->own_window);
 }
 

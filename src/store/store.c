@@ -2,6 +2,8 @@
 
 #include "os/system.h"
 #include "store/reader.h"
+#include "threads/fork.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 #include <stdlib.h>
 
@@ -52,7 +54,7 @@ static moekit_status open_packer(struct packer *packer, struct mk_weights *weigh
     if (packed->column_order)
         mk_pack_column_order(packed, reader->groups, reader->places, reader->layout.group);
     if (packed->bias) memcpy(packed->bias, reader->bias, packed->rows * sizeof(float));
-    packer->spare = malloc(packed->kblocks * MK_KBLOCK);
+    packer->spare = mk_pool_allocate(window->pool, packed->kblocks * MK_KBLOCK);
     return packer->spare ? MOEKIT_OK : mk_fail_memory(error, "packing a row");
 }
 
@@ -79,7 +81,7 @@ moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_f
     moekit_status status = pack_rows(packers, weights, count, window, error);
     for (int i = 0; i < count; i++) {
         mk_reader_close(&packers[i].reader);
-        free(packers[i].spare);
+        mk_pool_release(window->pool, packers[i].spare);
         atomic_store_explicit(&weights[i].loaded, status == MOEKIT_OK, memory_order_release);
     }
     return status;
@@ -88,10 +90,10 @@ moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_f
 moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error) {
     if (mk_weights_ready(weights)) return MOEKIT_OK;
     struct mk_file_window window = {0};
-    pthread_mutex_lock(&weights->loading);
+    mk_lock_against_fork(&weights->loading);
     moekit_status status =
         mk_weights_ready(weights) ? MOEKIT_OK : mk_weights_pack(weights, 1, &window, error);
-    pthread_mutex_unlock(&weights->loading);
+    mk_unlock_against_fork(&weights->loading);
     mk_file_window_free(&window);
     return status;
 }
@@ -116,18 +118,26 @@ void mk_weights_unload(struct mk_weights *weights) {
 struct load {
     const struct mk_store *store;
     const int32_t *indices;
+    atomic_bool *interrupted; /* tells the workers, since only the calling thread can check */
 };
 
 static moekit_status load_range(const void *context, struct mk_range range, moekit_error *error) {
     const struct load *load = context;
-    for (int64_t i = range.begin; i < range.end; i++)
+    for (int64_t i = range.begin; i < range.end && !*load->interrupted; i++) {
+        if (range.thread == 0 && mk_check_interrupt(error) != MOEKIT_OK) {
+            *load->interrupted = true;
+            return MOEKIT_ERR_INTERRUPTED;
+        }
         MK_TRY(mk_weights_load(&load->store->weights[load->indices ? load->indices[i] : i], error));
+    }
     return MOEKIT_OK;
 }
 
 moekit_status mk_store_load(const struct mk_store *store, const int32_t *indices, int64_t count,
                             int threads, moekit_error *error) {
-    return mk_parallel_try(threads, count, load_range, &(struct load){store, indices}, error);
+    atomic_bool interrupted = false;
+    struct load load = {store, indices, &interrupted};
+    return mk_parallel_try(threads, count, load_range, &load, error);
 }
 
 void mk_store_free(struct mk_store *store) {

@@ -28,12 +28,7 @@ int mk_default_threads(void) {
     return (int)mk_min(mk_min(by_openmp, survey_cpus()), MOEKIT_MAX_THREADS);
 }
 
-static struct {
-    bool exact, passive;
-    bool forked; /* a child has no workers, and GCC's OpenMP would wait for them forever */
-} process;
-
-static void note_fork(void) { process.forked = true; }
+static struct { bool exact, passive; } process;
 
 static bool is_set_to(const char *name, const char *value) {
     const char *text = getenv(name);
@@ -43,7 +38,6 @@ static bool is_set_to(const char *name, const char *value) {
 static void set_up(void) {
     process.exact = is_set_to("OMP_DYNAMIC", "false");
     process.passive = is_set_to("OMP_WAIT_POLICY", "passive");
-    pthread_atfork(NULL, NULL, note_fork);
     survey_cpus();
 }
 
@@ -97,7 +91,7 @@ moekit_status mk_parallel_region(int threads, mk_body *body, void *context, moek
     struct region region = {body, context, error, MOEKIT_OK};
     struct mk_region_stats stats;
     struct mk_team_plan plan = plan_team(threads, &stats);
-    if (plan.threads == 1 || process.forked) {
+    if (plan.threads == 1) {
         lead(NULL, &region);
         return region.status;
     }

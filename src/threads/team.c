@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "os/clock.h"
 #include "os/processor.h"
+#include "threads/fork.h"
 #include <omp.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -196,13 +197,34 @@ __attribute__((no_sanitize("thread"))) static void run_region(struct mk_team *te
     AFTER_BARRIER(leader);
 }
 
+/* On the helper thread, which takes the place of the team's first worker. */
+__attribute__((no_sanitize("thread"))) static void run_workers(void *context) {
+    struct mk_team *team = context;
+    BEFORE_BARRIER(team);
+#pragma omp parallel num_threads(team->plan.threads - 1)
+    {
+        AFTER_BARRIER(team);
+        serve(team, omp_get_thread_num() + 1);
+        BEFORE_BARRIER(&team->done);
+    }
+    AFTER_BARRIER(&team->done);
+}
+
+/* For a thread that must not open a region itself. Without a helper it does all the work. */
+static void run_beside_region(struct mk_team *team, struct leader *leader) {
+    bool helped = team->plan.threads > 1 && mk_helper_start(run_workers, team);
+    direct(team, leader);
+    if (helped) mk_helper_wait();
+}
+
 double mk_team_run(struct mk_team_plan plan, mk_team_lead *lead, void *context) {
     struct cursor cursors[plan.threads];
     for (int i = 0; i < plan.threads; i++) atomic_init(&cursors[i].next, 0);
     struct mk_team team = {COUNTER_ZERO,       COUNTER_ZERO, COUNTER_ZERO,
                            .cursors = cursors, .plan = plan, .float_mode = mk_get_float_mode()};
     struct leader leader = {lead, context, mk_seconds_now()};
-    run_region(&team, &leader);
+    if (mk_survived_fork()) run_beside_region(&team, &leader);
+    else run_region(&team, &leader);
     note_wait(&team, mk_seconds_now() - leader.since);
     destroy(&team.posted);
     destroy(&team.done);

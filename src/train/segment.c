@@ -1,6 +1,7 @@
 #include "train/segment.h"
 
 #include "base/vectors.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 
 enum { SEGMENT_ROWS = 512, SEGMENT_FLOATS = 32 << 20, UNIT_COLUMNS = 64 };
@@ -66,6 +67,7 @@ static moekit_status run_experts(const struct run *run, int64_t first, int64_t l
     struct mk_segment *segment = run->segment;
     const int64_t *offsets = segment->saved->offsets;
     for (int64_t begin = offsets[first]; begin < offsets[last + 1]; begin += segment->row_count) {
+        MK_TRY(mk_check_interrupt(error));
         fill(segment, first, last, begin,
              mk_segment_end(offsets, last + 1, begin, segment->capacity));
         MK_TRY(run->callback(run->context, error));

@@ -77,13 +77,13 @@ static moekit_status finish(moekit_tape *tape, moekit_workspace *workspace, floa
     const struct mk_saved_pass *r = &tape->saved;
     const moekit_layer *layer = r->layer;
     MK_TRY(mk_saved_pass_sort(r, workspace, error));
-    if (r->keeps && r->tokens && layer->cached_layer)
-        mk_cached_layer_trace(layer->cached_layer,
-                              (struct mk_trace_call){0, r->tokens, r->top_k, r->ids, r->shared});
     MK_TRY(r->keeps ? mk_forward_in_segments(r, workspace, y, error)
                     : moekit_experts(layer, workspace,
                                      r->shared ? MOEKIT_ALL_EXPERTS : MOEKIT_ROUTED_EXPERTS, r->x,
                                      r->tokens, r->ids, r->weights[MK_ROUTED], r->top_k, y, error));
+    if (r->keeps && r->tokens && layer->cached_layer)
+        mk_cached_layer_trace(layer->cached_layer,
+                              (struct mk_trace_call){0, r->tokens, r->top_k, r->ids, r->shared});
     tape->layer_identity = layer->identity;
     tape->experts = layer->info.experts;
     return MOEKIT_OK;

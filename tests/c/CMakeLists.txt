@@ -7,9 +7,9 @@ target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
 target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
-foreach(name activations cache cache_faults cpu division kernels layer mlp mlp_saving ops resident
-        residual resources spec stages system threads train train_losses train_matmuls train_tape
-        weights)
+foreach(name activations cache cache_faults cache_files cpu division kernels layer mlp mlp_saving
+        ops resident residual resources spec stages system threads train train_losses train_matmuls
+        train_tape weights)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_dependencies(c_tests test_${name})
@@ -17,7 +17,7 @@ foreach(name activations cache cache_faults cpu division kernels layer mlp mlp_s
 endforeach()
 target_sources(test_train PRIVATE train_support.c)
 target_sources(test_train_tape PRIVATE train_support.c)
-target_link_options(test_cache_faults PRIVATE LINKER:--wrap=pread)
+target_link_options(test_cache_faults PRIVATE LINKER:--wrap=pread,--wrap=munmap,--wrap=mremap)
 target_link_options(test_mlp_saving PRIVATE
                     LINKER:--wrap=fsync,--wrap=rename,--wrap=renameat2,--wrap=mk_safetensors_add)
 target_link_options(test_resources PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)

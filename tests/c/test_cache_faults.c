@@ -1,5 +1,7 @@
-/* A cache under failing reads and many threads. The linker routes the library's pread through this
- * file. Layers run on one thread each, since ThreadSanitizer cannot see into GCC's OpenMP. */
+/* A cache under failing reads and many threads. The linker routes the library's pread, munmap and
+ * mremap through this file. Layers run on one thread each, since ThreadSanitizer cannot see into
+ * GCC's OpenMP. */
+#include "cache/cache.h"
 #include "disk_model.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -12,6 +14,19 @@ enum fault { NONE, IO_ERROR, END_OF_FILE, PARTIAL, INTERRUPTED, NO_DIRECT_READS 
 
 static _Atomic enum fault fault;
 static _Atomic int64_t reads, direct_reads, first_faulty_read, faulty_reads;
+
+static moekit_cache *_Atomic watched;
+static _Atomic int64_t unmappings, unmappings_under_lock;
+
+/* Any other thread releases the lock soon, so a timeout means that this one holds it. */
+static void note_unmapping(void) {
+    moekit_cache *cache = watched;
+    if (!cache || unmappings_under_lock) return;
+    unmappings++;
+    struct timespec deadline = {.tv_sec = time(NULL) + 20};
+    if (pthread_mutex_timedlock(&cache->lock, &deadline) == 0) pthread_mutex_unlock(&cache->lock);
+    else unmappings_under_lock++;
+}
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
 ssize_t __real_pread(int descriptor, void *out, size_t bytes, off_t offset);
@@ -27,6 +42,19 @@ ssize_t __wrap_pread(int descriptor, void *out, size_t bytes, off_t offset) {
     bool fails =
         now == IO_ERROR || (now == INTERRUPTED && number % 2) || (now == NO_DIRECT_READS && direct);
     return fails ? -1 : __real_pread(descriptor, out, bytes, offset);
+}
+
+int __real_munmap(void *data, size_t bytes);
+void *__real_mremap(void *data, size_t bytes, size_t new_bytes, int flags);
+
+int __wrap_munmap(void *data, size_t bytes) {
+    note_unmapping();
+    return __real_munmap(data, bytes);
+}
+
+void *__wrap_mremap(void *data, size_t bytes, size_t new_bytes, int flags) {
+    note_unmapping();
+    return __real_mremap(data, bytes, new_bytes, flags);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
@@ -98,6 +126,23 @@ static void a_file_that_shrinks_is_an_error_until_it_is_whole(void **state) {
     assert_int_equal(pwrite(model->descriptor, model->contents, model->mapping.bytes, 0),
                      model->mapping.bytes);
     check_bits(model, last, layer, 60);
+}
+
+static void nothing_is_unmapped_under_the_lock(void **state) {
+    struct disk_model *model = disk_model_of(true, MOEKIT_PRECISION_FAST);
+    moekit_options options = options_with(MOEKIT_PRECISION_FAST, 1, NULL);
+    watched = options.cache = cache_of(3 * buffer_bytes(model));
+    moekit_layer *layer = NULL;
+    OK(moekit_layer_create(&model->specs[0], &options, &layer, &failure));
+    check_bits(model, 0, layer, 60); /* evicts experts for others of another size */
+    inject(IO_ERROR, 9, INT32_MAX);
+    REFUSED(forward(layer, 60), "Input/output error");
+    inject(NONE, 0, 0);
+    OK(moekit_layer_load(layer, &failure));
+    moekit_layer_free(layer);
+    watched = NULL;
+    assert_true(unmappings > 3);
+    assert_int_equal(unmappings_under_lock, 0);
 }
 
 enum { CALLERS = 5, ROUNDS = 80, TOKENS = 6 };
@@ -208,6 +253,7 @@ int main(void) {
         TEST(reads_that_only_stumble_give_the_same_bits),
         TEST(only_a_cache_that_is_too_small_reads_directly),
         TEST(a_file_that_shrinks_is_an_error_until_it_is_whole),
+        TEST(nothing_is_unmapped_under_the_lock),
         TEST(threads_share_a_cache),
         TEST(a_forked_child_is_refused_and_does_not_hang),
     };

@@ -126,6 +126,19 @@ static void a_link_stays_a_link(void **state) {
     assert_true(folder_holds(variant(2, 2)));
 }
 
+static void what_killed_saves_left_is_no_obstacle(void **state) {
+    remove_tree(FOLDER);
+    OK(moekit_mlp_save(variant(1, 1), FOLDER, &failure));
+    write_text("model/.moekit-12-0", "half a file");
+    assert_int_equal(mkdir("model/.moekit-13-0", 0700), 0);
+    write_text("model/.moekit-13-0/.moekit-13-1", "half a file");
+    OK(moekit_mlp_save(variant(2, 2), FOLDER, &failure));
+    assert_true(folder_holds(variant(2, 2)));
+    assert_int_equal(nftw(".", is_temporary, 4, FTW_PHYS), 0);
+    write_text("model/.moekit-notes", "mine");
+    REFUSED(moekit_mlp_save(variant(1, 1), FOLDER, &failure), "would lose '.moekit-notes'");
+}
+
 static void nothing_else_is_lost(void **state) {
     remove_tree(FOLDER);
     moekit_mlp *mlp = variant(2, 1);
@@ -163,6 +176,7 @@ int main(void) {
         TEST(over_another_config),
         TEST(a_reader_never_mixes_two_saves),
         TEST(a_link_stays_a_link),
+        TEST(what_killed_saves_left_is_no_obstacle),
         TEST(nothing_else_is_lost),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
