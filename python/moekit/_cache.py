@@ -4,7 +4,7 @@ import itertools
 import os
 import weakref
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -50,19 +50,51 @@ def to_bytes(memory: int | str | None) -> int:
     return int(parsed[0])
 
 
-def _save_if_used(handle: CacheHandle) -> None:
-    """A model that failed to open must not replace an earlier trace. A forked child counts 0."""
-    counters = counters_of(handle)
-    if counters.hits or counters.misses:
+class _Progress:
+    """What outlives a C cache."""
+
+    def __init__(self) -> None:
+        self.saved_uses = 0  # hits and misses when its files were last written
+        self.final: Counters | None = None
+
+    def mark_saved(self, counters: Counters) -> None:
+        self.saved_uses = counters.hits + counters.misses
+
+    def save(self, handle: CacheHandle) -> None:
+        counters = counters_of(handle)
         checked(library.moekit_cache_save, handle)
+        self.mark_saved(counters)
+
+    def save_if_used(self, handle: CacheHandle) -> None:
+        """An idle cache, such as that of a model that failed to open, must not replace a trace.
+
+        In a forked child the counters read 0, so it saves nothing.
+        """
+        counters = counters_of(handle)
+        if counters.hits + counters.misses > self.saved_uses:
+            self.save(handle)
+
+    def finish(self, handle: CacheHandle) -> None:
+        self.final = counters_of(handle)
+        self.save_if_used(handle)
+
+
+class SharedCache:
+    """The C cache, held by its `Cache` and by its layers. It saves when the last of them goes."""
+
+    def __init__(self, options: _structs.CacheOptions, progress: _Progress) -> None:
+        self.handle = CacheHandle()
+        self.indices = itertools.count()
+        checked(library.moekit_cache_create, options, self.handle)
+        weakref.finalize(self, progress.finish, self.handle)
 
 
 class Cache:
     """Holds as many experts as `memory` allows, and reads the others when they are needed.
 
     `memory` is bytes, text such as "8G" or "unlimited", or None for most of what is free, less
-    `reserve` bytes. A `profile` warms the cache if it exists. It and the `trace` are written by
-    `save`, at the end of a `with` block, and when the cache is collected or Python exits.
+    `reserve` bytes. An existing `profile` warms the cache. The profile and the `trace` are written
+    by `save` and `close`, at the end of a `with` block, when the cache is freed, and at exit.
     """
 
     def __init__(
@@ -81,17 +113,46 @@ class Cache:
             profile=None if profile is None else encoded_path(profile),
             trace=None if trace is None else encoded_path(trace),
         )
-        self._layer_numbers = itertools.count()  # in profiles and traces, for own weights
-        self._handle = CacheHandle()
-        checked(library.moekit_cache_create, options, self._handle)
-        self._last_save = weakref.finalize(self, _save_if_used, self._handle)
+        self._progress = _Progress()
+        self._held: SharedCache | None = SharedCache(options, self._progress)
+        self._while_in_use = weakref.ref(self._held)  # after `close`, its layers may keep it
+
+    @property
+    def _shared(self) -> SharedCache:
+        if self._held is None:
+            raise ValueError("this Cache is closed")
+        return self._held
+
+    def _next_index(self) -> int:
+        """The number in profiles and traces for a layer that comes from no checkpoint."""
+        return next(self._shared.indices)
 
     @property
     def counters(self) -> Counters:
-        return counters_of(self._handle)
+        """Once it has been freed, its last ones."""
+        shared = self._while_in_use()
+        return counters_of(shared.handle) if shared else cast(Counters, self._progress.final)
 
     def save(self) -> None:
-        checked(library.moekit_cache_save, self._handle)
+        if shared := self._while_in_use():  # or else it saved when it was freed
+            self._progress.save(shared.handle)
+
+    def _save_if_used(self) -> None:
+        if shared := self._while_in_use():
+            self._progress.save_if_used(shared.handle)
+
+    def close(self) -> None:
+        """Saves its files, and frees it as soon as it has no layers. No new layer can join it."""
+        try:
+            self._save_if_used()
+        finally:
+            self._held = None
+
+    def _closed_copy(self) -> Self:
+        """For a closed owner, which should still give counters but not keep the cache alive."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _held=None)
+        return twin
 
     def __enter__(self) -> Self:
         return self
@@ -99,8 +160,10 @@ class Cache:
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         if failure is None:
             self.save()
-        else:
-            self._last_save.detach()
+        elif issubclass(failure, Exception):  # a failed run leaves no files
+            self._progress.mark_saved(self.counters)
+        else:  # an interruption, such as Ctrl-C or sys.exit(), keeps the calls that finished
+            self._save_if_used()
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self

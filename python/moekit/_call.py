@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _fork
 from ._library import WorkspaceHandle
 from ._options import Options
 from ._workspace import workspace
@@ -30,8 +31,9 @@ def is_tensor(value: object) -> bool:
 
 @functools.cache
 def torch_side() -> ModuleType:
-    from . import _torch
-
+    """Imports on first use. A child forked during an import would wait for it forever."""
+    with _fork.lock:
+        from . import _torch
     return _torch
 
 
@@ -41,8 +43,8 @@ def needs_gradient(first: object, *others: object) -> bool:
 
 @functools.cache
 def autograd_side() -> Any:
-    from . import _autograd
-
+    with _fork.lock:
+        from . import _autograd
     return _autograd
 
 

@@ -3,7 +3,7 @@
 import errno
 import os
 
-from . import _structs
+from . import _interrupts, _structs
 
 
 class UnsupportedError(ValueError):
@@ -18,9 +18,11 @@ class DeviceError(RuntimeError):
     __module__ = "moekit"
 
 
-def exception_for(error: _structs.Error) -> Exception:
+def exception_for(error: _structs.Error) -> BaseException:
     message = error.message.decode(errors="replace")
     status = _structs.name_of(_structs.Status, error.status)
+    if status == "interrupted":
+        return _interrupts.take_exception()
     if status == "io":
         # With the system's number, OSError becomes FileNotFoundError and the like.
         for number in errno.errorcode:

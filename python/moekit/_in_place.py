@@ -24,6 +24,7 @@ def readable(parameters: Tensors) -> Tensors:
 
     def convert(name: str, tensor: torch.Tensor) -> torch.Tensor:
         _torch.check_on_cpu(name, tensor)
+        _torch.check_storage(name, tensor)
         if not tensor.is_floating_point():
             raise TypeError(f"{name} must hold floats, not {tensor.dtype}")
         tensor = tensor.resolve_neg() if tensor.dtype in _READ_IN_PLACE else tensor.float()
@@ -76,7 +77,9 @@ class InPlace:
                 keywords["routing"] = replace(
                     keywords["routing"], correction_bias=self.correction_bias
                 )
-            known = state, Layer(**keywords, trainable=True), keywords.get("routing")
+            layer = Layer(**keywords, trainable=True)
+            layer._hold(layer._handle, layer._options)  # `state` is the cheaper check for a move
+            known = state, layer, keywords.get("routing")
             _layers[self.owner] = known
         _, layer, routing = known
         if self.correction_bias is not None:

@@ -2,21 +2,22 @@
 
 import functools
 from collections.abc import Iterable
-from ctypes import pointer
 from typing import Any, Protocol, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _device, _info, _routing, _structs
+from . import _device, _fork, _info, _routing, _structs
+from ._borrowed import Borrower
 from ._cache import Cache, Counters, counters_of
 from ._call import Array, Call, autograd_side, is_on_cuda, needs_gradient
 from ._errors import UnsupportedError
 from ._layer_base import LayerBase
 from ._library import LayerHandle, ModelHandle, checked, library
 from ._linear import Linear
-from ._matrix import as_matrix, as_row, struct_array
-from ._options import Options, cache_key, new_cache, to_struct
+from ._matrix import tensors_in
+from ._options import Options, cache_key, new_cache, to_struct, without_trace
+from ._own_weights import OwnWeights, as_stack
 from ._resident import RoutingStats, Rule
 from ._routing import Routing
 from ._structs import Activation, Part, Projection, value_of
@@ -34,15 +35,15 @@ class Checkpoint(Protocol):
 
 @functools.cache
 def cuda_side() -> Any:
-    from . import _cuda
-
+    with _fork.lock:
+        from . import _cuda
     return _cuda
 
 
 @functools.cache
 def _layer_autograd_side() -> Any:
-    from . import _layer_autograd
-
+    with _fork.lock:
+        from . import _layer_autograd
     return _layer_autograd
 
 
@@ -76,67 +77,71 @@ class Layer(LayerBase):
         trainable: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        routed = {
-            name: [as_matrix(matrix) for matrix in stack]
-            for name, stack in (("gate", gate), ("up", up), ("down", down))
-            if stack is not None
-        }
-        if router is not None and routing is None:
-            raise TypeError("a router needs a routing rule")
-        routing = routing or Routing(len(routed["up"]), 1)
-        for name, stack in routed.items():
-            if len(stack) != routing.experts:
-                raise ValueError(f"{name} has {len(stack)} matrices for {routing.experts} experts")
-        single = {
+        routed = {"gate": gate, "up": up, "down": down}
+        stacks = {name: as_stack(stack) for name, stack in routed.items() if stack is not None}
+        singles = {
             "router": router,
             "shared_gate": shared_gate,
             "shared_up": shared_up,
             "shared_down": shared_down,
-            "shared_router": None if shared_router is None else as_row(shared_router),
+            "shared_router": shared_router,
         }
-        matrices = routed | {name: [as_matrix(m)] for name, m in single.items() if m is not None}
-        for name, stack in matrices.items() if trainable else ():
-            if any(matrix._is_a_copy for matrix in stack):
-                raise ValueError(
-                    f"{name} cannot be read in place: a trainable layer needs arrays of float32, "
-                    "float16 or bfloat16 with positive strides"
-                )
-        spec = _structs.LayerSpec(
-            routing=pointer(routing._struct()),
-            activation=value_of(Activation, activation, "activation"),
-            limit=limit,
-            shared_limit=shared_limit,
-            **{name: struct_array(stack) for name, stack in matrices.items()},
+        if router is not None and routing is None:
+            raise TypeError("a router needs a routing rule")
+        weights = OwnWeights(
+            stacks,
+            {name: value for name, value in singles.items() if value is not None},
+            routing or Routing(len(stacks["up"]), 1),
+            trainable,
         )
-        handle, key = LayerHandle(), cache_key(options)
+        fields = {
+            "activation": value_of(Activation, activation, "activation"),
+            "limit": limit,
+            "shared_limit": shared_limit,
+        }
         to_struct(options)
+        key = cache_key(options)
         cache = options.get("cache") if key is None else new_cache(key)
-        spec.index = 0 if cache is None else next(cache._layer_numbers)
-        create = library.moekit_layer_create_trainable if trainable else library.moekit_layer_create
-        checked(create, spec, to_struct(options, cache), handle)
-        if cache is None:
-            checked(library.moekit_layer_load, handle)
-        if cache is not None or trainable:
-            vars(handle)["sources"] = matrices, routing
-        self._hold(handle, options, (matrices, routing))
+        struct, index = to_struct(options, cache), 0 if cache is None else cache._next_index()
+
+        def create() -> tuple[LayerHandle, object]:
+            handle, sources = weights.create(struct, index=index, **fields)
+            if not struct.cache:
+                checked(library.moekit_layer_load, handle)
+            elif tensors_in(weights.given()):  # a profile starts reads; see `_end_prefetch`
+                checked(library.moekit_layer_wait, handle)
+            return handle, sources
+
+        cached = cache is not None
+        self._create_from(weights.given(), create, options, cached=cached, trainable=trainable)
         self._describe(None, cache)
 
     @classmethod
-    def _of_model(cls, model: Checkpoint, index: int, options: Options) -> Self:
-        handle, layer = LayerHandle(), object.__new__(cls)
+    def _from_model(cls, model: Checkpoint, index: int, options: Options) -> Self:
+        handle, layer, source = LayerHandle(), object.__new__(cls), model._handle
         to_struct(options)
         cache = model._cache_for(options)
-        checked(library.moekit_model_layer, model._handle, index, to_struct(options, cache), handle)
+        checked(library.moekit_model_layer, source, index, to_struct(options, cache), handle)
         layer._hold(handle, options)
         layer._describe((model, index), cache)
         return layer
+
+    @classmethod
+    def _of_model(cls, model: Checkpoint, index: int, options: Options) -> Self:
+        """Unpickles a layer. Existing pickles refer to this name."""
+        return cls._from_model(model, index, without_trace(options))
 
     def _describe(self, origin: tuple[Checkpoint, int] | None, cache: Cache | None) -> None:
         struct = _structs.LayerInfo()
         library.moekit_layer_describe(self._handle, struct)
         self._info = _info.from_struct(struct)
-        self._origin, self._cache = origin, cache
+        self._origin = origin
+        self._cache = cache and cache._shared  # which saves its files when the last layer goes
         self._rule = Rule(self._options, struct.experts)
+
+    def close(self) -> None:
+        super().close()
+        self._origin = self._cache = None
 
     @property
     def routing(self) -> Routing:
@@ -147,14 +152,10 @@ class Layer(LayerBase):
     @property
     def router(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Copies of the router's weights [experts, hidden] and bias, which is zeros for none."""
-        hidden, block = self._info.hidden, 256
-        large = np.float32(2**64)  # so that the bias rounds no weight
-        bias = self.logits(np.zeros(hidden, np.float32))
-        columns = [
-            self.logits(large * np.eye(min(block, hidden - first), hidden, first, np.float32))
-            for first in range(0, hidden, block)
-        ]
-        return np.ascontiguousarray(((np.concatenate(columns) - bias) / large).T), bias
+        weights = np.empty((self._info.experts, self._info.hidden), np.float32)
+        bias = np.empty(self._info.experts, np.float32)
+        checked(library.moekit_layer_read_router, self._handle, weights, bias)
+        return weights, bias
 
     def load(self) -> None:
         """Reads every expert now instead of on first use; with a cache, as many as fit."""
@@ -163,9 +164,9 @@ class Layer(LayerBase):
     def _load_routed(self) -> None:
         """For a host that holds the shared expert. A layer in a cache is left to stream."""
         if self.counters is None:
-            ids = np.arange(self._info.experts)[:, None]
-            x = np.zeros((len(ids), self._info.hidden), np.float32)
-            self.experts(x, ids, np.zeros(ids.shape), part="routed")
+            checked(
+                library.moekit_layer_load_experts, self._handle, value_of(Part, "routed", "part")
+            )
 
     @property
     def counters(self) -> Counters | None:
@@ -190,12 +191,19 @@ class Layer(LayerBase):
     def prefetch(self, ids: Any) -> None:
         """Starts reading these experts, as far as the cache has room, and returns at once."""
         self._with_ids(library.moekit_layer_prefetch, ids)
+        self._end_prefetch()
 
     def prefetch_for(self, x: Array, token_ids: Any = None) -> None:
         """The same for the experts that the router picks for x, such as the last layer's input."""
         call = Call(x)
         inputs = call.rows("x", self._info.hidden), call.token_ids(token_ids), call.tokens
         self._run(library.moekit_layer_prefetch_for, call, *inputs)
+        self._end_prefetch()
+
+    def _end_prefetch(self) -> None:
+        """A tensor may move once the call returns, so none is read in the background."""
+        if isinstance(self._held, Borrower):
+            checked(library.moekit_layer_wait, self._handle)
 
     def pin(self, ids: Any) -> None:
         """Loads these experts and keeps them until `unpin`."""

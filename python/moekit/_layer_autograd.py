@@ -50,7 +50,11 @@ class Frozen:
 
 
 def places(parameters: Tensors) -> list[tuple[Any, ...]]:
-    return [(name, t.data_ptr(), t.shape, t.stride(), t.dtype) for name, t in parameters.items()]
+    """Equal results mean that a layer over the parameters' memory is still valid."""
+    return [
+        (name, t.data_ptr(), t.untyped_storage().nbytes(), t.shape, t.stride(), t.dtype)
+        for name, t in parameters.items()
+    ]
 
 
 @dataclass(frozen=True)

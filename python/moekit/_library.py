@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
-from . import _structs
+from . import _interrupts, _structs
 from ._errors import exception_for
 
 
@@ -123,6 +123,8 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "model_residual": (_model, _int, _options, POINTER(_residual)),
     "layer_create": (POINTER(_structs.LayerSpec), _options, POINTER(_layer)),
     "layer_load": (_layer,),
+    "layer_load_experts": (_layer, c_int),
+    "layer_read_router": (_layer, Data, Data),
     "parse_memory": (c_char_p, Data),
     "cache_create": (POINTER(_structs.CacheOptions), POINTER(CacheHandle)),
     "cache_save": (CacheHandle,),
@@ -133,6 +135,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "layer_resident": (_layer, Data),
     "layer_prefetch": (_layer, Data, _int),
     "layer_prefetch_for": (_layer, _workspace, Data, Data, _int),
+    "layer_wait": (_layer,),
     "layer_pin": (_layer, Data, _int),
     "layer_unpin": (_layer, Data, _int),
     "route_resident": (
@@ -193,6 +196,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     **{name: (c_int, *types, POINTER(_structs.Error)) for name, types in FALLIBLE.items()},
     "version": (c_char_p,),
+    "set_interrupt_check": (None, _interrupts.Check, c_void_p),
     "isa_name": (c_char_p, _int),
     "format_name": (c_char_p, c_int),
     "row_bytes": (_int, c_int, _int),

@@ -1,10 +1,10 @@
-"""Products with one matrix."""
+"""Matmul with one packed matrix."""
 
 from typing import Any, Unpack, cast
 
 from ._call import Array, Call, autograd_side, needs_gradient
 from ._library import LinearHandle, checked, library
-from ._matrix import as_matrix
+from ._matrix import Matrix, as_matrix
 from ._options import Options, to_struct
 from ._resource import Resource
 
@@ -13,10 +13,14 @@ class Linear(Resource[LinearHandle]):
     """One packed matrix [outputs, inputs], from an array or a `Matrix`."""
 
     def __init__(self, weights: Any, **options: Unpack[Options]) -> None:
-        matrix, handle = as_matrix(weights), LinearHandle()
-        checked(library.moekit_linear_create, matrix._struct, to_struct(options), handle)
-        self._hold(handle, options, matrix)
-        self._shape = matrix.shape
+        def create() -> tuple[LinearHandle, Matrix]:
+            matrix, handle = as_matrix(weights), LinearHandle()
+            checked(library.moekit_linear_create, matrix._struct, to_struct(options), handle)
+            return handle, matrix
+
+        weights = as_matrix(weights)
+        self._create_from([weights], create, options)
+        self._shape: tuple[int, int] = weights.shape
 
     @property
     def shape(self) -> tuple[int, int]:

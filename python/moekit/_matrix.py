@@ -1,12 +1,14 @@
 """Weight matrices over the caller's arrays."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _structs
+from ._borrowed import Snapshot, check_still_valid, tensor_behind
 from ._call import check_shape, is_tensor, torch_side
 from ._errors import UnsupportedError
 from ._library import FORMATS, int64, library
@@ -44,6 +46,7 @@ def _stored(name: str, value: Any, format: str | None = None) -> tuple[NDArray[A
         array, dtype = torch_side().stored(name, value)
     else:
         array = np.asarray(value)
+        check_still_valid(name, array)
         array, dtype = array.astype(array.dtype.newbyteorder("="), copy=False), array.dtype.name
     if dtype == "float64":
         array, dtype = array.astype(np.float32), "float32"
@@ -78,6 +81,19 @@ class Matrix:
         divisor: float | None = None,
         bias: Any = None,
     ) -> None:
+        arguments = {
+            "weights": weights,
+            "format": format,
+            "shape": shape,
+            "scales": scales,
+            "scale_format": scale_format,
+            "group": group,
+            "offsets": offsets,
+            "column_groups": column_groups,
+            "factor": factor,
+            "divisor": divisor,
+            "bias": bias,
+        }
         self._arrays: list[NDArray[Any]] = []
         self._struct = _structs.Matrix()
         array, format = _stored("weights", weights, format)
@@ -114,6 +130,8 @@ class Matrix:
             given is not None and view.data != _address(given)
             for view, given in ((self._struct.weights, weights), (self._struct.bias, bias))
         )
+        self._snapshot = Snapshot(tensors_in([weights, scales, offsets, column_groups, bias]))
+        self._arguments = arguments if self._snapshot.tensors else {}  # for `as_matrix`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -177,15 +195,33 @@ class Matrix:
         raise TypeError("a Matrix cannot be pickled or copied; make it again instead")
 
 
+def tensors_in(values: Iterable[Any]) -> list[Any]:
+    """The tensors that own the memory of any of these arrays, tensors and matrices."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Matrix):
+            tensors += value._snapshot.tensors
+        elif (tensor := tensor_behind(value)) is not None:
+            tensors.append(tensor)
+    return tensors
+
+
 def as_matrix(value: Any) -> Matrix:
-    return value if isinstance(value, Matrix) else Matrix(value)
+    """A matrix whose pointers are valid now. Every matrix goes through here on its way to C."""
+    if not isinstance(value, Matrix):
+        return Matrix(value)
+    return value if value._snapshot.is_current() else Matrix(**value._arguments)
 
 
 def as_row(value: Any) -> Matrix:
     """A vector, as a matrix of one row."""
     if isinstance(value, Matrix):
-        return value
-    return Matrix((value if is_tensor(value) else np.asarray(value)).reshape(1, -1))
+        return as_matrix(value)
+    if is_tensor(value):
+        return Matrix(torch_side().detached("a vector", value).reshape(1, -1))
+    array = np.asarray(value)
+    check_still_valid("a vector", array)  # before `reshape`, which may copy it
+    return Matrix(array.reshape(1, -1))
 
 
 def struct_array(matrices: list[Matrix]) -> Any:

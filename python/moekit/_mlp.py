@@ -3,7 +3,6 @@
 import ctypes
 import math
 import os
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from . import _structs
 from ._call import Array, Call
+from ._fork import RenewedLock
 from ._library import MlpHandle, MlpTapeHandle, checked, encoded_path, int64, library
 from ._options import Options, to_struct
 from ._renamed import old_attributes, old_keywords
@@ -186,7 +186,7 @@ class MlpTape:
     """
 
     def __init__(self, *, recompute: bool = False) -> None:
-        self._handle, self._lock = MlpTapeHandle(), threading.Lock()
+        self._handle, self._lock = MlpTapeHandle(), RenewedLock()
         self._mlp: Mlp | None = None
         self._leading: tuple[int, ...] = ()
         checked(library.moekit_mlp_tape_create, bool(recompute), self._handle)

@@ -1,19 +1,16 @@
 """Checkpoints."""
 
 import os
-import threading
 from pathlib import Path
 from typing import Any, Unpack
 
-from . import _hub, _info, _structs
+from . import _fork, _hub, _info, _structs
 from ._cache import Cache
 from ._layer import Layer
 from ._library import ModelHandle, checked, encoded_path, int64, library
-from ._options import CacheKey, Options, cache_key, new_cache, to_struct
+from ._options import CacheKey, Options, cache_key, new_cache, to_struct, without_trace
 from ._residual import Residual
 from ._resource import Resource
-
-_making_caches = threading.Lock()
 
 
 class Model(Resource[ModelHandle]):
@@ -44,10 +41,27 @@ class Model(Resource[ModelHandle]):
     def _cache_for(self, options: Options) -> Cache | None:
         """Layers that ask for the same cache share it."""
         key = cache_key(options)
-        with _making_caches:
+        with _fork.lock:
             if key is not None and key not in self._caches:
+                self._check_trace_is_free(key[2])
                 self._caches[key] = new_cache(key, self._reserve)
         return options.get("cache") if key is None else self._caches[key]
+
+    def _check_trace_is_free(self, trace: str | os.PathLike[str] | None) -> None:
+        taken = {os.path.realpath(other) for _, _, other in self._caches if other is not None}
+        if trace is not None and os.path.realpath(trace) in taken:
+            raise ValueError(
+                f"{trace} already gets the trace of layers with another memory or profile, and "
+                "this one would replace it; give this layer another trace, or trace=None"
+            )
+
+    def close(self) -> None:
+        """Also saves its caches' files. A cache is freed with the last of its layers."""
+        super().close()
+        caches = self._caches
+        self._caches = {key: cache._closed_copy() for key, cache in caches.items()}
+        for cache in caches.values():
+            cache._save_if_used()
 
     def _layers_beside(self, indices: list[int], reserve: int) -> list[Layer]:
         """For a host that will take that many bytes: they stream if they do not fit beside it."""
@@ -68,11 +82,11 @@ class Model(Resource[ModelHandle]):
 
     def layer(self, index: int, **options: Unpack[Options]) -> Layer:
         """A new layer, which reads each expert on its first use. Options override the model's."""
-        return Layer._of_model(self, int64(index), self._options | options)
+        return Layer._from_model(self, int64(index), self._options | options)
 
     def residual(self, index: int, **options: Unpack[Options]) -> Residual:
         """The residual streams around a layer, in the families that have them."""
-        return Residual._of_model(self._handle, int64(index), self._options | options)
+        return Residual._from_model(self._handle, int64(index), self._options | options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self._options)
@@ -82,7 +96,7 @@ class Model(Resource[ModelHandle]):
 
 
 def _reopen(path: Path, options: Options) -> Model:
-    return Model(path, **options)
+    return Model(path, **without_trace(options))
 
 
 def open(

@@ -54,6 +54,11 @@ def new_cache(key: CacheKey, reserve: int = 0) -> Cache:
     return Cache(key[0], profile=key[1], trace=key[2], reserve=reserve)
 
 
+def without_trace(options: Options) -> Options:
+    """For an unpickled copy, whose trace would replace the original's. Profiles add up instead."""
+    return cast(Options, {name: value for name, value in options.items() if name != "trace"})
+
+
 def to_rule(options: Options) -> _structs.ResidentRule:
     rule = _structs.ResidentRule(
         bonus=options.get("resident_bonus", 0),
@@ -91,7 +96,7 @@ def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
         quantize=value_of(Quantize, options.get("quantize"), "quantize"),
         threads=threads or 0,
         isa=isa and isa.encode(),
-        cache=cache and cache._handle,
+        cache=cache and cache._shared.handle,
         device=_device.handle_of(options.get("device", "cpu")),
         device_memory=device_memory,
     )

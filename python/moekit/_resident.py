@@ -1,12 +1,11 @@
 """Routing that favours the experts that are in memory."""
 
-import threading
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from . import _structs
+from . import _fork, _structs
 from ._call import Call
 from ._options import Options, to_rule
 
@@ -38,7 +37,6 @@ class Rule:
         self.struct = to_rule(options)
         self.is_on: bool = self.struct.bonus > 0 or self.struct.skip_below > 0
         self.routing_stats = RoutingStats()
-        self._lock = threading.Lock()
         if options.get("resident") is not None:
             call: Call[Any] = Call(None)
             ids = call.integers("resident", options["resident"], np.int64).ravel()
@@ -48,5 +46,5 @@ class Rule:
             self.struct.resident = self._resident.ctypes.data
 
     def count(self, struct: _structs.RoutingStats) -> None:
-        with self._lock:
+        with _fork.lock:
             self.routing_stats += RoutingStats(**struct.values())

@@ -10,7 +10,7 @@ from . import _structs
 from ._call import Array, Call, is_on_cuda
 from ._layer import Layer, cuda_side
 from ._library import ModelHandle, ResidualHandle, checked, library
-from ._matrix import Matrix, as_matrix, as_row, struct_array
+from ._matrix import as_matrix, as_row, struct_array
 from ._options import Options, to_struct
 from ._resource import Resource
 from ._structs import ResidualKind, name_of, value_of
@@ -55,9 +55,9 @@ class Residual(Resource[ResidualHandle]):
         **options: Unpack[Options],
     ) -> Self:
         """`norm` is [H * D], `down` [rank, H * D], `up` [H * D, rank] and `inject` [H, H * D]."""
-        matrices = {"down": as_matrix(down), "up": as_matrix(up), "inject": as_matrix(inject)}
+        matrices = {"down": down, "up": up, "inject": inject}
         numbers = {"streams": streams, "epsilon": epsilon, "norm_less_one": norm_less_one}
-        return cls._create("gated", matrices | {"norm": as_row(norm)}, numbers, options)
+        return cls._create("gated", matrices, {"norm": norm}, numbers, options)
 
     @classmethod
     def sinkhorn(
@@ -75,7 +75,7 @@ class Residual(Resource[ResidualHandle]):
         **options: Unpack[Options],
     ) -> Self:
         """`norm` is [D], `mix` [H * (H + 2), H * D], `mix_base` [H * (H + 2)], `mix_scale` [3]."""
-        rows = {"norm": as_row(norm), "mix_base": as_row(mix_base), "mix_scale": as_row(mix_scale)}
+        vectors = {"norm": norm, "mix_base": mix_base, "mix_scale": mix_scale}
         numbers = {
             "streams": streams,
             "epsilon": epsilon,
@@ -83,37 +83,49 @@ class Residual(Resource[ResidualHandle]):
             "sinkhorn_epsilon": sinkhorn_epsilon,
             "needs_pre": needs_pre,
         }
-        return cls._create("sinkhorn", rows | {"mix": as_matrix(mix)}, numbers, options)
+        return cls._create("sinkhorn", {"mix": mix}, vectors, numbers, options)
 
     @classmethod
     def _create(
-        cls, kind: str, matrices: dict[str, Matrix], numbers: dict[str, Any], options: Options
+        cls,
+        kind: str,
+        matrices: dict[str, Any],
+        vectors: dict[str, Any],
+        numbers: dict[str, Any],
+        options: Options,
     ) -> Self:
-        spec = _structs.ResidualSpec(
-            kind=value_of(ResidualKind, kind, "kind"),
-            **numbers,
-            **{name: struct_array([matrix]) for name, matrix in matrices.items()},
-        )
-        handle = ResidualHandle()
-        checked(library.moekit_residual_create, spec, to_struct(options), handle)
-        return cls._adopt(handle, options, matrices)
+        def create() -> tuple[ResidualHandle, object]:
+            parts = {name: as_matrix(matrix) for name, matrix in matrices.items()}
+            parts |= {name: as_row(vector) for name, vector in vectors.items()}
+            spec = _structs.ResidualSpec(
+                kind=value_of(ResidualKind, kind, "kind"),
+                **numbers,
+                **{name: struct_array([part]) for name, part in parts.items()},
+            )
+            handle = ResidualHandle()
+            checked(library.moekit_residual_create, spec, to_struct(options), handle)
+            return handle, parts
+
+        residual = object.__new__(cls)
+        residual._create_from([*matrices.values(), *vectors.values()], create, options)
+        residual._describe()
+        return residual
 
     @classmethod
-    def _of_model(cls, model: ModelHandle, index: int, options: Options) -> Self:
-        handle = ResidualHandle()
+    def _from_model(cls, model: ModelHandle, index: int, options: Options) -> Self:
+        handle, residual = ResidualHandle(), object.__new__(cls)
         checked(library.moekit_model_residual, model, index, to_struct(options), handle)
-        return cls._adopt(handle, options, None)
+        residual._hold(handle, options)
+        residual._describe()
+        return residual
 
-    @classmethod
-    def _adopt(cls, handle: ResidualHandle, options: Options, sources: object) -> Self:
-        residual, struct = object.__new__(cls), _structs.ResidualInfo()
-        residual._hold(handle, options, sources)
-        library.moekit_residual_describe(handle, struct)
+    def _describe(self) -> None:
+        struct = _structs.ResidualInfo()
+        library.moekit_residual_describe(self._handle, struct)
         kind = name_of(ResidualKind, struct.kind)
-        residual._info = ResidualInfo(
+        self._info = ResidualInfo(
             kind, struct.streams, struct.hidden, struct.gates, struct.needs_pre
         )
-        return residual
 
     @property
     def info(self) -> ResidualInfo:

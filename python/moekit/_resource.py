@@ -1,37 +1,64 @@
-"""What the objects with a C handle share."""
+"""The base class of every object that owns a C handle."""
 
 import copy
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Self
 
-from ._library import Handle
+from ._borrowed import Borrower, HandleType
+from ._matrix import tensors_in
 from ._options import Options
-
-HandleType = TypeVar("HandleType", bound=Handle)
 
 
 class Resource(Generic[HandleType]):
     """Immutable, and safe to share between threads. Copies share the C object."""
 
-    _held: HandleType | None
+    _held: HandleType | Borrower[HandleType] | None
 
-    def _hold(self, handle: HandleType, options: Options, sources: object = None) -> None:
-        # Reference precision reads the caller's arrays on every call, so they live with the handle.
-        # So do those of experts that may move between a device and the CPU.
-        if options.get("precision") == "reference" or options.get("device_memory"):
-            vars(handle)["sources"] = sources
+    def _hold(self, handle: HandleType | Borrower[HandleType], options: Options) -> None:
         self._held = handle
         self._options = options
 
+    def _create_from(
+        self,
+        weights: Iterable[Any],
+        create: Callable[[], tuple[HandleType, object]],
+        options: Options,
+        *,
+        cached: bool = False,
+        trainable: bool = False,
+    ) -> None:
+        """Makes the C object over the caller's `weights`, and keeps them if C goes on reading them.
+
+        `create` returns the handle, and the objects that own the memory which C was pointed at.
+        """
+        packs_on_demand = cached or bool(options.get("device_memory"))
+        if not (packs_on_demand or trainable or options.get("precision") == "reference"):
+            self._hold(create()[0], options)
+            return
+
+        def create_and_keep_sources() -> HandleType:
+            handle, sources = create()
+            vars(handle)["sources"] = sources
+            return handle
+
+        if tensors := tensors_in(weights):
+            # Packing on demand would otherwise mix experts from before and after a write.
+            self._hold(Borrower(create_and_keep_sources, tensors, packs_on_demand), options)
+        else:
+            self._hold(create_and_keep_sources(), options)
+
     @property
     def _handle(self) -> HandleType:
-        handle = self._held
-        if handle is None:
+        held = self._held
+        if held is None:
             raise ValueError(f"this {type(self).__name__} is closed")
-        return handle
+        return held.current() if isinstance(held, Borrower) else held
 
     def close(self) -> None:
-        """Frees it now, or when the calls in flight end, instead of with its last reference."""
+        """Frees it without waiting for its last reference to go. Calls in flight finish first."""
         self._held = None
+        if (cache := self._options.get("cache")) is not None:
+            self._options = self._options | {"cache": cache._closed_copy()}
 
     def __enter__(self) -> Self:
         return self

@@ -19,7 +19,9 @@ from ctypes import (
 from typing import Any, Literal, get_args
 
 # A name's position is its value in C.
-Status = Literal["ok", "argument", "io", "format", "unsupported", "limit", "memory", "device"]
+Status = Literal[
+    "ok", "argument", "io", "format", "unsupported", "limit", "memory", "device", "interrupted"
+]
 Precision = Literal["fast", "f32", "bf16", "reference"]
 Quantize = Literal[None, "int8", "int4"]
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "winners_softmax"]

@@ -1,6 +1,5 @@
 """What a forward pass keeps, and the backward pass."""
 
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from . import _structs
 from ._call import Array, Call
+from ._fork import RenewedLock
 from ._gradients import new_gradient
 from ._info import LayerInfo
 from ._layer_base import LayerBase
@@ -57,7 +57,7 @@ class Tape:
     """
 
     def __init__(self, *, recompute: bool = False) -> None:
-        self._handle, self._lock = TapeHandle(), threading.RLock()
+        self._handle, self._lock = TapeHandle(), RenewedLock()
         self._layer: LayerBase | None = None
         self._leading: tuple[int, ...] = ()
         self._top_k = 0

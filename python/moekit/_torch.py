@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch.autograd import forward_ad
 
 from ._errors import UnsupportedError
 
 threads = torch.get_num_threads
+_unpack_dual: Any = forward_ad.unpack_dual  # which has no annotations
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -20,14 +22,30 @@ def check_on_cpu(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def _on_cpu(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def check_storage(name: str, tensor: torch.Tensor) -> None:
+    """Sharding and offloading free a parameter by resizing its storage, which leaves its shape."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (int(tensor.storage_offset()) + last + 1) * tensor.itemsize
+    held = tensor.untyped_storage().nbytes()
+    if held < needed and tensor.numel():
+        raise ValueError(f"{name} needs {needed} bytes, but its storage has been resized to {held}")
+
+
+def _refuse_tangent(value: object) -> None:
+    """Detaching a dual tensor would drop its tangent silently, even under no_grad."""
+    if isinstance(value, torch.Tensor) and _unpack_dual(value).tangent is not None:
+        raise NotImplementedError("moekit has no forward-mode AD; use backward() instead")
+
+
+def detached(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    _refuse_tangent(tensor)
     check_on_cpu(name, tensor)
     return tensor.detach()
 
 
 def values(name: str, tensor: torch.Tensor) -> NDArray[Any]:
     """Floats come as float32, since NumPy lacks some of torch's."""
-    tensor = _on_cpu(name, tensor)
+    tensor = detached(name, tensor)
     array: NDArray[Any] = (tensor.float() if tensor.is_floating_point() else tensor).numpy(
         force=True
     )
@@ -36,7 +54,9 @@ def values(name: str, tensor: torch.Tensor) -> NDArray[Any]:
 
 def stored(name: str, tensor: torch.Tensor) -> tuple[NDArray[Any], str]:
     """The tensor's own memory, and its dtype's name."""
-    tensor = _on_cpu(name, tensor).resolve_neg()
+    tensor = detached(name, tensor)
+    check_storage(name, tensor)
+    tensor = tensor.resolve_neg()
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype == "bfloat16" or dtype.startswith(("float8", "float4")):
         tensor = tensor.view(_INTEGERS[tensor.element_size()])
@@ -44,6 +64,9 @@ def stored(name: str, tensor: torch.Tensor) -> tuple[NDArray[Any], str]:
 
 
 def needs_gradient(values: Sequence[object]) -> bool:
+    """Whether autograd must record a call on these values. Refuses forward-mode AD."""
+    for value in values:
+        _refuse_tangent(value)
     return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in values)
 
 

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 from support import ROOT, output_of
 
-from moekit import _library, _structs
+from moekit import _interrupts, _library, _structs
 
 HEADER_PATHS = [path for path in sorted(ROOT.glob("include/moekit/*.h")) if path.name != "mpi.h"]
 HEADERS = "".join(header.read_text() for header in HEADER_PATHS)
@@ -88,6 +88,10 @@ def test_enums(tmp_path):
 
 def ctype_of(declaration):
     base, stars = re.match(r"\s*(?:const )?(\w+)\s*(\**)", declaration).groups()
+    if base == "moekit_interrupt_check":
+        return _interrupts.Check
+    if (base, stars) == ("void", "*"):
+        return ctypes.c_void_p
     if base in HANDLES:
         return HANDLES[base] if stars == "*" else ctypes.POINTER(HANDLES[base])
     if base in STRUCTS:

@@ -1,5 +1,7 @@
 """A whole tiny model of each family, built and saved by transformers."""
 
+import copy
+
 import torch
 import transformers
 
@@ -123,6 +125,35 @@ def plain(folder, auto_class=transformers.AutoModelForCausalLM, **keywords):
 def logits_of(model):
     with torch.no_grad():
         return model(PROMPT).logits
+
+
+def experts_of(model):
+    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+
+
+def routed_as(reference, *models):
+    """Makes the models use the experts and routing weights that `reference` picks for the prompt.
+
+    Rounding can flip a close choice of expert, after which no bound holds for that token.
+    """
+    routes = []
+    hooks = [
+        experts.register_forward_pre_hook(lambda _, inputs: routes.append(inputs[1:]))
+        for experts in experts_of(reference)
+    ]
+    logits_of(reference)
+    for hook in hooks:
+        hook.remove()
+    for model in models:
+        for experts, route in zip(experts_of(model), routes, strict=True):
+            experts.register_forward_pre_hook(lambda _, inputs, route=route: (inputs[0], *route))
+
+
+def worst_token_error(model, reference):
+    """The largest relative L2 error of any token's logits, with the reference's routing."""
+    routed_as(reference, model := copy.deepcopy(model))
+    got, wanted = logits_of(model).float(), logits_of(reference)
+    return ((got - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max().item()
 
 
 def assert_same_logits(model, wanted):

@@ -69,8 +69,12 @@ def run_experts(
 ) -> torch.Tensor:
     inputs = hidden_states, top_k_index, top_k_weights
     keywords, parameters = _keywords(experts), _parameters(experts)
+    for name, parameter in parameters.items():
+        _torch.check_storage(name, parameter)
     # Training mode counts even under no_grad, or a reentrant checkpoint would pack at every step.
-    if not experts.training and not _torch.needs_gradient([*inputs, *parameters.values()]):
+    trains = experts.training or _torch.needs_gradient([*inputs, *parameters.values()])
+    # Another process may write to shared memory, and a packed copy could not notice that.
+    if not trains and not any(map(torch.Tensor.is_shared, parameters.values())):
         return _current_layer(experts).experts(*inputs)
     _packed.pop(experts, None)
     weights = InPlace(experts, keywords, partial(_split, experts))
