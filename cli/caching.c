@@ -2,6 +2,10 @@
 
 #include "base/numbers.h"
 #include "checkpoint/npy.h"
+#include "progress.h"
+#include "signals.h"
+#include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static moekit_status parse_memory(const struct arguments *arguments, int64_t *bytes,
@@ -54,8 +58,8 @@ moekit_status caching_open(struct caching *caching, const struct arguments *argu
                                 .routing_stats = moekit_default_routing_stats()};
     MK_TRY(parse_rule(arguments, &caching->rule, error));
     const char *const *flags = arguments->flags;
-    if (!flags[FLAG_MEMORY] && !flags[FLAG_PROFILE] && !flags[FLAG_TRACE] &&
-        !flags[FLAG_COUNTERS] && !flags[FLAG_REPLAY])
+    caching->records = flags[FLAG_PROFILE] || flags[FLAG_TRACE];
+    if (!caching->records && !flags[FLAG_MEMORY] && !flags[FLAG_COUNTERS] && !flags[FLAG_REPLAY])
         return MOEKIT_OK;
     moekit_cache_options options;
     MK_TRY(read_cache_options(arguments, &options, error));
@@ -96,6 +100,18 @@ void caching_close(struct caching *caching) {
 
 moekit_status caching_save(const struct caching *caching, moekit_error *error) {
     return caching->options.cache ? moekit_cache_save(caching->options.cache, error) : MOEKIT_OK;
+}
+
+moekit_status caching_call_finished(struct caching *caching, moekit_error *error) {
+    /* Until the first call has finished there is nothing to save, and Ctrl-C acts at once. */
+    if (caching->records && !caching->defers_signals) defer_stop_signals();
+    caching->defers_signals = caching->records;
+    if (!deferred_signal()) return MOEKIT_OK;
+    progress_clear();
+    MK_TRY(caching_save(caching, error));
+    fflush(stdout);
+    raise(deferred_signal());
+    return mk_fail(error, MOEKIT_ERR_IO, "interrupted");
 }
 
 moekit_status caching_route(struct caching *caching, const moekit_layer *layer,

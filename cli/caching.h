@@ -14,6 +14,8 @@ struct caching {
     const struct process_group *processes;
     moekit_resident_rule rule;
     moekit_routing_stats routing_stats;
+    bool records; /* a trace or a profile */
+    bool defers_signals;
 };
 
 moekit_status check_caching_flags(const struct arguments *arguments, moekit_error *error);
@@ -30,6 +32,10 @@ void caching_close(struct caching *caching);
 
 /* Writes the profile and the trace, if any. */
 moekit_status caching_save(const struct caching *caching, moekit_error *error);
+
+/* Call it after each call of a layer. If a recording has been interrupted, it saves the calls that
+ * have finished and ends the program by that signal. */
+moekit_status caching_call_finished(struct caching *caching, moekit_error *error);
 
 static inline bool caching_has_rule(const struct caching *caching) {
     return caching->rule.bonus > 0 || caching->rule.skip_below > 0;

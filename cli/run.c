@@ -83,6 +83,7 @@ static moekit_status run_chunks(struct run *run, moekit_error *error) {
         progress_show("tokens", done, job->tokens);
         double start = mk_seconds_now();
         MK_TRY(run_chunk(run, done, mk_min(chunk, job->tokens - done), error));
+        MK_TRY(caching_call_finished(&run->caching, error));
         done += chunk;
         if (mk_seconds_now() - start < 2) chunk = mk_min(2 * chunk, most);
     }

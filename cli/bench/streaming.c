@@ -25,7 +25,7 @@ static moekit_status time_one_call(struct calls *calls, struct tally *tally, moe
     tally->seconds += mk_seconds_now() - start;
     tally->calls++;
     tally->tokens += calls->tokens;
-    return MOEKIT_OK;
+    return caching_call_finished(&calls->caching, error);
 }
 
 static moekit_status measure(struct calls *calls, int64_t tokens, struct tally *tally,
@@ -85,6 +85,7 @@ static moekit_status replay(struct calls *calls, const struct mk_recording *reco
             calls->x, call->tokens, call->ids, calls->weights, call->top_k, calls->y, error));
         tally->seconds += mk_seconds_now() - start;
         tally->tokens += call->tokens;
+        MK_TRY(caching_call_finished(&calls->caching, error));
     }
     return MOEKIT_OK;
 }

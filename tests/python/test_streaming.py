@@ -4,7 +4,10 @@ import json
 import math
 import os
 import re
+import signal
 import subprocess
+import time
+from pathlib import Path
 
 import gguf_models
 import hf_models
@@ -175,6 +178,29 @@ def test_an_output_that_fails_keeps_the_trace_back(moekit, qwen3):
     trace = moekit.output.parent / "trace"
     moekit.refuses(qwen3, "No space", options=["--trace", trace, "--weights-out", "/dev/full"])
     moekit.refuses(qwen3, "both go to", options=["--trace", trace, "--profile", trace])
+
+
+def is_caught(process, number):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"SigCgt:\s*(\w+)", status)[1], 16) >> number - 1 & 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_recording_keeps_its_finished_calls(moekit, qwen3, number):
+    trace, profile = moekit.output.with_name("trace"), moekit.output.with_name("profile")
+    options = ["--tokens", "1", "--seconds", "3600", "--trace", trace, "--profile", profile]
+    with subprocess.Popen(
+        [*moekit.program, "bench", qwen3, *options],
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a background job ignores SIGINT
+    ) as process:
+        while process.poll() is None and not is_caught(process, number):
+            time.sleep(0.001)  # it starts to catch the signal once a call has finished
+        process.send_signal(number)
+        assert process.wait(60) == -number
+    assert set(moekit.output.parent.iterdir()) == {trace, profile}
+    traced = sum(json.loads(line).get("tokens", 0) for line in trace.read_text().splitlines())
+    assert traced == json.loads(profile.read_text().splitlines()[1])["tokens"] > 0
 
 
 def test_a_trace_holds_the_routing_and_replays(moekit, tmp_path, qwen3):
