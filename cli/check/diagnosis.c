@@ -40,6 +40,7 @@ static void try_factor(const struct sample *s, const char *what, const float *sc
     double before = sample_error(s);
     struct factor factor =
         fit_factor((struct factor_model){s->theirs, scaled, rest, s->count, s->hidden});
+    if (isnan(factor.value)) return;
     for (int64_t j = 0; j < s->count * s->hidden; j++)
         s->y[j] = (float)factor.value * scaled[j] + (rest ? rest[j] : 0);
     double after = sample_error(s);

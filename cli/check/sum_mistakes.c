@@ -160,7 +160,7 @@ const struct mistake sum_mistakes[] = {
     {"residual-added", "the layer's input is added to its output, as a residual",
      .make = add_input},
     {"residual-added", "the block's input, from before its norm, is added as a residual",
-     .make = add_input_before_norm},
+     .make = add_input_before_norm, .last_resort = true},
     {"expert-dropped", "a chosen expert is left out of the sum", .make = drop_experts},
     {"expert-dropped", "a chosen expert is left out, and the other weights are renormalised",
      .make = drop_before_renormalizing},

@@ -295,6 +295,12 @@ def test_another_mistake_gets_no_name(moekit):
     assert "none of the usual mistakes" in checker.run(checker.y).stdout
 
 
+def test_an_output_of_nan_gets_no_name(moekit):
+    checker = Checker(moekit, Model(FAMILIES["deepseek_v3"]))
+    report = checker.report(checker.y * np.nan)
+    assert (report["tokens_off"], report["mistake"]) == (TOKENS, None)
+
+
 def test_near_ties_are_told_from_real_differences(moekit):
     model = Model(FAMILIES["mixtral"])
     router = model.layer.router.weight
