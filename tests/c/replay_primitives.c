@@ -77,7 +77,7 @@ static bool dsa_scores(json_object *call, const moekit_options *options) {
     query.queries = read_array(call, "queries", &a);
     query.head_weights = read_array(call, "head_weights", &b);
     query.heads = query.head_weight_count = b.count;
-    query.width = a.count / (b.count ? b.count : 1);
+    query.head_dim = a.count / (b.count ? b.count : 1);
     read_array(call, "keys", &c);
     int64_t keys = (int64_t)json_object_array_length(field(call, "keys"));
     return !moekit_dsa_scores(options, workspace, &query, c.values, keys, c.count / keys,
