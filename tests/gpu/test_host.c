@@ -22,10 +22,10 @@ static void a_warm_call_only_launches(void **state) {
                          before.allocations + before.uploads + before.downloads);
         assert_memory_equal(download(call.y, bytes), want, bytes);
         int32_t *ids = TAKE(int32_t, tokens * odd.top_k);
-        OK(moekit_route(layer, workspace, x, NULL, tokens, ids, TAKE(float, tokens *odd.slots),
+        OK(moekit_route(layer, workspace, x, NULL, tokens, ids, TAKE(float, tokens *odd.top_k),
                         &failure));
-        assert_memory_equal(download(call.ids, tokens * odd.slots * 4), ids,
-                            tokens * odd.slots * 4);
+        assert_memory_equal(download(call.ids, tokens * odd.top_k * 4), ids,
+                            tokens * odd.top_k * 4);
     }
 }
 
@@ -66,7 +66,7 @@ static void the_cpu_computes_what_the_budget_leaves(void **state) {
             int64_t left = counters().cpu_requests;
             check_rows("split", forward(layer, x, tokens), want, tokens, odd.hidden,
                        tolerances[options.precision]);
-            for (int64_t i = 0; i < tokens * odd.slots; i++) left += ids[i] >= held;
+            for (int64_t i = 0; i < tokens * odd.top_k; i++) left += ids[i] >= held;
             assert_int_equal(counters().cpu_requests, left);
         }
         assert_int_equal(placed_experts(layer), (1 << held) - 1);
