@@ -8,7 +8,9 @@ static void read_profile(const char *path) {
     moekit_error error = {0};
     struct mk_profile profile = {0};
     if (fuzz_succeeded(mk_profile_open(&profile, path, 1 << 14, &error), &error)) {
-        fuzz_require(mk_profile_save(&profile, &error) == MOEKIT_OK, "a profile can be saved");
+        static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+        fuzz_require(mk_profile_save(&profile, &lock, &error) == MOEKIT_OK,
+                     "a profile can be saved");
         struct mk_profile saved = {0};
         fuzz_require(mk_profile_open(&saved, path, 1, &error) == MOEKIT_OK, "and read again");
         mk_profile_close(&saved);
@@ -23,7 +25,7 @@ static bool has_one_size(const struct load *load) {
 static void check_point(const struct load *load, const struct point *point) {
     for (int policy = 0; policy < POLICY_COUNT; policy++) {
         double rate = point->outcomes[policy].hit_rate;
-        fuzz_require(rate >= 0 && rate <= 1, "a hit rate is a share");
+        fuzz_require(rate >= 0 && rate <= 1, "a hit rate is a fraction");
         fuzz_require(point->budget < load->used_bytes || rate == 1, "what fits is read once");
         fuzz_require(!has_one_size(load) || rate <= point->outcomes[POLICY_OPTIMAL].hit_rate,
                      "no policy beats the optimal one");
