@@ -64,7 +64,7 @@ test: developer-build $(VENV)/has-test $(BUILD)/digits.csv
 
 test-threads:
 	@scripts/need build test
-	@$(call cmake,$(BUILD)/threads,-DMOEKIT_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+	@$(call cmake,$(BUILD)/threads,-DMOEKIT_TESTS=ON -DMOEKIT_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
 	    -DCMAKE_C_FLAGS='-O1 -g1 -fsanitize=thread -DMK_SANITIZED',test_cache_faults test_threads)
 	ctest --test-dir $(BUILD)/threads --output-on-failure -R 'cache_faults|threads'
 
