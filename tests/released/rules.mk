@@ -3,7 +3,7 @@
 
 # Before the build, which has an MPI part only if it finds MPI.
 released-needs:
-	@scripts/need build test mpi released
+	@scripts/need build test mpi gpu released
 
 test-released: released-needs developer-build python-package $(VENV)/has-test $(BUILD)/digits.csv
 	MOEKIT_BUILD=$(BUILD) $(VENV)/bin/pytest tests/released
