@@ -8,19 +8,19 @@ from torch import Tensor
 
 
 def refuse_second_order() -> None:
-    # once_differentiable would let a gradient penalty through, as a constant.
+    # With once_differentiable, a gradient penalty would silently count as a constant.
     if torch.is_grad_enabled():
         raise NotImplementedError("moekit has no double backward: create_graph must be False")
 
 
-class _Known(torch.autograd.Function):
+class _GivenBackward(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any, results: list[Tensor], backward: Any, x: Tensor, *saved: Tensor
     ) -> Tensor:
         context.gradient_of = backward
         context.save_for_backward(*saved)
-        return results[0]  # in a list, or autograd would take it for an input
+        return results[0]  # passed in a list, so that autograd does not treat it as an input
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -30,6 +30,8 @@ class _Known(torch.autograd.Function):
 
 
 def with_backward(y: Tensor, x: Tensor, backward: Callable[..., Any], *saved: Tensor) -> Tensor:
-    """Ties y to x, whose gradient is `backward(dy, *saved)`."""
-    result: Tensor = _Known.apply([y.detach()], backward, x, *(each.detach() for each in saved))
+    """Records y as a function of x. The gradient of x is `backward(dy, *saved)`."""
+    result: Tensor = _GivenBackward.apply(
+        [y.detach()], backward, x, *(each.detach() for each in saved)
+    )
     return result

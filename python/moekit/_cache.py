@@ -19,7 +19,7 @@ class Counters:
     """A hit or a miss is one expert in one call, however many tokens use it."""
 
     budget: int
-    expert_bytes: int  # what holding every expert would take
+    expert_bytes: int  # the memory that all its layers' experts would take
     resident_bytes: int
     pinned_bytes: int
     hits: int
@@ -41,7 +41,7 @@ def counters_of(handle: CacheHandle) -> Counters:
 
 
 def to_bytes(memory: int | str | None) -> int:
-    """0 stands for the automatic budget."""
+    """Parses a budget. The result 0 stands for the automatic one."""
     if memory is None:
         return 0
     parsed = np.zeros(1, np.int64)
@@ -51,7 +51,7 @@ def to_bytes(memory: int | str | None) -> int:
 
 
 class _Progress:
-    """What outlives a C cache."""
+    """How much of a C cache has been saved, and its last counters once it is freed."""
 
     def __init__(self) -> None:
         self.saved_uses = 0  # hits and misses when its files were last written
@@ -129,7 +129,7 @@ class Cache:
 
     @property
     def counters(self) -> Counters:
-        """Once it has been freed, its last ones."""
+        """The current counters, or the final ones if the cache has been freed."""
         shared = self._while_in_use()
         return counters_of(shared.handle) if shared else cast(Counters, self._progress.final)
 

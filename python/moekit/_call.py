@@ -1,4 +1,4 @@
-"""One call's arrays: checked and made dense on the way to C, and given back in the caller's kind.
+"""Checks a call's arrays, makes them contiguous for C, and returns results in the caller's type.
 
 C trusts every length, so all of them are checked here.
 """
@@ -62,13 +62,13 @@ def check_shape(name: str, shape: tuple[int, ...], wanted: Shape) -> None:
         raise ValueError(f"{name} must have the shape [{lengths}], not {list(shape)}")
 
 
-def _dense(array: NDArray[Any], dtype: type) -> NDArray[Any]:
+def _contiguous(array: NDArray[Any], dtype: type) -> NDArray[Any]:
     array = np.asarray(array, dtype, order="C")
     return array if array.flags.aligned else array.copy()
 
 
 class Call(Generic[Array]):
-    """Results are of the kind of `first`, the call's main argument."""
+    """Results are tensors if `first`, the call's main argument, is one, and otherwise arrays."""
 
     def __init__(self, first: Array) -> None:
         self.first: Any = first
@@ -91,7 +91,7 @@ class Call(Generic[Array]):
             raise TypeError(f"{name} must hold floats, not {array.dtype}")
         if shape is not None:
             check_shape(name, array.shape, shape)
-        self._arrays.append(_dense(array, np.float32))
+        self._arrays.append(_contiguous(array, np.float32))
         return self._arrays[-1]
 
     def integers(
@@ -102,7 +102,7 @@ class Call(Generic[Array]):
             raise TypeError(f"{name} must hold integers, not {array.dtype}")
         if shape is not None:
             check_shape(name, array.shape, shape)
-        dense = _dense(array, dtype)
+        dense = _contiguous(array, dtype)
         if dense is not array and (dense != array).any():
             raise ValueError(f"{name} holds {array[dense != array][0]}, which is out of range")
         self._arrays.append(dense)
@@ -126,7 +126,7 @@ class Call(Generic[Array]):
         return workspace(torch_side().threads() if follows_torch else 0)
 
     def shape(self, *trailing: Any) -> tuple[Any, ...]:
-        """Of an array with `trailing` for each token."""
+        """The shape of an array that has the dimensions `trailing` for each token."""
         return (*self.leading, *trailing)
 
     def empty(self, *trailing: int, dtype: type = np.float32) -> NDArray[Any]:
@@ -135,7 +135,7 @@ class Call(Generic[Array]):
     def output(
         self, out: Any, shape: tuple[int, ...], may_be: NDArray[Any] | None = None
     ) -> NDArray[np.float32]:
-        """Where C writes: `out` itself if it can, which may be the input `may_be`."""
+        """The array that C writes: `out` if possible. It may alias only the input `may_be`."""
         if out is None:
             return np.empty(shape, np.float32)
         array = self._writable(out)
@@ -161,11 +161,11 @@ class Call(Generic[Array]):
         return np.asarray(array)
 
     def result(self, array: NDArray[Any]) -> Array:
-        """In its own dtype."""
+        """Returns an array to the caller, and keeps its dtype."""
         return cast(Array, torch_side().result(array, self._tensors) if self.on_torch else array)
 
     def activations(self, array: NDArray[np.float32], out: Any = None) -> Array:
-        """In `out`, or else in the dtype of the main argument."""
+        """Returns activations in `out`, or without one in the dtype of the main argument."""
         if is_tensor(out):
             torch_side().fill(out, array)
         elif out is not None:

@@ -1,4 +1,4 @@
-"""From a C status to an exception."""
+"""Turns a C status into an exception."""
 
 import errno
 import os
@@ -24,7 +24,7 @@ def exception_for(error: _structs.Error) -> BaseException:
     if status == "interrupted":
         return _interrupts.take_exception()
     if status == "io":
-        # With the system's number, OSError becomes FileNotFoundError and the like.
+        # Given an errno, OSError becomes FileNotFoundError and the like.
         for number in errno.errorcode:
             if message.endswith(": " + os.strerror(number)):
                 return OSError(number, message)

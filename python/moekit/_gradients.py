@@ -1,7 +1,8 @@
-"""Memory for gradients. Clearing fresh pages takes a third as long as computing their contents.
+"""Allocates gradients.
 
-So large ones get huge pages, and those of a gradient that was dropped serve the next step's. In
-between the system may take them back.
+The system takes a third as long to clear fresh pages as moekit takes to compute their contents. So
+a large gradient gets huge pages, and its memory is reused for the next step once it is dropped.
+While that memory is idle, the system may reclaim it.
 """
 
 import contextlib
@@ -12,10 +13,10 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
-_LARGE = 32 << 20  # bytes; malloc reuses less by itself
+_LARGE = 32 << 20  # bytes; malloc already reuses smaller blocks
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
-_spares: dict[int, list[mmap.mmap]] = {}  # by size; no lock, which a finalizer could find held
+_spares: dict[int, list[mmap.mmap]] = {}  # by size; a lock could deadlock in a finalizer
 
 
 def _advise(memory: mmap.mmap, advice: str) -> None:
@@ -24,7 +25,7 @@ def _advise(memory: mmap.mmap, advice: str) -> None:
 
 
 def _marks(memory: mmap.mmap) -> NDArray[np.uint8]:
-    """A byte of each huge page, which reads 0 once the system has taken the page."""
+    """One byte of each huge page. It reads 0 once the system has reclaimed that page."""
     return np.frombuffer(memory, np.uint8)[::_HUGE_PAGE]
 
 
@@ -37,7 +38,7 @@ def _keep(memory: mmap.mmap) -> None:
 def _pages(size: int) -> mmap.mmap:
     try:
         memory = _spares[size].pop()
-        if _marks(memory).all():  # or else it would come back in small pages
+        if _marks(memory).all():  # a reclaimed page would come back as small pages
             return memory
     except LookupError:
         _spares.clear()  # the sizes have changed, and spares must not pile up
@@ -50,7 +51,7 @@ def _pages(size: int) -> mmap.mmap:
 
 
 def new_gradient(shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """Not cleared, and aligned to a cache line."""
+    """An uninitialised array that is aligned to a cache line."""
     size = 4 * math.prod(shape)
     if size < _LARGE:
         room = np.empty(size + _CACHE_LINE, np.uint8)

@@ -1,4 +1,4 @@
-"""From a Hugging Face model id to files on disk."""
+"""Downloads the checkpoint that a Hugging Face model id names."""
 
 import glob
 import json
@@ -39,7 +39,7 @@ def download(model_id: str, subfolder: str, filename: str | None, **keywords: An
         snapshot = fetch("config.json", _INDEX)
     except (RepositoryNotFoundError, LocalEntryNotFoundError) as error:
         raise FileNotFoundError(
-            f"{model_id} is not a path here, and the Hugging Face Hub did not give it: {error}"
+            f"{model_id} is not a path here, and it could not be downloaded from the Hub: {error}"
         ) from error
     if not (snapshot / subfolder / "config.json").exists():
         raise FileNotFoundError(

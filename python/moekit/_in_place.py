@@ -1,4 +1,4 @@
-"""Layers that read a torch module's parameters where they lie."""
+"""Layers that read a torch module's parameters in place, without packing them."""
 
 import ctypes
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from ._matrix import Matrix
 
 _READ_IN_PLACE = (torch.float32, torch.float16, torch.bfloat16)
 
-# Beside the modules and not in them, so that those copy, pickle and save as any other.
+# Kept outside the modules, so that a module can still be copied, pickled and saved.
 _layers: WeakKeyDictionary[torch.nn.Module, tuple[object, Layer, Any]] = WeakKeyDictionary()
 
 
 def readable(parameters: Tensors) -> Tensors:
-    """The same tensors, but for those that C cannot follow, which are converted in the graph."""
+    """The tensors in a form that C can read. Any conversion is recorded by autograd."""
 
     def convert(name: str, tensor: torch.Tensor) -> torch.Tensor:
         _torch.check_on_cpu(name, tensor)
@@ -36,7 +36,7 @@ def readable(parameters: Tensors) -> Tensors:
 
 
 def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
-    """A view that does not keep the memory, so that a cast or a dropped weight frees it."""
+    """A view that does not own the memory, so that casting or deleting the weight frees it."""
     storage = tensor.untyped_storage()
     memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     flat = torch.frombuffer(memory, dtype=tensor.dtype, count=len(memory) // tensor.itemsize)
@@ -44,7 +44,7 @@ def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def matrices(tensors: Tensors) -> dict[str, Any]:
-    """`Layer`'s keywords, from tensors with the names of `Tape.backward`."""
+    """Turns tensors that are named as in `Tape.backward` into keywords for `Layer`."""
     keywords: dict[str, Any] = {}
     for name, weights in tensors.items():
         bias = tensors.get(name + "_bias")
@@ -63,10 +63,10 @@ class InPlace:
     owner: torch.nn.Module
     keywords: dict[str, Any]  # of `Layer`
     split: Callable[[Tensors], Tensors] = dict
-    correction_bias: Any = None  # in place of the routing rule's
+    correction_bias: Any = None  # replaces that of the routing rule
 
     def layer(self, parameters: Tensors) -> Layer:
-        """Valid only while the parameters stay where they are."""
+        """A layer over the parameters' memory. It is valid only until they move."""
         state = self.keywords, self.correction_bias is None, places(parameters)
         known = _layers.get(self.owner)
         if known is None or known[0] != state:

@@ -1,4 +1,4 @@
-"""What a layer is, as plain values."""
+"""A layer's sizes, routing rule and formats."""
 
 from dataclasses import dataclass
 
@@ -23,13 +23,13 @@ class LayerInfo:
     top_k: int
     groups: int
     groups_used: int
-    vocabulary: int  # above 0 where token ids pick the experts
+    vocabulary: int  # above 0 if token ids choose the experts (hash routing)
     score: Score
     group_score: GroupScore
     activation: Activation
     temperature: float
     scale: float
-    limit: float  # 0: none
+    limit: float  # the activation's clamp, or 0 for none
     shared_limit: float
     renormalize: bool
     has_correction_bias: bool
@@ -46,7 +46,7 @@ def from_struct(struct: _structs.LayerInfo) -> LayerInfo:
     values = {name: getattr(struct, name) for name in LayerInfo.__annotations__}
     for name, enum in (("score", Score), ("group_score", GroupScore), ("activation", Activation)):
         values[name] = name_of(enum, values[name])
-    gateless = values["activation"] == "relu_squared"
+    has_no_gate = values["activation"] == "relu_squared"
     for name, intermediate_size in (
         ("formats", struct.intermediate_size),
         ("shared_formats", struct.shared_intermediate_size),
@@ -54,6 +54,6 @@ def from_struct(struct: _structs.LayerInfo) -> LayerInfo:
         values[name] = {
             name_of(_structs.Projection, projection): FORMATS[format]
             for projection, format in enumerate(values[name])
-            if intermediate_size and not (gateless and projection == 0)
+            if intermediate_size and not (has_no_gate and projection == 0)
         }
     return LayerInfo(**values)

@@ -51,12 +51,12 @@ class Layer(LayerBase):
     """An MoE layer, from `Model.layer` or over weights of your own.
 
     `gate`, `up` and `down` have one matrix an expert: an array [experts, outputs, inputs], or a
-    sequence of arrays or of `Matrix`. The weights are packed now, and not referred to afterwards,
-    except with a cache, with `device_memory` or in reference precision. Without a `router`, only
-    the stages after routing work.
+    sequence of arrays or of `Matrix`. The weights are packed now, and only a layer with a cache,
+    `device_memory` or reference precision reads the arrays again. Without a `router`, only the
+    stages after routing work.
 
-    A `trainable` layer packs no matrix of floats: every call reads the arrays as they are then, and
-    so it does `routing.correction_bias`.
+    A `trainable` layer packs no matrix of floats: every call reads the current values of the
+    arrays, and of `routing.correction_bias`.
     """
 
     def __init__(
@@ -151,7 +151,7 @@ class Layer(LayerBase):
 
     @property
     def router(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Copies of the router's weights [experts, hidden] and bias, which is zeros for none."""
+        """Copies of the router's weights [experts, hidden] and its bias, or zeros for no bias."""
         weights = np.empty((self._info.experts, self._info.hidden), np.float32)
         bias = np.empty(self._info.experts, np.float32)
         checked(library.moekit_layer_read_router, self._handle, weights, bias)
@@ -162,7 +162,7 @@ class Layer(LayerBase):
         checked(library.moekit_layer_load, self._handle)
 
     def _load_routed(self) -> None:
-        """For a host that holds the shared expert. A layer in a cache is left to stream."""
+        """Loads only the routed experts, for a host that runs the shared one. A cache streams."""
         if self.counters is None:
             checked(
                 library.moekit_layer_load_experts, self._handle, value_of(Part, "routed", "part")
@@ -170,7 +170,7 @@ class Layer(LayerBase):
 
     @property
     def counters(self) -> Counters | None:
-        """Those of the cache that holds its experts, for all the layers in it."""
+        """The counters of this layer's cache, which cover all its layers; None without one."""
         handle = self._handle
         cache = library.moekit_layer_cache(handle)
         return counters_of(cache) if cache else None
@@ -194,7 +194,7 @@ class Layer(LayerBase):
         self._end_prefetch()
 
     def prefetch_for(self, x: Array, token_ids: Any = None) -> None:
-        """The same for the experts that the router picks for x, such as the last layer's input."""
+        """Prefetches the experts that the router picks for x, e.g. the previous layer's input."""
         call = Call(x)
         inputs = call.rows("x", self._info.hidden), call.token_ids(token_ids), call.tokens
         self._run(library.moekit_layer_prefetch_for, call, *inputs)
@@ -265,7 +265,7 @@ class Layer(LayerBase):
         return call.activations(y, out)
 
     def logits(self, x: Array) -> Array:
-        """The router's product, [..., experts] in float32, before the temperature."""
+        """The router's logits, [..., experts] in float32, before the temperature is applied."""
         call = Call(x)
         rows = call.rows("x", self._info.hidden)
         logits = call.empty(self._info.experts)
@@ -306,9 +306,10 @@ class Layer(LayerBase):
         out: Array | None = None,
         tape: Tape | None = None,
     ) -> Array:
-        """Everything after routing. `ids` and `weights` are [..., top_k], and -1 is an empty slot.
+        """Runs the experts, and sums their outputs by the routing `weights`.
 
-        The shared expert alone takes neither.
+        `ids` and `weights` are [..., top_k], and an id of -1 is skipped. With `part="shared"`,
+        neither is needed.
         """
         which = value_of(Part, part, "part")
         if part == "shared":
@@ -335,7 +336,7 @@ class Layer(LayerBase):
         return call.activations(y, out)
 
     def shared_weights(self, x: Array) -> Array:
-        """What each token's shared expert is multiplied by, [...] in float32."""
+        """The factor of each token's shared expert, [...] in float32."""
         call = Call(x)
         rows = call.rows("x", self._info.hidden)
         weights = call.empty()

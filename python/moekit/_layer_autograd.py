@@ -30,12 +30,12 @@ class Differentiable(Protocol):
 
 
 class Weights(Protocol):
-    """Where a pass gets its layer from."""
+    """Supplies the layer for a forward or backward pass."""
 
     def layer(self, parameters: Tensors) -> Differentiable: ...
 
     def split(self, parameters: Tensors) -> Tensors:
-        """Views of any of the parameters, by the names of `Tape.backward`."""
+        """Views of the given parameters, named as in `Tape.backward`."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def places(parameters: Tensors) -> list[tuple[Any, ...]]:
 class _Pass:
     weights: Weights
     names: tuple[str, ...]  # of the parameters
-    part: Part | None  # None: the whole layer, which routes, and whose `ids` are token ids
+    part: Part | None  # None runs the router too, and `ids` are then token ids
     recompute: bool
 
     def run(
@@ -77,19 +77,19 @@ class _Pass:
 
 
 class _Taped(torch.autograd.Function):
-    """Gives y, and for a whole layer its logits, ids and weights too.
+    """Returns y, and if it ran the router also the logits, ids and routing weights.
 
-    The tape hangs on the storage of a saved tensor and not on the context, so that torch frees it
-    as it does activations: after backward, or at once under a checkpoint.
+    The tape is attached to the storage of a saved tensor rather than to the context. torch then
+    frees it like any activation: after backward, or at once under activation checkpointing.
     """
 
     @staticmethod
     def forward(context: Any, step: _Pass, *inputs: Any) -> tuple[Tensor, ...]:
-        tape, hanger = Tape(recompute=step.recompute), torch.zeros(1, device="cpu")
+        tape, anchor = Tape(recompute=step.recompute), torch.zeros(1, device="cpu")
         y = step.run(tape, *inputs)
-        vars(hanger.untyped_storage())["_moekit_tape"] = tape, places(step.named(*inputs[3:]))
+        vars(anchor.untyped_storage())["_moekit_tape"] = tape, places(step.named(*inputs[3:]))
         context.step = step
-        context.save_for_backward(hanger, *inputs)
+        context.save_for_backward(anchor, *inputs)
         context.set_materialize_grads(False)
         if step.part is not None:
             return (y,)
@@ -102,9 +102,9 @@ class _Taped(torch.autograd.Function):
         context: Any, dy: Tensor | None, dlogits: Tensor | None = None, *unused: None
     ) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        step, (hanger, *inputs) = context.step, context.saved_tensors
-        tape, taped_places = vars(hanger.untyped_storage()).get("_moekit_tape", (None, None))
-        if taped_places != places(step.named(*inputs[3:])):  # hooks have copied what was saved
+        step, (anchor, *inputs) = context.step, context.saved_tensors
+        tape, taped_places = vars(anchor.untyped_storage()).get("_moekit_tape", (None, None))
+        if taped_places != places(step.named(*inputs[3:])):  # saved-tensor hooks made copies
             tape = Tape(recompute=step.recompute)
             step.run(tape, *inputs)
         gradients = [
@@ -134,7 +134,7 @@ def run(
     recompute: bool = False,
     with_routing: bool = False,
 ) -> tuple[Tensor, ...]:
-    """The outputs of `_Taped`; or only y, where nothing needs a tape."""
+    """Returns the outputs of `_Taped`, or only y if nothing needs a tape."""
     inputs: tuple[Any, ...] = x, _as_tensor(ids), _as_tensor(routing_weights), *parameters.values()
     trains = _torch.needs_gradient(inputs)
     step = _Pass(weights, tuple(parameters), part, recompute or not trains)

@@ -16,7 +16,7 @@ from ._errors import exception_for
 
 
 def _load() -> CDLL:
-    """An editable install keeps the library in another of the package's folders than this file."""
+    """In an editable install the package has several folders, and the library is in another."""
     for folder in sys.modules[__package__].__path__:
         if (path := Path(folder, "libmoekit.so")).exists():
             return CDLL(str(path))
@@ -67,7 +67,7 @@ class CacheHandle(Handle):
 
 
 class BorrowedCache(CacheHandle):
-    """A layer's, valid while that lives."""
+    """A layer's cache. The layer owns it, so this handle is valid only while the layer lives."""
 
     def __del__(self) -> None:
         pass
@@ -94,7 +94,7 @@ class Data:
 
 
 def int64(value: int) -> int:
-    """For a number of the caller's, which ctypes would wrap around."""
+    """Checks the range of a caller's integer, since ctypes would silently wrap it around."""
     number = operator.index(value)
     if not -(2**63) <= number < 2**63:
         raise OverflowError(f"{number} does not fit 64 bits")

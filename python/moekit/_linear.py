@@ -40,7 +40,7 @@ class Linear(Resource[LinearHandle]):
         return call.activations(y, out)
 
     def backward(self, dy: Array) -> Array:
-        """The float32 gradient by the input [..., inputs], from that by the output."""
+        """The float32 gradient of the input [..., inputs], given that of the output."""
         call = Call(dy)
         outputs, inputs = self._shape
         rows, dx = call.rows("dy", outputs), call.empty(inputs)

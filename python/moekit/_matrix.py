@@ -1,4 +1,4 @@
-"""Weight matrices over the caller's arrays."""
+"""Describes weight matrices that are stored in the caller's arrays."""
 
 import operator
 from collections.abc import Iterable
@@ -24,7 +24,11 @@ _FORMAT_OF_DTYPE = {
     "int32": "I32",
 }
 _ONE_WEIGHT_AN_ELEMENT = ("F32", "F16", "BF16", "FP8_E4M3", "INT8")
-_WORDS = {"GPTQ4": (1, 8), "GPTQ4_V2": (1, 8), "AWQ4": (8, 1)}  # the weights in a word
+_WORDS = {
+    "GPTQ4": (1, 8),
+    "GPTQ4_V2": (1, 8),
+    "AWQ4": (8, 1),
+}  # the rows and columns of weights in one int32
 _LARGEST_BLOCK = 256
 
 
@@ -32,7 +36,7 @@ def _row_bytes(format: str, columns: int) -> int:
     return int(library.moekit_row_bytes(FORMATS.index(format), int64(columns)))
 
 
-def _cover(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
+def _block_counts(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
     return -(-shape[0] // block[0]), -(-shape[1] // block[1])
 
 
@@ -63,7 +67,7 @@ def _stored(name: str, value: Any, format: str | None = None) -> tuple[NDArray[A
 class Matrix:
     """A matrix [outputs, inputs] in any format, as include/moekit/matrix.h describes it.
 
-    It refers to its arrays, and copies only those whose strides C cannot follow.
+    It refers to its arrays, and copies only those whose strides C does not support.
     """
 
     def __init__(
@@ -110,7 +114,7 @@ class Matrix:
         if min(map(int64, group)) < 1:
             raise ValueError(f"group must be two lengths above 0, not {group}")
         self._struct.group_rows, self._struct.group_columns = group
-        groups = _cover(self.shape, group)
+        groups = _block_counts(self.shape, group)
         if scales is not None:
             self._add("scales", *_stored("scales", scales, scale_format), groups)
         if offsets is not None:
@@ -163,13 +167,13 @@ class Matrix:
     ) -> tuple[int, int]:
         block = _WORDS.get(format, (1, 1))
         shape = shape or (array.shape[0] * block[0], array.shape[1] * block[1])
-        self._add("weights", array, format, _cover(shape, block))
+        self._add("weights", array, format, _block_counts(shape, block))
         return shape
 
     def _add_packed_rows(
         self, array: NDArray[Any], format: str, shape: tuple[int, int] | None
     ) -> tuple[int, int]:
-        """GGUF blocks or a bit stream, in integers of any size."""
+        """Adds rows of GGUF blocks or of packed bits, which may be held in any integer dtype."""
         held = array.shape[1] * array.itemsize
         fitting = held * _LARGEST_BLOCK // _row_bytes(format, _LARGEST_BLOCK)
         rows, columns = map(operator.index, shape or (array.shape[0], fitting))
@@ -186,9 +190,9 @@ class Matrix:
         zero_points = str(getattr(offsets, "dtype", "")).endswith("int32")
         array, format = _stored("offsets", offsets, "I32" if zero_points else scale_format)
         if format == "I32":
-            # Eight weights take as many bytes as one takes bits.
+            # The bytes of eight weights are the bits of one.
             bits = 4 if self.format in _WORDS else _row_bytes(self.format, 8)
-            groups = _cover(groups, (max(1, 32 // bits), 1))
+            groups = _block_counts(groups, (max(1, 32 // bits), 1))
         self._add("offsets", array, format, groups)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -225,5 +229,5 @@ def as_row(value: Any) -> Matrix:
 
 
 def struct_array(matrices: list[Matrix]) -> Any:
-    """The matrices must outlive its use."""
+    """A C array of the matrices' structs. The caller keeps the matrices alive while it is used."""
     return (_structs.Matrix * len(matrices))(*(matrix._struct for matrix in matrices))

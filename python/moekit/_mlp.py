@@ -48,7 +48,7 @@ def _options_struct(options: Options) -> _structs.Options:
 class Mlp(Resource[MlpHandle]):
     """A softmax router over MLP experts, drawn from a seed or read by `Mlp.open`.
 
-    Threads may run it at once, but `MlpTape.backward` and `step` change it and need it alone.
+    Threads may run it at once, but `MlpTape.backward` and `step` change it, and need exclusive use.
     """
 
     @old_keywords(slots="top_k")
@@ -96,7 +96,7 @@ class Mlp(Resource[MlpHandle]):
         return self._info
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Atomically, as config.json and model.safetensors. AdamW's state is not saved."""
+        """Writes config.json and model.safetensors atomically. AdamW's state is not saved."""
         checked(library.moekit_mlp_save, self._handle, encoded_path(folder))
 
     def __call__(self, x: Array, *, tape: "MlpTape | None" = None) -> Array:
@@ -104,7 +104,7 @@ class Mlp(Resource[MlpHandle]):
         return self.forward(x, tape=tape)[0]
 
     def forward(self, x: Array, *, tape: "MlpTape | None" = None) -> tuple[Array, Array]:
-        """Also the router's weights [..., experts], with 0 for the experts not chosen."""
+        """The output, and the routing weights [..., experts] with 0 for experts not chosen."""
         call = Call(x)
         rows = call.rows("x", self._info.input)
         y, gates = call.empty(self._info.output), call.empty(self._info.experts)
@@ -139,12 +139,12 @@ class Mlp(Resource[MlpHandle]):
 
     @cached_property
     def parameters(self) -> Arrays:
-        """The model's own memory, which you may write to, by the names of a saved file."""
+        """Writable views of the parameters, named as in a saved file."""
         return self._views("values")
 
     @cached_property
     def gradients(self) -> Arrays:
-        """The same for the gradients, to which each backward pass adds."""
+        """Views of the gradients, named like `parameters`. Each backward pass adds to them."""
         return self._views("gradient")
 
     def clear_gradients(self) -> None:
@@ -166,7 +166,7 @@ class Mlp(Resource[MlpHandle]):
         checked(library.moekit_mlp_step, self._handle, workspace(0), adamw)
 
     def close(self) -> None:
-        """Its memory lives on while you hold one of its arrays."""
+        """Its memory is freed only once no array of `parameters` or `gradients` is left."""
         for name in ("parameters", "gradients"):
             vars(self).pop(name, None)
         super().close()
@@ -212,9 +212,10 @@ class MlpTape:
         return logits, ids, weights
 
     def backward(self, dy: Array, *, dgates: Any = None, dlogits: Any = None) -> Array:
-        """Adds to the model's gradients, and returns the one by x.
+        """Adds to the model's gradients, and returns the gradient of x.
 
-        `dy` is the loss's gradient by the output. The other two are what its other terms give.
+        `dy` is the gradient of the output. `dgates` and `dlogits` are those that auxiliary losses
+        give the routing weights and the logits.
         """
         with self._lock:
             mlp, call = self._taped_mlp(), Call(dy)

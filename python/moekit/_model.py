@@ -35,7 +35,7 @@ class Model(Resource[ModelHandle]):
 
     @property
     def cache(self) -> Cache | None:
-        """The one that the model's options ask for, if they do."""
+        """The cache that the model's options ask for, or None."""
         return self._cache_for(self._options)
 
     def _cache_for(self, options: Options) -> Cache | None:
@@ -64,7 +64,7 @@ class Model(Resource[ModelHandle]):
             cache._save_if_used()
 
     def _layers_beside(self, indices: list[int], reserve: int) -> list[Layer]:
-        """For a host that will take that many bytes: they stream if they do not fit beside it."""
+        """Makes layers for a host that needs `reserve` bytes. They stream if both do not fit."""
         self._reserve = reserve
         layers = [self.layer(index) for index in indices]
         needed = sum(layer.info.packed_bytes for layer in layers)
@@ -75,7 +75,7 @@ class Model(Resource[ModelHandle]):
         return [self.layer(index) for index in indices]
 
     def describe(self, index: int) -> _info.LayerInfo:
-        """From the headers alone, as the checkpoint stores the layer."""
+        """Describes a layer as the checkpoint stores it. Only the headers are read."""
         struct = _structs.LayerInfo()
         checked(library.moekit_model_describe_layer, self._handle, int64(index), struct)
         return _info.from_struct(struct)

@@ -17,7 +17,7 @@ class Options(TypedDict, total=False):
     threads: int | None
     isa: str | None
     device: Any  # "cpu", "cuda", "opencl", "cuda:1" or a torch.device
-    device_memory: int | str | None  # for each layer's experts there; the CPU computes the rest
+    device_memory: int | str | None  # a budget for each layer's experts; the CPU runs the rest
 
     recompute: bool  # under torch's autograd: keep no activations of the experts for backward
 
@@ -40,7 +40,7 @@ NAMES = tuple(Options.__annotations__)
 
 
 def cache_key(options: Options) -> CacheKey | None:
-    """What the options ask of a new cache, if anything."""
+    """The settings of the new cache that the options ask for, or None if they ask for none."""
     key = options.get("memory"), options.get("profile"), options.get("trace")
     if key == (None, None, None):
         return None
@@ -74,7 +74,7 @@ def to_rule(options: Options) -> _structs.ResidentRule:
 
 
 def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
-    """Refuses a wrong name or value."""
+    """Checks every option's name and value, and converts those that C takes."""
     for name in options:
         if name not in NAMES:
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(NAMES)}")
@@ -103,7 +103,7 @@ def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
 
 
 def split(keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """Parts moekit's options, checked, from the keywords that are a host's."""
+    """Separates moekit's options from a host's own keywords, and checks them."""
     options = cast(Options, {name: keywords[name] for name in NAMES if name in keywords})
     to_struct(options)
     return options, {name: value for name, value in keywords.items() if name not in NAMES}

@@ -12,14 +12,14 @@ from ._options import Options, to_rule
 
 @dataclass(frozen=True)
 class RoutingStats:
-    """How far routing has left the plain rule. Those of several layers add up."""
+    """How much `resident_bonus` and `skip_below` changed routing. `+` sums over layers."""
 
     tokens: int = 0
     changed_tokens: int = 0
-    picks: int = 0  # of plain routing
+    picks: int = 0  # the experts that unmodified routing would have chosen
     replaced: int = 0
     skipped: int = 0
-    lost_weight: float = 0.0  # the share of each token's plain weights that those two had, summed
+    lost_weight: float = 0.0  # the replaced and skipped picks' fraction of the weight, summed
 
     def __add__(self, other: "RoutingStats") -> "RoutingStats":
         return RoutingStats(
@@ -31,7 +31,7 @@ Departure = RoutingStats  # its old name, which existing pickles use too
 
 
 class Rule:
-    """A layer's rule, and what it has done so far."""
+    """A layer's settings for this routing, and its statistics so far."""
 
     def __init__(self, options: Options, experts: int) -> None:
         self.struct = to_rule(options)

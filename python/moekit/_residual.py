@@ -21,7 +21,7 @@ class ResidualInfo:
     kind: ResidualKind
     streams: int
     hidden: int
-    gates: int  # the floats that reading hands to writing, for each token
+    gates: int  # how many floats for each token `read` passes to `write`
     needs_pre: bool
 
 
@@ -32,8 +32,8 @@ def _address(array: NDArray[Any] | None) -> int | None:
 class Residual(Resource[ResidualHandle]):
     """From `Model.residual`, `Residual.gated` or `Residual.sinkhorn`.
 
-    With H streams of width D, `streams` is [..., H, D] or [..., H * D]. It is not changed, unless
-    it is also given as `out`.
+    With H streams and a hidden size of D, `streams` is [..., H, D] or [..., H * D]. It is not
+    changed, unless it is also given as `out`.
     """
 
     _info: ResidualInfo
@@ -169,7 +169,8 @@ class Residual(Resource[ResidualHandle]):
     def read(self, streams: Array, carried: Any = None) -> tuple[Array, Array]:
         """The layer's input [..., D], and the float32 gates that `write` takes.
 
-        `carried` is from the sublayer before. Gated: the normed streams. Sinkhorn: pre [..., H].
+        `carried` comes from the previous sublayer: its normalised streams for a gated residual,
+        and its input mixing weights [..., H] for a Sinkhorn one.
         """
         call = Call(streams)
         info = self._info
@@ -193,7 +194,7 @@ class Residual(Resource[ResidualHandle]):
         return call.activations(after, out)
 
     def norm(self, streams: Array, weight: Any) -> Array:
-        """Each stream's RMS norm times `weight` [H * D]: how a gated sublayer begins."""
+        """Applies RMSNorm with `weight` [H * D] to each stream, as a gated sublayer does first."""
         call = Call(streams)
         rows, weight = self._streams(call), self._norm_weight(call, "weight", weight)
         normed = np.empty_like(rows)

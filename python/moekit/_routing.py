@@ -32,7 +32,7 @@ class Routing:
     token_experts: Any = field(default=None, repr=False)  # [vocabulary, top_k]
 
     def __post_init__(self) -> None:
-        if self.temperature == 0 or self.scale == 0:  # which C would take for 1
+        if self.temperature == 0 or self.scale == 0:  # C would read 0 as the default, 1
             raise ValueError("temperature and scale must not be 0")
         call: Call[Any] = Call(None)
         if self.correction_bias is not None:
@@ -74,7 +74,7 @@ class Routing:
         return chosen, self._with_backward(logits, chosen, call.result(weights))
 
     def backward(self, logits: Array, ids: Any, dweights: Any) -> Array:
-        """The float32 gradient by the logits, from that by the weights of the experts `ids`."""
+        """The float32 gradient of the logits, given that of the weights of the experts `ids`."""
         call = Call(logits)
         rows = call.rows("logits", self.experts)
         ids = call.integers("ids", ids, np.int32, call.shape(self.top_k))

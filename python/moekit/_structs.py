@@ -54,7 +54,7 @@ class Sized(Structure):
     def __init__(self, **fields: Any) -> None:
         super().__init__(size=sizeof(self), **fields)
         for name, value in fields.items():
-            # ctypes wraps integers around without a word.
+            # ctypes would silently wrap the integer around.
             if isinstance(value, int) and not -(2**63) <= value < 2**63:
                 raise OverflowError(f"{name} is {value}, which does not fit 64 bits")
 

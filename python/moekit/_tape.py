@@ -93,10 +93,10 @@ class Tape:
     def backward(
         self, dy: Array, wanted: Iterable[str] = ("x",), *, dlogits: Any = None
     ) -> dict[str, Array]:
-        """The float32 gradients by what is `wanted`, from the loss's gradient by the output.
+        """The float32 gradients of what is `wanted`, given the gradient of the output.
 
         The names are "x", "routing_weights", and those of `Layer`'s matrices, each also with
-        "_bias". `dlogits` is what other terms of the loss add to the gradient by the logits.
+        "_bias". `dlogits` is the gradient that auxiliary losses give the logits.
         """
         with self._lock:
             info, targets = self._taped_layer().info, {}
@@ -115,7 +115,7 @@ class Tape:
     def _backward(
         self, dy: Array, dlogits: Any, targets: Mapping[str, NDArray[np.float32]]
     ) -> Call[Array]:
-        """The matrices' `targets` may have any strides."""
+        """Writes the gradients into `targets`. Those of matrices may have any strides."""
         layer, call = self._taped_layer(), Call(dy)
         rows = call.floats("dy", dy, (*self._leading, layer.info.hidden))
         if dlogits is not None:

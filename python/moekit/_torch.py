@@ -1,4 +1,4 @@
-"""torch's side of `_call` and `_matrix`. It is imported only once a tensor has been seen."""
+"""Conversions between tensors and arrays. It imports torch, so it is imported on first use."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def detached(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def values(name: str, tensor: torch.Tensor) -> NDArray[Any]:
-    """Floats come as float32, since NumPy lacks some of torch's."""
+    """The tensor as an array. Floats become float32, since NumPy lacks some of torch's dtypes."""
     tensor = detached(name, tensor)
     array: NDArray[Any] = (tensor.float() if tensor.is_floating_point() else tensor).numpy(
         force=True
@@ -53,7 +53,7 @@ def values(name: str, tensor: torch.Tensor) -> NDArray[Any]:
 
 
 def stored(name: str, tensor: torch.Tensor) -> tuple[NDArray[Any], str]:
-    """The tensor's own memory, and its dtype's name."""
+    """A view of the tensor's own memory, and the name of its dtype."""
     tensor = detached(name, tensor)
     check_storage(name, tensor)
     tensor = tensor.resolve_neg()
@@ -71,11 +71,11 @@ def needs_gradient(values: Sequence[object]) -> bool:
 
 
 class _NoBackward(torch.autograd.Function):
-    """Lets inference run outside no_grad, and keeps training from going wrong in silence."""
+    """Lets inference run outside no_grad, but raises in backward instead of losing a gradient."""
 
     @staticmethod
     def forward(context: Any, results: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
-        return results[0]  # in a list, or autograd would take it for an input
+        return results[0]  # passed in a list, so that autograd does not treat it as an input
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> None:

@@ -25,10 +25,11 @@ __all__ = [
 
 
 def sort(ids: Array, experts: int) -> tuple[Array, Array, Array]:
-    """Sorts ids [..., top_k] by expert, stably. Request r is slot r % top_k of token r // top_k.
+    """Sorts ids [..., top_k] by expert, stably.
 
-    Returns offsets [experts + 1], the request at each sorted position, and each request's position
-    or -1, in the shape of `ids`.
+    A request is an index into the flattened `ids`, so request r belongs to token r // top_k.
+    Returns each expert's first sorted position [experts + 1], the request at each sorted position,
+    and each request's position or -1, in the shape of `ids`.
     """
     call = Call(ids)
     array = call.lead("ids", call.integers("ids", ids, np.int32), None)
@@ -111,7 +112,7 @@ def dsa_select(scores: Array, keep: int) -> tuple[Array, float]:
 
 
 def dequantize(matrix: Matrix) -> NDArray[np.float32]:
-    """The weights that a matrix of any format stands for."""
+    """Decodes a matrix of any format to float32."""
     matrix = as_matrix(matrix)
     weights = np.empty(matrix.shape, np.float32)
     checked(library.moekit_dequantize, matrix._struct, weights, weights.size)
@@ -133,7 +134,7 @@ def _mask(call: Call[Any], mask: Any) -> NDArray[np.float32] | None:
 
 
 def balance_loss(logits: Array, ids: Any, mask: Any = None) -> tuple[float, Array]:
-    """Switch Transformer's load-balancing loss, and its gradient by the logits [..., experts].
+    """Switch Transformer's load-balancing loss, and the gradient of the logits [..., experts].
 
     `ids` is [..., top_k], or just top_k, which selects each token's highest logits. `mask` [...]
     is each token's weight in the means, 0 for padding.
@@ -150,7 +151,7 @@ def balance_loss(logits: Array, ids: Any, mask: Any = None) -> tuple[float, Arra
 
 
 def z_loss(logits: Array, mask: Any = None) -> tuple[float, Array]:
-    """ST-MoE's router z-loss, and its gradient by the logits."""
+    """ST-MoE's router z-loss, and the gradient of the logits."""
     call = Call(logits)
     rows = call.rows("logits", None)
     return _loss(library.moekit_z_loss, call, rows, _mask(call, mask), call.tokens, rows.shape[-1])

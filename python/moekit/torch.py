@@ -29,7 +29,7 @@ class Routes(NamedTuple):
 
 
 class _Routed(nn.Module):
-    """The rule's correction bias becomes a buffer, for a balancing scheme to change."""
+    """Holds a routing rule. Its correction bias is a buffer, which load balancing may change."""
 
     correction_bias: Tensor | None
 
@@ -117,7 +117,7 @@ class MoE(_Routed):
         self.reset_parameters()
 
     def _tensors(self) -> dict[str, Tensor]:
-        # By attribute, which parametrisations and `functional_call` take over.
+        # Read as attributes, since parametrisations and `functional_call` override those.
         return {name: each for name in self._names if (each := getattr(self, name)) is not None}
 
     def reset_parameters(self) -> None:
@@ -136,9 +136,9 @@ class MoE(_Routed):
             name: getattr(self, name) for name in ("routing", "activation", "limit", "shared_limit")
         }
         bias = self.correction_bias
-        ranking = None if bias is None else _torch.values("correction_bias", bias).copy()
+        bias_values = None if bias is None else _torch.values("correction_bias", bias).copy()
         y, *routes = _layer_autograd.run(
-            InPlace(self, keywords | self.options, correction_bias=ranking),
+            InPlace(self, keywords | self.options, correction_bias=bias_values),
             readable(self._tensors()),
             x,
             token_ids,
@@ -193,7 +193,7 @@ Layers = Tensor | Sequence[Tensor]
 
 
 def _rows(layers: Layers) -> Tensor:
-    """The tokens of all the layers, one after another."""
+    """Concatenates the tokens of all the layers."""
     listed = [layers] if isinstance(layers, Tensor) else layers
     return torch.cat([each.reshape(-1, each.shape[-1]) for each in listed])
 

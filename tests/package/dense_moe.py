@@ -99,5 +99,8 @@ def assert_gradients(given, exact, tolerance=1e-4):
     for name, tensor in given.items():
         if exact[name].grad is None:
             assert tensor.grad is None, name
-        else:
-            assert error(tensor.grad, exact[name].grad) < tolerance, name
+            continue
+        pairs = [(tensor.grad, exact[name].grad)]
+        if name == "x":  # each token by itself, so that no bad one hides among the others
+            pairs = zip(*(each.reshape(-1, each.shape[-1]) for each in pairs[0]), strict=True)
+        assert all(error(got, wanted) < tolerance for got, wanted in pairs), name

@@ -10,11 +10,33 @@ import torch
 import transformers
 from containers import Tensor, write_safetensors
 from safetensors.torch import load_file
-from tiny_models import FAMILIES, assert_same_model, logits_of, plain, save
+from tiny_models import FAMILIES, assert_same_model, logits_of, plain, save, worst_token_error
 
 import moekit
 from moekit.transformers import from_pretrained
 from moekit.transformers._families import FAMILIES as KNOWN
+
+# The worst token's error in percent, as measured with int8 experts and with bfloat16 activations.
+# These are whole models with large weights, so later layers amplify a layer's error.
+MEASURED = {
+    "mixtral": (1.6, 1.3),
+    "minimax_m2": (2.2, 1.2),
+    "olmoe": (1.1, 1.0),
+    "granitemoe": (7.1, 3.9),
+    "granitemoeshared": (1.8, 3.6),
+    "qwen2_moe": (0.8, 1.1),
+    "qwen3_moe": (0.7, 0.9),
+    "qwen3_next": (2.0, 7.7),
+    "qwen3_5_moe_text": (2.8, 2.8),
+    "qwen4_exp_text": (1.3, 2.7),
+    "deepseek_v2": (1.2, 2.4),
+    "deepseek_v3": (2.3, 1.4),
+    "glm4_moe": (1.3, 1.5),
+    "glm_moe_dsa": (2.9, 2.2),
+    "deepseek_v4": (2.5, 2.4),
+    "gpt_oss": (2.7, 1.5),
+    "nemotron_h": (1.2, 1.0),
+}
 
 
 def load_cleanly(folder, **keywords):
@@ -37,10 +59,10 @@ def test_family(tmp_path, family):
     assert_same_model(usual, wanted)
 
     # Rounded experts move the logits, which shows that the comparisons above can fail.
-    gap = (logits_of(load_cleanly(tmp_path, quantize="int8")) - logits_of(wanted)).abs()
-    assert gap.max() > 1e-3
-    assert gap.median() < 0.03
-    assert logits_of(load_cleanly(tmp_path, dtype=torch.bfloat16)).isfinite().all()
+    int8, bfloat16 = (percent / 100 for percent in MEASURED[family])
+    assert 1e-3 < worst_token_error(load_cleanly(tmp_path, quantize="int8"), wanted) < 1.25 * int8
+    # torch rounds bfloat16 sums in another order on each kind of CPU, so this gets more room.
+    assert worst_token_error(load_cleanly(tmp_path, dtype=torch.bfloat16), wanted) < 2 * bfloat16
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe"])
@@ -143,6 +165,9 @@ def test_quantized_checkpoint(tmp_path, name):
     wanted = quantized_pair(tmp_path, *QUANTIZED[name])
     assert_same_model(load_cleanly(tmp_path, precision="f32"), wanted)
     assert_same_model(load_cleanly(tmp_path, precision="f32", dense="torch"), wanted)
+    # `fast` rounds the activations only for experts of 4 bits, which measures 1.8% to 2.0%.
+    bound = 0.025 if "4" in name else 1e-5
+    assert worst_token_error(load_cleanly(tmp_path), wanted) < bound
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import tokenizers
 import torch
 import transformers
 from dense_moe import error
-from tiny_models import FAMILIES, PROMPT, assert_same_logits, logits_of, plain, save
+from tiny_models import FAMILIES, PROMPT, assert_same_logits, logits_of, plain, routed_as, save
 
 import moekit
 from moekit.transformers import from_pretrained
@@ -114,14 +114,14 @@ def test_checkpointing(folder, reentrant):
 
 
 def test_narrow_activations(folder):
-    wanted = gradients_of(adapted(from_pretrained(folder)))
+    exact, cast = (adapted(from_pretrained(folder)) for _ in range(2))
+    narrow = adapted(from_pretrained(folder, dtype=torch.bfloat16))
+    routed_as(exact, exact, cast, narrow)
+    wanted = gradients_of(exact)
     with torch.autocast("cpu"):
-        cast = gradients_of(adapted(from_pretrained(folder)))
-    for got in (cast, gradients_of(adapted(from_pretrained(folder, dtype=torch.bfloat16)))):
-        assert (
-            error(*(torch.cat([g.flatten() for g in each.values()]) for each in (got, wanted)))
-            < 0.3
-        )
+        under_autocast = gradients_of(cast)
+    for got in (under_autocast, gradients_of(narrow)):
+        assert max(error(got[name], wanted[name]) for name in wanted) < 0.08  # measured: 0.047
 
 
 def test_lossy_routing_is_refused_at_backward(folder):

@@ -162,8 +162,10 @@ def check_frozen(layer, exact, rule, tolerance=1e-4, **settings):
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q8_0", "MXFP4", "BF16", "FP8_E4M3"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("f32", 1e-4), ("fast", 2e-2)])
-def test_frozen_formats(name, precision, tolerance):
+@pytest.mark.parametrize("precision", ["f32", "fast"])
+def test_frozen_formats(name, precision):
+    """`fast` rounds activations only for integer weights. The worst token measures 1.15%."""
+    tolerance = 0.015 if precision == "fast" and name not in ("BF16", "FP8_E4M3") else 1e-4
     rule, router = Routing(4, 2, renormalize=True), tensor(4, 64) / 8
     matrices, exact = {}, {"router": router}
     for seed, (part, shape) in enumerate(

@@ -10,7 +10,16 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import run_python
-from tiny_models import PROMPT, assert_same_logits, build, config_of, logits_of, plain, save
+from tiny_models import (
+    PROMPT,
+    assert_same_logits,
+    build,
+    config_of,
+    logits_of,
+    plain,
+    save,
+    worst_token_error,
+)
 
 import moekit
 from moekit.transformers import from_pretrained
@@ -82,7 +91,7 @@ def test_casting(folder, wanted, dense):
     model = from_pretrained(folder, dense=dense)
     narrow = logits_of(model.to(torch.bfloat16))
     assert narrow.dtype == model.dtype == torch.bfloat16
-    assert (narrow - logits_of(wanted)).abs().median() < 0.02
+    assert worst_token_error(model, wanted) < 0.015  # measured: 0.009
     assert_same_logits(model.float(), copy.deepcopy(wanted).bfloat16().float())
     assert from_pretrained(folder, dtype="auto", dense=dense).dtype == torch.bfloat16
 

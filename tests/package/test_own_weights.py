@@ -67,7 +67,7 @@ def test_strides_and_bias():
     weights, bias, x = normal(*SHAPE), normal(SHAPE[0]), normal(3, SHAPE[1])
     for view in (weights.T.copy().T, weights[::-1], np.broadcast_to(weights[0], SHAPE)):
         assert_close(moekit.Linear(Matrix(view, bias=bias))(x), x @ view.T + bias)
-    assert_close(moekit.Linear(weights, quantize="int8")(x), x @ weights.T, 0.02)
+    assert_close(moekit.Linear(weights, quantize="int8")(x), x @ weights.T, 0.008)
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q8_0"])

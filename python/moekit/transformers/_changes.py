@@ -1,8 +1,8 @@
 """Tells whether a tensor has changed.
 
 A tensor's version counter misses writes through `.data`, which is how adapters are merged, and
-inference tensors have none. So the storage is marked copy-on-write instead: any write takes the
-mark off. Nothing is copied, because nothing else shares it.
+inference tensors have none. So the storage is marked copy-on-write instead: any write removes
+that mark. Nothing is copied, because nothing else shares it.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def reading(tensors: Sequence[torch.Tensor], read: Callable[[], Result]) -> Result:
-    """Handing a tensor to NumPy counts as a write, unless it happens in here."""
+    """Runs `read` and marks the tensors again, since torch counts `numpy()` as a write."""
     result = read()
     for tensor in tensors:
         _mark(tensor)

@@ -61,7 +61,8 @@ class _StandIn(nn.Module):
         raise NotImplementedError
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        # A layer is copied on its own in order to be trained, as by peft's `modules_to_save`.
+        # An empty memo means that only this module is copied. peft's `modules_to_save` does that
+        # in order to train the copy, which must therefore have ordinary parameters.
         if not memo:
             return self._ordinary()
         twin = memo[id(self)] = object.__new__(type(self))
@@ -73,7 +74,7 @@ class _StandIn(nn.Module):
 class Linear(_StandIn, nn.Linear):
     """Multiplies float32 activations by the weights as they are stored, with no rounding.
 
-    It is an nn.Linear so that adapters take it for one. Its weight is no parameter until someone
+    It is an nn.Linear so that peft accepts it. Its weight is no parameter until someone
     needs the values, say to merge an adapter; from then on torch runs the layer.
     """
 

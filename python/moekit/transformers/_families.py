@@ -54,7 +54,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def activation_of(experts: Any) -> tuple[Activation, float]:
-    """With its limit, or 0. A config can give a known family an activation that moekit lacks."""
+    """The activation, and its clamp or 0. A config may name one that moekit lacks."""
     name = _class_name(experts)
     if not is_experts(experts):
         raise _unknown(f"{name}, of the model type {experts.config.model_type!r}")

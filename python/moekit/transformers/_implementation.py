@@ -14,7 +14,7 @@ from .._layer_autograd import Tensors
 from . import _changes
 from ._families import activation_of
 
-# Beside the modules and not in them, so that they copy, pickle and save as before.
+# Kept outside the modules, so that a module can still be copied, pickled and saved.
 _packed: WeakKeyDictionary[torch.nn.Module, tuple[object, Layer]] = WeakKeyDictionary()
 
 
@@ -29,7 +29,7 @@ def _parameters(experts: Any) -> Tensors:
 
 
 def _split(experts: Any, parameters: Tensors) -> Tensors:
-    """Views of any of the parameters, as [experts, outputs, inputs] and by moekit's names."""
+    """Views of the given parameters, as [experts, outputs, inputs] and with moekit's names."""
     views = {}
     for name, tensor in parameters.items():
         projection, _, suffix = name.partition("_proj")

@@ -32,7 +32,7 @@ class Experts(nn.Module):
         return y
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # peft loads leniently, and would drop an adapter's share for the experts without a word.
+        # peft loads leniently, and would silently drop an adapter's weights for the experts.
         for key in state:
             if key.startswith(prefix):
                 raise UnsupportedError(

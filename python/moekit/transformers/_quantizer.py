@@ -27,7 +27,7 @@ _READ_HERE = {
     r"\.ngram_embedding\.",
     rf"\.({'|'.join(SCALE_NAMES)}|input_scale|activation_scale)$",
 }
-# Vision towers do wide products only, and GLM's indexer reads its `weight`.
+# Vision towers only run large batches, which torch does well. GLM's indexer reads its `weight`.
 _STAYS_IN_TORCH = re.compile(r"(^|\.)(visual|weights_proj)(\.|$)")
 _FLOATS = ("F32", "F16", "BF16")
 
@@ -70,7 +70,7 @@ class Quantizer(HfQuantizer):
     quantization_config: Request
 
     def __init__(self, request: Request, **keywords: Any) -> None:
-        # Only then does the loader ask `get_new_dtype` about each tensor.
+        # Only for a pre-quantised model does the loader ask `get_new_dtype` about each tensor.
         super().__init__(request, **keywords | {"pre_quantized": True})
         self._deferred: dict[str, _Deferred] = {}
 
@@ -104,7 +104,7 @@ class Quantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = {*ignored, *_READ_HERE}
 
     def _dense_bytes(self, source: Model, files: list[str]) -> int:
-        """About what the other weights will take. torch may widen them."""
+        """Estimates the memory of the other weights. torch may convert them to a wider dtype."""
         experts = source.describe(source.moe_layers[0]).bytes * len(source.moe_layers)
         stored = max(0, sum(map(os.path.getsize, files)) - experts)
         return stored if self.quantization_config.packs_dense else 2 * stored

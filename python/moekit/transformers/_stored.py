@@ -23,7 +23,7 @@ class Place:
     key: str
 
     def read(self) -> torch.Tensor:
-        """In a mapping of its own, whose pages leave the process with the tensor."""
+        """Maps the tensor separately, so that its pages are released when it is freed."""
         with safe_open(self.file, framework="pt") as file:
             tensor: torch.Tensor = file.get_tensor(self.key)
             return tensor
@@ -90,7 +90,7 @@ class Catalog:
                 raise not_floats(key, "packed integers")
 
     def under(self, path: str) -> dict[str, Place]:
-        """The tensors with `path` in their key, by what follows it."""
+        """The tensors whose key contains `path`, indexed by the rest of the key."""
         return {key.partition(path)[2]: place for key, place in self._places.items() if path in key}
 
     def find(self, key: str, is_fp8: bool) -> StoredMatrix:
