@@ -197,8 +197,10 @@ class Layer(LayerBase):
         """Prefetches the experts that the router picks for x, e.g. the previous layer's input."""
         call = Call(x)
         inputs = call.rows("x", self._info.hidden), call.token_ids(token_ids), call.tokens
-        self._run(library.moekit_layer_prefetch_for, call, *inputs)
-        self._end_prefetch()
+        try:
+            self._run(library.moekit_layer_prefetch_for, call, *inputs)
+        finally:  # an interrupted call may have started some reads
+            self._end_prefetch()
 
     def _end_prefetch(self) -> None:
         """A tensor may move once the call returns, so none is read in the background."""

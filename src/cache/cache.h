@@ -40,6 +40,7 @@ struct mk_cached_layer {
     int64_t index; /* in its model */
     int64_t number_in_trace;
     int64_t largest;                   /* bytes of its largest entry */
+    int64_t most_scratch;              /* bytes that a streaming call may take for a chunk */
     struct mk_profile_layer *profiled; /* NULL without a profile */
     moekit_error failure;              /* of the last load that failed */
     struct mk_entry entries[];         /* the routed experts, then the shared one */

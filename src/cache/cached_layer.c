@@ -3,6 +3,7 @@
 #include "cache/entry.h"
 #include "cache/readers.h"
 #include "os/system.h"
+#include "threads/interrupt.h"
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -83,6 +84,8 @@ moekit_status mk_cached_layer_create(moekit_cache *cache, struct mk_weights *wei
     if (!made) return mk_fail_memory(error, "a layer's place in the cache");
     made->cache = cache;
     made->index = index;
+    /* Under `ulimit -v`, scratch memory gets only a part of what the budget will leave. */
+    made->most_scratch = mk_max(0, mk_address_space_left() - cache->counters.budget) / 4;
     struct mk_layer_shape shape = make_entries(made, weights, experts);
     moekit_status status = mk_cache_lock(cache, error);
     if (status == MOEKIT_OK) {
@@ -150,8 +153,22 @@ moekit_status mk_cached_layer_fill(struct mk_cached_layer *cached_layer, int64_t
         mk_entry_settle(entry);
     }
     moekit_status status = MOEKIT_OK;
-    for (int64_t e = end - 1; e >= first; e--)
-        status = await_and_release(&cached_layer->entries[e], status, error);
+    int64_t next = end - 1;
+    while (status == MOEKIT_OK && next >= first) {
+        mk_cache_unlock(cache);
+        status = mk_check_interrupt(error);
+        pthread_mutex_lock(&cache->lock);
+        if (status == MOEKIT_OK)
+            status = await_and_release(&cached_layer->entries[next--], status, error);
+    }
+    /* After a failure, no read that this call started goes on in the background. */
+    for (int64_t e = next; e >= first; e--) {
+        struct mk_entry *entry = &cached_layer->entries[e];
+        entry->holds--;
+        mk_entry_cancel_if_unneeded(entry);
+        mk_entry_settle(entry);
+    }
+    for (int64_t e = next; e >= first; e--) mk_entry_await(&cached_layer->entries[e]);
     mk_cache_unlock(cache);
     return status;
 }

@@ -81,6 +81,12 @@ void mk_entry_dequeue(struct mk_entry *entry) {
     pthread_cond_broadcast(&entry->cached_layer->cache->changed);
 }
 
+void mk_entry_cancel_if_unneeded(struct mk_entry *entry) {
+    bool needed = entry->wants || entry->holds || entry->pinned;
+    bool started = entry->next_matrix || entry->reading;
+    if (entry->queue && !needed && !started) mk_entry_dequeue(entry);
+}
+
 void mk_entry_await(const struct mk_entry *entry) {
     moekit_cache *cache = entry->cached_layer->cache;
     while (entry->residence == MK_LOADING) pthread_cond_wait(&cache->changed, &cache->lock);

@@ -24,6 +24,9 @@ void mk_entry_start_reading(struct mk_entry *entry);
 /* Takes a loading entry off its queue, and ends its load if no reader is at work on it. */
 void mk_entry_dequeue(struct mk_entry *entry);
 
+/* Cancels a queued load, unless a reader has started on it or anything still needs the expert. */
+void mk_entry_cancel_if_unneeded(struct mk_entry *entry);
+
 /* Waits until the entry is not loading. It releases the lock meanwhile. */
 void mk_entry_await(const struct mk_entry *entry);
 

@@ -31,10 +31,7 @@ static void begin(struct mk_lease *lease, int64_t tokens) {
     for (int64_t e = 0; e < cached_layer->usage.experts; e++) {
         struct mk_entry *entry = &cached_layer->entries[e];
         if (!entry->wants && !entry->prefetched) continue;
-        /* A prefetch that turned out wrong is cancelled, unless a reader has started on it. */
-        bool needed = entry->wants || entry->holds || entry->pinned;
-        if (!needed && entry->queue && !entry->next_matrix && !entry->reading)
-            mk_entry_dequeue(entry);
+        mk_entry_cancel_if_unneeded(entry); /* a prefetch may have turned out wrong */
         entry->prefetched = false;
         mk_entry_settle(entry);
     }

@@ -159,9 +159,10 @@ moekit_status mk_check_held(const moekit_layer *layer, int64_t expert, moekit_er
  * memory to have fewer, larger chunks. */
 int64_t mk_layer_chunk(const moekit_layer *layer, int64_t tokens, int64_t bytes_per_token) {
     enum { STREAMING_TOKENS = 1 << 16, STREAMING_BYTES = 1 << 30 };
-    if (!layer->cached_layer || !layer->cached_layer->cache->streaming)
-        return mk_chunk_tokens(tokens, bytes_per_token);
-    return mk_max(1, mk_min(mk_min(tokens, STREAMING_TOKENS), STREAMING_BYTES / bytes_per_token));
+    int64_t usual = mk_chunk_tokens(tokens, bytes_per_token);
+    if (!layer->cached_layer || !layer->cached_layer->cache->streaming) return usual;
+    int64_t bytes = mk_min(STREAMING_BYTES, layer->cached_layer->most_scratch);
+    return mk_max(usual, mk_min(mk_min(tokens, STREAMING_TOKENS), bytes / bytes_per_token));
 }
 
 void moekit_layer_describe(const moekit_layer *layer, moekit_layer_info *info) {

@@ -1,6 +1,7 @@
 #include "matmul/reference.h"
 
 #include "store/reader.h"
+#include "threads/interrupt.h"
 #include "threads/parallel.h"
 #include <stdlib.h>
 
@@ -42,6 +43,7 @@ static moekit_status multiply_range(const void *context, struct mk_range rows,
 
 moekit_status mk_matmul_reference(const struct mk_weights *weights, int threads, const float *x,
                                   int64_t tokens, float *y, moekit_error *error) {
+    MK_TRY(mk_check_interrupt(error));
     return mk_parallel_try(threads, weights->source.matrix.rows, multiply_range,
                            &(struct matmul){weights, x, tokens, y}, error);
 }

@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -108,6 +109,13 @@ int64_t mk_free_memory(const char *root) {
     int64_t kib = read_number(root, "proc/meminfo", "MemAvailable:");
     int64_t left = kib >= 0 ? kib << 10 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     return mk_min(left, least_in_groups(root, "memory", memory_left));
+}
+
+int64_t mk_address_space_left(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur > INT64_MAX) return INT64_MAX;
+    int64_t kib = mk_max(0, read_number("", "proc/self/status", "VmSize:"));
+    return mk_max(0, (int64_t)limit.rlim_cur - (kib << 10));
 }
 
 int64_t mk_last_cache_bytes(void) { return sysconf(_SC_LEVEL3_CACHE_SIZE); }

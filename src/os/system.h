@@ -26,6 +26,9 @@ enum { MK_LISTED_CPUS = 1024 };
 /* Marks the CPUs that the calling thread may run on, or all of them if that is unknown. */
 void mk_own_cpus(bool allowed[MK_LISTED_CPUS]);
 
+/* Returns how many more bytes `ulimit -v` lets this process map, or INT64_MAX without a limit. */
+int64_t mk_address_space_left(void);
+
 /* Whether the calling thread is the first of a process that was forked and has not called exec. */
 bool mk_is_forked_main_thread(void);
 

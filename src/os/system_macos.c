@@ -31,6 +31,8 @@ int64_t mk_free_memory(const char *root) {
            (int64_t)vm_kernel_page_size;
 }
 
+int64_t mk_address_space_left(void) { return INT64_MAX; }
+
 int64_t mk_last_cache_bytes(void) {
     return mk_max(number_named("hw.l3cachesize"), number_named("hw.perflevel0.l2cachesize"));
 }

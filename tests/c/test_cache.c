@@ -161,6 +161,23 @@ static void loading_fills_the_room_and_freeing_returns_it(void **state) {
     assert_int_equal(counters.expert_bytes, DISK_EXPERTS * buffer);
 }
 
+static bool stop(void *context) { return true; }
+
+static void an_interrupted_load_can_be_done_again(void **state) {
+    struct disk_model *model = disk_model_of(true, MOEKIT_PRECISION_FAST);
+    moekit_cache *caches[] = {NULL, cache_of(MOEKIT_UNLIMITED)};
+    for (int i = 0; i < MK_COUNT(caches); i++) {
+        const moekit_layer *layer = cached_layer(model, 0, caches[i], 1);
+        moekit_set_interrupt_check(stop, NULL);
+        moekit_status status = moekit_layer_load(layer, &failure);
+        moekit_set_interrupt_check(NULL, NULL);
+        assert_int_equal(status, MOEKIT_ERR_INTERRUPTED);
+        OK(moekit_layer_load(layer, &failure));
+        check_bits(model, 0, layer, 60);
+    }
+    assert_int_equal(counters_in(caches[1]).misses, 0);
+}
+
 static void a_profile_warms_the_next_start(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
     moekit_cache_options options = {.memory = 3 * buffer_bytes(model), .profile = "warm.profile"};
@@ -216,6 +233,7 @@ int main(void) {
         TEST(pins_stay_and_leave_room),
         TEST(what_is_prefetched_is_a_hit),
         TEST(loading_fills_the_room_and_freeing_returns_it),
+        TEST(an_interrupted_load_can_be_done_again),
         TEST(a_profile_warms_the_next_start),
         TEST(sizes_are_read_as_people_write_them),
         TEST(the_automatic_budget_leaves_a_reserve),

@@ -85,6 +85,7 @@ def test_a_signal_stops_a_long_call():
         import moekit
         layer, tape = make_layer(512, threads=1, precision="f32"), moekit.Tape()
         streamed = make_layer(512, threads=1, memory="4M")
+        reference = make_layer(512, threads=1, precision="reference")
         linear = moekit.Linear(np.ones((512, 512), np.float32), threads=1)
         x, out = np.ones((2, 20000, 512), np.float32)
         ids, weights = layer.route(x)
@@ -102,6 +103,7 @@ def test_a_signal_stops_a_long_call():
             lambda: layer.experts(x, ids, weights, out=out),
             lambda: layer(x, out=out, tape=tape),
             lambda: streamed(x, out=out),
+            lambda: reference(x, out=out),
             lambda: linear(x, out=out),
         ):
             # The library checks every 0.1 s, and the handler waits for a check within the call.
@@ -112,7 +114,7 @@ def test_a_signal_stops_a_long_call():
                 sys.exit("not interrupted")
             except KeyboardInterrupt:
                 pass
-        assert calls == [True] * 5
+        assert calls == [True] * 6
         assert np.array_equal(layer(x[:9]), small)
         assert np.array_equal(streamed(x[:9]), make_layer(512)(x[:9]))
     """)
@@ -128,6 +130,20 @@ def test_a_cache_takes_little_address_space():
         print(size() - before)
     """)
     assert int(growth) < 48 << 20  # one malloc arena would be 64 MiB, and 8 usual stacks as much
+
+
+def test_a_long_streamed_call_fits_where_one_without_a_budget_does():
+    run("""
+        import moekit, resource
+        x, y = np.ones((2, 65536, 256), np.float32)
+        stack = np.ones((8, 256, 256), np.float32) / 256
+        ids, weights = np.tile(np.int32([0, 1]), (len(x), 1)), x[:, :2].copy()
+        size = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")
+        resource.setrlimit(resource.RLIMIT_AS, (size + (100 << 20), resource.RLIM_INFINITY))
+        for memory in None, "2M":
+            layer = moekit.Layer(gate=stack, up=stack, down=stack, memory=memory, threads=1)
+            layer.experts(x, ids, weights, out=y)
+    """)
 
 
 def test_running_out_of_memory_in_json_is_called_that(tmp_path):
