@@ -64,6 +64,7 @@ static moekit_status read_layer(json_object *record, void *context, moekit_error
     MK_TRY(mk_records_shape(record, &shape, error));
     struct mk_profile_layer *layer = NULL;
     MK_TRY(mk_profile_find(context, &shape, &layer, error));
+    layer->from_file = true;
     MK_TRY(mk_records_integer(mk_json_member(record, "tokens"), "tokens", 0, most,
                               &layer->total.tokens, error));
     json_object *uses = mk_json_member(record, "uses");
@@ -150,7 +151,7 @@ static moekit_status merge(struct mk_profile *profile, struct mk_profile *stored
         add(&layer->saving, &layer->unsaved, experts);
         clear(&layer->unsaved, experts);
         /* If the file has lost this layer, or was deleted, it gets everything that is known. */
-        add(&sum->total, sum->total.tokens ? &layer->saving : &layer->total, experts);
+        add(&sum->total, sum->from_file ? &layer->saving : &layer->total, experts);
         if (layer->saving.tokens) halve_if_large(&sum->total, experts);
     }
     return MOEKIT_OK;

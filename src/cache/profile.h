@@ -17,6 +17,7 @@ struct mk_profile_layer {
     struct mk_profile_counts unsaved; /* this run's, since the last save began */
     struct mk_profile_counts saving;  /* what a save is adding to the file, or failed to add */
     bool *warm; /* [experts + 1]: whether each is among the most used that fit the budget */
+    bool from_file;
     struct mk_profile_layer *next;
 };
 

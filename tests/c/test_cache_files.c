@@ -94,6 +94,17 @@ static void a_save_adds_only_what_is_new(void **state) {
     unlink(PROFILE);
 }
 
+static void an_idle_run_leaves_the_counts_alone(void **state) {
+    write_text(PROFILE,
+               "{\"format\":\"moekit-profile\",\"version\":1}\n"
+               "{\"index\":0,\"experts\":1,\"bytes\":1,\"shared_bytes\":0,\"file_bytes\":1,"
+               "\"shared_file_bytes\":0,\"tokens\":0,\"uses\":[9,0]}\n");
+    int64_t size = size_of(PROFILE);
+    OK(moekit_cache_save(cache_with((moekit_cache_options){.profile = PROFILE}), &failure));
+    assert_int_equal(size_of(PROFILE), size); /* 9 counted twice would take another digit */
+    unlink(PROFILE);
+}
+
 enum { PROCESSES = 4, SAVES = 25 };
 
 static bool count_and_save_often(void) {
@@ -180,6 +191,7 @@ int main(void) {
         TEST(nor_one_that_appears_later),
         TEST(a_trace_replaces_an_empty_file_or_an_older_trace),
         TEST(a_save_adds_only_what_is_new),
+        TEST(an_idle_run_leaves_the_counts_alone),
         TEST(processes_that_save_at_once_lose_nothing),
         TEST(a_trace_declares_the_same_weights_once),
         TEST(an_interrupted_call_is_not_traced),
