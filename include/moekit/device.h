@@ -56,6 +56,9 @@ typedef struct moekit_device_info {
     MOEKIT_RENAMED(int64_t, gemv_tokens, few_tokens);   /* through the GEMV kernels */
     MOEKIT_RENAMED(int64_t, gemm_tokens, tiled_tokens); /* through the GEMM kernels */
     int64_t cpu_requests;                               /* slots that a budget left to the CPU */
+
+    /* Those of the tokens above that took the CUDA back end's kernels rather than the portable ones. */
+    int64_t mma_gemv_tokens, mma_gemm_tokens, wgmma_tokens;
 } moekit_device_info;
 
 static inline moekit_device_info moekit_default_device_info(void) {
@@ -111,6 +114,9 @@ typedef struct moekit_device_call {
      * used. The rest is as in moekit_residual_read() and moekit_residual_combine(). */
     const moekit_residual *residual;
     moekit_device_array carried, next_weight, next_normed;
+
+    /* MOEKIT_F32, MOEKIT_F16 or MOEKIT_BF16. If x and y are the same array, these must be the same. A residual's streams are always F32. */
+    moekit_format x_format, y_format;
 } moekit_device_call;
 
 static inline moekit_device_call moekit_default_device_call(void) {

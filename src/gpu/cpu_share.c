@@ -1,7 +1,8 @@
-/* The routed scale is in the shares, which both sides read, so it is applied once. */
+/* The routed scale is in the routing weights, which both sides read, so it is applied once. */
+#include "gpu/cpu_share.h"
+
 #include "cache/cache.h"
 #include "experts/experts.h"
-#include "gpu/pass.h"
 #include "options/workspace.h"
 
 static void carve(void *object, struct mk_arena *arena) {
@@ -9,9 +10,11 @@ static void carve(void *object, struct mk_arena *arena) {
     const struct mk_gpu_requests *requests = &share->pass->requests;
     int64_t tokens = requests->tokens;
     share->x = MK_TAKE(arena, float, tokens * share->pass->layer->info.hidden);
-    share->shares = MK_TAKE(arena, float, tokens * requests->slots);
-    share->ids = MK_TAKE(arena, int32_t, tokens * requests->slots);
-    share->demands = MK_TAKE(arena, struct mk_demand, tokens * requests->slots);
+    if (share->pass->x_type != MK_GPU_TYPE_F32)
+        share->narrow_x = MK_TAKE(arena, uint16_t, tokens * share->pass->layer->info.hidden);
+    share->routing_weights = MK_TAKE(arena, float, tokens * requests->top_k);
+    share->ids = MK_TAKE(arena, int32_t, tokens * requests->top_k);
+    share->demands = MK_TAKE(arena, struct mk_demand, tokens * requests->top_k);
 }
 
 /* A cache sees only the CPU's requests, but its profile must know of all. */
@@ -25,12 +28,24 @@ static moekit_status tell_profile(const struct mk_cached_layer *cached_layer,
     return MOEKIT_OK;
 }
 
+static moekit_status fetch_input(const struct mk_cpu_share *share, moekit_error *error) {
+    const struct mk_device_pass *pass = share->pass;
+    struct mk_stream on = pass->on;
+    int64_t count = pass->requests.tokens * pass->layer->info.hidden;
+    if (pass->x_type == MK_GPU_TYPE_F32)
+        return moekit_device_download(on.device, on.stream, share->x, pass->x, count * 4, error);
+    MK_TRY(moekit_device_download(on.device, on.stream, share->narrow_x, pass->x, count * 2, error));
+    for (int64_t i = 0; i < count; i++)
+        share->x[i] = (pass->x_type == MK_GPU_TYPE_F16 ? mk_from_f16 : mk_from_bf16)(share->narrow_x[i]);
+    return MOEKIT_OK;
+}
+
 moekit_status mk_fetch_cpu_share(const struct mk_device_pass *pass, struct mk_cpu_share *share,
                                  moekit_error *error) {
     const moekit_layer *layer = pass->layer;
     struct mk_stream on = pass->on;
     int64_t tokens = pass->requests.tokens;
-    int64_t count = tokens * pass->requests.slots;
+    int64_t count = tokens * pass->requests.top_k;
     *share = (struct mk_cpu_share){.pass = pass};
     MK_TRY(mk_pages_carve(&pass->workspace->scratch[MK_SCRATCH_CPU_SHARE], carve, share, error));
     MK_TRY(moekit_device_download(on.device, on.stream, share->ids, pass->ids, count * 4, error));
@@ -48,10 +63,9 @@ moekit_status mk_fetch_cpu_share(const struct mk_device_pass *pass, struct mk_cp
     }
     MK_TRY(tell_profile(layer->cached_layer, share->demands, taken, error));
     if (!share->requests) return MOEKIT_OK;
-    MK_TRY(moekit_device_download(on.device, on.stream, share->shares, pass->shares, count * 4,
+    MK_TRY(moekit_device_download(on.device, on.stream, share->routing_weights, pass->routing_weights, count * 4,
                                   error));
-    return moekit_device_download(on.device, on.stream, share->x, pass->x,
-                                  tokens * layer->info.hidden * 4, error);
+    return fetch_input(share, error);
 }
 
 moekit_status mk_run_cpu_share(const struct mk_cpu_share *share, moekit_device_array addend,
@@ -60,7 +74,7 @@ moekit_status mk_run_cpu_share(const struct mk_cpu_share *share, moekit_device_a
     int64_t tokens = pass->requests.tokens;
     MK_TRY(mk_submit(pass->on, error));
     MK_TRY(mk_experts_on_cpu(pass->layer, pass->workspace, MOEKIT_ROUTED_EXPERTS, share->x, tokens,
-                             share->ids, share->shares, pass->requests.slots, share->x, error));
+                             share->ids, share->routing_weights, pass->requests.top_k, share->x, error));
     pass->on.device->cpu_requests += share->requests;
     return moekit_device_upload(pass->on.device, pass->on.stream, addend, share->x,
                                 tokens * pass->layer->info.hidden * 4, error);

@@ -49,7 +49,7 @@ moekit_status mk_device_open(const moekit_device_options *options, const struct 
     made->driver = kinds[given.kind].driver;
     made->memory_limit = given.memory_limit ? given.memory_limit : INT64_MAX;
     made->references = 1;
-    moekit_status status = made->driver->open(&given, &made->state, &made->info, error);
+    moekit_status status = made->driver->open(&given, &made->state, &made->info, &made->properties, error);
     if (status == MOEKIT_OK) *device = made;
     else moekit_device_close(made);
     return status;
@@ -69,9 +69,12 @@ void moekit_device_describe(const moekit_device *device, moekit_device_info *inf
     now.allocations = device->allocations;
     now.uploads = device->uploads;
     now.downloads = device->downloads;
-    now.few_tokens = device->few_tokens;
-    now.tiled_tokens = device->tiled_tokens;
+    now.gemv_tokens = device->gemv_tokens;
+    now.gemm_tokens = device->gemm_tokens;
     now.cpu_requests = device->cpu_requests;
+    now.mma_gemv_tokens = device->mma_gemv_tokens;
+    now.mma_gemm_tokens = device->mma_gemm_tokens;
+    now.wgmma_tokens = device->wgmma_tokens;
     MK_SIZED_FILL(moekit_device_info, info, &now);
 }
 

@@ -3,6 +3,7 @@
 #define MK_GPU_DEVICE_H
 
 #include "base/numbers.h"
+#include "gpu/cuda/tiling.h"
 #include "gpu/driver.h"
 #include "layer/offload.h"
 #include <stdatomic.h>
@@ -12,10 +13,13 @@ struct moekit_device {
     const struct mk_driver *driver;
     void *state;
     moekit_device_info info; /* without the counters, which follow */
+    struct mk_gpu_properties properties;
+    struct mk_cuda_choices cuda;
     int64_t memory_limit;
     _Atomic int64_t references, held_bytes;
     _Atomic int64_t launches, allocations, uploads, downloads;
-    _Atomic int64_t few_tokens, tiled_tokens, cpu_requests;
+    _Atomic int64_t gemv_tokens, gemm_tokens, cpu_requests;
+    _Atomic int64_t mma_gemv_tokens, mma_gemm_tokens, wgmma_tokens;
 };
 
 /* moekit_device_open(), which names what layers will call. */
@@ -37,6 +41,9 @@ static inline moekit_device_array mk_array_at(moekit_device_array array, int64_t
 static inline void *mk_host_address(moekit_device_array array) {
     return array.memory ? (uint8_t *)array.memory + array.offset : NULL;
 }
+
+/* On CUDA, the address that kernels see. */
+static inline void *mk_cuda_address(moekit_device_array array) { return mk_host_address(array); }
 
 /* An allocation that knows its size. A zeroed one is none. */
 struct mk_buffer {
@@ -69,7 +76,7 @@ moekit_status mk_launch(struct mk_stream on, struct mk_launch launch, moekit_err
     mk_launch(on,                                                                                  \
               (struct mk_launch){kernel, blocks, &(arguments), sizeof(arguments),                  \
                                  (moekit_device_array[]){__VA_ARGS__},                             \
-                                 (int)MK_COUNT(((moekit_device_array[]){__VA_ARGS__}))},           \
+                                 .array_count = (int)MK_COUNT(((moekit_device_array[]){__VA_ARGS__}))},           \
               error)
 
 /* Starts what is queued, without waiting for it. */

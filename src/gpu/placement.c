@@ -1,6 +1,7 @@
 #include "gpu/placement.h"
 
 #include "cache/cache.h"
+#include "gpu/backend.h"
 #include "threads/parallel.h"
 #include <stdlib.h>
 
@@ -29,15 +30,14 @@ static moekit_status choose(const moekit_layer *layer, const int64_t *uses, moek
         order[e] = (struct candidate){uses ? uses[e] : placed->uses[e], e};
     qsort(order, experts, sizeof *order, most_used_first);
     int64_t room = layer->settings.device_memory ? layer->settings.device_memory : INT64_MAX;
-    memset(placed->chosen, true, layer->store.count);
     placed->split = false;
     for (int64_t i = 0; i < experts; i++) {
         int64_t expert = order[i].expert;
-        int64_t bytes = mk_weights_place(mk_expert_weights(layer, expert, 0), MK_PROJECTIONS, NULL);
+        int64_t bytes = placed->backend->expert_bytes(layer, expert);
         bool fits = bytes <= room;
         room -= fits ? bytes : 0;
         placed->split |= !fits;
-        memset(placed->chosen + expert * MK_PROJECTIONS, fits, MK_PROJECTIONS);
+        placed->on_device[expert] = fits;
     }
     free(order);
     return MOEKIT_OK;
@@ -53,15 +53,11 @@ static moekit_status count_profiled_uses(const moekit_layer *layer, moekit_error
     return MOEKIT_OK;
 }
 
-static bool has_four_bits(const moekit_layer *layer) {
-    for (int64_t i = 0; i < layer->store.count - MK_EXPERT_KINDS; i++) {
-        const struct mk_weights *weights = &layer->store.weights[i];
-        struct mk_packed plan;
-        if (mk_source_plan(&weights->source, weights->quantize, &plan) &&
-            (plan.layout.bits != 4 || plan.layout.group % MK_KBLOCK || plan.reordered))
-            return false;
-    }
-    return true;
+static const struct mk_backend *backend_for(const moekit_layer *layer) {
+    static const struct mk_backend *const backends[] = {&mk_cuda_backend, &mk_portable_backend};
+    const struct mk_backend *const *backend = backends;
+    while (!(*backend)->supports(layer)) backend++;
+    return *backend;
 }
 
 moekit_status mk_adopt_layer(moekit_layer *layer, moekit_error *error) {
@@ -71,10 +67,10 @@ moekit_status mk_adopt_layer(moekit_layer *layer, moekit_error *error) {
     if (!placed) return mk_fail_memory(error, "a layer");
     *placed =
         (struct mk_device_layer){mk_device_retain(layer->settings.device),
-                                 PTHREAD_MUTEX_INITIALIZER, .chosen = malloc(layer->store.count),
+                                 PTHREAD_MUTEX_INITIALIZER, .on_device = malloc(layer->info.experts),
                                  .uses = calloc(layer->info.experts, sizeof *placed->uses)};
-    if (!placed->chosen || !placed->uses) return mk_fail_memory(error, "the list of experts");
-    placed->four_bits = has_four_bits(layer);
+    if (!placed->on_device || !placed->uses) return mk_fail_memory(error, "the list of experts");
+    placed->backend = backend_for(layer);
     MK_TRY(count_profiled_uses(layer, error));
     return choose(layer, NULL, error);
 }
@@ -84,7 +80,7 @@ void mk_release_layer(moekit_layer *layer) {
     mk_buffer_free(placed->device, &placed->weights.buffer);
     moekit_device_close(placed->device);
     pthread_mutex_destroy(&placed->loading);
-    free(placed->chosen);
+    free(placed->on_device);
     free(placed->uses);
     free(placed);
 }
@@ -95,17 +91,19 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
     const moekit_routing *routing = &layer->routing;
     struct mk_upload upload = {
         &layer->store,
-        placed->chosen,
+        placed->on_device,
+        layer->info.experts,
         .first_loaded = layer->store.count - MK_EXPERT_KINDS,
         .tables = {[MK_CORRECTION_BIAS] = {routing->correction_bias, routing->experts * 4},
                    [MK_TOKEN_EXPERTS] = {routing->token_experts,
-                                         routing->vocabulary * routing->slots * 4}},
+                                         routing->vocabulary * routing->top_k * 4},
+[MK_ON_DEVICE] = {placed->on_device, routing->experts}},
         .threads = layer->settings.threads,
         .what = "a layer",
     };
     pthread_mutex_lock(&placed->loading);
     moekit_status status =
-        placed->loaded ? MOEKIT_OK : mk_upload(placed->device, &upload, &placed->weights, error);
+        placed->loaded ? MOEKIT_OK : placed->backend->pack(layer, &upload, error);
     placed->loaded = status == MOEKIT_OK;
     pthread_mutex_unlock(&placed->loading);
     return status;
@@ -114,14 +112,14 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
 static moekit_status load_on_host(const void *context, struct mk_range range, moekit_error *error) {
     const moekit_layer *layer = context;
     for (int64_t i = range.begin; i < range.end; i++)
-        if (!layer->offloaded->chosen[i]) MK_TRY(mk_weights_load(&layer->store.weights[i], error));
+        if (!mk_device_holds(layer, i / MK_PROJECTIONS)) MK_TRY(mk_weights_load(&layer->store.weights[i], error));
     return MOEKIT_OK;
 }
 
 moekit_status mk_load_layer(const moekit_layer *layer, moekit_error *error) {
     MK_TRY(mk_upload_layer(layer, error));
     if (layer->cached_layer) return MOEKIT_OK;
-    return mk_parallel_try(layer->settings.threads, layer->store.count, load_on_host, layer, error);
+    return mk_parallel_try(layer->settings.threads, layer->info.experts * MK_PROJECTIONS, load_on_host, layer, error);
 }
 
 moekit_status moekit_device_place(moekit_layer *layer, const int64_t *uses, moekit_error *error) {
@@ -133,6 +131,6 @@ moekit_status moekit_device_place(moekit_layer *layer, const int64_t *uses, moek
     placed->loaded = false;
     mk_buffer_free(placed->device, &placed->weights.buffer);
     for (int64_t i = 0; !layer->cached_layer && i < layer->info.experts * MK_PROJECTIONS; i++)
-        if (placed->chosen[i]) mk_weights_unload(&layer->store.weights[i]);
+        if (placed->on_device[i / MK_PROJECTIONS]) mk_weights_unload(&layer->store.weights[i]);
     return mk_upload_layer(layer, error);
 }

@@ -2,20 +2,25 @@
 #ifndef MK_GPU_PLACEMENT_H
 #define MK_GPU_PLACEMENT_H
 
+#include "gpu/cuda/weights.h"
 #include "gpu/upload.h"
 #include "layer/layer.h"
 
-enum { MK_CORRECTION_BIAS, MK_TOKEN_EXPERTS }; /* a layer's tables */
+enum { MK_CORRECTION_BIAS, MK_TOKEN_EXPERTS, MK_ON_DEVICE }; /* a layer's tables */
 
 struct mk_device_layer {
     moekit_device *device;
     pthread_mutex_t loading;
     atomic_bool loaded;
     struct mk_uploaded weights;
-    bool *chosen;   /* by the store's matrices */
-    bool split;     /* the CPU computes some experts */
-    bool four_bits; /* in all experts' matrices, in groups of whole steps and their own order */
+    const struct mk_backend *backend;
+    bool *on_device;       /* [experts] */
+    bool split;            /* the CPU computes some experts */
     _Atomic int64_t *uses; /* [experts], counted while it is split */
+
+    /* The portable back end's: all experts' codes have 4 bits, in groups of whole K-blocks. */
+    bool four_bits;
+    struct mk_cuda_weights cuda;
 };
 
 moekit_status mk_adopt_layer(moekit_layer *layer, moekit_error *error);
@@ -28,7 +33,7 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error);
 moekit_status mk_load_layer(const moekit_layer *layer, moekit_error *error);
 
 static inline bool mk_device_holds(const moekit_layer *layer, int64_t expert) {
-    return layer->offloaded->chosen[expert * MK_PROJECTIONS];
+    return layer->offloaded->on_device[expert];
 }
 
 #endif

@@ -1,4 +1,6 @@
-#include "gpu/pass.h"
+#include "gpu/routing.h"
+
+#include "gpu/backend.h"
 #include "options/workspace.h"
 #include "routing/resident_rule.h"
 
@@ -6,19 +8,19 @@ _Static_assert((int)MK_GPU_SOFTMAX == MOEKIT_SCORE_SOFTMAX &&
                    (int)MK_GPU_SIGMOID == MOEKIT_SCORE_SIGMOID &&
                    (int)MK_GPU_SQRT_SOFTPLUS == MOEKIT_SCORE_SQRT_SOFTPLUS &&
                    (int)MK_GPU_WINNERS_SOFTMAX == MOEKIT_SCORE_WINNERS_SOFTMAX &&
-                   MK_GPU_MOST_SLOTS == MOEKIT_MAX_TOP_K,
+                   MK_GPU_MAX_TOP_K == MOEKIT_MAX_TOP_K,
                "kernels read a routing rule as it is");
 
 static int32_t room_for(int64_t keys) { return (int32_t)mk_round_up(keys, MK_GPU_KEY_RUN); }
 
-void mk_cut_routing(const struct mk_device_pass *pass, struct mk_device_routing *routing,
-                    int64_t tokens, struct mk_cutter *cutter) {
+void mk_cut_routing(const struct mk_device_pass *pass, int64_t tokens, struct mk_cutter *cutter) {
+    struct mk_device_routing *routing = pass->routing;
     const moekit_routing *rule = &pass->layer->routing;
     routing->logits = mk_cut(cutter, tokens * rule->experts * 4);
     routing->keys = mk_cut(cutter, tokens * (room_for(rule->experts) + room_for(rule->groups)) * 4);
     routing->resident = mk_cut(cutter, routing->rule.resident ? rule->experts : 0);
     routing->changes =
-        mk_cut(cutter, routing->departure ? tokens * (int64_t)sizeof(struct mk_gpu_change) : 0);
+        mk_cut(cutter, routing->routing_stats ? tokens * (int64_t)sizeof(struct mk_gpu_change) : 0);
 }
 
 struct changes {
@@ -39,45 +41,49 @@ static moekit_status add_changes(const struct mk_device_pass *pass,
                                   changes.tokens * (int64_t)sizeof *changes.list, error));
     for (int64_t t = 0; t < changes.tokens; t++) {
         struct mk_gpu_change c = changes.list[t];
-        mk_add_token_stats(routing->departure,
+        mk_add_token_stats(routing->routing_stats,
                            (struct mk_token_stats){c.picks, c.replaced, c.skipped, c.lost_weight});
     }
     return MOEKIT_OK;
 }
 
-moekit_status mk_route_chunk(const struct mk_device_pass *pass,
-                             const struct mk_device_routing *routing, moekit_device_array token_ids,
-                             int64_t later, moekit_error *error) {
+struct mk_gpu_route mk_route_rule(const struct mk_device_pass *pass) {
     const moekit_routing *plain = &pass->layer->routing;
-    const moekit_resident_rule *rule = &routing->rule;
+    const moekit_resident_rule *rule = &pass->routing->rule;
     int64_t tokens = pass->requests.tokens;
-    int64_t revised = mk_rule_acts(plain, rule) ? tokens + later - rule->exact_tail : 0;
-    struct mk_gpu_route a = {
+    int64_t revised = mk_rule_acts(plain, rule) ? tokens + pass->routing->later_tokens - rule->exact_tail : 0;
+    return (struct mk_gpu_route){
         .experts = (int32_t)plain->experts,
-        .slots = (int32_t)plain->slots,
+        .top_k = (int32_t)plain->top_k,
         .score = plain->score,
         .renormalize = plain->renormalize,
         .vocabulary = (int32_t)plain->vocabulary,
         .groups = (int32_t)plain->groups,
         .groups_used = (int32_t)plain->groups_used,
-        .best_two = plain->group_rank == MOEKIT_GROUP_BEST_TWO,
+        .best_two = plain->group_score == MOEKIT_GROUP_BEST_TWO,
         .expert_room = room_for(plain->experts),
         .group_room = room_for(plain->groups),
         .temperature = plain->temperature,
         .scale = plain->scale,
         .revised_tokens = (int32_t)mk_max(0, mk_min(tokens, revised)),
-        .protect = (int32_t)mk_min(rule->protect, plain->slots),
+        .protect = (int32_t)mk_min(rule->protect, plain->top_k),
         .bonus = fminf(rule->bonus, MK_LARGEST_BONUS),
         .skip_below = rule->skip_below,
         .least_sum = MK_LEAST_SUM,
     };
-    if (rule->resident)
-        MK_TRY(moekit_device_upload(pass->on.device, pass->on.stream, routing->resident,
-                                    rule->resident, plain->experts, error));
+}
+
+moekit_status mk_route_chunk(const struct mk_device_pass *pass, moekit_error *error) {
+    const struct mk_device_routing *routing = pass->routing;
     const moekit_device_array *tables = pass->layer->offloaded->weights.tables;
-    MK_TRY(MK_LAUNCH(pass->on, mk_kernel_route_tokens, tokens, a, error, mk_pass_weights(pass),
-                     tables[MK_CORRECTION_BIAS], tables[MK_TOKEN_EXPERTS], token_ids,
-                     routing->resident, routing->logits, routing->keys, pass->ids, pass->shares,
-                     routing->changes));
-    return routing->departure ? add_changes(pass, routing, error) : MOEKIT_OK;
+    const bool *resident = routing->rule.resident;
+    if (resident)
+        MK_TRY(moekit_device_upload(pass->on.device, pass->on.stream, routing->resident, resident,
+                                    pass->requests.experts, error));
+    struct mk_gpu_route a = mk_route_rule(pass);
+    MK_TRY(MK_LAUNCH(pass->on, mk_kernel_route_tokens, pass->requests.tokens, a, error,
+                     tables[MK_CORRECTION_BIAS], tables[MK_TOKEN_EXPERTS], routing->token_ids,
+                     resident ? routing->resident : tables[MK_ON_DEVICE], routing->logits,
+                     routing->keys, pass->ids, pass->routing_weights, routing->changes));
+    return routing->routing_stats ? add_changes(pass, routing, error) : MOEKIT_OK;
 }

@@ -12,8 +12,7 @@ struct job {
     struct mk_gpu_matrix *matrices;
 };
 
-/* `start` is where the matrix's slot lies in the buffer. */
-static struct mk_gpu_matrix describe(const struct mk_weights *weights, int64_t start) {
+struct mk_gpu_matrix mk_describe_matrix(const struct mk_weights *weights, int64_t start) {
     const struct mk_packed *w = &weights->packed;
     const struct mk_layout *layout = &w->layout;
     struct mk_scale_place first = mk_group_place(layout, 0);
@@ -26,7 +25,7 @@ static struct mk_gpu_matrix describe(const struct mk_weights *weights, int64_t s
         .order = PLACE(w->column_order),
         .plane_stride = (uint32_t)w->plane_stride,
         .rows = (int32_t)w->rows,
-        .steps = (int32_t)w->kblocks,
+        .kblocks = (int32_t)w->kblocks,
         .values = layout->values,
         .bits = layout->bits,
         .has_table = layout->table != NULL,
@@ -45,50 +44,68 @@ static struct mk_gpu_matrix describe(const struct mk_weights *weights, int64_t s
     return matrix;
 }
 
-static moekit_status send(const struct job *job, int64_t index, const struct mk_weights *weights,
-                          moekit_error *error) {
-    job->matrices[index] = describe(weights, job->starts[index]);
+moekit_status mk_upload_matrix(moekit_device *device, moekit_device_array to, const struct mk_weights *weights, moekit_error *error) {
     int64_t bytes = mk_source_plan(&weights->source, weights->quantize, NULL);
     MK_UNPOISON(weights->buffer, bytes); /* the gaps between its parts go too */
-    return moekit_device_upload(job->device, NULL, mk_array_at(job->whole, job->starts[index]),
-                                weights->buffer, bytes, error);
+    return moekit_device_upload(device, NULL, to, weights->buffer, bytes, error);
+}
+
+void mk_cut_tables(const struct mk_upload *upload, struct mk_cutter *cutter, struct mk_uploaded *uploaded) {
+    for (int i = 0; i < MK_MAX_TABLES; i++)
+        uploaded->tables[i] = mk_cut(cutter, upload->tables[i].data ? upload->tables[i].bytes : 0);
+}
+
+moekit_status mk_upload_tables(moekit_device *device, const struct mk_upload *upload, const struct mk_uploaded *uploaded, moekit_error *error) {
+    for (int i = 0; i < MK_MAX_TABLES; i++)
+        if (upload->tables[i].data)
+            MK_TRY(moekit_device_upload(device, NULL, uploaded->tables[i], upload->tables[i].data, upload->tables[i].bytes, error));
+    return MOEKIT_OK;
+}
+
+moekit_status mk_pack_copies(const struct mk_weights *stored, int count, struct mk_weights *copies, struct mk_pages *pages, moekit_error *error) {
+    for (int i = 0; i < count; i++) copies[i] = (struct mk_weights){stored[i].source, .quantize = stored[i].quantize};
+    int64_t bytes = mk_weights_place(copies, count, NULL);
+    if (bytes > pages->bytes) {
+        mk_pages_free(pages);
+        MK_TRY(mk_pages_create(pages, bytes, "weights on their way to the device", error));
+    }
+    mk_weights_place(copies, count, pages->data);
+    struct mk_file_window window = {0};
+    moekit_status status = MOEKIT_OK;
+    for (int i = 0; status == MOEKIT_OK && i < count; i++) status = mk_weights_pack(&copies[i], 1, &window, error);
+    mk_file_window_free(&window);
+    return status;
+}
+
+static moekit_status send_matrix(const struct job *job, int64_t index, struct mk_pages *pages, moekit_error *error) {
+    const struct mk_weights *weights = &job->upload->store->weights[index];
+    struct mk_weights copy;
+    if (index < job->upload->first_loaded) {
+        MK_TRY(mk_pack_copies(weights, 1, &copy, pages, error));
+        weights = &copy;
+    }
+    job->matrices[index] = mk_describe_matrix(weights, job->starts[index]);
+    return mk_upload_matrix(job->device, mk_array_at(job->whole, job->starts[index]), weights, error);
 }
 
 static moekit_status send_range(const void *context, struct mk_range range, moekit_error *error) {
     const struct job *job = context;
-    struct mk_pages slot = {0};
-    struct mk_file_window window = {0};
+    struct mk_pages pages = {0};
     moekit_status status = MOEKIT_OK;
-    for (int64_t i = range.begin; status == MOEKIT_OK && i < range.end; i++) {
-        const struct mk_weights *stored = &job->upload->store->weights[i];
-        int64_t bytes = job->starts[i + 1] - job->starts[i];
-        if (bytes == 0) continue;
-        if (i >= job->upload->first_loaded) {
-            status = send(job, i, stored, error);
-            continue;
-        }
-        if (bytes > slot.bytes) {
-            mk_pages_free(&slot);
-            status = mk_pages_create(&slot, bytes, "a matrix on its way to the device", error);
-        }
-        struct mk_weights packed = {stored->source, stored->quantize, .buffer = slot.data};
-        if (status == MOEKIT_OK) status = mk_weights_pack(&packed, 1, &window, error);
-        if (status == MOEKIT_OK) status = send(job, i, &packed, error);
-    }
-    mk_file_window_free(&window);
-    mk_pages_free(&slot);
+    for (int64_t i = range.begin; status == MOEKIT_OK && i < range.end; i++)
+        if (job->starts[i + 1] > job->starts[i]) status = send_matrix(job, i, &pages, error);
+    mk_pages_free(&pages);
     return status;
 }
 
 static void lay_out(struct job *job, struct mk_cutter *cutter, struct mk_uploaded *uploaded) {
     const struct mk_upload *upload = job->upload;
     mk_cut(cutter, upload->store->count * (int64_t)sizeof *job->matrices);
-    for (int i = 0; i < MK_MOST_TABLES; i++)
-        uploaded->tables[i] = mk_cut(cutter, upload->tables[i].data ? upload->tables[i].bytes : 0);
+    mk_cut_tables(upload, cutter, uploaded);
     for (int64_t i = 0; i < upload->store->count; i++) {
         const struct mk_weights *weights = &upload->store->weights[i];
         job->starts[i] = cutter->used;
-        if (!upload->chosen || upload->chosen[i])
+        if (i >= upload->experts * MK_PROJECTIONS || upload->on_device[i / MK_PROJECTIONS])
             mk_cut(cutter, mk_source_plan(&weights->source, weights->quantize, NULL));
     }
     job->starts[upload->store->count] = cutter->used;
@@ -105,10 +122,7 @@ static moekit_status send_all(struct job *job, struct mk_uploaded *uploaded, moe
     MK_TRY(mk_buffer_create(job->device, &uploaded->buffer, cutter.used, upload->what, error));
     job->whole = uploaded->buffer.array;
     lay_out(job, &(struct mk_cutter){.whole = job->whole}, uploaded);
-    for (int i = 0; i < MK_MOST_TABLES; i++)
-        if (upload->tables[i].data)
-            MK_TRY(moekit_device_upload(job->device, NULL, uploaded->tables[i],
-                                        upload->tables[i].data, upload->tables[i].bytes, error));
+    MK_TRY(mk_upload_tables(job->device, upload, uploaded, error));
     MK_TRY(mk_parallel_try(upload->threads, upload->store->count, send_range, job, error));
     return moekit_device_upload(job->device, NULL, job->whole, job->matrices,
                                 upload->store->count * (int64_t)sizeof *job->matrices, error);

@@ -5,24 +5,36 @@
 #include "gpu/device.h"
 #include "store/store.h"
 
-enum { MK_MOST_TABLES = 3 };
+enum { MK_MAX_TABLES = 3 };
 
 struct mk_upload {
     const struct mk_store *store;
-    const bool *chosen;   /* by matrix; NULL for all */
+    const bool *on_device; /* which of the experts go there, whose matrices come first */
+    int64_t experts;
     int64_t first_loaded; /* the store has loaded those from here on */
     struct {
         const void *data; /* may be NULL */
         int64_t bytes;
-    } tables[MK_MOST_TABLES];
+    } tables[MK_MAX_TABLES];
     int threads;
     const char *what;
 };
 
 struct mk_uploaded {
     struct mk_buffer buffer; /* begins with a struct mk_gpu_matrix for each of the store's */
-    moekit_device_array tables[MK_MOST_TABLES];
+    moekit_device_array tables[MK_MAX_TABLES];
 };
+
+/* For kernels, a packed matrix whose buffer lies `start` bytes into theirs. */
+struct mk_gpu_matrix mk_describe_matrix(const struct mk_weights *weights, int64_t start);
+
+moekit_status mk_upload_matrix(moekit_device *device, moekit_device_array to, const struct mk_weights *weights, moekit_error *error);
+
+void mk_cut_tables(const struct mk_upload *upload, struct mk_cutter *cutter, struct mk_uploaded *uploaded);
+moekit_status mk_upload_tables(moekit_device *device, const struct mk_upload *upload, const struct mk_uploaded *uploaded, moekit_error *error);
+
+/* Packs copies of `count` matrices one after another in `pages`, which grow if they must. */
+moekit_status mk_pack_copies(const struct mk_weights *stored, int count, struct mk_weights *copies, struct mk_pages *pages, moekit_error *error);
 
 /* The other matrices are packed on the way, and stay unloaded. A failure leaves
  * nothing on the device. */

@@ -1,9 +1,8 @@
 #include "device_support.h"
 
-#include "layer/layer.h"
-
 moekit_device *device;
 moekit_device_options device_options;
+bool emulated, thorough;
 
 const struct preset odd = {.hidden = 70,
                            .intermediate_size = 37,
@@ -26,6 +25,8 @@ moekit_layer *reference_of(const moekit_layer_spec *spec, moekit_quantize quanti
     options.quantize = quantize;
     return layer_of(spec, options);
 }
+
+bool takes_cuda_backend(const moekit_layer *layer) { return layer->offloaded->backend == &mk_cuda_backend; }
 
 moekit_device_info counters(void) {
     moekit_device_info info = moekit_default_device_info();

@@ -1,6 +1,5 @@
 /* Device arrays, budgets, limits and refusals. */
 #include "device_support.h"
-#include "layer/layer.h"
 #include <moekit/ops.h>
 #include <pthread.h>
 
@@ -17,7 +16,7 @@ static void a_warm_call_only_launches(void **state) {
         moekit_device_info before = counters();
         OK(moekit_device_forward(layer, workspace, &call, &failure));
         moekit_device_info after = counters();
-        assert_int_equal(after.launches - before.launches, tokens == 1 ? 5 : 8);
+        assert_int_equal(after.launches - before.launches, takes_cuda_backend(layer) ? (tokens == 1 ? 3 : 7) : (tokens == 1 ? 5 : 8));
         assert_int_equal(after.allocations + after.uploads + after.downloads,
                          before.allocations + before.uploads + before.downloads);
         assert_memory_equal(download(call.y, bytes), want, bytes);
@@ -30,7 +29,7 @@ static void a_warm_call_only_launches(void **state) {
 }
 
 static int64_t expert_bytes(const moekit_layer *layer) {
-    return mk_weights_place(mk_expert_weights(layer, 0, 0), MK_PROJECTIONS, NULL);
+    return layer->offloaded->backend->expert_bytes(layer, 0);
 }
 
 /* Gives the experts that are on the device, a bit each. None of them may be on the host too. */
@@ -57,7 +56,7 @@ static void the_cpu_computes_what_the_budget_leaves(void **state) {
                     &failure));
     for (int held = 0; held <= odd.experts; held++) {
         moekit_options options = on_device((moekit_precision)(held % 2));
-        options.device_memory = held * expert_bytes(reference) + 1;
+        options.device_memory = held * expert_bytes(layer_of(&weights->spec, options)) + 1;
         moekit_cache_options small = {sizeof small, .memory = 40000};
         if (held == 1) OK(moekit_cache_create(&small, &options.cache, &failure));
         const moekit_layer *layer = layer_of(&weights->spec, options);
@@ -77,7 +76,7 @@ static void the_most_used_experts_move_to_the_device(void **state) {
     const moekit_layer_spec *spec = &weights_of(&odd, "F32")->spec;
     const moekit_layer *reference = reference_of(spec, MOEKIT_QUANTIZE_NONE);
     moekit_options options = on_device(MOEKIT_PRECISION_F32);
-    options.device_memory = 2 * expert_bytes(reference);
+    options.device_memory = 2 * expert_bytes(layer_of(spec, options));
     moekit_layer *layer = layer_of(spec, options);
     OK(moekit_layer_load(layer, &failure));
     float *x = random_floats(9 * odd.hidden, 1);
@@ -92,6 +91,51 @@ static void the_most_used_experts_move_to_the_device(void **state) {
     assert_int_equal(placed_experts(layer), 1 << 1 | 1 << 2);
     check_rows("placed", forward(layer, x, 9), forward(reference, x, 9), 9, odd.hidden,
                tolerances[options.precision]);
+}
+
+static float widen(moekit_format format, const void *values, int64_t i) {
+    if (format == MOEKIT_F32) return ((const float *)values)[i];
+    return (format == MOEKIT_F16 ? mk_from_f16 : mk_from_bf16)(((const uint16_t *)values)[i]);
+}
+
+/* `offset` moves both arrays off the alignment of 16 bytes that the quickest loads need. */
+static void check_format(const moekit_layer *layer, const moekit_layer *reference, moekit_format format, int64_t tokens, int64_t offset) {
+    int64_t count = tokens * layer->info.hidden;
+    int64_t bytes = moekit_row_bytes(format, count);
+    float *x = random_floats(count, 1);
+    uint16_t *narrow = TAKE(uint16_t, count);
+    for (int64_t i = 0; i < count && format != MOEKIT_F32; i++) {
+        uint16_t half = (uint16_t)((mk_random_bits(&seed) & 0x8FFF) | 0x3000); /* from 1/8 to 2 */
+        narrow[i] = format == MOEKIT_F16 ? half : mk_to_bf16(x[i]);
+        x[i] = widen(format, narrow, i);
+    }
+    moekit_device_call call = {sizeof call, .tokens = tokens, .x = {upload(NULL, bytes).memory, offset}, .x_format = format, .y_format = format};
+    call.y = call.x;
+    OK(moekit_device_upload(device, NULL, call.x, format == MOEKIT_F32 ? (void *)x : narrow, bytes, &failure));
+    OK(moekit_device_forward(layer, workspace, &call, &failure));
+    const void *stored = download(call.y, bytes);
+    float *y = TAKE(float, count);
+    for (int64_t i = 0; i < count; i++) y[i] = widen(format, stored, i);
+    check_rows(moekit_format_name(format), y, forward(reference, x, tokens), tokens, layer->info.hidden, 0.012);
+}
+
+static void activations_may_have_16_bits(void **state) {
+    struct preset preset = odd;
+    preset.hidden = 72;
+    const moekit_layer_spec *spec = &weights_of(&preset, "BF16")->spec;
+    const moekit_layer *reference = reference_of(spec, MOEKIT_QUANTIZE_NONE);
+    moekit_options options = on_device(MOEKIT_PRECISION_FAST);
+    const moekit_layer *whole = layer_of(spec, options);
+    options.device_memory = 2 * expert_bytes(whole);
+    const moekit_layer *split = layer_of(spec, options);
+    for (moekit_format format = MOEKIT_F32; format <= MOEKIT_BF16; format++)
+        for (int64_t tokens = 2; tokens < 40; tokens += 35) {
+            check_format(whole, reference, format, tokens, 0);
+            check_format(whole, reference, format, tokens, format == MOEKIT_F32 ? 4 : 2);
+            check_format(split, reference, format, tokens, 0);
+        }
+    moekit_device_call call = {sizeof call, .tokens = 1, .x = upload(NULL, 4 * preset.hidden), .x_format = MOEKIT_Q4_0};
+    REFUSED(moekit_device_forward(whole, workspace, &call, &failure), "F32, F16 or BF16");
 }
 
 static void running_out_of_memory_leaves_the_layer_usable(void **state) {
@@ -195,6 +239,7 @@ int run_host_tests(void) {
         TEST(a_warm_call_only_launches),
         TEST(the_cpu_computes_what_the_budget_leaves),
         TEST(the_most_used_experts_move_to_the_device),
+        TEST(activations_may_have_16_bits),
         TEST(running_out_of_memory_leaves_the_layer_usable),
         TEST(threads_share_a_layer),
         TEST(what_a_device_cannot_do_is_refused),

@@ -6,7 +6,7 @@ enum { TOKENS = 12 };
 struct choice {
     int32_t *ids;
     float *weights;
-    moekit_routing_stats departure;
+    moekit_routing_stats routing_stats;
 };
 
 static const moekit_layer *layer_with(const moekit_routing *routing, moekit_options options) {
@@ -22,8 +22,8 @@ static const moekit_layer *layer_with(const moekit_routing *routing, moekit_opti
     return layer_of(&spec, options);
 }
 
-static struct choice empty_choice(int64_t slots) {
-    return (struct choice){TAKE(int32_t, TOKENS * slots), TAKE(float, TOKENS *slots),
+static struct choice empty_choice(int64_t top_k) {
+    return (struct choice){TAKE(int32_t, TOKENS * top_k), TAKE(float, TOKENS *top_k),
                            moekit_default_routing_stats()};
 }
 
@@ -39,21 +39,35 @@ static moekit_routing_stats check_rule(const moekit_layer *layer, moekit_residen
                                        const bool *resident, const int32_t *token_ids) {
     const moekit_routing *routing = moekit_layer_routing(layer);
     float *logits = tied_logits(routing->experts);
-    struct choice got = empty_choice(routing->slots);
-    struct choice want = empty_choice(routing->slots);
+    struct choice got = empty_choice(routing->top_k);
+    struct choice want = empty_choice(routing->top_k);
     int64_t launches = counters().launches;
     OK(moekit_route_resident(layer, workspace, &rule, logits, token_ids, TOKENS, got.ids,
-                             got.weights, &got.departure, &failure));
-    assert_int_equal(counters().launches - launches, 3);
+                             got.weights, &got.routing_stats, &failure));
+    assert_int_equal(counters().launches - launches, takes_cuda_backend(layer) ? 2 : 3);
     rule.resident = resident;
     OK(moekit_route_logits_resident(routing, workspace, &rule, logits, token_ids, TOKENS, want.ids,
-                                    want.weights, &want.departure, &failure));
-    assert_memory_equal(got.ids, want.ids, TOKENS * routing->slots * 4);
-    check_rows("weights", got.weights, want.weights, TOKENS, routing->slots, 1e-5);
-    assert_memory_equal(&got.departure, &want.departure,
+                                    want.weights, &want.routing_stats, &failure));
+    assert_memory_equal(got.ids, want.ids, TOKENS * routing->top_k * 4);
+    check_rows("weights", got.weights, want.weights, TOKENS, routing->top_k, 1e-5);
+    assert_memory_equal(&got.routing_stats, &want.routing_stats,
                         offsetof(moekit_routing_stats, lost_weight));
-    assert_true(fabs(got.departure.lost_weight - want.departure.lost_weight) < 1e-4);
-    return got.departure;
+    assert_true(fabs(got.routing_stats.lost_weight - want.routing_stats.lost_weight) < 1e-4);
+    return got.routing_stats;
+}
+
+/* With no rule and no statistics, the CUDA back end chooses with kernels of its own. */
+static void check_plain(const moekit_layer *layer, const int32_t *token_ids) {
+    const moekit_routing *routing = moekit_layer_routing(layer);
+    float *logits = tied_logits(routing->experts);
+    struct choice want = empty_choice(routing->top_k);
+    OK(moekit_route_logits(routing, workspace, logits, token_ids, TOKENS, want.ids, want.weights, &failure));
+    for (int64_t tokens = 2; tokens <= TOKENS; tokens += TOKENS - 2) {
+        struct choice got = empty_choice(routing->top_k);
+        OK(moekit_route(layer, workspace, logits, token_ids, tokens, got.ids, got.weights, &failure));
+        assert_memory_equal(got.ids, want.ids, tokens * routing->top_k * 4);
+        check_rows("weights", got.weights, want.weights, tokens, routing->top_k, 1e-5);
+    }
 }
 
 static void every_rule_picks_as_on_the_cpu(void **state) {
@@ -69,24 +83,26 @@ static void every_rule_picks_as_on_the_cpu(void **state) {
                                   (moekit_score)(i % 4), .temperature = 2, .scale = 2.5F};
         routing.groups = i / 4 % 3 ? 20 : 0;
         routing.groups_used = 3;
-        routing.group_rank = i / 4 % 3 == 2 ? MOEKIT_GROUP_BEST : MOEKIT_GROUP_BEST_TWO;
+        routing.group_score = i / 4 % 3 == 2 ? MOEKIT_GROUP_BEST : MOEKIT_GROUP_BEST_TWO;
         routing.renormalize = (i + i / 4) % 2;
         routing.correction_bias = i >= 12 ? random_floats(EXPERTS, 0.3F) : NULL;
         const moekit_layer *layer = layer_with(&routing, on_device(MOEKIT_PRECISION_FAST));
+        check_plain(layer, NULL);
         check_rule(layer, plain, resident, NULL);
-        moekit_routing_stats departure = check_rule(layer, lossy, resident, NULL);
-        replaced += departure.replaced;
-        skipped += departure.skipped;
+        moekit_routing_stats routing_stats = check_rule(layer, lossy, resident, NULL);
+        replaced += routing_stats.replaced;
+        skipped += routing_stats.skipped;
     }
     assert_true(replaced > 0 && skipped > 0);
 }
 
 static void any_count_of_experts_and_slots_works(void **state) {
-    static const int shapes[][2] = {{1, 1}, {17, 17}, {257, 3}, {530, 300}};
+    static const int shapes[][2] = {{1, 1}, {17, 17}, {257, 3}, {290, 32}, {530, 300}};
     for (int i = 0; i < MK_COUNT(shapes); i++) {
         moekit_routing routing = {sizeof routing, shapes[i][0], shapes[i][1], .renormalize = true};
         check_rule(layer_with(&routing, on_device(MOEKIT_PRECISION_F32)),
                    moekit_default_resident_rule(), TAKE(bool, routing.experts), NULL);
+        check_plain(layer_with(&routing, on_device(MOEKIT_PRECISION_FAST)), NULL);
     }
 }
 
@@ -96,7 +112,8 @@ static void token_ids_pick_from_the_table(void **state) {
     for (int t = 0; t < TOKENS; t++) token_ids[t] = t % 3;
     moekit_routing routing = {
         sizeof routing, 4, 2, MOEKIT_SCORE_SQRT_SOFTPLUS, .token_experts = table, .vocabulary = 3};
-    const moekit_layer *layer = layer_with(&routing, on_device(MOEKIT_PRECISION_F32));
+    const moekit_layer *layer = layer_with(&routing, on_device(MOEKIT_PRECISION_FAST));
+    check_plain(layer, token_ids);
     check_rule(layer, moekit_default_resident_rule(), TAKE(bool, 4), token_ids);
 
     token_ids[1] = 3;

@@ -30,12 +30,24 @@ INLINE uint4 join_words(const uint32_t *words) {
     return four;
 }
 
+/* An element of the caller's x or y, whose type is an enum mk_gpu_type. */
+INLINE float load_typed(GLOBAL const uint8_t *array, int type, int64_t index) {
+    if (type == MK_GPU_TYPE_F32) return ((GLOBAL const float *)array)[index];
+    uint32_t bits = ((GLOBAL const uint16_t *)array)[index];
+    return type == MK_GPU_TYPE_F16 ? from_f16(bits) : as_float(bits << 16);
+}
+
+INLINE void store_typed(GLOBAL uint8_t *array, int type, int64_t index, float value) {
+    if (type == MK_GPU_TYPE_F32) ((GLOBAL float *)array)[index] = value;
+    else ((GLOBAL uint16_t *)array)[index] = (uint16_t)(type == MK_GPU_TYPE_F16 ? to_f16(value) : to_bf16_pair(value, 0));
+}
+
 INLINE GLOBAL const struct mk_gpu_matrix *matrix_at(GLOBAL const uint8_t *weights, int index) {
     return (GLOBAL const struct mk_gpu_matrix *)weights + index;
 }
 
 /* 0 if the expert is not on the device. */
-INLINE int expert_width(GLOBAL const uint8_t *weights, int expert) {
+INLINE int expert_rows(GLOBAL const uint8_t *weights, int expert) {
     return matrix_at(weights, expert * MK_GPU_PROJECTIONS + MK_GPU_UP)->rows;
 }
 
@@ -43,13 +55,13 @@ INLINE int expert_width(GLOBAL const uint8_t *weights, int expert) {
 enum { EMPTY_SLOT = -1, WRONG_ID = -2 };
 
 INLINE int slot_expert(struct mk_gpu_requests r, GLOBAL const int32_t *ids, int token, int slot) {
-    if (slot == r.slots) return r.experts;
-    int id = ids[token * r.slots + slot];
+    if (slot == r.top_k) return r.experts;
+    int id = ids[token * r.top_k + slot];
     return id >= EMPTY_SLOT && id < r.experts ? id : WRONG_ID;
 }
 
-INLINE float slot_weight(struct mk_gpu_requests r, GLOBAL const float *shares,
+INLINE float slot_weight(struct mk_gpu_requests r, GLOBAL const float *routing_weights,
                          GLOBAL const float *shared_logits, int token, int slot) {
-    if (slot < r.slots) return shares[token * r.slots + slot];
+    if (slot < r.top_k) return routing_weights[token * r.top_k + slot];
     return shared_logits ? sigmoid(shared_logits[token]) : 1;
 }

@@ -10,10 +10,10 @@
     X(route_tokens)                                                                                \
     X(count_requests)                                                                              \
     X(scatter_requests)                                                                            \
-    X(multiply_few)                                                                                \
-    X(multiply_few_4_bits)                                                                         \
-    X(multiply_tile_f32)                                                                           \
-    X(multiply_tile_bf16)                                                                          \
+    X(gemv)                                                                                \
+    X(gemv_4_bits)                                                                         \
+    X(gemm_f32)                                                                           \
+    X(gemm_bf16)                                                                          \
     X(combine_tokens)                                                                              \
     X(norm_streams)                                                                                \
     X(average_streams)                                                                             \
@@ -25,12 +25,12 @@ enum {
     MK_GPU_LANES = 32, /* of a warp, which is only a way to count threads unless it is CUDA's */
     MK_GPU_WARPS = MK_GPU_THREADS / MK_GPU_LANES,
     MK_GPU_SPAN = 16,     /* columns; every group is a multiple of it */
-    MK_GPU_RUN_STEPS = 8, /* few tokens: what a warp reads at once */
+    MK_GPU_RUN_KBLOCKS = 8, /* few tokens: what a warp reads at once */
     MK_GPU_TILE_ROWS = 128,
     MK_GPU_TILE_TOKENS = 64,
     MK_GPU_KEY_RUN = 16, /* the router pads its lists to this */
-    MK_GPU_MOST_SLOTS = 1024,
-    MK_GPU_MOST_STREAMS = 32,
+    MK_GPU_MAX_TOP_K = 1024,
+    MK_GPU_MAX_STREAMS = 32,
 };
 
 /* A struct mk_packed on the device. A buffer of weights begins with a table of these. Each expert
@@ -38,7 +38,7 @@ enum {
 struct mk_gpu_matrix {
     int64_t codes, scales, bias, order; /* from the buffer's start; 0 for none */
     uint32_t plane_stride; /* a matrix is under 2 GiB, so offsets in it need one register */
-    int32_t rows, steps, padding;
+    int32_t rows, kblocks, padding;
     int32_t values, bits, has_table;
     int32_t group, scaling, offset;
     int32_t panel_scale_bytes, header_bytes, record_bytes, super_bytes;
@@ -48,23 +48,26 @@ struct mk_gpu_matrix {
 
 enum { MK_GPU_GATE, MK_GPU_UP, MK_GPU_DOWN, MK_GPU_PROJECTIONS };
 
-/* Activations are rows padded with zeros to whole steps: as floats, and in one narrow form. */
+/* Activations are rows padded with zeros to whole K-blocks: as floats, and in one narrow form. */
 enum mk_gpu_narrow { MK_GPU_NO_NARROW, MK_GPU_INT8, MK_GPU_BF16 };
 
-/* A step in int8: two spans, each with its own scale. */
-struct mk_gpu_step {
+/* A K-block in int8: two spans, each with its own scale. */
+struct mk_gpu_int8_kblock {
     uint32_t quads[MK_QUADS];
     float scales[2], sums[2]; /* value = scale * code; the sum of the values */
 };
 
+/* Of the caller's x and y. */
+enum mk_gpu_type { MK_GPU_TYPE_F32, MK_GPU_TYPE_F16, MK_GPU_TYPE_BF16 };
+
 struct mk_gpu_prepare {
-    int32_t columns, steps, narrow;
+    int32_t columns, kblocks, narrow, x_type;
 };
 
 /* A token's requests are its slots, then the shared expert if it takes part. That is expert number
  * `experts`. Request r is of token r / per_token. */
 struct mk_gpu_requests {
-    int32_t tokens, slots, per_token, experts;
+    int32_t tokens, top_k, per_token, experts;
 };
 
 /* Up to MK_GPU_TILE_TOKENS sorted requests of one expert. Entry 0 only counts the others. */
@@ -80,7 +83,7 @@ enum mk_gpu_score {
 };
 
 struct mk_gpu_route {
-    int32_t experts, slots, score, renormalize, vocabulary;
+    int32_t experts, top_k, score, renormalize, vocabulary;
     int32_t groups, groups_used, best_two;
     int32_t expert_room, group_room; /* the two counts, padded */
     float temperature, scale;
@@ -98,7 +101,7 @@ struct mk_gpu_change {
 enum mk_gpu_mode {
     MK_GPU_PLAIN,    /* every token times one or two matrices, as if they were stacked */
     MK_GPU_GATE_UP,  /* every request's activated row */
-    MK_GPU_WEIGHING, /* down: few tokens get their weighted sums, a tile its requests' rows */
+    MK_GPU_DOWN_SUM, /* down: few tokens get their weighted sums, a tile its requests' rows */
 };
 
 enum mk_gpu_epilogue {
@@ -114,14 +117,21 @@ struct mk_gpu_target {
     float divisor; /* before the epilogue */
 };
 
-struct mk_gpu_product {
+/* As in struct mk_gating. */
+struct mk_gpu_activation {
+    int32_t squares;
+    float slope, shift, limit;
+};
+
+struct mk_gpu_matmul {
     struct mk_gpu_requests requests;
     int32_t mode, narrow;
     int32_t row_blocks;           /* for each token, request or tile */
     int32_t parts;                /* few tokens: the warps that share a matrix */
-    int32_t input_steps, columns; /* of a row of the input, and of an expert's result */
-    int32_t squares;              /* the activation, as in struct mk_gating */
-    float slope, shift, limit, shared_limit;
+    int32_t input_kblocks, columns; /* of a row of the input, and of an expert's result */
+    int32_t sums_type;
+    struct mk_gpu_activation activation;
+    float shared_limit;
     struct mk_gpu_target first, second;
 };
 
@@ -133,6 +143,7 @@ struct mk_gpu_streams {
 struct mk_gpu_combine {
     struct mk_gpu_requests requests;
     struct mk_gpu_streams around; /* only `hidden`, without a residual */
+    int32_t y_type;
 };
 
 struct mk_gpu_norm {

@@ -1,4 +1,4 @@
-/* Reads the compute layout of format/packed.h. A thread takes one step of `rows` neighbouring rows,
+/* Reads the compute layout of format/packed.h. A thread takes one K-block of `rows` neighbouring rows,
  * from `row` of the panel on. `rows` is a constant: 1, or PATCH for loads of 16 bytes. */
 
 enum { PATCH = 4 };
@@ -7,10 +7,10 @@ CONSTANT struct mk_piece code_pieces[5][MK_QUADS][MK_PIECES] = MK_CODE_PIECES;
 
 INLINE bool is_integer(GLOBAL const struct mk_gpu_matrix *m) { return m->values <= MK_SIGNED; }
 
-INLINE GLOBAL const uint8_t *step_codes(GLOBAL const uint8_t *weights,
-                                        GLOBAL const struct mk_gpu_matrix *m, int panel, int step) {
-    int step_bytes = m->bits < 8 ? MK_LINE : MK_LINE / 4 * m->bits;
-    return weights + m->codes + (uint32_t)((panel * m->steps + step) * step_bytes);
+INLINE GLOBAL const uint8_t *kblock_codes(GLOBAL const uint8_t *weights,
+                                        GLOBAL const struct mk_gpu_matrix *m, int panel, int kblock) {
+    int kblock_bytes = m->bits < 8 ? MK_LINE : MK_LINE / 4 * m->bits;
+    return weights + m->codes + (uint32_t)((panel * m->kblocks + kblock) * kblock_bytes);
 }
 
 /* One load, from a line that has `bytes` for each row. */
@@ -34,11 +34,11 @@ INLINE void load_lanes(GLOBAL const uint8_t *line, int bytes, int row, int rows,
 }
 
 /* Integers: a word from each line. Nothing waits for them until unpack_codes(). */
-INLINE void fetch_codes(GLOBAL const uint8_t *step, uint32_t plane_stride, int bits, int row,
+INLINE void fetch_codes(GLOBAL const uint8_t *kblock, uint32_t plane_stride, int bits, int row,
                         int rows, uint32_t words[MK_QUADS][PATCH]) {
     UNROLL for (int i = 0; i < MK_QUADS; i++) {
         uint32_t at = bits == 8 ? i / 2 * plane_stride + i % 2 * MK_LINE : i * plane_stride;
-        if (i < bits) load_lanes(step + at, 4, row, rows, words[i]);
+        if (i < bits) load_lanes(kblock + at, 4, row, rows, words[i]);
     }
 }
 
@@ -97,14 +97,14 @@ INLINE float from_e4m3(uint32_t byte) {
 }
 
 /* Floats: one quad, as values[column][row]. `kind` is a constant. */
-INLINE void load_floats(GLOBAL const uint8_t *step, uint32_t plane_stride, int kind, int quad,
+INLINE void load_floats(GLOBAL const uint8_t *kblock, uint32_t plane_stride, int kind, int quad,
                         int row, int rows, float values[MK_QUAD][PATCH]) {
     int columns = kind == MK_BFLOAT16 || kind == MK_FLOAT8 ? 2 : 1; /* in a lane */
     int bytes = kind == MK_FLOAT32 || kind == MK_BFLOAT16 ? 4 : 2;
     UNROLL for (int c = 0; c < MK_QUAD; c += columns) {
         uint32_t lanes[PATCH];
         int line = (quad % 2 * MK_QUAD + c) / columns;
-        load_lanes(step + quad / 2 * plane_stride + line * MK_PANEL * bytes, bytes, row, rows,
+        load_lanes(kblock + quad / 2 * plane_stride + line * MK_PANEL * bytes, bytes, row, rows,
                    lanes);
         UNROLL for (int r = 0; r < rows; r++) {
             values[c][r] = kind == MK_FLOAT32    ? as_float(lanes[r])
@@ -170,18 +170,25 @@ INLINE void load_two_levels(GLOBAL const uint8_t *supers, GLOBAL const uint8_t *
     }
 }
 
+/* Where the d and m of a packed column lie, and where the scales of its group do. */
+INLINE GLOBAL const uint8_t *super_record(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m, int panel, uint32_t column) {
+    return weights + m->scales + (uint32_t)(panel * m->panel_scale_bytes) + column / MK_SUPERBLOCK * m->super_bytes;
+}
+
+INLINE GLOBAL const uint8_t *group_record(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m, int panel, uint32_t column) {
+    return weights + m->scales + (uint32_t)(panel * m->panel_scale_bytes) +
+           ((column / MK_SUPERBLOCK + 1) * m->header_bytes + column / m->group * m->record_bytes);
+}
+
 /* The terms of the group that holds a packed column. */
 INLINE void load_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
                        int panel, uint32_t column, int row, int rows, struct terms *terms) {
     UNROLL for (int r = 0; r < rows; r++) terms->scales[r] = 1, terms->minimums[r] = 0;
     if (m->scaling == MK_SCALE_NONE) return;
-    GLOBAL const uint8_t *scales = weights + m->scales + (uint32_t)(panel * m->panel_scale_bytes);
-    int super = column / MK_SUPERBLOCK;
-    GLOBAL const uint8_t *record =
-        scales + ((super + 1) * m->header_bytes + column / m->group * m->record_bytes);
+    GLOBAL const uint8_t *record = group_record(weights, m, panel, column);
     uint32_t points[PATCH] = {0};
     if (m->header_bytes) {
-        load_two_levels(scales + super * m->super_bytes, record, m->scaling, row, rows, terms);
+        load_two_levels(super_record(weights, m, panel, column), record, m->scaling, row, rows, terms);
     } else {
         if (m->offset == MK_OFFSET_ZERO_POINT)
             load_lanes(record + m->record_bytes - MK_PANEL, 1, row, rows, points);
@@ -194,17 +201,17 @@ INLINE void load_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu
     }
 }
 
-/* For both spans of a step. With `whole`, a constant, no group begins within a step. */
-INLINE void load_step_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
-                            bool whole, int panel, int step, int row, int rows,
+/* For both spans of a K-block. With `whole`, a constant, no group begins within a K-block. */
+INLINE void load_kblock_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
+                            bool whole, int panel, int kblock, int row, int rows,
                             struct terms *terms) {
-    load_terms(weights, m, panel, step * MK_KBLOCK, row, rows, &terms[0]);
+    load_terms(weights, m, panel, kblock * MK_KBLOCK, row, rows, &terms[0]);
     UNROLL for (int r = 0; r < rows; r++) {
         terms[1].scales[r] = terms[0].scales[r];
         terms[1].minimums[r] = terms[0].minimums[r];
     }
     if (!whole && m->group % MK_KBLOCK)
-        load_terms(weights, m, panel, step * MK_KBLOCK + MK_GPU_SPAN, row, rows, &terms[1]);
+        load_terms(weights, m, panel, kblock * MK_KBLOCK + MK_GPU_SPAN, row, rows, &terms[1]);
 }
 
 INLINE float row_bias(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
@@ -212,24 +219,24 @@ INLINE float row_bias(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_
     return m->bias ? ((GLOBAL const float *)(weights + m->bias))[row] : 0;
 }
 
-INLINE void load_float_step(GLOBAL const uint8_t *step, uint32_t plane_stride, int kind, int row,
+INLINE void load_float_kblock(GLOBAL const uint8_t *kblock, uint32_t plane_stride, int kind, int row,
                             float *values) {
     UNROLL for (int q = 0; q < MK_QUADS; q++) {
         float quad[MK_QUAD][PATCH];
-        load_floats(step, plane_stride, kind, q, row, 1, quad);
+        load_floats(kblock, plane_stride, kind, q, row, 1, quad);
         UNROLL for (int c = 0; c < MK_QUAD; c++) values[q * MK_QUAD + c] = quad[c][0];
     }
 }
 
-/* One step of one row, without the factor. */
-INLINE void decode_step(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
-                        bool integer, int row, int step, float *values) {
+/* One K-block of one row, without the factor. */
+INLINE void decode_kblock(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
+                        bool integer, int row, int kblock, float *values) {
     int panel = row / MK_PANEL, lane = row % MK_PANEL;
-    GLOBAL const uint8_t *codes = step_codes(weights, m, panel, step);
+    GLOBAL const uint8_t *codes = kblock_codes(weights, m, panel, kblock);
     uint32_t words[MK_QUADS][PATCH] = {{0}};
     if (integer) fetch_codes(codes, m->plane_stride, m->bits, lane, 1, words);
     struct terms terms[2];
-    load_step_terms(weights, m, false, panel, step, lane, 1, terms);
+    load_kblock_terms(weights, m, false, panel, kblock, lane, 1, terms);
     if (integer) {
         uint32_t quads[MK_QUADS];
         unpack_codes(m, m->bits, words, 0, quads);
@@ -237,8 +244,8 @@ INLINE void decode_step(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gp
             values[i] = byte_value(quads[i / MK_QUAD], i % MK_QUAD);
         }
     } else {
-#define FLOAT_STEP(kind) load_float_step(codes, m->plane_stride, kind, lane, values)
-        FOR_FLOAT_KIND(m->values, FLOAT_STEP);
+#define FLOAT_KBLOCK(kind) load_float_kblock(codes, m->plane_stride, kind, lane, values)
+        FOR_FLOAT_KIND(m->values, FLOAT_KBLOCK);
     }
     UNROLL for (int i = 0; i < MK_KBLOCK; i++) {
         int span = i / MK_GPU_SPAN;

@@ -1,5 +1,6 @@
 /* The kernels' words, in OpenCL C 1.2. Another dialect defines the same ones, and may add:
  *   HAS_LANE_EXCHANGE  exchange_lanes(), which reduce.h then uses in place of local memory;
+ *   HAS_BF16_CONVERSION  to_bf16_pair(), which bf16.h has otherwise;
  *   HAS_TENSOR_CORES   struct tensor_sums and its three calls, whose twins are in warp_tile.h. */
 #define uint8_t uchar
 #define uint16_t ushort
@@ -34,13 +35,12 @@ INLINE float from_f16(uint32_t bits) {
     return vload_half(0, (const half *)&stored);
 }
 
-INLINE uint32_t to_bf16(float value) {
-    uint32_t bits = as_uint(value);
-    return (value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-
 /* To nearest, ties to even. */
-INLINE uint32_t to_bf16_pair(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+INLINE uint32_t to_f16(float value) {
+    uint16_t stored;
+    vstore_half_rte(value, 0, (half *)&stored);
+    return stored;
+}
 
 /* The bytes are signed. */
 INLINE int add_byte_products(uint32_t a, uint32_t b, int sum) {

@@ -1,7 +1,7 @@
 /* Activations, into the forms that products read, and the epilogues that make more of them. */
 
 /* One span of a row. A value that is not finite gives a scale that is not. */
-INLINE void write_int8_span(GLOBAL struct mk_gpu_step *row, int span, const float *values) {
+INLINE void write_int8_span(GLOBAL struct mk_gpu_int8_kblock *row, int span, const float *values) {
     uint32_t largest_bits = 0; /* magnitudes order like their bits, with NaN on top */
     UNROLL for (int i = 0; i < MK_GPU_SPAN; i++) {
         largest_bits = max(largest_bits, as_uint(values[i]) & 0x7FFFFFFFU);
@@ -16,10 +16,10 @@ INLINE void write_int8_span(GLOBAL struct mk_gpu_step *row, int span, const floa
         quads[i / MK_QUAD] |= (uint32_t)(code & 0xFF) << 8 * (i % MK_QUAD);
         sum += code;
     }
-    GLOBAL struct mk_gpu_step *step = row + span / 2;
-    ((GLOBAL uint4 *)step->quads)[span % 2] = join_words(quads);
-    step->scales[span % 2] = scale;
-    step->sums[span % 2] = scale * (float)sum;
+    GLOBAL struct mk_gpu_int8_kblock *kblock = row + span / 2;
+    ((GLOBAL uint4 *)kblock->quads)[span % 2] = join_words(quads);
+    kblock->scales[span % 2] = scale;
+    kblock->sums[span % 2] = scale * (float)sum;
 }
 
 /* A block for each token. `starts` gets what its sum starts from: 0, or NaN if its input is not
@@ -27,16 +27,16 @@ INLINE void write_int8_span(GLOBAL struct mk_gpu_step *row, int span, const floa
 KERNEL prepare_rows(struct mk_gpu_prepare a, ARRAY(x), ARRAY(floats), ARRAY(narrow),
                     ARRAY(starts)) {
     SHARED float room[MK_GPU_THREADS];
-    OPEN(const float, x);
+    OPEN(const uint8_t, x);
     OPEN(float, floats);
     OPEN(uint32_t, narrow);
     OPEN(float, starts);
     int64_t token = block_index();
-    int columns = a.steps * MK_KBLOCK;
+    int columns = a.kblocks * MK_KBLOCK;
     floats += token * columns;
     float start = 0;
     FOR_BLOCK(i, columns) {
-        float value = i < a.columns ? x[token * a.columns + i] : 0;
+        float value = i < a.columns ? load_typed(x, a.x_type, token * a.columns + i) : 0;
         floats[i] = value;
         if (!is_finite(value)) start = NOT_A_NUMBER;
     }
@@ -48,17 +48,17 @@ KERNEL prepare_rows(struct mk_gpu_prepare a, ARRAY(x), ARRAY(floats), ARRAY(narr
     FOR_BLOCK(span, a.narrow == MK_GPU_INT8 ? columns / MK_GPU_SPAN : 0) {
         float values[MK_GPU_SPAN];
         UNROLL for (int i = 0; i < MK_GPU_SPAN; i++) values[i] = floats[span * MK_GPU_SPAN + i];
-        write_int8_span((GLOBAL struct mk_gpu_step *)narrow + token * a.steps, span, values);
+        write_int8_span((GLOBAL struct mk_gpu_int8_kblock *)narrow + token * a.kblocks, span, values);
     }
 }
 
 /* NaN passes through. */
-INLINE float activate(const struct mk_gpu_product *a, int expert, float gate, float up) {
-    float limit = expert == a->requests.experts ? a->shared_limit : a->limit;
+INLINE float activate(const struct mk_gpu_matmul *a, int expert, float gate, float up) {
+    float limit = expert == a->requests.experts ? a->shared_limit : a->activation.limit;
     up = up > limit ? limit : up < -limit ? -limit : up;
-    if (a->squares) return up < 0 ? 0 : up * up;
+    if (a->activation.squares) return up < 0 ? 0 : up * up;
     gate = gate > limit ? limit : gate;
-    return gate / (1 + exp(-a->slope * gate)) * (up + a->shift);
+    return gate / (1 + exp(-a->activation.slope * gate)) * (up + a->activation.shift);
 }
 
 /* Writes one element of a plain product with a matrix of `rows` rows. */
@@ -77,5 +77,5 @@ INLINE void write_plain(struct mk_gpu_target target, int rows, GLOBAL const floa
 
 /* The arrays of all product kernels. Results go to `out`; `more_out` takes a plain product's
  * second matrix, or the narrow form of activated rows. */
-#define PRODUCT_ARRAYS                                                                             \
+#define MATMUL_ARRAYS                                                                             \
     ARRAY(weights), ARRAY(floats), ARRAY(narrow), ARRAY(out), ARRAY(more_out), ARRAY(factors)

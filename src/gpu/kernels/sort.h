@@ -22,7 +22,7 @@ KERNEL count_requests(struct mk_gpu_requests a, ARRAY(weights), ARRAY(ids), ARRA
     OPEN(const uint8_t, weights);
     OPEN(const int32_t, ids);
     OPEN(int32_t, counts);
-    int count = expert_width(weights, block_index()) ? find_requests(a, ids, 0) : 0;
+    int count = expert_rows(weights, block_index()) ? find_requests(a, ids, 0) : 0;
     count = (int)block_sum(room, (float)count);
     if (thread_index() == 0) counts[block_index()] = count;
 }

@@ -1,0 +1,28 @@
+# Compiles SOURCE for TARGETS into the fat binary OUTPUT, with ptxas's report in OUTPUT.log. Builds
+# that share the folder $MOEKIT_KERNEL_CACHE compile the same code only once.
+execute_process(COMMAND ${NVCC} --version OUTPUT_VARIABLE inputs)
+set(flags -std=c++17 -Isrc -fatbin -Xptxas -v -Xfatbin -compress-all ${TARGETS})
+execute_process(COMMAND ${NVCC} -MM -Isrc ${SOURCE} OUTPUT_VARIABLE rule)
+string(REGEX MATCHALL "src/[A-Za-z0-9_/.]+" files "${rule}")
+foreach(file ${files})
+  file(READ ${file} text)
+  string(APPEND inputs "${text}")
+endforeach()
+string(SHA1 key "${inputs}${flags}${SOURCE}")
+
+get_filename_component(folder ${OUTPUT} DIRECTORY)
+if(DEFINED ENV{MOEKIT_KERNEL_CACHE})
+  set(folder $ENV{MOEKIT_KERNEL_CACHE})
+endif()
+set(kept ${folder}/${key})
+file(LOCK ${kept}.lock)
+if(NOT EXISTS ${kept}.log)
+  execute_process(COMMAND ${NVCC} ${flags} ${SOURCE} -o ${kept}.fatbin RESULT_VARIABLE failed
+                  OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  if(failed)
+    message(FATAL_ERROR "nvcc failed; -DMOEKIT_CUDA=OFF builds without it.\n${log}")
+  endif()
+  file(WRITE ${kept}.log "${log}")
+endif()
+file(COPY_FILE ${kept}.log ${OUTPUT}.log)
+file(COPY_FILE ${kept}.fatbin ${OUTPUT})

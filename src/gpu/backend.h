@@ -1,0 +1,79 @@
+/* A back end is a set of kernels with its own layout of weights. Each layer takes the first that
+ * supports it. All else, from the caller's arrays to budgets and residuals, is shared. */
+#ifndef MK_GPU_BACKEND_H
+#define MK_GPU_BACKEND_H
+
+#include "gpu/matmul.h"
+#include "gpu/placement.h"
+#include "gpu/routing.h"
+
+/* One call of a layer on its device, a chunk of tokens at a time. */
+struct mk_device_pass {
+    const moekit_layer *layer;
+    moekit_workspace *workspace;
+    struct mk_stream on;
+    struct mk_device_routing *routing; /* NULL if the caller has routed */
+    bool computes;                     /* false if the call only routes */
+
+    /* Of the chunk in hand. The back end writes the tokens' weighted sums to `sums`. */
+    struct mk_gpu_requests requests;
+    moekit_device_array x, sums, ids, routing_weights;
+    enum mk_gpu_type x_type, sums_type;
+
+    /* What each token's sum starts from, and the logits of the shared expert's router. */
+    moekit_device_array starts, shared_logits;
+
+    /* A back end that cuts this array leaves each request's row in it, and `sums` alone. */
+    moekit_device_array outputs;
+
+    /* The back end's own arrays. */
+    union {
+        struct mk_portable_arrays {
+            bool gemv;
+            struct mk_device_rows input, activated;
+            moekit_device_array counts, sorted, tiles;
+        } portable;
+        struct mk_cuda_arrays {
+            struct mk_cuda_tiling tilings[MK_CUDA_KINDS];
+            struct mk_cuda_call call;
+        } cuda;
+    };
+};
+
+struct mk_backend {
+    bool (*supports)(const moekit_layer *layer);
+
+    /* What one routed expert takes of the device's memory. */
+    int64_t (*expert_bytes)(const moekit_layer *layer, int64_t expert);
+
+    /* Fills the layer's `weights` with the tables, the routers and the chosen experts. A failure
+     * leaves nothing on the device. */
+    moekit_status (*pack)(const moekit_layer *layer, const struct mk_upload *upload,
+                          moekit_error *error);
+
+    /* Chooses the kernels for chunks of up to `tokens`, and cuts the arrays that they need. */
+    void (*workspace)(struct mk_device_pass *pass, int64_t tokens, struct mk_cutter *cutter);
+
+    /* A chunk's run is two steps, so that the CPU can learn its share between them. The first reads
+     * x, and fills `ids` and `routing_weights` unless they are given. */
+    moekit_status (*route)(struct mk_device_pass *pass, moekit_error *error);
+    moekit_status (*run)(const struct mk_device_pass *pass, moekit_error *error);
+};
+
+extern const struct mk_backend mk_cuda_backend, mk_portable_backend;
+
+static inline moekit_device_array mk_pass_weights(const struct mk_device_pass *pass) {
+    return pass->layer->offloaded->weights.buffer.array;
+}
+
+static inline bool mk_pass_has_shared(const struct mk_device_pass *pass) {
+    return pass->requests.per_token > pass->requests.top_k;
+}
+
+static inline struct mk_gpu_activation mk_activation_of(const moekit_layer *layer, int kind) {
+    const struct mk_gating *gating = &layer->kinds[kind].gating;
+    return (struct mk_gpu_activation){gating->curve == MK_CURVE_RELU_SQUARED, gating->slope,
+                                      gating->shift, gating->limit};
+}
+
+#endif

@@ -1,0 +1,5 @@
+#include "ptx.h"
+
+#include "gpu/cuda/pack.cu"
+
+MK_CUDA_PACK_KERNELS(ADD_KERNEL)
