@@ -1,156 +1,166 @@
-"""Times layers on a GPU beside its measured bandwidth and transformers' experts.
+"""Times whole layers on a CUDA card beside vLLM's kernels and the card's measured bandwidth.
 
-Weights are random. Without CUDA, torch runs on the CPU, which serves only to try the script.
+Both sides replay from CUDA graphs, in turns, on the same tokens and router. Each call has the next
+layer and other tokens, so weights come from memory. Weights are random, and there is no shared
+expert, since vLLM runs that outside its MoE kernels.
 """
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import Qwen3MoeConfig
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+from torch import Tensor
 
 import moekit
 
-INPUTS = 16  # in turn, so that a call's experts are not in the device's cache from the last one
+ROUNDS = 5
+cuda: Any = torch.cuda
 
 
-def torch_device(device: str) -> str:
-    return device if device.startswith("cuda") else "cpu"
+@dataclass
+class Shape:
+    hidden: int
+    intermediate_size: int
+    experts: int
+    top_k: int
+    score: Any
+    limit: float
+    layers: int  # enough that their weights dwarf the second-level cache
+    shared: bool = False
+    router: Any = None
 
 
-def wait() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+SHAPES = {
+    "qwen3-30b-a3b": Shape(2048, 768, 128, 8, "softmax", 0, layers=4),
+    "deepseek-v4-flash": Shape(4096, 2048, 256, 6, "sqrt_softplus", 10, layers=1),
+}
+CASES = ["qwen3-30b-a3b:bf16", "qwen3-30b-a3b:int4", "deepseek-v4-flash:bf16", "deepseek-v4-flash:mxfp4"]
 
 
-def seconds_per_call(call: Callable[[], object]) -> float:
-    times: list[float] = []
-    call()
-    end = time.perf_counter() + 0.5
-    while len(times) < 3 or time.perf_counter() < end:
-        wait()
-        start = time.perf_counter()
-        call()
-        wait()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def random_matrix(weights: str, rows: int, columns: int) -> moekit.Matrix:
+    """In the same formats as vllm_layer's."""
+    if weights == "bf16":
+        return moekit.Matrix((torch.randn(rows, columns) / columns**0.5).bfloat16())
+    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
+    if weights == "int4":
+        scales = ((torch.rand(rows, columns // 128) + 0.5) / 4.6 / columns**0.5).bfloat16()
+        return moekit.Matrix(codes, "UINT4", scales=scales, group=(1, 128))
+    exponents = torch.randint(119, 121, (rows, columns // 32), dtype=torch.uint8)
+    return moekit.Matrix(codes, "FP4_E2M1", scales=exponents, scale_format="E8M0", group=(1, 32))
 
 
-def time_inputs(layer: Callable[[Any], object], xs: Sequence[torch.Tensor], graph: bool) -> float:
-    def run() -> None:
-        for x in xs:
-            layer(x)
+def moekit_layers(shape: Shape, weights: str) -> tuple[list[moekit.Layer], moekit.Layer]:
+    """On the card, and one on the CPU. Experts share three matrices, but not their copies there."""
+    up = [random_matrix(weights, shape.intermediate_size, shape.hidden) for _ in range(3)]
+    down = [random_matrix(weights, shape.hidden, shape.intermediate_size) for _ in range(3)]
+    parts: dict[str, Any] = {
+        "gate": [up[e % 3] for e in range(shape.experts)],
+        "up": [up[(e + 1) % 3] for e in range(shape.experts)],
+        "down": [down[e % 3] for e in range(shape.experts)],
+        "router": shape.router.cpu(),
+        "routing": moekit.Routing(shape.experts, shape.top_k, score=shape.score, renormalize=True),
+        "limit": shape.limit,
+    }
+    layers = [moekit.Layer(**parts, device="cuda") for _ in range(shape.layers)]
+    return layers, moekit.Layer(**parts, precision="f32")
 
-    if not graph:
-        return seconds_per_call(run) / len(xs)
-    cuda: Any = torch.cuda
-    stream, captured = cuda.Stream(), cuda.CUDAGraph()
-    wait()
-    with cuda.stream(stream):
-        run()
-    with cuda.graph(captured, stream=stream):
-        run()
-    return seconds_per_call(captured.replay) / len(xs)
+
+def capture(work: Callable[[], object]) -> Any:
+    graph = cuda.CUDAGraph()
+    work()
+    with cuda.graph(graph, stream=cuda.current_stream()):
+        work()
+    return graph
 
 
-def bandwidth(device: str, shrink: int) -> float:
-    """Of a copy, counting the bytes read and those written."""
-    source = torch.ones(2**32 // shrink**2, dtype=torch.uint8, device=torch_device(device))
+def seconds_per_replay(graph: Any) -> float:
+    start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+    graph.replay()  # keeps the card busy while the timed ones are queued
+    start.record()
+    for _ in range(3):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 3e3
+
+
+def bandwidth() -> float:
+    """The better of a sum and a copy, in bytes read and written."""
+    source = torch.rand(2**30, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.numel() / seconds_per_call(lambda: target.copy_(source))
+    read, copy = capture(source.sum), capture(lambda: target.copy_(source))
+    return source.nbytes / min(seconds_per_replay(read), seconds_per_replay(copy) / 2)
 
 
-def random_mxfp4(rows: int, columns: int) -> moekit.Matrix:
-    blocks = torch.randint(256, (rows, columns // 32, 17), dtype=torch.uint8)
-    blocks[..., 0] = 120  # the scale's exponent
-    return moekit.Matrix(blocks.reshape(rows, -1), format="MXFP4")
+def graph_of(layers: Sequence[Callable[[Tensor], Any]], xs: Sequence[Tensor]) -> Any:
+    def work() -> None:
+        for i, x in enumerate(xs):
+            layers[i % len(layers)](x)
+
+    return capture(work)
 
 
-def deepseek(device: str, shrink: int, ceiling: float) -> None:
-    hidden, width, experts = 4096 // shrink, 2048 // shrink, 256 // shrink
-    up, down = random_mxfp4(width, hidden), random_mxfp4(hidden, width)
-    layer = moekit.Layer(
-        gate=[up] * experts,
-        up=[up] * experts,
-        down=[down] * experts,
-        shared_gate=up,
-        shared_up=up,
-        shared_down=down,
-        router=(torch.randn(experts, hidden) / hidden**0.5).bfloat16(),
-        routing=moekit.Routing(experts, 6, score="sqrt_softplus", renormalize=True),
-        limit=10,
-        device=device,
-    )
-    xs = list(torch.randn(INPUTS, 1, hidden, device=torch_device(device)))
-    print("DeepSeek-V4-Flash's shape in MXFP4, 1 token (the aim is 70% of the bandwidth)")
-    for graph in (False, True) if xs[0].is_cuda else (False,):
-        seconds = time_inputs(layer, xs, graph)
-        share = layer.info.packed_bytes_per_token / seconds / ceiling
-        print(
-            f"  {'in a graph' if graph else 'call by call':14}{seconds * 1e6:9.1f} us{share:6.0%}"
-        )
+def print_kernels(graph: Any) -> None:
+    """Kernels overlap, so each is given the time by which it ends after the one before."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        cuda.synchronize()
+    kernels = [e for e in profile.events() or [] if e.device_type.name == "CUDA"]
+    kernels.sort(key=lambda e: e.time_range.end)
+    added: dict[str, list[float]] = {}
+    for before, kernel in zip(kernels, kernels[1:], strict=False):
+        name = kernel.name[:24] + (" (down)" if kernel.name == before.name else "")
+        added.setdefault(name, []).append(kernel.time_range.end - before.time_range.end)
+    print("       ", ", ".join(f"{name} {statistics.median(us):.1f}" for name, us in added.items()))
 
 
-def qwen3(device: str, shrink: int) -> None:
-    hidden, width, count = 2048 // shrink, 768 // shrink, 128 // shrink
-    config = Qwen3MoeConfig(
-        hidden_size=hidden,
-        moe_intermediate_size=width,
-        num_experts=count,
-        num_experts_per_tok=8,
-        norm_topk_prob=True,
-    )
-    with torch.device(torch_device(device)):
-        block = Qwen3MoeSparseMoeBlock(config).bfloat16()
-    for weight in block.parameters():
-        weight.normal_(std=weight.shape[-1] ** -0.5)
-    fused = block.experts.gate_up_proj.cpu()
-    ours = partial(
-        moekit.Layer,
-        gate=fused[:, :width],
-        up=fused[:, width:],
-        down=block.experts.down_proj.cpu(),
-        router=block.gate.weight.cpu(),
-        routing=moekit.Routing(count, 8, renormalize=True),
-        device=device,
-    )
-    layers = {"moekit bf16": ours(), "moekit int4": ours(quantize="int4")}
-    print("Qwen3-30B-A3B's shape, us (the aim is 3x transformers' best at 1 token, 1x at 4096)")
-    for tokens in (1, 32, 512 // shrink, 4096 // shrink):
-        xs = list(
-            torch.randn(INPUTS if tokens < 512 else 2, 1, tokens, hidden).to(block.gate.weight)
-        )
-        theirs = {}
-        for name in ("eager", "grouped_mm"):
-            config._experts_implementation = name
-            theirs[name] = time_inputs(block, xs, graph=False)
-        print(f"  {tokens} tokens:", *(f"{name} {s * 1e6:.0f}" for name, s in theirs.items()))
-        want = block(xs[0]).float()
-        for name, layer in layers.items():
-            # The median, since a near tie in a bf16 router sends a token elsewhere.
-            error = ((layer(xs[0]) - want).norm(dim=-1) / want.norm(dim=-1)).median()
-            seconds = time_inputs(layer, xs, graph=False)
-            ratio = min(theirs.values()) / seconds
-            print(f"    {name:24}{seconds * 1e6:9.0f}{ratio:7.2f}x   differs by {error:.1%}")
-            if xs[0].is_cuda and tokens == 1:  # no ratio, since theirs is not in a graph
-                print(f"    {name + ' in a graph':24}{time_inputs(layer, xs, True) * 1e6:9.0f}")
+def compare(case: str, arguments: argparse.Namespace, ceiling: float) -> None:
+    name, weights = case.split(":")
+    shape = SHAPES[name]
+    shape.router = (torch.randn(shape.experts, shape.hidden, device="cuda") / shape.hidden**0.5).bfloat16()
+    ours, on_cpu = moekit_layers(shape, weights)
+    sides: list[Sequence[Callable[[Tensor], Any]]] = [ours]
+    if not arguments.alone:
+        import vllm_layer
+
+        sides.append([vllm_layer.build(shape, weights) for _ in range(shape.layers)])
+    print(f"{name} in {weights}\n tokens   moekit us     vLLM us  ratio  of bandwidth  TFLOP/s  error")
+    for tokens in arguments.tokens:
+        xs = list(torch.randn(32 if tokens < 32 else 8 if tokens < 512 else 4, tokens, shape.hidden, device="cuda").bfloat16())
+        graphs = [graph_of(layers, xs) for layers in sides]
+        rounds = [[seconds_per_replay(graph) / len(xs) for graph in graphs] for _ in range(ROUNDS)]
+        own, peer = (statistics.median(each[side] for each in rounds) for side in (0, -1))
+        used = statistics.mean(len(ours[0].route(x)[0].unique()) for x in xs)
+        share = used * ours[0].info.bytes / shape.experts / own / ceiling
+        flop = 6 * tokens * shape.top_k * shape.hidden * shape.intermediate_size
+        wanted = on_cpu(xs[0][-4:].cpu().float())
+        error = ((ours[0](xs[0])[-4:].cpu() - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max()
+        versus = " " * 19 if arguments.alone else f"{peer * 1e6:12.1f}{peer / own:7.2f}"
+        print(f"{tokens:7}{own * 1e6:12.1f}{versus}{share:14.0%}{flop / own / 1e12:9.0f}{error:7.2%}")
+        for graph in graphs if arguments.kernels else []:
+            print_kernels(graph)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
+    parser.add_argument("cases", nargs="*", default=CASES, help="SHAPE:bf16, int4 or mxfp4")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 32, 512, 4096])
+    parser.add_argument("--alone", action="store_true", help="do without vLLM")
+    parser.add_argument("--kernels", action="store_true", help="give each kernel's time too")
     arguments = parser.parse_args()
-    torch.set_grad_enabled(False)
-    ceiling = bandwidth(arguments.device, arguments.shrink)
-    print(f"{moekit.device_info(arguments.device).name}: a copy moves {ceiling / 1e9:.0f} GB/s")
-    deepseek(arguments.device, arguments.shrink, ceiling)
-    qwen3(arguments.device, arguments.shrink)
+    with torch.no_grad(), cuda.stream(cuda.Stream()):
+        ceiling = bandwidth()
+        print(f"{moekit.device_info('cuda').name} moves {ceiling / 1e9:.0f} GB/s")
+        if not arguments.alone:
+            import vllm_layer
+
+            for weights in sorted({case.split(":")[1] for case in arguments.cases}):
+                print(f"vLLM's {weights} layer differs from torch's by {vllm_layer.check(weights):.2%}")
+        for case in arguments.cases:
+            compare(case, arguments, ceiling)
 
 
 if __name__ == "__main__":

@@ -56,4 +56,10 @@ void print_device_counters(FILE *file, const moekit_device *device) {
             "device: %s; %" PRId64 " launches, %" PRId64 " tokens few at a time, %" PRId64
             " in tiles, %" PRId64 " requests left to the CPU\n",
             info.name, info.launches, info.gemv_tokens, info.gemm_tokens, info.cpu_requests);
+    int64_t native = info.mma_gemv_tokens + info.mma_gemm_tokens + info.wgmma_tokens;
+    fprintf(file,
+            "tokens by kernels: gemv %" PRId64 ", mma %" PRId64 ", wgmma %" PRId64
+            ", portable %" PRId64 "\n",
+            info.mma_gemv_tokens, info.mma_gemm_tokens, info.wgmma_tokens,
+            info.gemv_tokens + info.gemm_tokens - native);
 }

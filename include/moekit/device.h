@@ -57,7 +57,8 @@ typedef struct moekit_device_info {
     MOEKIT_RENAMED(int64_t, gemm_tokens, tiled_tokens); /* through the GEMM kernels */
     int64_t cpu_requests;                               /* slots that a budget left to the CPU */
 
-    /* Those of the tokens above that took the CUDA back end's kernels rather than the portable ones. */
+    /* Those of the tokens above that took the CUDA back end's kernels rather than the portable
+     * ones. */
     int64_t mma_gemv_tokens, mma_gemm_tokens, wgmma_tokens;
 } moekit_device_info;
 
@@ -115,7 +116,8 @@ typedef struct moekit_device_call {
     const moekit_residual *residual;
     moekit_device_array carried, next_weight, next_normed;
 
-    /* MOEKIT_F32, MOEKIT_F16 or MOEKIT_BF16. If x and y are the same array, these must be the same. A residual's streams are always F32. */
+    /* MOEKIT_F32, MOEKIT_F16 or MOEKIT_BF16. If x and y are the same array, these must be the same.
+     * A residual's streams are always F32. */
     moekit_format x_format, y_format;
 } moekit_device_call;
 

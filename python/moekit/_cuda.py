@@ -16,6 +16,9 @@ from ._errors import UnsupportedError
 from ._layer_base import LayerBase
 from ._library import ResidualHandle, WorkspaceHandle, checked, library
 
+# The kernels read and write these as they are. The numbers are those of moekit_format.
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
 
 class _Local(threading.local):
     def __init__(self) -> None:
@@ -35,7 +38,7 @@ def _workspace(device: torch.device, stream: int) -> WorkspaceHandle:
 
 
 class _Call:
-    def __init__(self, layer: LayerBase, x: torch.Tensor, *trailing: int) -> None:
+    def __init__(self, layer: LayerBase, x: torch.Tensor, *trailing: int, widen: bool = False) -> None:
         where = layer._options.get("device", "cpu")
         if x.is_cuda and _device.parse(where) != ("cuda", x.device.index):
             raise UnsupportedError(f"the input is on {x.device}, but the layer is on {where}")
@@ -43,7 +46,8 @@ class _Call:
         self.leading = tuple(x.shape[: -len(trailing)])
         self.inputs: list[torch.Tensor] = []
         self.arrays: dict[str, torch.Tensor] = {}
-        self.take("x", x, torch.float32, *trailing)
+        self.dtype = x.dtype if x.dtype in _FORMATS and not widen else torch.float32
+        self.take("x", x, self.dtype, *trailing)
 
     def take(self, name: str, value: Any, dtype: torch.dtype, *trailing: int | None) -> None:
         """Does nothing for None."""
@@ -62,6 +66,11 @@ class _Call:
     def make(self, name: str, dtype: torch.dtype, *trailing: int) -> None:
         self.arrays[name] = torch.empty((*self.leading, *trailing), dtype=dtype, device=self.device)
 
+    def make_output(self, out: Any) -> None:
+        """A result that is bound for an `out` of another type must not be rounded twice."""
+        same = out is None or getattr(out, "dtype", None) == self.dtype
+        self.make("y", self.dtype if same else torch.float32, self.layer.info.hidden)
+
     def run(self, **fields: Any) -> None:
         on_cuda, rule = self.device.type == "cuda", self.layer._rule
         stream = torch.cuda.current_stream(self.device).cuda_stream if on_cuda else 0
@@ -74,6 +83,8 @@ class _Call:
             stream=stream,
             tokens=torch.Size(self.leading).numel(),
             on_host=not on_cuda,
+            x_format=_FORMATS[self.dtype],
+            y_format=_FORMATS[self.arrays.get("y", self.arrays["x"]).dtype],
             **{name: _structs.DeviceArray(each.data_ptr()) for name, each in self.arrays.items()},
             **fields,
         )
@@ -96,7 +107,7 @@ class _Call:
 def forward(layer: LayerBase, x: torch.Tensor, token_ids: Any, out: Any) -> torch.Tensor:
     call = _Call(layer, x, layer.info.hidden)
     call.take("token_ids", token_ids, torch.int32)
-    call.make("y", torch.float32, layer.info.hidden)
+    call.make_output(out)
     call.run()
     return call.activations("y", out)
 
@@ -119,7 +130,7 @@ def experts(
         call.take("ids", ids, torch.int32, None)
         top_k = call.arrays["ids"].shape[-1]
         call.take("weights", weights, torch.float32, top_k)
-    call.make("y", torch.float32, layer.info.hidden)
+    call.make_output(out)
     call.run(routed=True, top_k=top_k, part=part)
     return call.activations("y", out)
 
@@ -133,7 +144,8 @@ def around(
     out: Any,
 ) -> torch.Tensor:
     """Runs the layer within its residual. `split` is the number of streams and the hidden size."""
-    call = _Call(layer, streams, *(split if streams.shape[-2:] == split else [split[0] * split[1]]))
+    trailing = split if streams.shape[-2:] == split else [split[0] * split[1]]
+    call = _Call(layer, streams, *trailing, widen=True)
     if call.arrays["x"].data_ptr() == streams.data_ptr():  # C updates them in place
         call.arrays["x"] = call.arrays["x"].clone()
     call.take("token_ids", token_ids, torch.int32)

@@ -24,6 +24,10 @@ class DeviceInfo:
     gemv_tokens: int  # tokens that the experts' GEMV kernels have computed
     gemm_tokens: int  # and those that the GEMM kernels have
     cpu_requests: int  # pairs of a token and an expert that `device_memory` left to the CPU
+    # Those of the tokens above that took the CUDA back end's kernels, not the portable ones.
+    mma_gemv_tokens: int = 0
+    mma_gemm_tokens: int = 0
+    wgmma_tokens: int = 0
 
 
 def parse(device: object) -> tuple[_structs.DeviceKind, int] | None:

@@ -274,6 +274,7 @@ class DeviceInfo(Sized):
         ("context", c_void_p),
         *_all(c_int64, "memory held_bytes launches allocations uploads downloads"),
         *_all(c_int64, "gemv_tokens gemm_tokens cpu_requests"),
+        *_all(c_int64, "mma_gemv_tokens mma_gemm_tokens wgmma_tokens"),
     )
 
 
@@ -295,4 +296,5 @@ class DeviceCall(Sized):
         ("routing_stats", POINTER(RoutingStats)),
         ("residual", c_void_p),
         *_all(DeviceArray, "carried next_weight next_normed"),
+        *_all(c_int, "x_format y_format"),
     )

@@ -61,7 +61,8 @@ static moekit_status check_arrays(const moekit_device_call *call, moekit_error *
     const moekit_format formats[MK_COUNT(arrays)] = {call->x_format, call->y_format};
     for (int i = 0; i < MK_COUNT(arrays); i++) {
         if ((uint32_t)formats[i] > MOEKIT_BF16)
-            return mk_fail(error, MOEKIT_ERR_ARGUMENT, "x_format and y_format must be F32, F16 or BF16");
+            return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                           "x_format and y_format must be F32, F16 or BF16");
         int bytes = formats[i] == MOEKIT_F32 ? 4 : 2;
         if (arrays[i].offset < 0 || (arrays[i].offset | (uintptr_t)arrays[i].memory) % bytes)
             return mk_fail(error, MOEKIT_ERR_ARGUMENT,

@@ -34,9 +34,11 @@ static moekit_status fetch_input(const struct mk_cpu_share *share, moekit_error 
     int64_t count = pass->requests.tokens * pass->layer->info.hidden;
     if (pass->x_type == MK_GPU_TYPE_F32)
         return moekit_device_download(on.device, on.stream, share->x, pass->x, count * 4, error);
-    MK_TRY(moekit_device_download(on.device, on.stream, share->narrow_x, pass->x, count * 2, error));
+    MK_TRY(
+        moekit_device_download(on.device, on.stream, share->narrow_x, pass->x, count * 2, error));
     for (int64_t i = 0; i < count; i++)
-        share->x[i] = (pass->x_type == MK_GPU_TYPE_F16 ? mk_from_f16 : mk_from_bf16)(share->narrow_x[i]);
+        share->x[i] =
+            (pass->x_type == MK_GPU_TYPE_F16 ? mk_from_f16 : mk_from_bf16)(share->narrow_x[i]);
     return MOEKIT_OK;
 }
 
@@ -63,8 +65,8 @@ moekit_status mk_fetch_cpu_share(const struct mk_device_pass *pass, struct mk_cp
     }
     MK_TRY(tell_profile(layer->cached_layer, share->demands, taken, error));
     if (!share->requests) return MOEKIT_OK;
-    MK_TRY(moekit_device_download(on.device, on.stream, share->routing_weights, pass->routing_weights, count * 4,
-                                  error));
+    MK_TRY(moekit_device_download(on.device, on.stream, share->routing_weights,
+                                  pass->routing_weights, count * 4, error));
     return fetch_input(share, error);
 }
 
@@ -74,7 +76,8 @@ moekit_status mk_run_cpu_share(const struct mk_cpu_share *share, moekit_device_a
     int64_t tokens = pass->requests.tokens;
     MK_TRY(mk_submit(pass->on, error));
     MK_TRY(mk_experts_on_cpu(pass->layer, pass->workspace, MOEKIT_ROUTED_EXPERTS, share->x, tokens,
-                             share->ids, share->routing_weights, pass->requests.top_k, share->x, error));
+                             share->ids, share->routing_weights, pass->requests.top_k, share->x,
+                             error));
     pass->on.device->cpu_requests += share->requests;
     return moekit_device_upload(pass->on.device, pass->on.stream, addend, share->x,
                                 tokens * pass->layer->info.hidden * 4, error);

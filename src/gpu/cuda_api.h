@@ -27,13 +27,13 @@ typedef struct CUlaunchConfig_st mk_cu_launch;
 
 #define MK_CUDA_CONSTANTS(X)                                                                       \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                 \
-    X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16) \
-    X(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38) \
-    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75) \
-    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76) \
-    X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97) \
-    X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8) \
-    X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6) \
+    X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                                                \
+    X(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38)                                                       \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                            \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                                            \
+    X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                                   \
+    X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                          \
+    X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                    \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                           \
     X(CU_STREAM_CAPTURE_STATUS_NONE, 0)
 
@@ -43,7 +43,7 @@ typedef struct CUlaunchConfig_st mk_cu_launch;
     X(unsigned, cuDeviceGetCount, int *)                                                           \
     X(unsigned, cuDeviceGet, int *, int)                                                           \
     X(unsigned, cuDeviceGetName, char *, int, int)                                                 \
-    X(unsigned, cuDeviceGetAttribute, int *, unsigned, int) \
+    X(unsigned, cuDeviceGetAttribute, int *, unsigned, int)                                        \
     X(unsigned, cuDeviceTotalMem_v2, size_t *, int)                                                \
     X(unsigned, cuDevicePrimaryCtxRetain, mk_cu_context *, int)                                    \
     X(unsigned, cuDevicePrimaryCtxRelease_v2, int)                                                 \
@@ -53,7 +53,7 @@ typedef struct CUlaunchConfig_st mk_cu_launch;
     X(unsigned, cuModuleLoadData, mk_cu_module *, const void *)                                    \
     X(unsigned, cuModuleUnload, mk_cu_module)                                                      \
     X(unsigned, cuModuleGetFunction, mk_cu_function *, mk_cu_module, const char *)                 \
-    X(unsigned, cuFuncSetAttribute, mk_cu_function, unsigned, int) \
+    X(unsigned, cuFuncSetAttribute, mk_cu_function, unsigned, int)                                 \
     X(unsigned, cuMemAlloc_v2, mk_cu_address *, size_t)                                            \
     X(unsigned, cuMemFree_v2, mk_cu_address)                                                       \
     X(unsigned, cuMemcpyHtoDAsync_v2, mk_cu_address, const void *, size_t, mk_cu_stream)           \

@@ -55,17 +55,26 @@ static moekit_status leave(const struct cuda *cuda, moekit_status status, moekit
 
 static moekit_status load_program(struct cuda *cuda, int index, moekit_error *error) {
     int capability = cuda->properties.capability;
-    if (capability < programs[index].least_capability || capability > programs[index].most_capability) return MOEKIT_OK;
-    moekit_status status = CALL(cuModuleLoadData, &cuda->modules[index], programs[index].program->bytes);
+    if (capability < programs[index].least_capability ||
+        capability > programs[index].most_capability)
+        return MOEKIT_OK;
+    moekit_status status =
+        CALL(cuModuleLoadData, &cuda->modules[index], programs[index].program->bytes);
     if (status != MOEKIT_OK) {
-        mk_add_context(error, "the kernels must be built for compute capability %d.%d, by an nvcc no newer than the driver", capability / 10, capability % 10);
+        mk_add_context(error,
+                       "the kernels must be built for compute capability %d.%d, by an nvcc no "
+                       "newer than the driver",
+                       capability / 10, capability % 10);
         return status;
     }
     int end = index + 1 < MK_COUNT(programs) ? programs[index + 1].first : MK_KERNEL_COUNT;
     for (int i = programs[index].first; i < end; i++) {
-        MK_TRY(CALL(cuModuleGetFunction, &cuda->kernels[i], cuda->modules[index], mk_kernel_names[i]));
+        MK_TRY(
+            CALL(cuModuleGetFunction, &cuda->kernels[i], cuda->modules[index], mk_kernel_names[i]));
         if (i >= mk_kernel_mma_small_bf16)
-            MK_TRY(CALL(cuFuncSetAttribute, cuda->kernels[i], MK_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, cuda->properties.shared_bytes));
+            MK_TRY(CALL(cuFuncSetAttribute, cuda->kernels[i],
+                        MK_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                        cuda->properties.shared_bytes));
     }
     return MOEKIT_OK;
 }
@@ -79,7 +88,8 @@ static moekit_status read_properties(struct cuda *cuda, moekit_error *error) {
     struct mk_gpu_properties *p = &cuda->properties;
     int major = 0;
     int minor = 0;
-#define READ(to, name) MK_TRY(CALL(cuDeviceGetAttribute, &(to), MK_CU_DEVICE_ATTRIBUTE_##name, cuda->device))
+#define READ(to, name)                                                                             \
+    MK_TRY(CALL(cuDeviceGetAttribute, &(to), MK_CU_DEVICE_ATTRIBUTE_##name, cuda->device))
     READ(major, COMPUTE_CAPABILITY_MAJOR);
     READ(minor, COMPUTE_CAPABILITY_MINOR);
     READ(p->multiprocessors, MULTIPROCESSOR_COUNT);
@@ -90,7 +100,8 @@ static moekit_status read_properties(struct cuda *cuda, moekit_error *error) {
 }
 
 static moekit_status open_device(const moekit_device_options *options, void **state,
-                                 moekit_device_info *info, struct mk_gpu_properties *properties, moekit_error *error) {
+                                 moekit_device_info *info, struct mk_gpu_properties *properties,
+                                 moekit_error *error) {
     static const char *const names[] = {MK_CUDA_FUNCTIONS(MK_API_NAME)};
     if (options->context)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
@@ -126,7 +137,7 @@ static void close_device(void *state) {
     if (cuda && cuda->modules[0] && enter(cuda, NULL) == MOEKIT_OK) {
         cuda->api.cuCtxSynchronize();
         for (int i = 0; i < MK_COUNT(programs); i++)
- if (cuda->modules[i]) cuda->api.cuModuleUnload(cuda->modules[i]);
+            if (cuda->modules[i]) cuda->api.cuModuleUnload(cuda->modules[i]);
         leave(cuda, MOEKIT_OK, NULL);
     }
     if (cuda && cuda->context) cuda->api.cuDevicePrimaryCtxRelease_v2(cuda->device);
@@ -194,7 +205,8 @@ static moekit_status launch(void *state, void *stream, const struct mk_launch *l
         parameters[1 + 2 * i] = (void *)&launch->arrays[i].memory;
         parameters[2 + 2 * i] = (void *)&launch->arrays[i].offset;
     }
-    struct mk_cu_launch_attribute early = {MK_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
+    struct mk_cu_launch_attribute early = {MK_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                           .value = {1}};
     struct mk_cu_launch_config config = {
         .grid = {(unsigned)launch->blocks, 1, 1},
         .block = {launch->threads ? launch->threads : MK_GPU_THREADS, 1, 1},
@@ -204,7 +216,10 @@ static moekit_status launch(void *state, void *stream, const struct mk_launch *l
         .attribute_count = launch->overlaps && cuda->properties.capability >= 90,
     };
     MK_TRY(enter(cuda, error));
-    return leave(cuda, CALL(cuLaunchKernelEx, (const mk_cu_launch *)&config, cuda->kernels[launch->kernel], parameters, NULL), error);
+    return leave(cuda,
+                 CALL(cuLaunchKernelEx, (const mk_cu_launch *)&config,
+                      cuda->kernels[launch->kernel], parameters, NULL),
+                 error);
 }
 
 static moekit_status is_capturing(void *state, void *stream, bool *capturing, moekit_error *error) {

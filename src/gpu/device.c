@@ -49,7 +49,8 @@ moekit_status mk_device_open(const moekit_device_options *options, const struct 
     made->driver = kinds[given.kind].driver;
     made->memory_limit = given.memory_limit ? given.memory_limit : INT64_MAX;
     made->references = 1;
-    moekit_status status = made->driver->open(&given, &made->state, &made->info, &made->properties, error);
+    moekit_status status =
+        made->driver->open(&given, &made->state, &made->info, &made->properties, error);
     if (status == MOEKIT_OK) *device = made;
     else moekit_device_close(made);
     return status;

@@ -73,11 +73,12 @@ moekit_status mk_launch(struct mk_stream on, struct mk_launch launch, moekit_err
 
 /* Launches a kernel with a struct of arguments and then its arrays. */
 #define MK_LAUNCH(on, kernel, blocks, arguments, error, ...)                                       \
-    mk_launch(on,                                                                                  \
-              (struct mk_launch){kernel, blocks, &(arguments), sizeof(arguments),                  \
-                                 (moekit_device_array[]){__VA_ARGS__},                             \
-                                 .array_count = (int)MK_COUNT(((moekit_device_array[]){__VA_ARGS__}))},           \
-              error)
+    mk_launch(                                                                                     \
+        on,                                                                                        \
+        (struct mk_launch){kernel, blocks, &(arguments), sizeof(arguments),                        \
+                           (moekit_device_array[]){__VA_ARGS__},                                   \
+                           .array_count = (int)MK_COUNT(((moekit_device_array[]){__VA_ARGS__}))},  \
+        error)
 
 /* Starts what is queued, without waiting for it. */
 moekit_status mk_submit(struct mk_stream on, moekit_error *error);

@@ -3,9 +3,13 @@
 #include <dlfcn.h>
 
 #define KERNEL_NAME(name) #name,
-#define GEMM_NAMES(name, ...) [mk_kernel_mma_small_##name] = "mma_small_" #name, [mk_kernel_mma_large_##name] = "mma_large_" #name, [mk_kernel_wgmma_##name] = "wgmma_" #name,
+#define GEMM_NAMES(name, ...)                                                                      \
+    [mk_kernel_mma_small_##name] = "mma_small_" #name,                                             \
+    [mk_kernel_mma_large_##name] = "mma_large_" #name, [mk_kernel_wgmma_##name] = "wgmma_" #name,
 const char *const mk_kernel_names[MK_KERNEL_COUNT] = {
-    MK_GPU_KERNELS(KERNEL_NAME) MK_CUDA_PACK_KERNELS(KERNEL_NAME) MK_CUDA_ROUTING_KERNELS(KERNEL_NAME) MK_CUDA_GEMV_KERNELS(KERNEL_NAME) MK_CUDA_LAYOUTS(GEMM_NAMES)};
+    MK_GPU_KERNELS(KERNEL_NAME) MK_CUDA_PACK_KERNELS(KERNEL_NAME)
+        MK_CUDA_ROUTING_KERNELS(KERNEL_NAME) MK_CUDA_GEMV_KERNELS(KERNEL_NAME)
+            MK_CUDA_LAYOUTS(GEMM_NAMES)};
 
 moekit_status mk_load_api(const char *api, const char *library, const char *const *names,
                           int64_t count, void *functions, moekit_error *error) {

@@ -56,7 +56,8 @@ struct mk_gpu_properties {
 struct mk_driver {
     /* Fills in the name, context and memory. Close the state whether this succeeds or not. */
     moekit_status (*open)(const moekit_device_options *options, void **state,
-                          moekit_device_info *info, struct mk_gpu_properties *properties, moekit_error *error);
+                          moekit_device_info *info, struct mk_gpu_properties *properties,
+                          moekit_error *error);
     void (*close)(void *state);
     moekit_status (*allocate)(void *state, int64_t bytes, void **memory, moekit_error *error);
     void (*release)(void *state, void *memory); /* after the work that is queued on it */
@@ -75,7 +76,8 @@ struct mk_driver {
 
 extern const struct mk_driver mk_cuda_driver, mk_opencl_driver;
 
-/* The kernels, as the build embedded them. A zero follows the bytes. Without nvcc, CUDA's are empty. */
+/* The kernels, as the build embedded them. A zero follows the bytes. Without nvcc, CUDA's are
+ * empty. */
 struct mk_program {
     const unsigned char *bytes, *end;
 };

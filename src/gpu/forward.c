@@ -3,9 +3,9 @@
 #include "gpu/call.h"
 #include "gpu/cpu_share.h"
 #include "gpu/cuda/self_check.h"
+#include "gpu/residual.h"
 #include "gpu/scratch.h"
 #include "gpu/staging.h"
-#include "gpu/residual.h"
 
 enum { X, Y, TOKEN_IDS, IDS, ROUTING_WEIGHTS, CARRIED, NEXT_WEIGHT, NEXT_NORMED, ARGUMENTS };
 
@@ -30,7 +30,8 @@ static void list_arguments(struct forward *f) {
     int64_t columns = residual ? mk_streams_size(residual) : f->pass.layer->info.hidden;
     int routing = call->routed ? MK_IN : MK_OUT;
     const struct mk_argument list[ARGUMENTS] = {
-        [X] = {call->x, columns * element_bytes(call->x_format), .flow = residual ? MK_IN | MK_OUT : MK_IN},
+        [X] = {call->x, columns * element_bytes(call->x_format),
+               .flow = residual ? MK_IN | MK_OUT : MK_IN},
         [Y] = {call->y, columns * element_bytes(call->y_format), .flow = MK_OUT},
         [TOKEN_IDS] = {call->token_ids, 4, .flow = MK_IN},
         [IDS] = {call->ids, 4 * call->top_k, .flow = routing},
@@ -77,13 +78,14 @@ static moekit_status compute(struct forward *f, moekit_error *error) {
     MK_TRY(pass->layer->offloaded->backend->run(pass, error));
     if (share.requests) MK_TRY(mk_run_cpu_share(&share, f->addend, error));
     if (!combines) return MOEKIT_OK;
-    struct mk_gpu_combine a = {pass->requests, {.hidden = (int32_t)pass->layer->info.hidden}, f->call.y_format};
+    struct mk_gpu_combine a = {
+        pass->requests, {.hidden = (int32_t)pass->layer->info.hidden}, f->call.y_format};
     if (residual) a.around = mk_streams_of(residual);
     return MK_LAUNCH(
         pass->on, mk_kernel_combine_tokens, pass->requests.tokens, a, error, mk_pass_weights(pass),
-        pass->ids, pass->routing_weights, pass->shared_logits, pass->starts, pass->outputs, f->summed,
-        share.requests ? f->addend : MK_NO_ARRAY, f->gates, f->list[residual ? X : Y].now,
-        f->list[NEXT_WEIGHT].now, f->list[NEXT_NORMED].now);
+        pass->ids, pass->routing_weights, pass->shared_logits, pass->starts, pass->outputs,
+        f->summed, share.requests ? f->addend : MK_NO_ARRAY, f->gates,
+        f->list[residual ? X : Y].now, f->list[NEXT_WEIGHT].now, f->list[NEXT_NORMED].now);
 }
 
 static moekit_status run_chunk(struct forward *f, int64_t first, int64_t tokens,
@@ -95,7 +97,8 @@ static moekit_status run_chunk(struct forward *f, int64_t first, int64_t tokens,
     pass->requests.tokens = (int32_t)tokens;
     pass->x = residual ? f->mixed : list[X].now;
     pass->ids = list[IDS].now.memory ? list[IDS].now : f->ids;
-    pass->routing_weights = list[ROUTING_WEIGHTS].now.memory ? list[ROUTING_WEIGHTS].now : f->routing_weights;
+    pass->routing_weights =
+        list[ROUTING_WEIGHTS].now.memory ? list[ROUTING_WEIGHTS].now : f->routing_weights;
     f->routing.token_ids = list[TOKEN_IDS].now;
     f->routing.later_tokens = f->call.tokens - first - tokens;
     if (residual)
@@ -112,7 +115,7 @@ static moekit_status check_capture(const struct forward *f, moekit_error *error)
                                ? "loading the layer: call it once before"
                            : f->call.on_host          ? "arrays on the host"
                            : f->split                 ? "experts that are left to the CPU"
-                           : f->call.routing_stats        ? "routing_stats"
+                           : f->call.routing_stats    ? "routing_stats"
                            : f->routing.rule.resident ? "a list of resident experts"
                                                       : NULL;
     return obstacle ? mk_fail(error, MOEKIT_ERR_ARGUMENT, "a graph cannot capture %s", obstacle)
@@ -125,7 +128,8 @@ static moekit_status run(struct forward *f, moekit_error *error) {
     const moekit_device_call *call = &f->call;
     pass->computes = call->y.memory || call->residual;
     f->split = pass->computes && call->top_k && layer->offloaded->split;
-    bool shared = pass->computes && call->part != MOEKIT_ROUTED_EXPERTS && layer->info.shared_intermediate_size;
+    bool shared = pass->computes && call->part != MOEKIT_ROUTED_EXPERTS &&
+                  layer->info.shared_intermediate_size;
     pass->routing = call->routed ? NULL : &f->routing;
     pass->x_type = (enum mk_gpu_type)call->x_format;
     pass->on = (struct mk_stream){layer->offloaded->device, call->stream};

@@ -18,9 +18,9 @@ struct mk_device_rows mk_cut_rows(struct mk_cutter *cutter, int64_t rows, int64_
                                   enum mk_gpu_narrow form, bool floats);
 
 /* Fills `rows` from dense x. `starts` may be absent. */
-moekit_status mk_prepare_rows(struct mk_stream on, moekit_device_array x, enum mk_gpu_type x_type, int64_t tokens,
-                              const struct mk_device_rows *rows, moekit_device_array starts,
-                              moekit_error *error);
+moekit_status mk_prepare_rows(struct mk_stream on, moekit_device_array x, enum mk_gpu_type x_type,
+                              int64_t tokens, const struct mk_device_rows *rows,
+                              moekit_device_array starts, moekit_error *error);
 
 /* One matrix of a buffer, and where its product goes: [tokens, columns], with zeros past its rows.
  */
@@ -33,8 +33,8 @@ struct mk_target {
 
 /* In f32, as one launch. `factors` is NULL but for MK_GPU_SIGMOID_TIMES. */
 moekit_status mk_plain_matmul(struct mk_stream on, moekit_device_array weights,
-                                const struct mk_device_rows *input, int64_t tokens,
-                                struct mk_target first, struct mk_target second,
-                                const struct mk_device_rows *factors, moekit_error *error);
+                              const struct mk_device_rows *input, int64_t tokens,
+                              struct mk_target first, struct mk_target second,
+                              const struct mk_device_rows *factors, moekit_error *error);
 
 #endif

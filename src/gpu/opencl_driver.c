@@ -117,7 +117,8 @@ static moekit_status build_kernels(struct opencl *cl, moekit_error *error) {
 }
 
 static moekit_status open_device(const moekit_device_options *options, void **state,
-                                 moekit_device_info *info, struct mk_gpu_properties *properties, moekit_error *error) {
+                                 moekit_device_info *info, struct mk_gpu_properties *properties,
+                                 moekit_error *error) {
     (void)properties;
     static const char *const names[] = {MK_OPENCL_FUNCTIONS(MK_API_NAME)};
 #ifdef __APPLE__

@@ -65,10 +65,10 @@ moekit_status mk_adopt_layer(moekit_layer *layer, moekit_error *error) {
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "a layer over MPI ranks cannot use a device");
     struct mk_device_layer *placed = layer->offloaded = malloc(sizeof *placed);
     if (!placed) return mk_fail_memory(error, "a layer");
-    *placed =
-        (struct mk_device_layer){mk_device_retain(layer->settings.device),
-                                 PTHREAD_MUTEX_INITIALIZER, .on_device = malloc(layer->info.experts),
-                                 .uses = calloc(layer->info.experts, sizeof *placed->uses)};
+    *placed = (struct mk_device_layer){mk_device_retain(layer->settings.device),
+                                       PTHREAD_MUTEX_INITIALIZER,
+                                       .on_device = malloc(layer->info.experts),
+                                       .uses = calloc(layer->info.experts, sizeof *placed->uses)};
     if (!placed->on_device || !placed->uses) return mk_fail_memory(error, "the list of experts");
     placed->backend = backend_for(layer);
     MK_TRY(count_profiled_uses(layer, error));
@@ -97,7 +97,7 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
         .tables = {[MK_CORRECTION_BIAS] = {routing->correction_bias, routing->experts * 4},
                    [MK_TOKEN_EXPERTS] = {routing->token_experts,
                                          routing->vocabulary * routing->top_k * 4},
-[MK_ON_DEVICE] = {placed->on_device, routing->experts}},
+                   [MK_ON_DEVICE] = {placed->on_device, routing->experts}},
         .threads = layer->settings.threads,
         .what = "a layer",
     };
@@ -112,14 +112,16 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
 static moekit_status load_on_host(const void *context, struct mk_range range, moekit_error *error) {
     const moekit_layer *layer = context;
     for (int64_t i = range.begin; i < range.end; i++)
-        if (!mk_device_holds(layer, i / MK_PROJECTIONS)) MK_TRY(mk_weights_load(&layer->store.weights[i], error));
+        if (!mk_device_holds(layer, i / MK_PROJECTIONS))
+            MK_TRY(mk_weights_load(&layer->store.weights[i], error));
     return MOEKIT_OK;
 }
 
 moekit_status mk_load_layer(const moekit_layer *layer, moekit_error *error) {
     MK_TRY(mk_upload_layer(layer, error));
     if (layer->cached_layer) return MOEKIT_OK;
-    return mk_parallel_try(layer->settings.threads, layer->info.experts * MK_PROJECTIONS, load_on_host, layer, error);
+    return mk_parallel_try(layer->settings.threads, layer->info.experts * MK_PROJECTIONS,
+                           load_on_host, layer, error);
 }
 
 moekit_status moekit_device_place(moekit_layer *layer, const int64_t *uses, moekit_error *error) {

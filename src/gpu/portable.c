@@ -1,5 +1,5 @@
-/* The back end that takes every layer on every device: the kernels of gpu/kernels, on weights in the
- * CPU's compute layout. */
+/* The back end that takes every layer on every device: the kernels of gpu/kernels, on weights in
+ * the CPU's compute layout. */
 #include "gpu/backend.h"
 
 /* Every expert that is asked for may end in a short tile. */
@@ -28,7 +28,8 @@ static bool has_four_bits(const moekit_layer *layer) {
     return true;
 }
 
-static moekit_status pack(const moekit_layer *layer, const struct mk_upload *upload, moekit_error *error) {
+static moekit_status pack(const moekit_layer *layer, const struct mk_upload *upload,
+                          moekit_error *error) {
     struct mk_device_layer *placed = layer->offloaded;
     placed->four_bits = has_four_bits(layer);
     return mk_upload(placed->device, upload, &placed->weights, error);
@@ -56,7 +57,8 @@ static void workspace(struct mk_device_pass *pass, int64_t tokens, struct mk_cut
     if (own->gemv) return;
     own->counts = mk_cut(cutter, (info->experts + 1) * 4);
     own->sorted = mk_cut(cutter, count * 4);
-    own->tiles = mk_cut(cutter, (1 + max_tiles(requests, tokens)) * (int64_t)sizeof(struct mk_gpu_tile));
+    own->tiles =
+        mk_cut(cutter, (1 + max_tiles(requests, tokens)) * (int64_t)sizeof(struct mk_gpu_tile));
     pass->outputs = mk_cut(cutter, count * info->hidden * 4);
 }
 
@@ -68,13 +70,14 @@ static moekit_status route(struct mk_device_pass *pass, moekit_error *error) {
                                pass->routing ? pass->routing->logits : MK_NO_ARRAY};
     struct mk_target shared = {router + MK_SHARED, 1, MK_GPU_AS_IT_IS, 1, pass->shared_logits};
     MK_TRY(mk_prepare_rows(pass->on, pass->x, pass->x_type, tokens, input, pass->starts, error));
-    MK_TRY(mk_plain_matmul(pass->on, mk_pass_weights(pass), input, tokens, routed, shared, NULL, error));
+    MK_TRY(mk_plain_matmul(pass->on, mk_pass_weights(pass), input, tokens, routed, shared, NULL,
+                           error));
     return pass->routing ? mk_route_chunk(pass, error) : MOEKIT_OK;
 }
 
 static struct mk_gpu_matmul matmul_for(const struct mk_device_pass *pass, enum mk_gpu_mode mode,
-                                         const struct mk_device_rows *input, int64_t columns,
-                                         int64_t block_rows) {
+                                       const struct mk_device_rows *input, int64_t columns,
+                                       int64_t block_rows) {
     return (struct mk_gpu_matmul){
         .requests = pass->requests,
         .mode = mode,
@@ -132,8 +135,7 @@ static moekit_status run_gemm(const struct mk_device_pass *pass, moekit_error *e
                      weights, pass->ids, e->counts));
     MK_TRY(MK_LAUNCH(pass->on, mk_kernel_scatter_requests, requests.experts + 1, requests, error,
                      pass->ids, e->counts, e->sorted, e->tiles));
-    enum mk_kernel kernel =
-        x->form == MK_GPU_BF16 ? mk_kernel_gemm_bf16 : mk_kernel_gemm_f32;
+    enum mk_kernel kernel = x->form == MK_GPU_BF16 ? mk_kernel_gemm_bf16 : mk_kernel_gemm_f32;
     int64_t tiles = max_tiles(&requests, requests.tokens);
     struct mk_gpu_matmul a =
         matmul_for(pass, MK_GPU_GATE_UP, x, h->kblocks * MK_KBLOCK, MK_GPU_TILE_ROWS / 2);

@@ -51,7 +51,8 @@ struct mk_gpu_route mk_route_rule(const struct mk_device_pass *pass) {
     const moekit_routing *plain = &pass->layer->routing;
     const moekit_resident_rule *rule = &pass->routing->rule;
     int64_t tokens = pass->requests.tokens;
-    int64_t revised = mk_rule_acts(plain, rule) ? tokens + pass->routing->later_tokens - rule->exact_tail : 0;
+    int64_t revised =
+        mk_rule_acts(plain, rule) ? tokens + pass->routing->later_tokens - rule->exact_tail : 0;
     return (struct mk_gpu_route){
         .experts = (int32_t)plain->experts,
         .top_k = (int32_t)plain->top_k,

@@ -46,7 +46,8 @@ static moekit_status grow(moekit_workspace *workspace, struct mk_stream on, int6
     workspace->on_device = (struct mk_owner){made, release};
     MK_TRY(mk_buffer_create(on.device, &made->buffer, bytes, "scratch space", error));
     static const uint8_t zeros[MK_SCRATCH_ZEROS];
-    moekit_status status = moekit_device_upload(on.device, on.stream, made->buffer.array, zeros, sizeof zeros, error);
+    moekit_status status =
+        moekit_device_upload(on.device, on.stream, made->buffer.array, zeros, sizeof zeros, error);
     if (status != MOEKIT_OK) mk_buffer_free(on.device, &made->buffer);
     return status;
 }

@@ -44,26 +44,32 @@ struct mk_gpu_matrix mk_describe_matrix(const struct mk_weights *weights, int64_
     return matrix;
 }
 
-moekit_status mk_upload_matrix(moekit_device *device, moekit_device_array to, const struct mk_weights *weights, moekit_error *error) {
+moekit_status mk_upload_matrix(moekit_device *device, moekit_device_array to,
+                               const struct mk_weights *weights, moekit_error *error) {
     int64_t bytes = mk_source_plan(&weights->source, weights->quantize, NULL);
     MK_UNPOISON(weights->buffer, bytes); /* the gaps between its parts go too */
     return moekit_device_upload(device, NULL, to, weights->buffer, bytes, error);
 }
 
-void mk_cut_tables(const struct mk_upload *upload, struct mk_cutter *cutter, struct mk_uploaded *uploaded) {
+void mk_cut_tables(const struct mk_upload *upload, struct mk_cutter *cutter,
+                   struct mk_uploaded *uploaded) {
     for (int i = 0; i < MK_MAX_TABLES; i++)
         uploaded->tables[i] = mk_cut(cutter, upload->tables[i].data ? upload->tables[i].bytes : 0);
 }
 
-moekit_status mk_upload_tables(moekit_device *device, const struct mk_upload *upload, const struct mk_uploaded *uploaded, moekit_error *error) {
+moekit_status mk_upload_tables(moekit_device *device, const struct mk_upload *upload,
+                               const struct mk_uploaded *uploaded, moekit_error *error) {
     for (int i = 0; i < MK_MAX_TABLES; i++)
         if (upload->tables[i].data)
-            MK_TRY(moekit_device_upload(device, NULL, uploaded->tables[i], upload->tables[i].data, upload->tables[i].bytes, error));
+            MK_TRY(moekit_device_upload(device, NULL, uploaded->tables[i], upload->tables[i].data,
+                                        upload->tables[i].bytes, error));
     return MOEKIT_OK;
 }
 
-moekit_status mk_pack_copies(const struct mk_weights *stored, int count, struct mk_weights *copies, struct mk_pages *pages, moekit_error *error) {
-    for (int i = 0; i < count; i++) copies[i] = (struct mk_weights){stored[i].source, .quantize = stored[i].quantize};
+moekit_status mk_pack_copies(const struct mk_weights *stored, int count, struct mk_weights *copies,
+                             struct mk_pages *pages, moekit_error *error) {
+    for (int i = 0; i < count; i++)
+        copies[i] = (struct mk_weights){stored[i].source, .quantize = stored[i].quantize};
     int64_t bytes = mk_weights_place(copies, count, NULL);
     if (bytes > pages->bytes) {
         mk_pages_free(pages);
@@ -72,12 +78,14 @@ moekit_status mk_pack_copies(const struct mk_weights *stored, int count, struct 
     mk_weights_place(copies, count, pages->data);
     struct mk_file_window window = {0};
     moekit_status status = MOEKIT_OK;
-    for (int i = 0; status == MOEKIT_OK && i < count; i++) status = mk_weights_pack(&copies[i], 1, &window, error);
+    for (int i = 0; status == MOEKIT_OK && i < count; i++)
+        status = mk_weights_pack(&copies[i], 1, &window, error);
     mk_file_window_free(&window);
     return status;
 }
 
-static moekit_status send_matrix(const struct job *job, int64_t index, struct mk_pages *pages, moekit_error *error) {
+static moekit_status send_matrix(const struct job *job, int64_t index, struct mk_pages *pages,
+                                 moekit_error *error) {
     const struct mk_weights *weights = &job->upload->store->weights[index];
     struct mk_weights copy;
     if (index < job->upload->first_loaded) {
@@ -85,7 +93,8 @@ static moekit_status send_matrix(const struct job *job, int64_t index, struct mk
         weights = &copy;
     }
     job->matrices[index] = mk_describe_matrix(weights, job->starts[index]);
-    return mk_upload_matrix(job->device, mk_array_at(job->whole, job->starts[index]), weights, error);
+    return mk_upload_matrix(job->device, mk_array_at(job->whole, job->starts[index]), weights,
+                            error);
 }
 
 static moekit_status send_range(const void *context, struct mk_range range, moekit_error *error) {

@@ -28,13 +28,17 @@ struct mk_uploaded {
 /* For kernels, a packed matrix whose buffer lies `start` bytes into theirs. */
 struct mk_gpu_matrix mk_describe_matrix(const struct mk_weights *weights, int64_t start);
 
-moekit_status mk_upload_matrix(moekit_device *device, moekit_device_array to, const struct mk_weights *weights, moekit_error *error);
+moekit_status mk_upload_matrix(moekit_device *device, moekit_device_array to,
+                               const struct mk_weights *weights, moekit_error *error);
 
-void mk_cut_tables(const struct mk_upload *upload, struct mk_cutter *cutter, struct mk_uploaded *uploaded);
-moekit_status mk_upload_tables(moekit_device *device, const struct mk_upload *upload, const struct mk_uploaded *uploaded, moekit_error *error);
+void mk_cut_tables(const struct mk_upload *upload, struct mk_cutter *cutter,
+                   struct mk_uploaded *uploaded);
+moekit_status mk_upload_tables(moekit_device *device, const struct mk_upload *upload,
+                               const struct mk_uploaded *uploaded, moekit_error *error);
 
 /* Packs copies of `count` matrices one after another in `pages`, which grow if they must. */
-moekit_status mk_pack_copies(const struct mk_weights *stored, int count, struct mk_weights *copies, struct mk_pages *pages, moekit_error *error);
+moekit_status mk_pack_copies(const struct mk_weights *stored, int count, struct mk_weights *copies,
+                             struct mk_pages *pages, moekit_error *error);
 
 /* The other matrices are packed on the way, and stay unloaded. A failure leaves
  * nothing on the device. */

@@ -7,7 +7,8 @@ MK_CUDA_FUNCTIONS(SAME_FUNCTION)
 
 #define SAME_PLACE(ours, our_field, theirs, their_field)                                           \
     _Static_assert(offsetof(struct ours, our_field) == offsetof(theirs, their_field) &&            \
-                       sizeof(struct ours) == sizeof(theirs), #their_field);
+                       sizeof(struct ours) == sizeof(theirs),                                      \
+                   #their_field);
 
 SAME_PLACE(mk_cu_launch_attribute, value, CUlaunchAttribute, value)
 SAME_PLACE(mk_cu_launch_config, block, CUlaunchConfig, blockDimX)

@@ -26,7 +26,9 @@ moekit_layer *reference_of(const moekit_layer_spec *spec, moekit_quantize quanti
     return layer_of(spec, options);
 }
 
-bool takes_cuda_backend(const moekit_layer *layer) { return layer->offloaded->backend == &mk_cuda_backend; }
+bool takes_cuda_backend(const moekit_layer *layer) {
+    return layer->offloaded->backend == &mk_cuda_backend;
+}
 
 moekit_device_info counters(void) {
     moekit_device_info info = moekit_default_device_info();

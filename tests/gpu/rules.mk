@@ -1,27 +1,24 @@
-# The GPU back ends' tests. They run the kernels on DEVICE, which is PoCL where there is no GPU.
+# The GPU back ends' tests. They run the kernels on DEVICE, which is PoCL where there is no GPU, and
+# the CUDA kernels on the emulator.
 DEVICE ?= opencl
 CONFORMANCE ?= ../shared/conformance
 
 # The builds under $(BUILD) then compile the CUDA kernels once between them.
 export MOEKIT_KERNEL_CACHE ?= $(abspath $(BUILD))/kernels
 
-.PHONY: gpu-build test-gpu test-gpu-sanitized test-gpu-python conformance-gpu
+.PHONY: gpu-build gpu-kit-programs test-gpu test-gpu-sanitized test-gpu-python conformance-gpu
+.PHONY: emulated-cuda test-emulated-cuda conformance-emulated-cuda test-cuda-code
 
 gpu-build:
 	@scripts/need build test gpu
 	@$(call cmake,$(BUILD),-DMOEKIT_TESTS=ON,moekit_command gpu_tests)
 
+gpu-kit-programs: gpu-build
+	@$(call cmake,$(BUILD),,moekit_shared gpu_tilings)
+
 test-gpu: gpu-build $(VENV)/has-test
-	tests/gpu/check_cuda $(BUILD)
 	$(BUILD)/tests/gpu/test_device $(DEVICE)
 	MOEKIT=$(BUILD)/moekit MOEKIT_DEVICE=$(DEVICE) $(VENV)/bin/pytest tests/gpu/test_device_command.py
-
-# PoCL's compiler leaks, so leaks are looked for only with the mock of CUDA.
-test-gpu-sanitized:
-	@scripts/need build test gpu
-	@$(call sanitized,gpu_tests)
-	tests/gpu/check_cuda $(BUILD)/sanitized
-	ASAN_OPTIONS=detect_leaks=0:use_sigaltstack=0 $(BUILD)/sanitized/tests/gpu/test_device $(DEVICE)
 
 test-gpu-python: python-package $(VENV)/has-test
 	@scripts/need gpu
@@ -29,3 +26,28 @@ test-gpu-python: python-package $(VENV)/has-test
 
 conformance-gpu: gpu-build
 	tests/gpu/conformance $(CONFORMANCE) $(BUILD)/moekit $(DEVICE)
+
+emulated-cuda:
+	@scripts/need build test emulated-cuda
+	@$(call cmake,$(BUILD),-DMOEKIT_TESTS=ON,emulated_command)
+
+test-emulated-cuda: emulated-cuda
+	@$(call cmake,$(BUILD),,emulated_tests)
+	$(BUILD)/tests/gpu/test_cuda_driver
+	$(BUILD)/tests/gpu/test_emulated cuda
+
+conformance-emulated-cuda: emulated-cuda
+	tests/gpu/emulated_conformance $(CONFORMANCE) $(BUILD)/emulated-cuda/moekit
+
+# The emulator runs both back ends' host code and kernels, so ASan sees into the kernels too.
+test-gpu-sanitized:
+	@scripts/need build test emulated-cuda
+	@$(call sanitized,emulated_tests)
+	$(BUILD)/sanitized/tests/gpu/test_emulated cuda
+
+test-cuda-code: all $(VENV)/has-test $(BUILD)/cuda-tools
+	PATH=$(abspath $(BUILD))/cuda-tools/bin:$$PATH MOEKIT_BUILD=$(BUILD) $(VENV)/bin/pytest tests/gpu/test_cuda_code.py
+
+$(BUILD)/cuda-tools:
+	@scripts/need conda
+	micromamba create --quiet --yes --prefix $(abspath $@) -c conda-forge cuda-cuobjdump=13 cuda-nvdisasm=13

@@ -1,8 +1,8 @@
 /* The calls that moekit makes of CUDA's driver, and the self-check, on the mock. */
 #include "emulator.h"
+#include "gpu/cuda_api.h"
 #include "mock.h"
 #include "support.h"
-#include "gpu/cuda_api.h"
 #include <moekit/device.h>
 #include <stdio.h>
 
@@ -39,8 +39,9 @@ static void close_session(struct session *s) {
     moekit_device_close(s->options.device);
     moekit_layer_free(s->layer);
     moekit_workspace_free(s->workspace);
-    assert_int_equal(
-        mock.buffers | mock.modules | mock.contexts | mock.pushes | mock.relaxed | mock.mistakes, 0);
+    assert_int_equal(mock.buffers | mock.modules | mock.contexts | mock.pushes | mock.relaxed |
+                         mock.mistakes,
+                     0);
 }
 
 static moekit_status step(const struct session *s) {
@@ -108,10 +109,13 @@ static void every_failure_is_reported_and_survived(void **state) {
     int call = 1;
     for (bool failed = true; failed; call += call < 20 || call > opening_calls - 40 ? 1 : 37) {
         bool memory = call % 2;
-        mock = (struct mock){.failing_call = call, .failure = memory ? MK_CUDA_ERROR_OUT_OF_MEMORY : MOCK_LAUNCH_FAILED};
+        mock = (struct mock){.failing_call = call,
+                             .failure = memory ? MK_CUDA_ERROR_OUT_OF_MEMORY : MOCK_LAUNCH_FAILED};
         moekit_status status = open_and_run(&s, spec, x);
         failed = mock.calls >= call;
-        assert_int_equal(status, !failed ? MOEKIT_OK : memory ? MOEKIT_ERR_MEMORY : MOEKIT_ERR_DEVICE);
+        assert_int_equal(status, !failed  ? MOEKIT_OK
+                                 : memory ? MOEKIT_ERR_MEMORY
+                                          : MOEKIT_ERR_DEVICE);
         if (failed) REFUSED(status, "failed: planted");
         mock.failing_call = 0;
         if (s.call.y.memory) OK(step(&s));
@@ -131,9 +135,15 @@ static moekit_status open_and_close(void) {
 /* Each wait and barrier is needed, the emulator shows it, and the self-check names the way out. */
 static void a_missing_wait_fails_the_self_check(void **state) {
     static const char *const faults[][2] = {
-        {"wait_for_previous_kernel", "gemv"}, {"block_barrier", "gemv"}, {"wait_for_copies", "mma"},
-        {"warpgroup_barrier", "wgmma"}, {"the loader's mbarrier_wait", "wgmma"}, {"async_proxy_fence", "wgmma"},
-        {"wgmma_fence", "wgmma"}, {"wgmma_wait<0>", "wgmma"}, {"wgmma_wait<1>", "wgmma"},
+        {"wait_for_previous_kernel", "gemv"},
+        {"block_barrier", "gemv"},
+        {"wait_for_copies", "mma"},
+        {"warpgroup_barrier", "wgmma"},
+        {"the loader's mbarrier_wait", "wgmma"},
+        {"async_proxy_fence", "wgmma"},
+        {"wgmma_fence", "wgmma"},
+        {"wgmma_wait<0>", "wgmma"},
+        {"wgmma_wait<1>", "wgmma"},
     };
     for (int i = 0; i < MK_COUNT(faults); i++) {
         char advice[64];
@@ -158,7 +168,8 @@ static void each_card_takes_the_kernels_that_it_has(void **state) {
         int capability;
         const char *disabled;
         bool gemv, mma, wgmma;
-    } cards[] = {{75, "", false, false, false}, {86, "", true, true, false}, {90, "", true, false, true}, {90, "gemv, wgmma", false, true, false},
+    } cards[] = {{75, "", false, false, false},    {86, "", true, true, false},
+                 {90, "", true, false, true},      {90, "gemv, wgmma", false, true, false},
                  {90, "mma", false, false, false}, {120, "", true, true, false}};
     enum { MANY = 200 };
     float *x = random_floats(MANY * HIDDEN, 1);
@@ -168,7 +179,8 @@ static void each_card_takes_the_kernels_that_it_has(void **state) {
         setenv("MOEKIT_CUDA_DISABLE", cards[i].disabled, 1);
         OK(open_session(&s, &weights_of(&small, "Q8_0")->spec, 0));
         OK(step(&s));
-        OK(moekit_forward(s.layer, s.workspace, x, NULL, MANY, TAKE(float, MANY *HIDDEN), &failure));
+        OK(moekit_forward(s.layer, s.workspace, x, NULL, MANY, TAKE(float, MANY *HIDDEN),
+                          &failure));
         moekit_device_info info = moekit_default_device_info();
         moekit_device_describe(s.options.device, &info);
         close_session(&s);
@@ -197,8 +209,9 @@ static void devices_are_counted_and_named(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(a_warm_step_can_be_captured), TEST(a_layer_can_be_freed_during_a_capture),
-        TEST(a_split_layer_refuses_capture), TEST(every_failure_is_reported_and_survived),
-        TEST(a_missing_wait_fails_the_self_check), TEST(each_card_takes_the_kernels_that_it_has), TEST(devices_are_counted_and_named)};
+        TEST(a_warm_step_can_be_captured),         TEST(a_layer_can_be_freed_during_a_capture),
+        TEST(a_split_layer_refuses_capture),       TEST(every_failure_is_reported_and_survived),
+        TEST(a_missing_wait_fails_the_self_check), TEST(each_card_takes_the_kernels_that_it_has),
+        TEST(devices_are_counted_and_named)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -13,7 +13,8 @@ static const struct mk_cuda_tiling tilings[] = {
 };
 
 #define FOR_EACH_TILING(tiling)                                                                    \
-    for (const struct mk_cuda_tiling *tiling = tilings; tiling < tilings + MK_COUNT(tilings) && device->cuda.usable[tiling->form]; tiling++)
+    for (const struct mk_cuda_tiling *tiling = tilings;                                            \
+         tiling < tilings + MK_COUNT(tilings) && device->cuda.usable[tiling->form]; tiling++)
 
 static int64_t tokens_of(enum mk_cuda_form form) {
     moekit_device_info info = counters();
@@ -21,11 +22,13 @@ static int64_t tokens_of(enum mk_cuda_form form) {
 }
 
 /* With the layer's own routing if `ids` is NULL. The counters must show that this form ran. */
-static float *run(const moekit_layer *layer, const struct mk_cuda_tiling *tiling, const float *x, int64_t tokens, const int32_t *ids, const float *weights) {
-    float *y = TAKE(float, tokens *layer->info.hidden);
+static float *run(const moekit_layer *layer, const struct mk_cuda_tiling *tiling, const float *x,
+                  int64_t tokens, const int32_t *ids, const float *weights) {
+    float *y = TAKE(float, tokens * layer->info.hidden);
     int64_t before = tiling ? tokens_of(tiling->form) : 0;
     device->cuda.forced = tiling;
-    moekit_status status = ids ? moekit_experts(layer, workspace, MOEKIT_ALL_EXPERTS, x, tokens, ids, weights, layer->info.top_k, y, &failure)
+    moekit_status status = ids ? moekit_experts(layer, workspace, MOEKIT_ALL_EXPERTS, x, tokens,
+                                                ids, weights, layer->info.top_k, y, &failure)
                                : moekit_forward(layer, workspace, x, NULL, tokens, y, &failure);
     device->cuda.forced = NULL;
     OK(status);
@@ -54,8 +57,10 @@ static const struct recipe more_recipes[] = {
 
 static void release_weights(void *weights) { free_preset_weights(weights); }
 
-static const moekit_layer_spec *spec_of(const struct recipe *recipe, int64_t hidden, int64_t intermediate_size) {
-    struct preset preset = {.hidden = hidden, .intermediate_size = intermediate_size, .experts = 2, .top_k = 1};
+static const moekit_layer_spec *spec_of(const struct recipe *recipe, int64_t hidden,
+                                        int64_t intermediate_size) {
+    struct preset preset = {
+        .hidden = hidden, .intermediate_size = intermediate_size, .experts = 2, .top_k = 1};
     struct preset_weights *weights = at_end(TAKE(struct preset_weights, 1), release_weights);
     OK(make_preset_weights(&preset, recipe, weights, &failure));
     return &weights->spec;
@@ -63,7 +68,9 @@ static const moekit_layer_spec *spec_of(const struct recipe *recipe, int64_t hid
 
 /* Only codes that index a table, and groups whose columns are scattered, have no layout. */
 static bool has_no_layout(const struct recipe *recipe) {
-    return recipe->scattered || (!strncmp(recipe->name, "IQ", 2) && recipe->weights != MOEKIT_IQ3_S && recipe->weights != MOEKIT_IQ1_S);
+    return recipe->scattered ||
+           (!strncmp(recipe->name, "IQ", 2) && recipe->weights != MOEKIT_IQ3_S &&
+            recipe->weights != MOEKIT_IQ1_S);
 }
 
 static bool any_recipe_at(int index, struct recipe *recipe) {
@@ -96,9 +103,11 @@ static void layouts_are_at_most_a_tenth_larger_than_files(void **state) {
         struct mk_cuda_experts plan;
         assert_true(mk_cuda_plan_experts(layer, MK_ROUTED, &plan));
         int64_t stored = 0;
-        for (int p = 0; p < MK_PROJECTIONS; p++) stored += mk_source_bytes(&mk_expert_weights(layer, 0, p)->source);
+        for (int p = 0; p < MK_PROJECTIONS; p++)
+            stored += mk_source_bytes(&mk_expert_weights(layer, 0, p)->source);
         int64_t packed = plan.up.expert_bytes + plan.down.expert_bytes;
-        if (10 * packed > 11 * stored) STOP("%s grows from %" PRId64 " to %" PRId64, recipe.name, stored, packed);
+        if (10 * packed > 11 * stored)
+            STOP("%s grows from %" PRId64 " to %" PRId64, recipe.name, stored, packed);
     }
 }
 
@@ -146,10 +155,13 @@ static void every_count_of_tokens_in_every_form(void **state) {
     float *want = forward(reference_of(spec, MOEKIT_QUANTIZE_NONE), x, MOST);
     FOR_EACH_TILING(tiling) {
         int64_t most = tiling->form == MK_CUDA_GEMV ? MK_CUDA_MAX_GEMV_TOKENS : MOST;
-        for (int64_t tokens = most; tokens >= 0; tokens -= thorough || tokens < 3 ? 1 : mk_min(23, tokens / 2 + 1)) {
+        for (int64_t tokens = most; tokens >= 0;
+             tokens -= thorough || tokens < 3 ? 1 : mk_min(23, tokens / 2 + 1)) {
             float *y = run(layer, tiling, x, tokens, NULL, NULL);
             check_rows("a count", y, want, tokens, HIDDEN, tolerance);
-            if (tokens % 4 == 0) assert_memory_equal(y, run(layer, tiling, x, tokens, NULL, NULL), tokens * HIDDEN * 4);
+            if (tokens % 4 == 0)
+                assert_memory_equal(y, run(layer, tiling, x, tokens, NULL, NULL),
+                                    tokens * HIDDEN * 4);
         }
     }
 }
@@ -157,7 +169,8 @@ static void every_count_of_tokens_in_every_form(void **state) {
 /* From every slot naming one expert, over a few busy ones, to no slot naming any. */
 static void skewed_routings_in_every_form(void **state) {
     enum { TOKENS = 110, TOP_K = 3, HIDDEN = 200, EXPERTS = 140 };
-    struct preset preset = {.hidden = HIDDEN, .intermediate_size = 120, .experts = EXPERTS, .top_k = TOP_K};
+    struct preset preset = {
+        .hidden = HIDDEN, .intermediate_size = 120, .experts = EXPERTS, .top_k = TOP_K};
     const moekit_layer_spec *spec = &weights_of(&preset, "BF16")->spec;
     const moekit_layer *layer = layer_of(spec, on_device(MOEKIT_PRECISION_FAST));
     const moekit_layer *reference = reference_of(spec, MOEKIT_QUANTIZE_NONE);
@@ -173,7 +186,8 @@ static void skewed_routings_in_every_form(void **state) {
         float *want = run(reference, NULL, x, TOKENS, ids, weights);
         FOR_EACH_TILING(tiling) {
             int64_t tokens = tiling->form == MK_CUDA_GEMV ? 5 : TOKENS;
-            check_rows("skewed", run(layer, tiling, x, tokens, ids, weights), want, tokens, HIDDEN, tolerance);
+            check_rows("skewed", run(layer, tiling, x, tokens, ids, weights), want, tokens, HIDDEN,
+                       tolerance);
         }
     }
 }
@@ -181,14 +195,17 @@ static void skewed_routings_in_every_form(void **state) {
 static void the_large_router_tile_routes_alike(void **state) {
     enum { EXPERTS = 130, TOP_K = 4, HIDDEN = 328 };
     int64_t tokens = 32 * mk_ceil_div(device->properties.multiprocessors, 3) + 5;
-    struct preset preset = {.hidden = HIDDEN, .intermediate_size = 1, .experts = EXPERTS, .top_k = TOP_K};
+    struct preset preset = {
+        .hidden = HIDDEN, .intermediate_size = 1, .experts = EXPERTS, .top_k = TOP_K};
     const moekit_layer_spec *spec = &weights_of(&preset, "BF16")->spec;
-    const moekit_layer *layers[] = {reference_of(spec, 0), layer_of(spec, on_device(MOEKIT_PRECISION_FAST))};
+    const moekit_layer *layers[] = {reference_of(spec, 0),
+                                    layer_of(spec, on_device(MOEKIT_PRECISION_FAST))};
     float *x = random_floats(tokens * HIDDEN, 1);
     float *weights[2];
     for (int i = 0; i < 2; i++) {
         weights[i] = TAKE(float, tokens *TOP_K);
-        OK(moekit_route(layers[i], workspace, x, NULL, tokens, TAKE(int32_t, tokens * TOP_K), weights[i], &failure));
+        OK(moekit_route(layers[i], workspace, x, NULL, tokens, TAKE(int32_t, tokens * TOP_K),
+                        weights[i], &failure));
     }
     check_rows("routing weights", weights[1], weights[0], tokens, TOP_K, 1e-5);
 }
@@ -196,18 +213,21 @@ static void the_large_router_tile_routes_alike(void **state) {
 static void offsets_pass_two_gibibytes(void **state) {
     enum { HIDDEN = 2048, EXPERTS = 290, TOKENS = 2 };
     if (emulated) skip(); /* packing alone would take minutes */
-    struct preset preset = {.hidden = HIDDEN, .intermediate_size = 2048, .experts = EXPERTS, .top_k = 1};
+    struct preset preset = {
+        .hidden = HIDDEN, .intermediate_size = 2048, .experts = EXPERTS, .top_k = 1};
     const moekit_layer_spec *spec = &weights_of(&preset, "BF16")->spec;
     moekit_options options = on_device(MOEKIT_PRECISION_FAST);
     options.threads = 0;
     const moekit_layer *layer = layer_of(spec, options);
-    assert_true((EXPERTS - 2) * layer->offloaded->cuda.kinds[MK_ROUTED].down.expert_bytes > INT32_MAX);
+    assert_true((EXPERTS - 2) * layer->offloaded->cuda.kinds[MK_ROUTED].down.expert_bytes >
+                INT32_MAX);
     static const int32_t ids[] = {EXPERTS - 1, EXPERTS - 2};
     static const float weights[] = {1, 1};
     float *x = random_floats(TOKENS * HIDDEN, 1);
     float *want = run(reference_of(spec, 0), NULL, x, TOKENS, ids, weights);
     FOR_EACH_TILING(tiling) {
-        check_rows("far", run(layer, tiling, x, TOKENS, ids, weights), want, TOKENS, HIDDEN, tolerance);
+        check_rows("far", run(layer, tiling, x, TOKENS, ids, weights), want, TOKENS, HIDDEN,
+                   tolerance);
     }
 }
 

@@ -16,7 +16,8 @@ static void a_warm_call_only_launches(void **state) {
         moekit_device_info before = counters();
         OK(moekit_device_forward(layer, workspace, &call, &failure));
         moekit_device_info after = counters();
-        assert_int_equal(after.launches - before.launches, takes_cuda_backend(layer) ? (tokens == 1 ? 3 : 7) : (tokens == 1 ? 5 : 8));
+        assert_int_equal(after.launches - before.launches,
+                         takes_cuda_backend(layer) ? (tokens == 1 ? 3 : 7) : (tokens == 1 ? 5 : 8));
         assert_int_equal(after.allocations + after.uploads + after.downloads,
                          before.allocations + before.uploads + before.downloads);
         assert_memory_equal(download(call.y, bytes), want, bytes);
@@ -99,7 +100,8 @@ static float widen(moekit_format format, const void *values, int64_t i) {
 }
 
 /* `offset` moves both arrays off the alignment of 16 bytes that the quickest loads need. */
-static void check_format(const moekit_layer *layer, const moekit_layer *reference, moekit_format format, int64_t tokens, int64_t offset) {
+static void check_format(const moekit_layer *layer, const moekit_layer *reference,
+                         moekit_format format, int64_t tokens, int64_t offset) {
     int64_t count = tokens * layer->info.hidden;
     int64_t bytes = moekit_row_bytes(format, count);
     float *x = random_floats(count, 1);
@@ -109,14 +111,18 @@ static void check_format(const moekit_layer *layer, const moekit_layer *referenc
         narrow[i] = format == MOEKIT_F16 ? half : mk_to_bf16(x[i]);
         x[i] = widen(format, narrow, i);
     }
-    moekit_device_call call = {sizeof call, .tokens = tokens, .x = {upload(NULL, bytes).memory, offset}, .x_format = format, .y_format = format};
+    moekit_device_call call = {sizeof call, .tokens = tokens,
+                               .x = {upload(NULL, bytes).memory, offset}, .x_format = format,
+                               .y_format = format};
     call.y = call.x;
-    OK(moekit_device_upload(device, NULL, call.x, format == MOEKIT_F32 ? (void *)x : narrow, bytes, &failure));
+    OK(moekit_device_upload(device, NULL, call.x, format == MOEKIT_F32 ? (void *)x : narrow, bytes,
+                            &failure));
     OK(moekit_device_forward(layer, workspace, &call, &failure));
     const void *stored = download(call.y, bytes);
     float *y = TAKE(float, count);
     for (int64_t i = 0; i < count; i++) y[i] = widen(format, stored, i);
-    check_rows(moekit_format_name(format), y, forward(reference, x, tokens), tokens, layer->info.hidden, 0.012);
+    check_rows(moekit_format_name(format), y, forward(reference, x, tokens), tokens,
+               layer->info.hidden, 0.012);
 }
 
 static void activations_may_have_16_bits(void **state) {
@@ -134,7 +140,8 @@ static void activations_may_have_16_bits(void **state) {
             check_format(whole, reference, format, tokens, format == MOEKIT_F32 ? 4 : 2);
             check_format(split, reference, format, tokens, 0);
         }
-    moekit_device_call call = {sizeof call, .tokens = 1, .x = upload(NULL, 4 * preset.hidden), .x_format = MOEKIT_Q4_0};
+    moekit_device_call call = {sizeof call, .tokens = 1, .x = upload(NULL, 4 * preset.hidden),
+                               .x_format = MOEKIT_Q4_0};
     REFUSED(moekit_device_forward(whole, workspace, &call, &failure), "F32, F16 or BF16");
 }
 

@@ -61,10 +61,12 @@ static void check_plain(const moekit_layer *layer, const int32_t *token_ids) {
     const moekit_routing *routing = moekit_layer_routing(layer);
     float *logits = tied_logits(routing->experts);
     struct choice want = empty_choice(routing->top_k);
-    OK(moekit_route_logits(routing, workspace, logits, token_ids, TOKENS, want.ids, want.weights, &failure));
+    OK(moekit_route_logits(routing, workspace, logits, token_ids, TOKENS, want.ids, want.weights,
+                           &failure));
     for (int64_t tokens = 2; tokens <= TOKENS; tokens += TOKENS - 2) {
         struct choice got = empty_choice(routing->top_k);
-        OK(moekit_route(layer, workspace, logits, token_ids, tokens, got.ids, got.weights, &failure));
+        OK(moekit_route(layer, workspace, logits, token_ids, tokens, got.ids, got.weights,
+                        &failure));
         assert_memory_equal(got.ids, want.ids, tokens * routing->top_k * 4);
         check_rows("weights", got.weights, want.weights, tokens, routing->top_k, 1e-5);
     }

@@ -14,7 +14,8 @@ INLINE void load_input(const mk_cuda_call &c, int token, int column, float *valu
     int64_t at = (int64_t)token * c.hidden + column;
     if (!is_aligned(c.x, c.hidden) || column >= c.hidden) {
         UNROLL for (int i = 0; i < 8; i++) {
-            values[i] = column + i < c.hidden ? load_typed((const uint8_t *)c.x, c.x_type, at + i) : 0;
+            values[i] =
+                column + i < c.hidden ? load_typed((const uint8_t *)c.x, c.x_type, at + i) : 0;
         }
         return;
     }
@@ -58,7 +59,8 @@ INLINE void store_output(const mk_cuda_call &c, int token, int column, const flo
 INLINE void round_input(const mk_cuda_call &c, int token, bool by_position) {
     uint16_t *row = c.input + (int64_t)token * c.padded_hidden;
     bool broken = false;
-    NO_UNROLL for (int column = 8 * thread_index(); column < c.padded_hidden; column += 8 * block_threads()) {
+    NO_UNROLL for (int column = 8 * thread_index(); column < c.padded_hidden;
+                   column += 8 * block_threads()) {
         float values[8];
         u32 pairs[4];
         load_input(c, token, column, values);

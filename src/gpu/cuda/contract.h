@@ -11,7 +11,8 @@
 #define MK_GPU_CUDA_CONTRACT_H
 
 #define MK_CUDA_PACK_KERNELS(X) X(pack_matrix) X(pack_router)
-#define MK_CUDA_ROUTING_KERNELS(X) X(gemv_route) X(logits_16x8) X(logits_64x32) X(gemm_dispatch) X(gemm_combine)
+#define MK_CUDA_ROUTING_KERNELS(X)                                                                 \
+    X(gemv_route) X(logits_16x8) X(logits_64x32) X(gemm_dispatch) X(gemm_combine)
 #define MK_CUDA_GEMV_KERNELS(X) X(gemv_gate_up) X(gemv_down)
 
 enum {
@@ -29,7 +30,7 @@ enum {
     MK_CUDA_MAX_GEMV_WARPS = 24,
     MK_CUDA_ROUTER_THREADS = 256,
     MK_CUDA_TOKEN_THREADS = 128, /* of the kernels that dispatch, combine and pack */
-    MK_CUDA_COUNT_STRIDE = 32,   /* atomics on one cache line take turns, so each count has its own */
+    MK_CUDA_COUNT_STRIDE = 32, /* atomics on one cache line take turns, so each count has its own */
 
     MK_CUDA_SMALL_TILE = 32, /* the most tokens of a tile, for each GEMM kernel */
     MK_CUDA_LARGE_TILE = 96,
@@ -40,19 +41,20 @@ enum {
 };
 
 /* A warp that routes has this many scores and as many keys in dynamic shared memory. */
-#define MK_CUDA_EXPERT_ROOM(experts) (((experts) + 2 * MK_CUDA_EXPERT_RUN - 1) & -(2 * MK_CUDA_EXPERT_RUN))
+#define MK_CUDA_EXPERT_ROOM(experts)                                                               \
+    (((experts) + 2 * MK_CUDA_EXPERT_RUN - 1) & -(2 * MK_CUDA_EXPERT_RUN))
 
 enum mk_cuda_codes { MK_CUDA_BF16, MK_CUDA_FP8, MK_CUDA_FP4, MK_CUDA_INT };
 
 enum mk_cuda_scales {
     MK_CUDA_UNSCALED,
-    MK_CUDA_SYMMETRIC,    /* a bf16 scale for 32, 64 or 128 columns */
-    MK_CUDA_AFFINE,       /* the same, and perhaps a bf16 offset */
-    MK_CUDA_E8M0,         /* for 32 columns */
-    MK_CUDA_E4M3,         /* for 16 */
-    MK_CUDA_SUB_BYTES,    /* two levels: a byte of scale and one of minimum for 32 */
-    MK_CUDA_SUB_SIGNED,   /* a signed byte of scale for 16 */
-    MK_CUDA_SUB_NIBBLES,  /* a nibble of scale and one of minimum for 16 */
+    MK_CUDA_SYMMETRIC,   /* a bf16 scale for 32, 64 or 128 columns */
+    MK_CUDA_AFFINE,      /* the same, and perhaps a bf16 offset */
+    MK_CUDA_E8M0,        /* for 32 columns */
+    MK_CUDA_E4M3,        /* for 16 */
+    MK_CUDA_SUB_BYTES,   /* two levels: a byte of scale and one of minimum for 32 */
+    MK_CUDA_SUB_SIGNED,  /* a signed byte of scale for 16 */
+    MK_CUDA_SUB_NIBBLES, /* a nibble of scale and one of minimum for 16 */
 };
 
 /* X(name, codes, bits, scales). A matrix takes the first that can hold it. */

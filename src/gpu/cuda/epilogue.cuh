@@ -4,15 +4,21 @@
 
 #include "gpu/cuda/layouts.cuh"
 
-/* The matrix's factor and the rows' bias. Load them before the sums are ready. */
+INLINE const mk_cuda_trailer *trailer_of(const mk_cuda_matrix &m, int expert) {
+    return (const mk_cuda_trailer *)(expert_data(m, expert) + m.trailer);
+}
+
+INLINE float2 load_factors(const mk_cuda_matrix &m, int expert) {
+    return *(const float2 *)trailer_of(m, expert);
+}
+
+INLINE float2 load_biases(const mk_cuda_matrix &m, int expert, int panel, int g) {
+    return m.has_bias ? ((const float2 *)(trailer_of(m, expert) + 1))[8 * panel + g] : float2{0, 0};
+}
+
+/* The matrix's factors and the two rows' biases. */
 struct RowTerms {
     float2 factors, biases;
-
-    METHOD void load(const mk_cuda_matrix &m, int expert, int panel, int g) {
-        const auto *trailer = (const mk_cuda_trailer *)(expert_data(m, expert) + m.trailer);
-        factors = *(const float2 *)trailer;
-        biases = m.has_bias ? ((const float2 *)(trailer + 1))[8 * panel + g] : float2{0, 0};
-    }
 
     METHOD float2 apply(float upper, float lower) const {
         return {fmaf(upper, factors.x, biases.x), fmaf(lower, factors.y, biases.y)};

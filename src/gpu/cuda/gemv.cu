@@ -13,7 +13,7 @@ constexpr int GEMV_THREADS = MK_CUDA_MAX_GEMV_WARPS * MK_GPU_LANES;
 template <class L>
 INLINE float2 panel_times_vector(const mk_cuda_matrix &m, const uint8_t *panel,
                                  const uint16_t *vector, int first, int last) {
-    constexpr int DEPTH = L::WORDS > 10 && L::CODES != MK_CUDA_BF16 ? 1 : 2; /* records in flight */
+    constexpr int DEPTH = L::WORDS > 8 && L::CODES != MK_CUDA_BF16 ? 1 : 2; /* records in flight */
     constexpr int SUMS = L::FRAGMENTS / 2;
     constexpr int PER_BLOCK = 8 / L::FRAGMENTS;
     int stride = MK_CUDA_PANELS * m.record_bytes;
@@ -28,7 +28,8 @@ INLINE float2 panel_times_vector(const mk_cuda_matrix &m, const uint8_t *panel,
         }
         if (k == first) follow_previous_kernel(); /* the first weights are on their way by now */
         UNROLL for (int i = 0; i < DEPTH; i++) {
-            u32 record = k + i, column = record / PER_BLOCK * MK_CUDA_K_BLOCK + record % PER_BLOCK * 16;
+            u32 record = k + i,
+                column = record / PER_BLOCK * MK_CUDA_K_BLOCK + record % PER_BLOCK * 16;
             if (i == 0 || k + i < last) b[i] = *(const uint4 *)(vector + column);
         }
         UNROLL for (int i = 0; i < DEPTH; i++) {
@@ -37,7 +38,8 @@ INLINE float2 panel_times_vector(const mk_cuda_matrix &m, const uint8_t *panel,
                 int fragment = j % SUMS * 2 + j / SUMS; /* neighbours go to different sums */
                 u32 a[4];
                 records[i].decode(fragment, a);
-                mma(sums[fragment / 2], a, fragment % 2 ? b[i].z : b[i].x, fragment % 2 ? b[i].w : b[i].y);
+                mma(sums[fragment / 2], a, fragment % 2 ? b[i].z : b[i].x,
+                    fragment % 2 ? b[i].w : b[i].y);
             }
         }
     }
@@ -99,16 +101,17 @@ CUDA_KERNEL(GEMV_THREADS, 1) gemv_gate_up(ARGUMENTS mk_cuda_call c) {
     follow_previous_kernel();
     int expert = load_coherent(&c.requests[token * c.shape.per_token + slot].expert);
     if (expert < 0) return;
-    float2 sums = multiply_part(experts.up, expert, panel, c.input + (int64_t)token * c.padded_hidden,
-                                uniform(warp_index()), block_threads() / MK_GPU_LANES);
+    float2 sums =
+        multiply_part(experts.up, expert, panel, c.input + (int64_t)token * c.padded_hidden,
+                      uniform(warp_index()), block_threads() / MK_GPU_LANES);
 
     /* Memory would idle until the next kernel runs, so it fetches that kernel's first weights. */
     int64_t ahead = (int64_t)panel * c.prefetch_bytes;
     if (warp_index() == 0 && c.prefetch_bytes && ahead + c.prefetch_bytes <= experts.down.trailer)
         prefetch_to_l2(expert_data(experts.down, expert) + ahead, c.prefetch_bytes);
 
-    RowTerms terms;
-    terms.load(experts.up, expert, panel, thread_index() % 8);
+    RowTerms terms = {load_factors(experts.up, expert),
+                      load_biases(experts.up, expert, panel, thread_index() % 8)};
     sums = sum_over_warps(sums);
     if (thread_index() >= 8) return;
     sums = terms.apply(sums.x, sums.y);
@@ -121,7 +124,8 @@ CUDA_KERNEL(GEMV_THREADS, 1) gemv_gate_up(ARGUMENTS mk_cuda_call c) {
 
 /* A block for 16 columns of a token's result, with some warps for each of its requests. */
 CUDA_KERNEL(GEMV_THREADS, 1) gemv_down(ARGUMENTS mk_cuda_call c) {
-    int panels = c.padded_hidden / 16, token = block_index() / panels, panel = block_index() % panels;
+    int panels = c.padded_hidden / 16, token = block_index() / panels,
+        panel = block_index() % panels;
     int slot = uniform(warp_index()) / c.down_parts, part = uniform(warp_index()) % c.down_parts;
     float2 total = {0, 0};
     if (slot < c.shape.per_token) {
@@ -130,15 +134,17 @@ CUDA_KERNEL(GEMV_THREADS, 1) gemv_down(ARGUMENTS mk_cuda_call c) {
         float weight = load_coherent(&request->weight);
         if (expert >= 0) {
             const mk_cuda_matrix &down = c.kinds[slot == c.shape.top_k].down;
-            total = multiply_part(down, expert, panel, activated_row(c, token, slot), part, c.down_parts);
-            RowTerms terms;
-            terms.load(down, expert, panel, fragment_row());
+            total = multiply_part(down, expert, panel, activated_row(c, token, slot), part,
+                                  c.down_parts);
+            RowTerms terms = {load_factors(down, expert),
+                              load_biases(down, expert, panel, fragment_row())};
             if (part > 0) terms.biases = {0, 0};
             total = terms.apply(total.x, total.y);
         }
         total = {weight * total.x, weight * total.y};
     }
-    wait_for_previous_kernel(); /* if this block had nothing to do, the call must still not end first */
+    wait_for_previous_kernel(); /* if this block had nothing to do, the call must still not end
+                                   first */
     float start = load_coherent(c.starts + token);
     total = sum_over_warps(total);
     if (thread_index() >= 8) return;

@@ -21,7 +21,8 @@ static bool holds_codes(const struct layout *to, const struct mk_layout *from) {
 /* Whether the middle code stands for zero in every group. */
 static bool is_symmetric(const struct mk_layout *from) {
     int middle = from->values == MK_UNSIGNED ? 1 << (from->bits - 1) : 0;
-    return from->offset == MK_OFFSET_NONE && from->scaling != MK_SCALE_SUB_U4 && from->zero == (float)middle;
+    return from->offset == MK_OFFSET_NONE && from->scaling != MK_SCALE_SUB_U4 &&
+           from->zero == (float)middle;
 }
 
 static bool holds_scales(const struct layout *to, const struct mk_layout *from) {
@@ -31,7 +32,8 @@ static bool holds_scales(const struct layout *to, const struct mk_layout *from) 
     case MK_CUDA_AFFINE: return from->group % 32 == 0;
     case MK_CUDA_E8M0: return from->group % 32 == 0 && from->scaling == MK_SCALE_E8M0;
     case MK_CUDA_E4M3: return from->scaling == MK_SCALE_E4M3;
-    case MK_CUDA_SUB_BYTES: return from->group == 32 && from->scaling == MK_SCALE_SUB_U8 && from->zero == 0;
+    case MK_CUDA_SUB_BYTES:
+        return from->group == 32 && from->scaling == MK_SCALE_SUB_U8 && from->zero == 0;
     case MK_CUDA_SUB_SIGNED: return from->scaling == MK_SCALE_SUB_I8 && is_symmetric(from);
     default: return from->scaling == MK_SCALE_SUB_U4 && from->zero == 0;
     }
@@ -66,7 +68,8 @@ static bool choose_layout(const struct mk_weights *weights, struct mk_cuda_matri
             m->has_offsets = !is_symmetric(from);
         }
         m->record_bytes = record_bytes(to, m);
-        m->has_bias = mk_has_part(mk_source_parts(&weights->source), MK_BIAS) || to->scales == MK_CUDA_E4M3;
+        m->has_bias =
+            mk_has_part(mk_source_parts(&weights->source), MK_BIAS) || to->scales == MK_CUDA_E4M3;
         return true;
     }
     return false;
@@ -79,14 +82,16 @@ static bool add_matrix(const struct mk_weights *weights, struct mk_cuda_matrix *
     if (!choose_layout(weights, &m)) return false;
     if (!all->record_bytes) *all = m;
     all->has_bias |= m.has_bias;
-    return m.layout == all->layout && m.group_shift == all->group_shift && m.has_offsets == all->has_offsets;
+    return m.layout == all->layout && m.group_shift == all->group_shift &&
+           m.has_offsets == all->has_offsets;
 }
 
 static void set_size(struct mk_cuda_matrix *m, int64_t rows, int64_t columns) {
     m->row_tiles = (int32_t)(rows / MK_CUDA_TILE_ROWS);
     m->records = (int32_t)(columns / MK_CUDA_K_BLOCK * (m->layout == mk_cuda_layout_bf16 ? 2 : 1));
     m->trailer = (int64_t)m->row_tiles * m->records * MK_CUDA_PANELS * m->record_bytes;
-    m->expert_bytes = mk_round_up(m->trailer + (int64_t)sizeof(struct mk_cuda_trailer) + m->has_bias * rows * 4, 256);
+    m->expert_bytes = mk_round_up(
+        m->trailer + (int64_t)sizeof(struct mk_cuda_trailer) + m->has_bias * rows * 4, 256);
 }
 
 bool mk_cuda_plan_experts(const moekit_layer *layer, int kind, struct mk_cuda_experts *experts) {

@@ -102,7 +102,8 @@ template <class L> struct Record {
             return {pick_bytes(scales, 0, 0x4140) << 7, MINUS_ZEROS};
         if constexpr (L::SCALES == MK_CUDA_E4M3) {
             u32 tiny = Codes<MK_CUDA_FP8, 8>::tiny(&scales, half);
-            return {multiply_pair(multiply_pair(tiny, power_pair(107)), power_pair(107)), MINUS_ZEROS};
+            return {multiply_pair(multiply_pair(tiny, power_pair(107)), power_pair(107)),
+                    MINUS_ZEROS};
         }
         /* A 4-bit code of 8 stands for zero. The lower rows' codes are in the high nibbles. */
         if constexpr (L::CODES == MK_CUDA_INT) return {scales, multiply_pair(scales, 0x80808008)};

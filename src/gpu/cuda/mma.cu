@@ -38,9 +38,11 @@ INLINE void multiply_stage(const mk_cuda_gemm &g, u32 tokens, const uint8_t *rec
             UNROLL for (int half = 0; half < 2; half++) {
                 UNROLL for (int token = first; token < first + GRAIN; token += 8) {
                     u32 b[4];
-                    load_matrices(b, rows + token * SLICE_BYTES + ((4 * half + lane / 8) ^ lane % 8) * 16);
+                    load_matrices(b, rows + token * SLICE_BYTES +
+                                         ((4 * half + lane / 8) ^ lane % 8) * 16);
                     UNROLL for (int i = 0; i < 4; i++) {
-                        mma(sums[i % 2] + token / 2, a[2 * half + i / 2][i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
+                        mma(sums[i % 2] + token / 2, a[2 * half + i / 2][i % 2], b[i / 2 * 2],
+                            b[i / 2 * 2 + 1]);
                     }
                 }
             }
@@ -68,8 +70,7 @@ template <class L, int N, int ROW_TILES> INLINE void multiply_tile(const mk_cuda
         copy_weights<L>(g, stages + s * g.stage_bytes + own_weights, weights);
     TokenCopier<N, WARPGROUP * ROW_TILES> copier(g, tile, thread_index());
     int panel = first_panel + warp % 4 * 2;
-    RowTerms terms[2];
-    UNROLL for (int p = 0; p < 2; p++) terms[p].load(m, tile.expert, panel + p, fragment_row());
+    float2 factors = load_factors(m, tile.expert);
     if (g.wait == MK_CUDA_WAIT_FOR_INPUT) follow_previous_kernel();
     for (int s = 0; s < g.stages - 1; s++) {
         if (s < ahead) copier.template copy<L>(g, stages + s * g.stage_bytes, s);
@@ -88,12 +89,13 @@ template <class L, int N, int ROW_TILES> INLINE void multiply_tile(const mk_cuda
         }
         commit_copies();
         multiply_stage<L, N>(g, stages + current,
-                             dynamic_shared() + current + own_weights + warp % 4 * 2 * m.record_bytes,
+                             dynamic_shared() + current + own_weights +
+                                 warp % 4 * 2 * m.record_bytes,
                              tile.count, sums);
         vacant = current;
         current = current + g.stage_bytes == g.stages * g.stage_bytes ? 0 : current + g.stage_bytes;
     }
-    if (wanted < m.row_tiles) store_panels(g, tile, panel, terms, sums);
+    if (wanted < m.row_tiles) store_panels(g, tile, panel, factors, sums);
 }
 
 /* A kernel must not end before the one before it, even if it has no tile. */

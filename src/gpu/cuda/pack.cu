@@ -5,7 +5,7 @@
 
 /* A lane's 32 columns of one row, which are one K-block of the CPU's layout. Padding is zeros. */
 struct SourceRow {
-    u32 pairs[16] = {}; /* of codes, or of bf16 */
+    u32 pairs[16] = {};                     /* of codes, or of bf16 */
     float scales[2] = {}, minimums[2] = {}; /* for each 16 columns: scale * value + minimum */
     u32 sub_scales[2] = {}, d = 0, m = 0;   /* two levels, as they are stored */
 
@@ -36,7 +36,8 @@ struct SourceRow {
     METHOD void read_integers(const mk_gpu_matrix *from, const uint8_t *codes, int lane) {
         u32 words[MK_QUADS][PATCH] = {}, quads[MK_QUADS];
         fetch_codes(codes, from->plane_stride, from->bits, lane, 1, words);
-        if (from->bits == 4) unpack_width(from, 4, false, words, 0, quads); /* not through a table */
+        if (from->bits == 4)
+            unpack_width(from, 4, false, words, 0, quads); /* not through a table */
         else unpack_codes(from, from->bits, words, 0, quads);
         UNROLL for (int i = 0; i < 16; i++) {
             pairs[i] = pick_bytes(quads[i / 2], 0, i % 2 ? 0x4342 : 0x4140);
@@ -71,28 +72,33 @@ template <class L> INLINE void write_codes(u32 *record, const SourceRow *rows, b
 }
 
 /* The inverse of Record::load() and Record::scales_of(). */
-template <class L> INLINE void write_scales(const mk_cuda_matrix &m, u32 *side, const SourceRow *rows) {
+template <class L>
+INLINE void write_scales(const mk_cuda_matrix &m, u32 *side, const SourceRow *rows) {
     const SourceRow &upper = rows[0], &lower = rows[1];
     int lane = lane_index();
     bool leads = lane % (1 << m.group_shift) == 0;
     if constexpr (L::SCALES == MK_CUDA_SYMMETRIC) {
         constexpr float UPPER = L::CODES == MK_CUDA_FP8 ? 0x1p88F : 0x1p101F;
         constexpr float LOWER = L::CODES == MK_CUDA_FP8 ? UPPER : UPPER / 16;
-        if (leads) side[lane >> m.group_shift] = to_bf16_pair(upper.scales[0] * UPPER, lower.scales[0] * LOWER);
+        if (leads)
+            side[lane >> m.group_shift] =
+                to_bf16_pair(upper.scales[0] * UPPER, lower.scales[0] * LOWER);
     } else if constexpr (L::SCALES == MK_CUDA_AFFINE) {
         constexpr float CENTER = L::BITS == 8 ? 0 : 1 << (L::BITS - 1);
-        if (leads) side[lane >> m.group_shift] = to_bf16_pair(64 * upper.scales[0], 64 * lower.scales[0]);
+        if (leads)
+            side[lane >> m.group_shift] = to_bf16_pair(64 * upper.scales[0], 64 * lower.scales[0]);
         if (leads && m.has_offsets)
             side[(MK_GPU_LANES + lane) >> m.group_shift] =
                 to_bf16_pair(fmaf(upper.scales[0], CENTER, upper.minimums[0]),
                              fmaf(lower.scales[0], CENTER, lower.minimums[0]));
     } else if constexpr (L::SCALES == MK_CUDA_E8M0) {
-        ((uint16_t *)side)[lane] =
-            (uint16_t)(min(upper.sub_scales[0] + 94, 255U) | min(lower.sub_scales[0] + 94, 255U) << 8);
+        ((uint16_t *)side)[lane] = (uint16_t)(min(upper.sub_scales[0] + 94, 255U) |
+                                              min(lower.sub_scales[0] + 94, 255U) << 8);
     } else if constexpr (L::SCALES == MK_CUDA_E4M3) {
         u32 word = 0;
         UNROLL for (int half = 0; half < 2; half++) {
-            Codes<MK_CUDA_FP8, 8>::place(&word, half, upper.sub_scales[half] | lower.sub_scales[half] << 16);
+            Codes<MK_CUDA_FP8, 8>::place(&word, half,
+                                         upper.sub_scales[half] | lower.sub_scales[half] << 16);
         }
         side[lane] = word;
     } else if constexpr (L::TWO_LEVELS) {
@@ -120,7 +126,8 @@ CUDA_KERNEL(MK_CUDA_TOKEN_THREADS, 1) pack_matrix(ARGUMENTS mk_cuda_pack p) {
     for (int k = 0; k < m.records; k++, data += MK_CUDA_PANELS * m.record_bytes) {
         SourceRow rows[2];
         UNROLL for (int i = 0; i < 2; i++) {
-            rows[i].read(p.source, sources[i], row + (m.gated ? 0 : i), k / per_block * 4 + fragment_column());
+            rows[i].read(p.source, sources[i], row + (m.gated ? 0 : i),
+                         k / per_block * 4 + fragment_column());
             broken[i] |= !is_finite(rows[i].scales[0] + rows[i].scales[1]);
         }
         with_layout(m.layout, [&](auto layout) {
@@ -132,7 +139,8 @@ CUDA_KERNEL(MK_CUDA_TOKEN_THREADS, 1) pack_matrix(ARGUMENTS mk_cuda_pack p) {
     float unit = 0;
     with_layout(m.layout, [&](auto layout) {
         using L = decltype(layout);
-        unit = L::UNIT * (L::CODES == MK_CUDA_FP4 ? 2 : 1); /* the CPU's table has twice the values */
+        unit =
+            L::UNIT * (L::CODES == MK_CUDA_FP4 ? 2 : 1); /* the CPU's table has twice the values */
     });
     UNROLL for (int i = 0; i < 2; i++) {
         if (panel == 0 && lane_index() == 0) trailer->factors[i] = sources[i]->factor * unit;
@@ -141,7 +149,9 @@ CUDA_KERNEL(MK_CUDA_TOKEN_THREADS, 1) pack_matrix(ARGUMENTS mk_cuda_pack p) {
         int own = row + (m.gated ? 0 : i);
         if (m.has_bias && fragment_column() == 0)
             ((float *)(trailer + 1))[16 * panel + 2 * fragment_row() + i] =
-                poisoned ? NOT_A_NUMBER : own < sources[i]->rows ? row_bias(p.source, sources[i], own) : 0;
+                poisoned                 ? NOT_A_NUMBER
+                : own < sources[i]->rows ? row_bias(p.source, sources[i], own)
+                                         : 0;
     }
 }
 
@@ -149,9 +159,11 @@ CUDA_KERNEL(MK_CUDA_TOKEN_THREADS, 1) pack_matrix(ARGUMENTS mk_cuda_pack p) {
 CUDA_KERNEL(MK_CUDA_TOKEN_THREADS, 1) pack_router(ARGUMENTS mk_cuda_pack_router p) {
     const mk_gpu_matrix *from = matrix_at(p.source, p.matrix);
     int row = block_index();
-    for (int kblock = thread_index(); kblock < p.padded_hidden / MK_KBLOCK; kblock += MK_CUDA_TOKEN_THREADS) {
+    for (int kblock = thread_index(); kblock < p.padded_hidden / MK_KBLOCK;
+         kblock += MK_CUDA_TOKEN_THREADS) {
         float values[MK_KBLOCK] = {};
-        if (kblock < from->kblocks) decode_kblock(p.source, from, is_integer(from), row, kblock, values);
+        if (kblock < from->kblocks)
+            decode_kblock(p.source, from, is_integer(from), row, kblock, values);
         for (int term = 0; term < p.to.term_count; term++) {
             int64_t to_row = (int64_t)term * (p.experts + 1) + p.first_row + row;
             uint16_t *to = p.to.terms + to_row * p.padded_hidden + kblock * MK_KBLOCK;

@@ -103,8 +103,14 @@ INLINE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
  * of its operands; pick_bytes() would cost an instruction. */
 INLINE uint32_t repeat_half(uint32_t pair, int half) {
     uint32_t twice;
-    if (half) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h}; }" : "=r"(twice) : "r"(pair));
-    else asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l}; }" : "=r"(twice) : "r"(pair));
+    if (half)
+        asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h}; }"
+            : "=r"(twice)
+            : "r"(pair));
+    else
+        asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l}; }"
+            : "=r"(twice)
+            : "r"(pair));
     return twice;
 }
 
@@ -176,7 +182,8 @@ INLINE uint32_t atomic_count(uint32_t *counter, uint32_t last) { return atomicIn
 /* By a whole warp. The address and the size are multiples of 16. */
 INLINE void prefetch_to_l2(const uint8_t *from, int bytes) {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x % 32 == 0) PTX("cp.async.bulk.prefetch.L2.global [%0], %1;", "l"(from), "r"(bytes));
+    if (threadIdx.x % 32 == 0)
+        PTX("cp.async.bulk.prefetch.L2.global [%0], %1;", "l"(from), "r"(bytes));
 #else
     for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64)
         PTX("prefetch.global.L2 [%0];", "l"(from + at));
@@ -193,7 +200,9 @@ INLINE void copy_16(uint32_t to, const void *from, bool wanted) {
 INLINE void commit_copies() { PTX("cp.async.commit_group;"); }
 
 /* Until at most PENDING of this thread's committed groups are unfinished. */
-template <int PENDING> INLINE void wait_for_copies() { PTX("cp.async.wait_group %0;", "n"(PENDING)); }
+template <int PENDING> INLINE void wait_for_copies() {
+    PTX("cp.async.wait_group %0;", "n"(PENDING));
+}
 
 /* Hides where a value came from, so that the compiler keeps it rather than derive it again. */
 template <class T> INLINE void pin(const T *&pointer) { asm("" : "+l"(pointer)); }

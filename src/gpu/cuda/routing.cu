@@ -16,7 +16,8 @@ INLINE void store_logit(const mk_cuda_call &c, int token, int row, float logit) 
 INLINE void compute_logit(const mk_cuda_call &c, int token, int row) {
     SHARED float sums[ROUTER_WARPS];
     float bias = c.router.bias[row], sum = 0;
-    NO_UNROLL for (int column = 8 * thread_index(); column < c.hidden; column += 8 * MK_CUDA_ROUTER_THREADS) {
+    NO_UNROLL for (int column = 8 * thread_index(); column < c.hidden;
+                   column += 8 * MK_CUDA_ROUTER_THREADS) {
         u32 terms[3][4] = {};
         UNROLL for (int term = 0; term < 3; term++) {
             if (term < c.router.term_count)
@@ -59,7 +60,8 @@ template <int M, int N> struct LogitTile {
     template <int DEPTH, class LoadTokens>
     METHOD void add_product(const mk_cuda_call &c, int router_term, const LoadTokens &load_tokens) {
         int g = fragment_row();
-        NO_UNROLL for (int first = 32 * warp_index(); first < c.hidden; first += 32 * ROUTER_WARPS * DEPTH) {
+        NO_UNROLL for (int first = 32 * warp_index(); first < c.hidden;
+                       first += 32 * ROUTER_WARPS * DEPTH) {
             uint4 w[DEPTH][2 * M], x[DEPTH][N];
             UNROLL for (int i = 0; i < DEPTH; i++) {
                 /* Clamping rather than a condition lets the compiler issue all loads first. */
@@ -78,7 +80,8 @@ template <int M, int N> struct LogitTile {
                 UNROLL for (int m = 0; m < M; m++) {
                     uint4 upper = inside ? w[i][2 * m] : uint4{};
                     uint4 lower = inside ? w[i][2 * m + 1] : uint4{};
-                    u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+                    u32 a[8] = {upper.x, lower.x, upper.y, lower.y,
+                                upper.z, lower.z, upper.w, lower.w};
                     UNROLL for (int n = 0; n < N; n++) mma(sums[m][n], a, x[i][n].x, x[i][n].y);
                     UNROLL for (int n = 0; n < N; n++) mma(sums[m][n], a + 4, x[i][n].z, x[i][n].w);
                 }
@@ -93,18 +96,19 @@ template <int M, int N> struct LogitTile {
         NO_UNROLL for (int term = c.router.term_count - 1; term >= 0; term--) {
             if (plain)
                 add_product<M * N == 1 ? 8 : 2>(c, term, [&](int token, int column) {
-                    return *(const uint4 *)((const uint16_t *)c.x + (int64_t)token * c.hidden + column);
+                    return *(const uint4 *)((const uint16_t *)c.x + (int64_t)token * c.hidden +
+                                            column);
                 });
-            NO_UNROLL for (int x_term = min(x_terms - 1, 2 - term); !plain && x_term >= 0; x_term--)
-                add_product<1>(c, term, [&](int token, int column) {
-                    float x[8];
-                    u32 pairs[4];
-                    load_input(c, token, column, x);
-                    UNROLL for (int i = 0; i < 4; i++) {
-                        pairs[i] = bf16_term(x[2 * i], x_term) | bf16_term(x[2 * i + 1], x_term) << 16;
-                    }
-                    return join_words(pairs);
-                });
+            NO_UNROLL for (int x_term = min(x_terms - 1, 2 - term); !plain && x_term >= 0;
+                           x_term--) add_product<1>(c, term, [&](int token, int column) {
+                float x[8];
+                u32 pairs[4];
+                load_input(c, token, column, x);
+                UNROLL for (int i = 0; i < 4; i++) {
+                    pairs[i] = bf16_term(x[2 * i], x_term) | bf16_term(x[2 * i + 1], x_term) << 16;
+                }
+                return join_words(pairs);
+            });
         }
     }
 
@@ -250,7 +254,8 @@ CUDA_KERNEL(MK_CUDA_TOKEN_THREADS, 6) gemm_combine(ARGUMENTS mk_cuda_call c) {
             const uint16_t *outputs = c.kinds[first + k == c.shape.top_k].outputs;
             int64_t from = (int)shuffle(row, k);
             bool wanted = from >= 0 && column < c.hidden;
-            split_words(wanted ? *(const uint4 *)(outputs + from * c.padded_hidden + column) : uint4{},
+            split_words(wanted ? *(const uint4 *)(outputs + from * c.padded_hidden + column)
+                               : uint4{},
                         pairs[k]);
         }
         UNROLL for (int k = 0; k < BATCH; k++) {

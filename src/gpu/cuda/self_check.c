@@ -28,14 +28,23 @@ static void fill(void *values, size_t bytes, float largest, uint64_t *seed) {
         ((float *)values)[i] = largest * 0x1p-31F * (float)(int32_t)mk_random_bits(seed);
 }
 
-static moekit_status create_layer(const struct check *check, moekit_device *device, moekit_quantize quantize, moekit_layer **layer, moekit_error *error) {
+static moekit_status create_layer(const struct check *check, moekit_device *device,
+                                  moekit_quantize quantize, moekit_layer **layer,
+                                  moekit_error *error) {
     moekit_matrix matrices[3][EXPERTS];
     for (int p = 0; p < 3; p++)
         for (int e = 0; e < EXPERTS; e++)
-            matrices[p][e] = moekit_dense_matrix(MOEKIT_F32, p == MOEKIT_DOWN ? HIDDEN : INTERMEDIATE, p == MOEKIT_DOWN ? INTERMEDIATE : HIDDEN, check->weights[p][e]);
+            matrices[p][e] =
+                moekit_dense_matrix(MOEKIT_F32, p == MOEKIT_DOWN ? HIDDEN : INTERMEDIATE,
+                                    p == MOEKIT_DOWN ? INTERMEDIATE : HIDDEN, check->weights[p][e]);
     moekit_matrix router = moekit_dense_matrix(MOEKIT_F32, EXPERTS, HIDDEN, check->router);
     moekit_routing routing = {sizeof routing, .experts = EXPERTS, .top_k = 1};
-    moekit_layer_spec spec = {sizeof spec, &routing, &router, matrices[MOEKIT_GATE], matrices[MOEKIT_UP], .down = matrices[MOEKIT_DOWN]};
+    moekit_layer_spec spec = {sizeof spec,
+                              &routing,
+                              &router,
+                              matrices[MOEKIT_GATE],
+                              matrices[MOEKIT_UP],
+                              .down = matrices[MOEKIT_DOWN]};
     moekit_options options = {sizeof options, .threads = 1, .quantize = quantize, .device = device,
                               .precision = device ? MOEKIT_PRECISION_FAST : MOEKIT_PRECISION_F32};
     moekit_layer_free(*layer);
@@ -43,9 +52,11 @@ static moekit_status create_layer(const struct check *check, moekit_device *devi
     return moekit_layer_create(&spec, &options, layer, error);
 }
 
-static moekit_status check_tiling(struct check *check, const struct mk_cuda_tiling *tiling, moekit_error *error) {
+static moekit_status check_tiling(struct check *check, const struct mk_cuda_tiling *tiling,
+                                  moekit_error *error) {
     int tokens = tiling->form == MK_CUDA_GEMV ? GEMV_TOKENS : TOKENS;
-    MK_TRY(moekit_forward(check->on_device, check->workspace, check->x[0], NULL, tokens, check->got[0], error));
+    MK_TRY(moekit_forward(check->on_device, check->workspace, check->x[0], NULL, tokens,
+                          check->got[0], error));
     for (int t = 0; t < tokens; t++) {
         float off = 0;
         float size = 0;
@@ -55,15 +66,18 @@ static moekit_status check_tiling(struct check *check, const struct mk_cuda_tili
             size += check->wanted[t][i] * check->wanted[t][i];
         }
         if (!(off <= tolerance * tolerance * size))
-            return mk_fail(error, MOEKIT_ERR_DEVICE, "token %d differs from the CPU's by %.0f%%", t, 100 * sqrt((double)off / size));
+            return mk_fail(error, MOEKIT_ERR_DEVICE, "token %d differs from the CPU's by %.0f%%", t,
+                           100 * sqrt((double)off / size));
     }
     return MOEKIT_OK;
 }
 
-static moekit_status check_format(struct check *check, moekit_device *device, moekit_quantize quantize, moekit_error *error) {
+static moekit_status check_format(struct check *check, moekit_device *device,
+                                  moekit_quantize quantize, moekit_error *error) {
     MK_TRY(create_layer(check, NULL, quantize, &check->on_cpu, error));
     MK_TRY(create_layer(check, device, quantize, &check->on_device, error));
-    MK_TRY(moekit_forward(check->on_cpu, check->workspace, check->x[0], NULL, TOKENS, check->wanted[0], error));
+    MK_TRY(moekit_forward(check->on_cpu, check->workspace, check->x[0], NULL, TOKENS,
+                          check->wanted[0], error));
     for (int i = 0; i < MK_COUNT(tilings); i++) {
         const char *name = mk_cuda_form_names[tilings[i].form];
         if (!device->cuda.usable[tilings[i].form]) continue;
@@ -71,7 +85,10 @@ static moekit_status check_format(struct check *check, moekit_device *device, mo
         moekit_status status = check_tiling(check, &tilings[i], error);
         device->cuda.forced = NULL;
         if (status == MOEKIT_ERR_DEVICE)
-            mk_add_context(error, "the %s kernels failed their self-check on %s; set MOEKIT_CUDA_DISABLE=%s to do without them", name, device->info.name, name);
+            mk_add_context(error,
+                           "the %s kernels failed their self-check on %s; set "
+                           "MOEKIT_CUDA_DISABLE=%s to do without them",
+                           name, device->info.name, name);
         MK_TRY(status);
     }
     return MOEKIT_OK;
@@ -98,9 +115,13 @@ static moekit_status disable_forms(const char *names, bool *usable, moekit_error
     for (const char *name = names; name && *name; name += strspn(name, ", ")) {
         size_t length = strcspn(name, ", ");
         int form = 0;
-        while (form < MK_CUDA_FORMS && (strncmp(name, mk_cuda_form_names[form], length) != 0 || mk_cuda_form_names[form][length])) form++;
+        while (form < MK_CUDA_FORMS && (strncmp(name, mk_cuda_form_names[form], length) != 0 ||
+                                        mk_cuda_form_names[form][length]))
+            form++;
         if (form == MK_CUDA_FORMS && length)
-            return mk_fail(error, MOEKIT_ERR_ARGUMENT, "MOEKIT_CUDA_DISABLE is '%s', but takes a list of gemv, mma and wgmma", names);
+            return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                           "MOEKIT_CUDA_DISABLE is '%s', but takes a list of gemv, mma and wgmma",
+                           names);
         if (length) usable[form] = false;
         name += length;
     }

@@ -1,5 +1,5 @@
-/* What the two kinds of GEMM share. A tile is some requests of one expert. A warp multiplies them by
- * two panels, so no weight is decoded twice for a tile.
+/* What the two kinds of GEMM share. A tile is some requests of one expert. A warp multiplies them
+ * by two panels, so no weight is decoded twice for a tile.
  *
  * A stage of shared memory holds one record's columns: first the tokens, in slices of 64 columns,
  * then the eight records of each row tile. */
@@ -22,8 +22,8 @@ INLINE mk_cuda_tile load_tile(const mk_cuda_gemm &g, int index) {
 }
 
 /* THREADS threads copy up to N tokens into a stage. The 16-byte piece p of token t goes to place
- * p ^ t % 8, which avoids bank conflicts and is what wgmma calls the 128-byte swizzle. Rows past the
- * tile's end keep whatever was there, which only reaches sums that are not stored. */
+ * p ^ t % 8, which avoids bank conflicts and is what wgmma calls the 128-byte swizzle. Rows past
+ * the tile's end keep whatever was there, which only reaches sums that are not stored. */
 template <int N, int THREADS> struct TokenCopier {
     static constexpr int AT_ONCE = THREADS / 8, TURNS = (N + AT_ONCE - 1) / AT_ONCE;
     const uint16_t *from;
@@ -35,7 +35,9 @@ template <int N, int THREADS> struct TokenCopier {
         int64_t list = (int64_t)tile.expert * g.list_capacity + tile.first;
         UNROLL for (int i = 0; i < TURNS; i++) {
             int t = thread / 8 + i * AT_ONCE;
-            offsets[i] = t >= tile.count ? -1 : g.lists ? load_coherent(g.lists + list + t) : tile.row + t;
+            offsets[i] = t >= tile.count ? -1
+                         : g.lists       ? load_coherent(g.lists + list + t)
+                                         : tile.row + t;
         }
         UNROLL for (int &offset : offsets) offset *= g.input_columns;
     }
@@ -55,8 +57,12 @@ template <int N, int THREADS> struct TokenCopier {
 /* Stores the sums of panels `panel` and `panel + 1`, straight from registers and in whole sectors.
  * Every four sums are eight tokens. */
 template <int SUMS>
-INLINE void store_panels(const mk_cuda_gemm &g, const mk_cuda_tile &tile, int panel,
-                         const RowTerms *terms, const float (&sums)[2][SUMS]) {
+INLINE void store_panels(const mk_cuda_gemm &g, const mk_cuda_tile &tile, int panel, float2 factors,
+                         const float (&sums)[2][SUMS]) {
+    RowTerms terms[2];
+    UNROLL for (int p = 0; p < 2; p++) {
+        terms[p] = {factors, load_biases(g.weights, tile.expert, panel + p, fragment_row())};
+    }
     int first = 2 * fragment_column();
     uint16_t *to = g.output + (int64_t)(tile.row + first) * g.output_columns +
                    output_position(g.weights.gated, panel, fragment_row());

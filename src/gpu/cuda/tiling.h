@@ -27,11 +27,12 @@ struct mk_cuda_choices {
     const struct mk_cuda_tiling *forced; /* for the self-check, the tests and the sweep; or NULL */
 };
 
-/* For `requests` over `experts`. `gemv_tokens` is the call's tokens, or 0 if a GEMV cannot take it. */
+/* For `requests` over `experts`. `gemv_tokens` is the call's tokens, or 0 if a GEMV cannot take it.
+ */
 struct mk_cuda_tiling mk_cuda_choose_tiling(const struct mk_cuda_choices *choices,
                                             const struct mk_gpu_properties *properties,
-                                            const struct mk_cuda_experts *weights, int64_t gemv_tokens,
-                                            int64_t requests, int64_t experts);
+                                            const struct mk_cuda_experts *weights,
+                                            int64_t gemv_tokens, int64_t requests, int64_t experts);
 
 /* How one multiplication of a tiling is launched. */
 struct mk_cuda_gemm_shape {

@@ -29,7 +29,8 @@ struct Candidates {
 
     /* The keys' room holds the correction bias at first. */
     METHOD void load(const float *logits, const float *correction_bias) {
-        NO_UNROLL for (int first = lane_index(); first - lane_index() < rule.experts; first += 2 * MK_CUDA_EXPERT_RUN) {
+        NO_UNROLL for (int first = lane_index(); first - lane_index() < rule.experts;
+                       first += 2 * MK_CUDA_EXPERT_RUN) {
             float loaded[2 * AT_ONCE][2];
             UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
                 int e = first + MK_GPU_LANES * i;
@@ -134,7 +135,9 @@ INLINE Choice choose_experts(const mk_cuda_call &c, int token) {
 INLINE void write_request(const mk_cuda_call &c, int token, int slot, Choice choice) {
     bool valid = choice.id >= 0 && choice.id < c.shape.experts;
     int expert = !valid ? -1 : c.device_index ? c.device_index[choice.id] : choice.id;
-    float weight = expert >= 0 ? choice.weight : valid || choice.id == EMPTY_SLOT ? 0 : NOT_A_NUMBER;
+    float weight = expert >= 0                        ? choice.weight
+                   : valid || choice.id == EMPTY_SLOT ? 0
+                                                      : NOT_A_NUMBER;
     int request = token * c.shape.per_token + slot;
     c.requests[request] = {expert, weight};
     if (!c.lists || expert < 0) return;

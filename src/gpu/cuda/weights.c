@@ -1,5 +1,5 @@
-/* Each expert is packed for the CPU, copied to a staging buffer, and repacked from there by a kernel.
- * So this back end needs to know the few compute layouts, and no file format. */
+/* Each expert is packed for the CPU, copied to a staging buffer, and repacked from there by a
+ * kernel. So this back end needs to know the few compute layouts, and no file format. */
 #include "gpu/cuda/weights.h"
 
 #include "gpu/backend.h"
@@ -7,15 +7,19 @@
 #include "threads/parallel.h"
 #include <stdlib.h>
 
-_Static_assert((int)MK_CUDA_ROUTED == MK_ROUTED && (int)MK_CUDA_SHARED == MK_SHARED, "kernels index the kinds of experts as a layer does");
+_Static_assert((int)MK_CUDA_ROUTED == MK_ROUTED && (int)MK_CUDA_SHARED == MK_SHARED,
+               "kernels index the kinds of experts as a layer does");
 
 bool mk_cuda_supports(const moekit_layer *layer) {
     struct mk_device_layer *placed = layer->offloaded;
-    if (!placed->device->cuda.usable[MK_CUDA_MMA] || layer->settings.precision != MOEKIT_PRECISION_FAST) return false;
+    if (!placed->device->cuda.usable[MK_CUDA_MMA] ||
+        layer->settings.precision != MOEKIT_PRECISION_FAST)
+        return false;
     for (int kind = 0; kind < MK_EXPERT_KINDS; kind++) {
         const struct mk_weights *router = mk_router_weights(layer, kind);
         struct mk_packed plan;
-        if (mk_source_plan(&router->source, router->quantize, &plan) && plan.reordered) return false;
+        if (mk_source_plan(&router->source, router->quantize, &plan) && plan.reordered)
+            return false;
         if (!mk_cuda_plan_experts(layer, kind, &placed->cuda.kinds[kind])) return false;
         placed->cuda.kinds[kind].activation = mk_activation_of(layer, kind);
     }
@@ -23,7 +27,8 @@ bool mk_cuda_supports(const moekit_layer *layer) {
 }
 
 int64_t mk_cuda_expert_bytes(const moekit_layer *layer, int64_t expert) {
-    const struct mk_cuda_experts *experts = &layer->offloaded->cuda.kinds[expert == layer->info.experts];
+    const struct mk_cuda_experts *experts =
+        &layer->offloaded->cuda.kinds[expert == layer->info.experts];
     return experts->up.expert_bytes + experts->down.expert_bytes;
 }
 
@@ -35,22 +40,24 @@ struct job {
     pthread_mutex_t staging_lock;
 };
 
-/* Copies up to an expert's matrices, and their descriptions before them. Without a staging buffer it
- * only measures them. */
+/* Copies up to an expert's matrices, and their descriptions before them. Without a staging buffer
+ * it only measures them. */
 static moekit_status stage(const struct job *job, const struct mk_weights *weights, int count,
                            struct mk_cutter *cutter, moekit_error *error) {
     struct mk_gpu_matrix matrices[MK_PROJECTIONS] = {{0}};
     moekit_device_array descriptions = mk_cut(cutter, sizeof matrices);
     for (int i = 0; i < count; i++) {
         int64_t bytes = mk_source_plan(&weights[i].source, weights[i].quantize, NULL);
-        if (bytes > INT32_MAX) return mk_fail(error, MOEKIT_ERR_LIMIT, "a matrix on a device must be under 2 GiB");
+        if (bytes > INT32_MAX)
+            return mk_fail(error, MOEKIT_ERR_LIMIT, "a matrix on a device must be under 2 GiB");
         moekit_device_array to = mk_cut(cutter, bytes);
         if (!to.memory) continue;
         matrices[i] = mk_describe_matrix(&weights[i], to.offset);
         MK_TRY(mk_upload_matrix(job->on.device, to, &weights[i], error));
     }
     if (!descriptions.memory) return MOEKIT_OK;
-    return moekit_device_upload(job->on.device, NULL, descriptions, matrices, sizeof matrices, error);
+    return moekit_device_upload(job->on.device, NULL, descriptions, matrices, sizeof matrices,
+                                error);
 }
 
 static moekit_status create_staging(struct job *job, moekit_error *error) {
@@ -58,24 +65,33 @@ static moekit_status create_staging(struct job *job, moekit_error *error) {
     int64_t bytes = 0;
     for (int64_t i = 0; i < store->count; i += MK_PROJECTIONS) {
         struct mk_cutter cutter = {0};
-        MK_TRY(stage(job, &store->weights[i], (int)mk_min(MK_PROJECTIONS, store->count - i), &cutter, error));
+        MK_TRY(stage(job, &store->weights[i], (int)mk_min(MK_PROJECTIONS, store->count - i),
+                     &cutter, error));
         bytes = mk_max(bytes, cutter.used);
     }
     return mk_buffer_create(job->on.device, &job->staging, bytes, "repacking a layer", error);
 }
 
-static moekit_status launch_pack(const struct job *job, const struct mk_cuda_pack *pack, moekit_error *error) {
+static moekit_status launch_pack(const struct job *job, const struct mk_cuda_pack *pack,
+                                 moekit_error *error) {
     int64_t blocks = pack->to.row_tiles * MK_CUDA_PANELS / (MK_CUDA_TOKEN_THREADS / MK_GPU_LANES);
-    return mk_launch(job->on, (struct mk_launch){mk_kernel_pack_matrix, blocks, pack, sizeof *pack, .threads = MK_CUDA_TOKEN_THREADS}, error);
+    return mk_launch(job->on,
+                     (struct mk_launch){mk_kernel_pack_matrix, blocks, pack, sizeof *pack,
+                                        .threads = MK_CUDA_TOKEN_THREADS},
+                     error);
 }
 
-static moekit_status repack_expert(const struct job *job, int64_t expert, const struct mk_weights *packed, moekit_error *error) {
-    const struct mk_cuda_experts *to = &job->layer->offloaded->cuda.kinds[expert == job->layer->info.experts];
+static moekit_status repack_expert(const struct job *job, int64_t expert,
+                                   const struct mk_weights *packed, moekit_error *error) {
+    const struct mk_cuda_experts *to =
+        &job->layer->offloaded->cuda.kinds[expert == job->layer->info.experts];
     const uint8_t *source = mk_cuda_address(job->staging.array);
     int32_t index = job->device_index[expert];
-    struct mk_cuda_pack up = {source, to->up.gated ? MOEKIT_GATE : MOEKIT_UP, MOEKIT_UP, to->up, index, true};
+    struct mk_cuda_pack up = {
+        source, to->up.gated ? MOEKIT_GATE : MOEKIT_UP, MOEKIT_UP, to->up, index, true};
     struct mk_cuda_pack down = {source, MOEKIT_DOWN, MOEKIT_DOWN, to->down, index, false};
-    MK_TRY(stage(job, packed, MK_PROJECTIONS, &(struct mk_cutter){.whole = job->staging.array}, error));
+    MK_TRY(stage(job, packed, MK_PROJECTIONS, &(struct mk_cutter){.whole = job->staging.array},
+                 error));
     MK_TRY(launch_pack(job, &up, error));
     return launch_pack(job, &down, error);
 }
@@ -89,7 +105,8 @@ static moekit_status send_experts(const void *context, struct mk_range range, mo
     for (int64_t e = range.begin; status == MOEKIT_OK && e < range.end; e++) {
         if (job->device_index[e] < 0) continue;
         struct mk_weights packed[MK_PROJECTIONS];
-        status = mk_pack_copies(mk_expert_weights(job->layer, e, 0), MK_PROJECTIONS, packed, &pages, error);
+        status = mk_pack_copies(mk_expert_weights(job->layer, e, 0), MK_PROJECTIONS, packed, &pages,
+                                error);
         pthread_mutex_lock(&job->staging_lock);
         if (status == MOEKIT_OK) status = repack_expert(job, e, packed, error);
         pthread_mutex_unlock(&job->staging_lock);
@@ -102,13 +119,22 @@ static moekit_status send_routers(const struct job *job, moekit_error *error) {
     const moekit_layer *layer = job->layer;
     const struct mk_weights *routers = mk_router_weights(layer, MK_ROUTED);
     int32_t experts = (int32_t)layer->info.experts;
-    MK_TRY(stage(job, routers, MK_EXPERT_KINDS, &(struct mk_cutter){.whole = job->staging.array}, error));
+    MK_TRY(stage(job, routers, MK_EXPERT_KINDS, &(struct mk_cutter){.whole = job->staging.array},
+                 error));
     for (int kind = 0; kind < MK_EXPERT_KINDS; kind++) {
-        struct mk_cuda_pack_router pack = {mk_cuda_address(job->staging.array), kind, kind * experts,
-            layer->offloaded->cuda.router, experts, (int32_t)mk_round_up(layer->info.hidden, MK_CUDA_K_BLOCK)};
+        struct mk_cuda_pack_router pack = {
+            mk_cuda_address(job->staging.array),
+            kind,
+            kind * experts,
+            layer->offloaded->cuda.router,
+            experts,
+            (int32_t)mk_round_up(layer->info.hidden, MK_CUDA_K_BLOCK)};
         int64_t rows = routers[kind].source.matrix.rows;
         if (rows)
-            MK_TRY(mk_launch(job->on, (struct mk_launch){mk_kernel_pack_router, rows, &pack, sizeof pack, .threads = MK_CUDA_TOKEN_THREADS}, error));
+            MK_TRY(mk_launch(job->on,
+                             (struct mk_launch){mk_kernel_pack_router, rows, &pack, sizeof pack,
+                                                .threads = MK_CUDA_TOKEN_THREADS},
+                             error));
     }
     return MOEKIT_OK;
 }
@@ -119,18 +145,21 @@ static int32_t router_terms(const moekit_layer *layer) {
     for (int kind = 0; kind < MK_EXPERT_KINDS; kind++) {
         const struct mk_weights *router = mk_router_weights(layer, kind);
         if (!mk_source_exists(&router->source)) continue;
-        enum mk_values values = router->packed.factor == 1 ? router->packed.layout.values : MK_FLOAT32;
+        enum mk_values values =
+            router->packed.factor == 1 ? router->packed.layout.values : MK_FLOAT32;
         terms = mk_max(terms, values == MK_BFLOAT16 ? 1 : values == MK_FLOAT16 ? 2 : 3);
     }
     return (int32_t)terms;
 }
 
-static moekit_device_array lay_out(const moekit_layer *layer, const struct mk_upload *upload, int64_t held, struct mk_cutter *cutter) {
+static moekit_device_array lay_out(const moekit_layer *layer, const struct mk_upload *upload,
+                                   int64_t held, struct mk_cutter *cutter) {
     struct mk_cuda_weights *cuda = &layer->offloaded->cuda;
     int64_t rows = layer->info.experts + 1;
     mk_cut_tables(upload, cutter, &layer->offloaded->weights);
     cuda->router.term_count = router_terms(layer);
-    int64_t terms = cuda->router.term_count * rows * mk_round_up(layer->info.hidden, MK_CUDA_K_BLOCK);
+    int64_t terms =
+        cuda->router.term_count * rows * mk_round_up(layer->info.hidden, MK_CUDA_K_BLOCK);
     cuda->router.terms = mk_cuda_address(mk_cut(cutter, terms * 2));
     cuda->router.bias = mk_cuda_address(mk_cut(cutter, rows * 4));
     for (int kind = 0; kind < MK_EXPERT_KINDS; kind++) {
@@ -144,7 +173,8 @@ static moekit_device_array lay_out(const moekit_layer *layer, const struct mk_up
     return device_index;
 }
 
-static moekit_status send_all(struct job *job, const struct mk_upload *upload, moekit_error *error) {
+static moekit_status send_all(struct job *job, const struct mk_upload *upload,
+                              moekit_error *error) {
     const moekit_layer *layer = job->layer;
     struct mk_uploaded *uploaded = &layer->offloaded->weights;
     moekit_device *device = job->on.device;
@@ -157,8 +187,10 @@ static moekit_status send_all(struct job *job, const struct mk_upload *upload, m
     struct mk_cutter cutter = {0};
     lay_out(layer, upload, held, &cutter);
     MK_TRY(mk_buffer_create(device, &uploaded->buffer, cutter.used, upload->what, error));
-    moekit_device_array index = lay_out(layer, upload, held, &(struct mk_cutter){.whole = uploaded->buffer.array});
-    MK_TRY(moekit_device_upload(device, NULL, index, job->device_index, index.memory ? experts * 4 : 0, error));
+    moekit_device_array index =
+        lay_out(layer, upload, held, &(struct mk_cutter){.whole = uploaded->buffer.array});
+    MK_TRY(moekit_device_upload(device, NULL, index, job->device_index,
+                                index.memory ? experts * 4 : 0, error));
     MK_TRY(mk_upload_tables(device, upload, uploaded, error));
     MK_TRY(create_staging(job, error));
     MK_TRY(send_routers(job, error));
@@ -166,9 +198,13 @@ static moekit_status send_all(struct job *job, const struct mk_upload *upload, m
     return moekit_device_wait(device, NULL, error);
 }
 
-moekit_status mk_cuda_pack(const moekit_layer *layer, const struct mk_upload *upload, moekit_error *error) {
+moekit_status mk_cuda_pack(const moekit_layer *layer, const struct mk_upload *upload,
+                           moekit_error *error) {
     struct mk_device_layer *placed = layer->offloaded;
-    struct job job = {layer, {placed->device, NULL}, malloc((layer->info.experts + 1) * sizeof(int32_t)), .staging_lock = PTHREAD_MUTEX_INITIALIZER};
+    struct job job = {layer,
+                      {placed->device, NULL},
+                      malloc((layer->info.experts + 1) * sizeof(int32_t)),
+                      .staging_lock = PTHREAD_MUTEX_INITIALIZER};
     moekit_status status = send_all(&job, upload, error);
     if (status != MOEKIT_OK) mk_buffer_free(placed->device, &placed->weights.buffer);
     mk_buffer_free(placed->device, &job.staging);

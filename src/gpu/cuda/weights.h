@@ -12,6 +12,7 @@ struct mk_cuda_weights {
 
 bool mk_cuda_supports(const moekit_layer *layer);
 int64_t mk_cuda_expert_bytes(const moekit_layer *layer, int64_t expert);
-moekit_status mk_cuda_pack(const moekit_layer *layer, const struct mk_upload *upload, moekit_error *error);
+moekit_status mk_cuda_pack(const moekit_layer *layer, const struct mk_upload *upload,
+                           moekit_error *error);
 
 #endif

@@ -7,7 +7,7 @@
 constexpr int ROW_TILES = 2, THREADS = WARPGROUP * (ROW_TILES + 1), MAX_HEIGHT = MK_CUDA_WGMMA_TILE;
 
 /* All threads start with 168 registers, which the loader shares with the others. */
-constexpr int LOADER_REGISTERS = 40, MULTIPLIER_REGISTERS = 232;
+constexpr int LOADER_REGISTERS = 56, MULTIPLIER_REGISTERS = 224;
 
 struct Job {
     mk_cuda_tile tile; /* a count of 0 ends the block */
@@ -55,7 +55,8 @@ template <class L> INLINE void load_job(const mk_cuda_gemm &g, Ring &ring, const
         if (thread < ROW_TILES) {
             if (record == 0 && thread == 0) ring.control().jobs[ring.stage] = job;
             mbarrier_arrive_expecting(ring.full(), bytes);
-            copy_bulk(stage + SLICES<L> * slice_stride(g) + thread * bytes, weights, bytes, ring.full());
+            copy_bulk(stage + SLICES<L> * slice_stride(g) + thread * bytes, weights, bytes,
+                      ring.full());
         }
         copier.template copy<L>(g, stage, record);
         mbarrier_arrive_after_copies(ring.full());
@@ -101,7 +102,8 @@ INLINE void multiply_job(const mk_cuda_gemm &g, Ring &ring, int warp,
         async_proxy_fence();
         Record<L> panels[2];
         UNROLL for (int p = 0; p < 2; p++) {
-            panels[p].template load<false>(g.weights, ring.data() + own_records + p * g.weights.record_bytes);
+            panels[p].template load<false>(g.weights,
+                                           ring.data() + own_records + p * g.weights.record_bytes);
         }
         u32 a[2][4][4];
         UNROLL for (int turn = 0; turn < 2 * SLICES<L>; turn++) {
@@ -110,7 +112,8 @@ INLINE void multiply_job(const mk_cuda_gemm &g, Ring &ring, int warp,
             UNROLL for (int j = 0; j < 4; j++) panels[p].decode(4 * slice + j, a[p][j]);
             UNROLL for (int i = 0; i < 16; i++) pin(a[p][i / 4][i % 4]);
             wgmma_fence();
-            uint64_t tokens = describe_tokens(shared_address(ring.data()) + slice * slice_stride(g));
+            uint64_t tokens =
+                describe_tokens(shared_address(ring.data()) + slice * slice_stride(g));
             UNROLL for (int j = 0; j < 4; j++) wgmma<HEIGHT>(sums[p], a[p][j], tokens + 2 * j);
             wgmma_commit();
         }
@@ -130,7 +133,8 @@ template <class L, int HEIGHT = 16>
 INLINE void multiply_at_height(const mk_cuda_gemm &g, Ring &ring, int warp, int count,
                                float (&results)[2][MAX_HEIGHT / 2]) {
     if constexpr (HEIGHT < MAX_HEIGHT)
-        if (count > HEIGHT) return multiply_at_height<L, HEIGHT + 16>(g, ring, warp, count, results);
+        if (count > HEIGHT)
+            return multiply_at_height<L, HEIGHT + 16>(g, ring, warp, count, results);
     multiply_job<L, HEIGHT>(g, ring, warp, results);
 }
 
@@ -141,14 +145,11 @@ template <class L> INLINE void multiply_jobs(const mk_cuda_gemm &g, int warp) {
         job.tile.count = uniform(job.tile.count);
         if (!job.tile.count) return;
         int panel = first_panel_of(g, job, warp / 4) + warp % 4 * 2;
-        RowTerms terms[2];
-        UNROLL for (int p = 0; p < 2; p++) {
-            terms[p].load(g.weights, job.tile.expert, panel + p, fragment_row());
-        }
+        float2 factors = load_factors(g.weights, job.tile.expert);
         float results[2][MAX_HEIGHT / 2];
         multiply_at_height<L>(g, ring, warp, job.tile.count, results);
         if (job.first_row_tile + warp / 4 < g.weights.row_tiles)
-            store_panels(g, job.tile, panel, terms, results);
+            store_panels(g, job.tile, panel, factors, results);
     }
 }
 

@@ -4,6 +4,7 @@
 
 /* OpenCL has no pointer into the middle of a buffer, so an array is two parameters. */
 #define ARRAY(name) GLOBAL uint8_t *name##_memory, int64_t name##_offset
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define OPEN(type, name) GLOBAL type *name = (GLOBAL type *)(name##_memory + name##_offset)
 
 /* The block's threads share the indices below `count`. */
@@ -39,7 +40,9 @@ INLINE float load_typed(GLOBAL const uint8_t *array, int type, int64_t index) {
 
 INLINE void store_typed(GLOBAL uint8_t *array, int type, int64_t index, float value) {
     if (type == MK_GPU_TYPE_F32) ((GLOBAL float *)array)[index] = value;
-    else ((GLOBAL uint16_t *)array)[index] = (uint16_t)(type == MK_GPU_TYPE_F16 ? to_f16(value) : to_bf16_pair(value, 0));
+    else
+        ((GLOBAL uint16_t *)array)[index] =
+            (uint16_t)(type == MK_GPU_TYPE_F16 ? to_f16(value) : to_bf16_pair(value, 0));
 }
 
 INLINE GLOBAL const struct mk_gpu_matrix *matrix_at(GLOBAL const uint8_t *weights, int index) {

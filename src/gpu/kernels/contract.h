@@ -10,10 +10,10 @@
     X(route_tokens)                                                                                \
     X(count_requests)                                                                              \
     X(scatter_requests)                                                                            \
-    X(gemv)                                                                                \
-    X(gemv_4_bits)                                                                         \
-    X(gemm_f32)                                                                           \
-    X(gemm_bf16)                                                                          \
+    X(gemv)                                                                                        \
+    X(gemv_4_bits)                                                                                 \
+    X(gemm_f32)                                                                                    \
+    X(gemm_bf16)                                                                                   \
     X(combine_tokens)                                                                              \
     X(norm_streams)                                                                                \
     X(average_streams)                                                                             \
@@ -24,7 +24,7 @@
 enum {
     MK_GPU_LANES = 32, /* of a warp, which is only a way to count threads unless it is CUDA's */
     MK_GPU_WARPS = MK_GPU_THREADS / MK_GPU_LANES,
-    MK_GPU_SPAN = 16,     /* columns; every group is a multiple of it */
+    MK_GPU_SPAN = 16,       /* columns; every group is a multiple of it */
     MK_GPU_RUN_KBLOCKS = 8, /* few tokens: what a warp reads at once */
     MK_GPU_TILE_ROWS = 128,
     MK_GPU_TILE_TOKENS = 64,
@@ -126,8 +126,8 @@ struct mk_gpu_activation {
 struct mk_gpu_matmul {
     struct mk_gpu_requests requests;
     int32_t mode, narrow;
-    int32_t row_blocks;           /* for each token, request or tile */
-    int32_t parts;                /* few tokens: the warps that share a matrix */
+    int32_t row_blocks;             /* for each token, request or tile */
+    int32_t parts;                  /* few tokens: the warps that share a matrix */
     int32_t input_kblocks, columns; /* of a row of the input, and of an expert's result */
     int32_t sums_type;
     struct mk_gpu_activation activation;

@@ -1,5 +1,5 @@
-/* Reads the compute layout of format/packed.h. A thread takes one K-block of `rows` neighbouring rows,
- * from `row` of the panel on. `rows` is a constant: 1, or PATCH for loads of 16 bytes. */
+/* Reads the compute layout of format/packed.h. A thread takes one K-block of `rows` neighbouring
+ * rows, from `row` of the panel on. `rows` is a constant: 1, or PATCH for loads of 16 bytes. */
 
 enum { PATCH = 4 };
 
@@ -8,7 +8,8 @@ CONSTANT struct mk_piece code_pieces[5][MK_QUADS][MK_PIECES] = MK_CODE_PIECES;
 INLINE bool is_integer(GLOBAL const struct mk_gpu_matrix *m) { return m->values <= MK_SIGNED; }
 
 INLINE GLOBAL const uint8_t *kblock_codes(GLOBAL const uint8_t *weights,
-                                        GLOBAL const struct mk_gpu_matrix *m, int panel, int kblock) {
+                                          GLOBAL const struct mk_gpu_matrix *m, int panel,
+                                          int kblock) {
     int kblock_bytes = m->bits < 8 ? MK_LINE : MK_LINE / 4 * m->bits;
     return weights + m->codes + (uint32_t)((panel * m->kblocks + kblock) * kblock_bytes);
 }
@@ -171,11 +172,16 @@ INLINE void load_two_levels(GLOBAL const uint8_t *supers, GLOBAL const uint8_t *
 }
 
 /* Where the d and m of a packed column lie, and where the scales of its group do. */
-INLINE GLOBAL const uint8_t *super_record(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m, int panel, uint32_t column) {
-    return weights + m->scales + (uint32_t)(panel * m->panel_scale_bytes) + column / MK_SUPERBLOCK * m->super_bytes;
+INLINE GLOBAL const uint8_t *super_record(GLOBAL const uint8_t *weights,
+                                          GLOBAL const struct mk_gpu_matrix *m, int panel,
+                                          uint32_t column) {
+    return weights + m->scales + (uint32_t)(panel * m->panel_scale_bytes) +
+           column / MK_SUPERBLOCK * m->super_bytes;
 }
 
-INLINE GLOBAL const uint8_t *group_record(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m, int panel, uint32_t column) {
+INLINE GLOBAL const uint8_t *group_record(GLOBAL const uint8_t *weights,
+                                          GLOBAL const struct mk_gpu_matrix *m, int panel,
+                                          uint32_t column) {
     return weights + m->scales + (uint32_t)(panel * m->panel_scale_bytes) +
            ((column / MK_SUPERBLOCK + 1) * m->header_bytes + column / m->group * m->record_bytes);
 }
@@ -188,7 +194,8 @@ INLINE void load_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu
     GLOBAL const uint8_t *record = group_record(weights, m, panel, column);
     uint32_t points[PATCH] = {0};
     if (m->header_bytes) {
-        load_two_levels(super_record(weights, m, panel, column), record, m->scaling, row, rows, terms);
+        load_two_levels(super_record(weights, m, panel, column), record, m->scaling, row, rows,
+                        terms);
     } else {
         if (m->offset == MK_OFFSET_ZERO_POINT)
             load_lanes(record + m->record_bytes - MK_PANEL, 1, row, rows, points);
@@ -203,8 +210,8 @@ INLINE void load_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu
 
 /* For both spans of a K-block. With `whole`, a constant, no group begins within a K-block. */
 INLINE void load_kblock_terms(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
-                            bool whole, int panel, int kblock, int row, int rows,
-                            struct terms *terms) {
+                              bool whole, int panel, int kblock, int row, int rows,
+                              struct terms *terms) {
     load_terms(weights, m, panel, kblock * MK_KBLOCK, row, rows, &terms[0]);
     UNROLL for (int r = 0; r < rows; r++) {
         terms[1].scales[r] = terms[0].scales[r];
@@ -219,8 +226,8 @@ INLINE float row_bias(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_
     return m->bias ? ((GLOBAL const float *)(weights + m->bias))[row] : 0;
 }
 
-INLINE void load_float_kblock(GLOBAL const uint8_t *kblock, uint32_t plane_stride, int kind, int row,
-                            float *values) {
+INLINE void load_float_kblock(GLOBAL const uint8_t *kblock, uint32_t plane_stride, int kind,
+                              int row, float *values) {
     UNROLL for (int q = 0; q < MK_QUADS; q++) {
         float quad[MK_QUAD][PATCH];
         load_floats(kblock, plane_stride, kind, q, row, 1, quad);
@@ -230,7 +237,7 @@ INLINE void load_float_kblock(GLOBAL const uint8_t *kblock, uint32_t plane_strid
 
 /* One K-block of one row, without the factor. */
 INLINE void decode_kblock(GLOBAL const uint8_t *weights, GLOBAL const struct mk_gpu_matrix *m,
-                        bool integer, int row, int kblock, float *values) {
+                          bool integer, int row, int kblock, float *values) {
     int panel = row / MK_PANEL, lane = row % MK_PANEL;
     GLOBAL const uint8_t *codes = kblock_codes(weights, m, panel, kblock);
     uint32_t words[MK_QUADS][PATCH] = {{0}};

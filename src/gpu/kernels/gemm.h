@@ -1,8 +1,8 @@
 /* Products for many tokens. A block multiplies up to 64 sorted requests of one expert by 128 rows:
  * 64 of gate and the same 64 of up, or 128 of one matrix.
  *
- * It goes through the columns in chunks. Each thread decodes one K-block of one row into local memory,
- * as floats or as bf16, and the warps multiply from there. `halves` is a constant. */
+ * It goes through the columns in chunks. Each thread decodes one K-block of one row into local
+ * memory, as floats or as bf16, and the warps multiply from there. `halves` is a constant. */
 
 enum {
     CHUNK_WORDS = 32,
@@ -14,11 +14,12 @@ enum {
 };
 
 /* Zeros past the matrix's end. */
-INLINE void stage_weights(bool halves, GLOBAL const uint8_t *weights, int matrix, int row, int kblock,
-                          LOCAL uint32_t *staged) {
+INLINE void stage_weights(bool halves, GLOBAL const uint8_t *weights, int matrix, int row,
+                          int kblock, LOCAL uint32_t *staged) {
     GLOBAL const struct mk_gpu_matrix *m = matrix_at(weights, matrix);
     float values[MK_KBLOCK] = {0};
-    if (row < m->rows && kblock < m->kblocks) decode_kblock(weights, m, is_integer(m), row, kblock, values);
+    if (row < m->rows && kblock < m->kblocks)
+        decode_kblock(weights, m, is_integer(m), row, kblock, values);
     UNROLL for (int first = 0; first < (halves ? MK_KBLOCK / 2 : MK_KBLOCK); first += 4) {
         uint32_t words[4];
         UNROLL for (int i = 0; i < 4; i++) {
@@ -114,11 +115,11 @@ INLINE int find_tile(const struct mk_gpu_matmul *a, GLOBAL const uint8_t *weight
     return found.first;
 }
 
-INLINE void multiply_tile(bool halves, const struct mk_gpu_matmul *a,
-                          GLOBAL const uint8_t *weights, GLOBAL const uint32_t *inputs,
-                          GLOBAL const float *factors, GLOBAL const struct mk_gpu_tile *tiles,
-                          GLOBAL const int32_t *sorted, GLOBAL float *out, GLOBAL float *more_out,
-                          LOCAL uint32_t *room, LOCAL int32_t *members) {
+INLINE void multiply_tile(bool halves, const struct mk_gpu_matmul *a, GLOBAL const uint8_t *weights,
+                          GLOBAL const uint32_t *inputs, GLOBAL const float *factors,
+                          GLOBAL const struct mk_gpu_tile *tiles, GLOBAL const int32_t *sorted,
+                          GLOBAL float *out, GLOBAL float *more_out, LOCAL uint32_t *room,
+                          LOCAL int32_t *members) {
     struct tile t;
     int first = find_tile(a, weights, tiles, &t);
     if (t.count == 0) return;
@@ -187,7 +188,7 @@ INLINE void multiply_tile(bool halves, const struct mk_gpu_matmul *a,
 
 /* A block for each run of rows of each tile. A plain product has neither `tiles` nor `sorted`. */
 #define GEMM_KERNEL(name, halves, inputs)                                                          \
-    KERNEL name(struct mk_gpu_matmul a, MATMUL_ARRAYS, ARRAY(tiles), ARRAY(sorted)) {            \
+    KERNEL name(struct mk_gpu_matmul a, MATMUL_ARRAYS, ARRAY(tiles), ARRAY(sorted)) {              \
         SHARED uint32_t room[TILE_WORDS];                                                          \
         SHARED int32_t members[2 * MK_GPU_TILE_TOKENS];                                            \
         OPEN(const uint8_t, weights);                                                              \

@@ -110,8 +110,9 @@ INLINE void add_patches(bool four_bits, GLOBAL const struct mk_gpu_matrix *m, bo
 /* `four_bits` is a constant: every matrix has codes of 4 bits, in groups of whole K-blocks, and the
  * rows are int8. */
 INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const uint8_t *weights,
-                           GLOBAL const float *floats, GLOBAL const struct mk_gpu_int8_kblock *narrow,
-                           GLOBAL float *out, GLOBAL float *more_out, GLOBAL const float *factors,
+                           GLOBAL const float *floats,
+                           GLOBAL const struct mk_gpu_int8_kblock *narrow, GLOBAL float *out,
+                           GLOBAL float *more_out, GLOBAL const float *factors,
                            GLOBAL const int32_t *ids, GLOBAL const float *routing_weights,
                            GLOBAL const float *shared_logits, LOCAL float *room,
                            LOCAL float *activated) {
@@ -147,7 +148,8 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
                           part * MK_GPU_RUN_KBLOCKS + lane_index() / PATCHES};
         float sums[PATCH] = {0};
         add_patches(four_bits, m, a.narrow == MK_GPU_INT8, p, a.parts * MK_GPU_RUN_KBLOCKS, sums);
-        float share = weighing ? slot_weight(a.requests, routing_weights, shared_logits, token, which) : 1;
+        float share =
+            weighing ? slot_weight(a.requests, routing_weights, shared_logits, token, which) : 1;
         UNROLL for (int r = 0; r < PATCH; r++) {
             float bias = p.kblock == 0 ? row_bias(weights, m, panel * MK_PANEL + p.row + r) : 0;
             totals[r * MK_GPU_THREADS] =
@@ -176,7 +178,8 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
             write_plain(target, matrix_at(weights, target.matrix)->rows, factors, token, row,
                         low + high, second ? more_out : out);
         } else if (weighing && row < a.columns) {
-            store_typed((GLOBAL uint8_t *)out, a.sums_type, (int64_t)token * a.columns + row, factors[token] + (low + high));
+            store_typed((GLOBAL uint8_t *)out, a.sums_type, (int64_t)token * a.columns + row,
+                        factors[token] + (low + high));
         } else if (activates) {
             float h = row < width ? activate(&a, expert, low, high) : 0;
             out[(int64_t)item * a.columns + row] = activated[thread_index()] = h;
@@ -194,23 +197,23 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
 
 /* A block for each panel of each token, or of each request for gate and up. `factors` is the
  * tokens' starting sums when weighing. */
-#define GEMV_KERNEL(name, four_bits, blocks)                                                        \
+#define GEMV_KERNEL(name, four_bits, blocks)                                                       \
     KERNEL_FOR(blocks)                                                                             \
-    name(struct mk_gpu_matmul a, MATMUL_ARRAYS, ARRAY(ids), ARRAY(routing_weights),                       \
+    name(struct mk_gpu_matmul a, MATMUL_ARRAYS, ARRAY(ids), ARRAY(routing_weights),                \
          ARRAY(shared_logits)) {                                                                   \
         SHARED float room[PATCH * MK_GPU_THREADS];                                                 \
         SHARED float activated[MK_PANEL];                                                          \
         OPEN(const uint8_t, weights);                                                              \
         OPEN(const float, floats);                                                                 \
-        OPEN(const struct mk_gpu_int8_kblock, narrow);                                                    \
+        OPEN(const struct mk_gpu_int8_kblock, narrow);                                             \
         OPEN(float, out);                                                                          \
         OPEN(float, more_out);                                                                     \
         OPEN(const float, factors);                                                                \
         OPEN(const int32_t, ids);                                                                  \
-        OPEN(const float, routing_weights);                                                                 \
+        OPEN(const float, routing_weights);                                                        \
         OPEN(const float, shared_logits);                                                          \
-        multiply_panel(four_bits, a, weights, floats, narrow, out, more_out, factors, ids, routing_weights, \
-                       shared_logits, room, activated);                                            \
+        multiply_panel(four_bits, a, weights, floats, narrow, out, more_out, factors, ids,         \
+                       routing_weights, shared_logits, room, activated);                           \
     }
 
 GEMV_KERNEL(gemv, false, 2)

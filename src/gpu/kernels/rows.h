@@ -48,7 +48,8 @@ KERNEL prepare_rows(struct mk_gpu_prepare a, ARRAY(x), ARRAY(floats), ARRAY(narr
     FOR_BLOCK(span, a.narrow == MK_GPU_INT8 ? columns / MK_GPU_SPAN : 0) {
         float values[MK_GPU_SPAN];
         UNROLL for (int i = 0; i < MK_GPU_SPAN; i++) values[i] = floats[span * MK_GPU_SPAN + i];
-        write_int8_span((GLOBAL struct mk_gpu_int8_kblock *)narrow + token * a.kblocks, span, values);
+        write_int8_span((GLOBAL struct mk_gpu_int8_kblock *)narrow + token * a.kblocks, span,
+                        values);
     }
 }
 
@@ -77,5 +78,5 @@ INLINE void write_plain(struct mk_gpu_target target, int rows, GLOBAL const floa
 
 /* The arrays of all product kernels. Results go to `out`; `more_out` takes a plain product's
  * second matrix, or the narrow form of activated rows. */
-#define MATMUL_ARRAYS                                                                             \
+#define MATMUL_ARRAYS                                                                              \
     ARRAY(weights), ARRAY(floats), ARRAY(narrow), ARRAY(out), ARRAY(more_out), ARRAY(factors)

@@ -52,7 +52,8 @@ INLINE void weigh_slots(const struct mk_gpu_route *a, LOCAL const int32_t *ids, 
 }
 
 /* Empties weak slots whose experts are absent, weighs the rest, and gives how many it emptied. */
-INLINE int skip_slots(const struct mk_gpu_route *a, GLOBAL const uint8_t *resident, LOCAL int32_t *ids, LOCAL float *values) {
+INLINE int skip_slots(const struct mk_gpu_route *a, GLOBAL const uint8_t *resident,
+                      LOCAL int32_t *ids, LOCAL float *values) {
     float whole = sum_slots(a, values);
     int skipped = 0;
     for (int k = a->protect; k < a->top_k; k++) {
@@ -90,9 +91,9 @@ INLINE struct mk_gpu_change compare_slots(const struct mk_gpu_route *a,
 
 /* The logits become scores in place. `keys` has the experts' and then the groups' for each token.
  */
-KERNEL route_tokens(struct mk_gpu_route a, ARRAY(bias), ARRAY(token_experts),
-                    ARRAY(token_ids), ARRAY(resident), ARRAY(scores), ARRAY(keys), ARRAY(ids),
-                    ARRAY(routing_weights), ARRAY(changes)) {
+KERNEL route_tokens(struct mk_gpu_route a, ARRAY(bias), ARRAY(token_experts), ARRAY(token_ids),
+                    ARRAY(resident), ARRAY(scores), ARRAY(keys), ARRAY(ids), ARRAY(routing_weights),
+                    ARRAY(changes)) {
     SHARED float room[MK_GPU_THREADS];
     SHARED int32_t plain_ids[MK_GPU_MAX_TOP_K], picks[MK_GPU_MAX_TOP_K];
     SHARED float plain_values[MK_GPU_MAX_TOP_K], values[MK_GPU_MAX_TOP_K];

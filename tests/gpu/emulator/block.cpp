@@ -11,7 +11,8 @@ namespace {
 
 /* Stacks are kept for the next block, since mapping them would take longer than most kernels. */
 struct Stacks {
-    static constexpr size_t BYTES = 128 << 10, SKEW = 64 * 5; /* which spreads them over the cache */
+    static constexpr size_t BYTES = 128 << 10,
+                            SKEW = 64 * 5; /* which spreads them over the cache */
     static inline std::vector<std::unique_ptr<char[]>> all;
     static inline std::vector<void *> spare;
 
@@ -40,14 +41,15 @@ Block::Block(const Launch &launch_, int index_, bool ended)
     for (Warp &warp : warps) warp.ready = LANES;
     for (int i = 0; i < launch.threads; i++) {
         threads[i].index = i;
-        threads[i].fiber = {std::allocator_arg, Stacks(), [this, i](boost::context::fiber &&scheduler) {
-            threads[i].scheduler = std::move(scheduler);
-            launch.kernel();
-            threads[i].ready = false;
-            warps[i / LANES].ready--;
-            if (--alive == (int)barriers[0].waiting.size()) open(barriers[0]);
-            return std::move(threads[i].scheduler);
-        }};
+        threads[i].fiber = {std::allocator_arg, Stacks(),
+                            [this, i](boost::context::fiber &&scheduler) {
+                                threads[i].scheduler = std::move(scheduler);
+                                launch.kernel();
+                                threads[i].ready = false;
+                                warps[i / LANES].ready--;
+                                if (--alive == (int)barriers[0].waiting.size()) open(barriers[0]);
+                                return std::move(threads[i].scheduler);
+                            }};
     }
 }
 
@@ -134,7 +136,8 @@ void Block::wait_for_previous_kernel() {
 }
 
 uint8_t *Block::shared_at(uint32_t address, int bytes) {
-    if (address % 16 == 0 && address + (size_t)bytes <= shared.size()) return shared.data() + address;
+    if (address % 16 == 0 && address + (size_t)bytes <= shared.size())
+        return shared.data() + address;
     fail("an address is misaligned, or outside the block's shared memory");
     static std::vector<uint8_t> nowhere(1 << 20);
     return nowhere.data();

@@ -1,6 +1,7 @@
 /* One block of a kernel on the CPU. Its threads are fibers, and the schedule is as unkind as CUDA
- * allows: a warp chosen by the seed runs as far as it can, and an asynchronous operation takes effect
- * only when something waits for it. So code that lacks a wait or a barrier computes wrong results. */
+ * allows: a warp chosen by the seed runs as far as it can, and an asynchronous operation takes
+ * effect only when something waits for it. So code that lacks a wait or a barrier computes wrong
+ * results. */
 #ifndef MK_TESTS_EMULATOR_BLOCK_H
 #define MK_TESTS_EMULATOR_BLOCK_H
 
@@ -138,14 +139,18 @@ using Binder = std::function<std::function<void()>(void **parameters)>;
 bool add_kernel(const char *name, Binder binder);
 
 template <class... A, size_t... I>
-std::function<void()> bind_parameters(void (*kernel)(A...), void **parameters, std::index_sequence<I...>) {
-    return [kernel, copies = std::make_tuple(*static_cast<A *>(parameters[I])...)] { std::apply(kernel, copies); };
+std::function<void()> bind_parameters(void (*kernel)(A...), void **parameters,
+                                      std::index_sequence<I...>) {
+    return [kernel, copies = std::make_tuple(*static_cast<A *>(parameters[I])...)] {
+        std::apply(kernel, copies);
+    };
 }
 
 template <class... A> bool add_kernel(const char *name, void (*kernel)(A...)) {
     return add_kernel(name, Binder([kernel](void **parameters) {
-        return bind_parameters(kernel, parameters, std::index_sequence_for<A...>());
-    }));
+                          return bind_parameters(kernel, parameters,
+                                                 std::index_sequence_for<A...>());
+                      }));
 }
 
 #define ADD_KERNEL(name) static const bool added_##name = emulator::add_kernel(#name, name);

@@ -11,7 +11,8 @@ extern "C" {
 const void *emulator_find_kernel(const char *name); /* or NULL */
 
 /* The kernel runs by the next emulator_finish() at the latest. */
-void emulator_launch(const void *kernel, int blocks, int threads, int shared_bytes, bool overlaps, void **parameters);
+void emulator_launch(const void *kernel, int blocks, int threads, int shared_bytes, bool overlaps,
+                     void **parameters);
 
 /* Gives NULL, or the first thing that a kernel did wrong since the last call. */
 const char *emulator_finish(void);

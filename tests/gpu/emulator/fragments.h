@@ -13,7 +13,8 @@ struct Fragments {
 
     void set_a(int lane, const uint32_t *registers) {
         for (int i = 0; i < 8; i++)
-            a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = half_of(registers[i / 2], i % 2);
+            a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] =
+                half_of(registers[i / 2], i % 2);
     }
 
     /* `d_of(lane)` gives a lane's four sums. */

@@ -1,5 +1,5 @@
-/* Kernels, one block after another in an order that the seed shuffles. If a kernel may overlap the one
- * before it, one of its blocks runs up to its wait before that one has even begun. */
+/* Kernels, one block after another in an order that the seed shuffles. If a kernel may overlap the
+ * one before it, one of its blocks runs up to its wait before that one has even begun. */
 #include "block.h"
 #include "emulator.h"
 #include <algorithm>
@@ -57,9 +57,11 @@ const void *emulator_find_kernel(const char *name) {
     return found == kernels().end() ? nullptr : &found->second;
 }
 
-void emulator_launch(const void *kernel, int blocks, int threads, int shared_bytes, bool overlaps, void **parameters) {
+void emulator_launch(const void *kernel, int blocks, int threads, int shared_bytes, bool overlaps,
+                     void **parameters) {
     auto grid = std::make_unique<Grid>();
-    grid->launch = {(*static_cast<const Binder *>(kernel))(parameters), blocks, threads, shared_bytes};
+    grid->launch = {(*static_cast<const Binder *>(kernel))(parameters), blocks, threads,
+                    shared_bytes};
     grid->order.resize(blocks);
     std::iota(grid->order.begin(), grid->order.end(), 0);
     std::shuffle(grid->order.begin(), grid->order.end(), emulator::random);

@@ -40,7 +40,9 @@ void read_tokens(const Multiplication &m, int first, Fragments &f) {
 
 /* Each warp of the warpgroup has its own 16 of the 64 rows, so it can finish alone. */
 void finish_multiplications(void *const *operands) {
-    auto of = [&](int lane) -> auto & { return *static_cast<std::vector<Multiplication> *>(operands[lane]); };
+    auto of = [&](int lane) -> auto & {
+        return *static_cast<std::vector<Multiplication> *>(operands[lane]);
+    };
     for (size_t i = 0; i < of(0).size(); i++) {
         Fragments f;
         for (int lane = 0; lane < LANES; lane++) f.set_a(lane, of(lane).at(i).a);
@@ -58,7 +60,9 @@ void mbarrier_init(uint32_t barrier, int arrivals) {
 }
 
 void mbarrier_arrive(uint32_t barrier) { count_off(barrier_at(barrier), 1, 0); }
-void mbarrier_arrive_expecting(uint32_t barrier, int bytes) { count_off(barrier_at(barrier), 1, -bytes); }
+void mbarrier_arrive_expecting(uint32_t barrier, int bytes) {
+    count_off(barrier_at(barrier), 1, -bytes);
+}
 
 void mbarrier_arrive_after_copies(uint32_t address) {
     Mbarrier &barrier = barrier_at(address);
@@ -80,7 +84,8 @@ void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t address) {
 
 /* The loading warpgroup is the block's last. Its waits are left out apart from the others'. */
 void mbarrier_wait(uint32_t address, int parity) {
-    if (thread_index() >= block_threads() - 128 && is_left_out("the loader's mbarrier_wait")) return;
+    if (thread_index() >= block_threads() - 128 && is_left_out("the loader's mbarrier_wait"))
+        return;
     Mbarrier &barrier = barrier_at(address);
     while (barrier.phase == parity) block->sleep(barrier.waiting);
 }
@@ -99,7 +104,8 @@ void wgmma_commit() {
 
 void start_wgmma(float *d, const uint32_t *a, uint64_t descriptor, int tokens) {
     if (!block->thread->wgmma_fenced) fail("a wgmma has no wgmma.fence before it");
-    block->thread->multiplications.open.push_back({d, a, descriptor, tokens, block->thread->fenced});
+    block->thread->multiplications.open.push_back(
+        {d, a, descriptor, tokens, block->thread->fenced});
 }
 
 void wait_for_wgmma(int pending) {

@@ -36,14 +36,18 @@ static int capability(void) {
 }
 
 static int shared_limit(void) {
-    int kib = capability() == 75 ? 64 : capability() == 80 ? 163 : capability() == 90 || capability() == 100 ? 227 : 99;
+    int kib = capability() == 75                          ? 64
+              : capability() == 80                        ? 163
+              : capability() == 90 || capability() == 100 ? 227
+                                                          : 99;
     return kib << 10;
 }
 
 /* For calls that wait for the device, which a graph cannot capture unless this thread allows it. */
 static unsigned finish(bool may_be_relaxed) {
     mock.uncapturable++;
-    expect(has_context && (!mock.capturing || (may_be_relaxed && capture_mode == MK_CU_STREAM_CAPTURE_MODE_RELAXED)));
+    expect(has_context && (!mock.capturing ||
+                           (may_be_relaxed && capture_mode == MK_CU_STREAM_CAPTURE_MODE_RELAXED)));
     kernel_failure = emulator_finish();
     return kernel_failure ? MOCK_LAUNCH_FAILED : 0;
 }
@@ -151,7 +155,9 @@ unsigned cuModuleGetFunction(mk_cu_function *function, mk_cu_module module, cons
 
 unsigned cuFuncSetAttribute(mk_cu_function function, unsigned attribute, int value) {
     MAY_FAIL();
-    return expect(has_context && function && attribute == MK_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= shared_limit());
+    return expect(has_context && function &&
+                  attribute == MK_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES &&
+                  value <= shared_limit());
 }
 
 /* New memory is NaN in every float type, and -1 as an index. */
@@ -173,7 +179,8 @@ unsigned cuMemFree_v2(mk_cu_address address) {
     return failed;
 }
 
-unsigned cuMemcpyHtoDAsync_v2(mk_cu_address to, const void *from, size_t bytes, mk_cu_stream stream) {
+unsigned cuMemcpyHtoDAsync_v2(mk_cu_address to, const void *from, size_t bytes,
+                              mk_cu_stream stream) {
     MAY_FAIL();
     unsigned failed = finish(false);
     memcpy(memory_at(to), from, bytes);
@@ -200,21 +207,25 @@ unsigned cuStreamIsCapturing(mk_cu_stream stream, unsigned *status) {
 
 unsigned cuThreadExchangeStreamCaptureMode(unsigned *mode) {
     unsigned before = capture_mode;
-    mock.relaxed += (*mode == MK_CU_STREAM_CAPTURE_MODE_RELAXED) - (before == MK_CU_STREAM_CAPTURE_MODE_RELAXED);
+    mock.relaxed += (*mode == MK_CU_STREAM_CAPTURE_MODE_RELAXED) -
+                    (before == MK_CU_STREAM_CAPTURE_MODE_RELAXED);
     capture_mode = *mode;
     *mode = before;
     return 0;
 }
 
-unsigned cuLaunchKernelEx(const mk_cu_launch *launch, mk_cu_function function, void **parameters, void **extra) {
+unsigned cuLaunchKernelEx(const mk_cu_launch *launch, mk_cu_function function, void **parameters,
+                          void **extra) {
     MAY_FAIL();
     const struct mk_cu_launch_config *c = (const struct mk_cu_launch_config *)launch;
     bool overlaps = c->attribute_count > 0;
     mock.launches++;
     mock.stream = c->stream;
     bool fits = c->grid[0] > 0 && c->grid[1] * c->grid[2] * c->block[1] * c->block[2] == 1 &&
-                c->block[0] % 32 == 0 && c->block[0] - 1 < 1024 && (int)c->shared_bytes <= shared_limit();
+                c->block[0] % 32 == 0 && c->block[0] - 1 < 1024 &&
+                (int)c->shared_bytes <= shared_limit();
     if (!fits || !function) return MOCK_LAUNCH_FAILED;
-    emulator_launch(function, (int)c->grid[0], (int)c->block[0], (int)c->shared_bytes, overlaps, parameters);
+    emulator_launch(function, (int)c->grid[0], (int)c->block[0], (int)c->shared_bytes, overlaps,
+                    parameters);
     return expect(has_context && !extra && (!overlaps || capability() >= 90));
 }

@@ -18,9 +18,9 @@ struct mock {
 
     int launches, uncapturable;     /* the second: allocations, frees, copies and waits */
     int buffers, modules, contexts; /* that are held */
-    int pushes, relaxed;            /* contexts that are current, and threads in relaxed capture mode */
-    int mistakes;                   /* such as a call with no context current */
-    void *stream;                   /* of the last launch */
+    int pushes, relaxed; /* contexts that are current, and threads in relaxed capture mode */
+    int mistakes;        /* such as a call with no context current */
+    void *stream;        /* of the last launch */
 };
 
 extern struct mock mock;

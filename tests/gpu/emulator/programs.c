@@ -3,7 +3,8 @@
 
 static const unsigned char bytes[] = "emulated";
 
-#define PROGRAM(name) const struct mk_program mk_##name##_program = {bytes, bytes + sizeof bytes - 1}
+#define PROGRAM(name)                                                                              \
+    const struct mk_program mk_##name##_program = {bytes, bytes + sizeof bytes - 1}
 PROGRAM(portable);
 PROGRAM(pack);
 PROGRAM(routing);

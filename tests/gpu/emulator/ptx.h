@@ -1,5 +1,5 @@
-/* The twins of src/gpu/cuda/ptx.cuh, written from the PTX manual. Included first, this file takes that
- * one's place. */
+/* The twins of src/gpu/cuda/ptx.cuh, written from the PTX manual. Included first, this file takes
+ * that one's place. */
 #ifndef MK_GPU_CUDA_PTX_CUH
 #define MK_GPU_CUDA_PTX_CUH
 
@@ -17,11 +17,21 @@
 #define ARGUMENTS const
 
 /* With CUDA's alignments, so that UBSan sees a load that a GPU would refuse. */
-struct alignas(8) uint2 { uint32_t x, y; };
-struct alignas(8) int2 { int x, y; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) uint4 { uint32_t x, y, z, w; };
-struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(8) uint2 {
+    uint32_t x, y;
+};
+struct alignas(8) int2 {
+    int x, y;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) uint4 {
+    uint32_t x, y, z, w;
+};
+struct alignas(16) int4 {
+    int x, y, z, w;
+};
 
 template <class T> T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
@@ -59,7 +69,9 @@ uint32_t warp_max(uint32_t value);
 void mma(float *d, const uint32_t *a, uint32_t b0, uint32_t b1);
 void load_matrices(uint32_t *b, uint32_t address);
 
-INLINE uint32_t shuffle_xor(uint32_t value, int mask) { return shuffle(value, thread_index() ^ mask); }
+INLINE uint32_t shuffle_xor(uint32_t value, int mask) {
+    return shuffle(value, thread_index() ^ mask);
+}
 INLINE uint32_t warp_min(uint32_t value) { return ~warp_max(~value); }
 
 /* Arithmetic */
@@ -100,7 +112,8 @@ INLINE int add_byte_products(uint32_t a, uint32_t b, int sum) {
 INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t picks) {
     uint64_t bytes = (uint64_t)high << 32 | low;
     uint32_t picked = 0;
-    for (int i = 0; i < 4; i++) picked |= (uint32_t)(uint8_t)(bytes >> 8 * (picks >> 4 * i & 7)) << 8 * i;
+    for (int i = 0; i < 4; i++)
+        picked |= (uint32_t)(uint8_t)(bytes >> 8 * (picks >> 4 * i & 7)) << 8 * i;
     return picked;
 }
 
@@ -117,7 +130,9 @@ INLINE uint32_t to_bf16_pair(float low, float high) {
 
 uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c);
 
-INLINE uint32_t repeat_half(uint32_t pair, int half) { return (pair >> 16 * half & 0xFFFF) * 0x10001; }
+INLINE uint32_t repeat_half(uint32_t pair, int half) {
+    return (pair >> 16 * half & 0xFFFF) * 0x10001;
+}
 INLINE float min_or_nan(float a, float b) { return isnan(a) || isnan(b) ? NAN : fminf(a, b); }
 INLINE float max_or_nan(float a, float b) { return isnan(a) || isnan(b) ? NAN : fmaxf(a, b); }
 INLINE float flush_to_zero(float x) { return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x; }
@@ -129,7 +144,9 @@ INLINE float approximate_reciprocal(float x) { return flush_to_zero(1 / flush_to
 INLINE uint4 stream_16(const void *from) { return *(const uint4 *)from; }
 template <class T> T load_coherent(const T *from) { return *from; }
 INLINE void device_fence() {}
-INLINE int atomic_add(int *counter, int amount) { return std::exchange(*counter, *counter + amount); }
+INLINE int atomic_add(int *counter, int amount) {
+    return std::exchange(*counter, *counter + amount);
+}
 
 INLINE uint32_t atomic_count(uint32_t *counter, uint32_t last) {
     return std::exchange(*counter, *counter >= last ? 0 : *counter + 1);

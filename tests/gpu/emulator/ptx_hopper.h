@@ -25,7 +25,8 @@ void wait_for_wgmma(int pending);
 void start_wgmma(float *d, const uint32_t *a, uint64_t descriptor, int tokens);
 
 template <int PENDING> void wgmma_wait() {
-    if (!emulator::is_left_out(PENDING ? "wgmma_wait<1>" : "wgmma_wait<0>")) wait_for_wgmma(PENDING);
+    if (!emulator::is_left_out(PENDING ? "wgmma_wait<1>" : "wgmma_wait<0>"))
+        wait_for_wgmma(PENDING);
 }
 
 template <int N> void wgmma(float *d, const uint32_t *a, uint64_t descriptor) {

@@ -15,16 +15,21 @@ struct Word {
 template <uint32_t (*RESULT_OF)(const Word &, const Word *const *), bool SAME_FOR_ALL>
 uint32_t exchange(uint32_t value, int lane) {
     Word own = {value, lane, 0};
-    block->meet_warp([](void *const *operands) {
-        Word *lanes[LANES];
-        for (int l = 0; l < LANES; l++) lanes[l] = static_cast<Word *>(operands[l]);
-        for (int l = 0; l < LANES; l++)
-            lanes[l]->result = SAME_FOR_ALL && l ? lanes[0]->result : RESULT_OF(*lanes[l], lanes);
-    }, &own);
+    block->meet_warp(
+        [](void *const *operands) {
+            Word *lanes[LANES];
+            for (int l = 0; l < LANES; l++) lanes[l] = static_cast<Word *>(operands[l]);
+            for (int l = 0; l < LANES; l++)
+                lanes[l]->result =
+                    SAME_FOR_ALL && l ? lanes[0]->result : RESULT_OF(*lanes[l], lanes);
+        },
+        &own);
     return own.result;
 }
 
-uint32_t named_lane(const Word &own, const Word *const *lanes) { return lanes[own.lane % LANES]->value; }
+uint32_t named_lane(const Word &own, const Word *const *lanes) {
+    return lanes[own.lane % LANES]->value;
+}
 
 uint32_t votes(const Word &, const Word *const *lanes) {
     uint32_t bits = 0;
@@ -75,27 +80,34 @@ void mma(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
         const uint32_t *a;
         uint32_t b[2];
     } own = {d, a, {b0, b1}};
-    block->meet_warp([](void *const *lanes) {
-        Fragments f;
-        for (int lane = 0; lane < LANES; lane++) {
-            const auto *operands = static_cast<Operands *>(lanes[lane]);
-            f.set_a(lane, operands->a);
-            for (int i = 0; i < 4; i++)
-                f.b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = Fragments::half_of(operands->b[i / 2], i % 2);
-        }
-        f.multiply([&](int lane) { return static_cast<Operands *>(lanes[lane])->d; });
-    }, &own);
+    block->meet_warp(
+        [](void *const *lanes) {
+            Fragments f;
+            for (int lane = 0; lane < LANES; lane++) {
+                const auto *operands = static_cast<Operands *>(lanes[lane]);
+                f.set_a(lane, operands->a);
+                for (int i = 0; i < 4; i++)
+                    f.b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] =
+                        Fragments::half_of(operands->b[i / 2], i % 2);
+            }
+            f.multiply([&](int lane) { return static_cast<Operands *>(lanes[lane])->d; });
+        },
+        &own);
 }
 
 void load_matrices(uint32_t *b, uint32_t address) {
     struct Operands {
         uint32_t *b, address;
     } own = {b, address};
-    block->meet_warp([](void *const *lanes) {
-        for (int named = 0; named < LANES; named++) {
-            const uint8_t *row = block->shared_at(static_cast<Operands *>(lanes[named])->address, 16);
-            for (int c = 0; c < 4; c++)
-                memcpy(static_cast<Operands *>(lanes[named % 8 * 4 + c])->b + named / 8, row + 4 * c, 4);
-        }
-    }, &own);
+    block->meet_warp(
+        [](void *const *lanes) {
+            for (int named = 0; named < LANES; named++) {
+                const uint8_t *row =
+                    block->shared_at(static_cast<Operands *>(lanes[named])->address, 16);
+                for (int c = 0; c < 4; c++)
+                    memcpy(static_cast<Operands *>(lanes[named % 8 * 4 + c])->b + named / 8,
+                           row + 4 * c, 4);
+            }
+        },
+        &own);
 }
