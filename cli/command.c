@@ -16,7 +16,7 @@ static const struct {
     [FLAG_OUTPUT] = {"output", "Y.npy", "the result: float32, of the input's shape"},
     [FLAG_AGAINST] = {"against", "THEIRS.npy", "your engine's output for the same input"},
     [FLAG_EXPERTS] = {"experts", "IDS.npy", "the experts that your engine chose, [tokens, K]"},
-    [FLAG_WEIGHTS] = {"weights", "W.npy", "their routing weights, in the same order"},
+    [FLAG_WEIGHTS] = {"routing-weights", "W.npy", "their routing weights, in the same order"},
     [FLAG_EXPERTS_OUT] = {"experts-out", "IDS.npy", "the chosen experts: int32 [tokens, K]"},
     [FLAG_WEIGHTS_OUT] = {"weights-out", "W.npy", "their routing weights: float32 [tokens, K]"},
     [FLAG_TOKEN_IDS] = {"token-ids", "T.npy", "token ids, for layers that route by them"},

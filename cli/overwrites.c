@@ -110,7 +110,9 @@ static moekit_status spare_inputs(const struct command *command, const struct ar
                       error);
     for (enum flag input = 0; input < FLAG_COUNT; input++) {
         const char *path = INPUT_FLAGS >> input & 1 ? arguments->flags[input] : NULL;
-        if (!path || !same_file(output->name, path)) continue;
+        /* A script may chain layers in one file. The input is read whole before it is replaced. */
+        bool in_place = flag == FLAG_OUTPUT && input == FLAG_INPUT && !output->direct;
+        if (!path || in_place || !same_file(output->name, path)) continue;
         char what[64];
         snprintf(what, sizeof what, "the file that --%s reads", flag_name(input));
         return refuse(flag, output->name, what, error);

@@ -12,7 +12,7 @@ const struct preset odd = {.hidden = 70,
                            .shared_router = true,
                            .limit = 2};
 
-const double tolerances[] = {[MOEKIT_PRECISION_FAST] = 0.04, [MOEKIT_PRECISION_F32] = 1e-5};
+const double tolerances[] = {[MOEKIT_PRECISION_FAST] = 0.02, [MOEKIT_PRECISION_F32] = 1e-5};
 
 moekit_options on_device(moekit_precision precision) {
     moekit_options options = options_with(precision, 2, NULL);

@@ -16,7 +16,7 @@ extern bool emulated, thorough;
 /* No size is a multiple of anything, and the shared expert is wider than the others. */
 extern const struct preset odd;
 
-/* By precision: what the CPU's kernels are allowed too. */
+/* By precision: a little above the worst token's error with int8 activations, and f32's. */
 extern const double tolerances[2];
 
 moekit_options on_device(moekit_precision precision);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 int main(int argc, char **argv) {
+    setenv("MOEKIT_CUDA_ENABLE", "wgmma", 0);
     device_options = moekit_default_device_options();
     if (moekit_parse_device(argc > 1 ? argv[1] : "opencl", &device_options, &failure) ||
         moekit_device_open(&device_options, &device, &failure)) {

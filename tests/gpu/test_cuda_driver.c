@@ -157,6 +157,10 @@ static void a_missing_wait_fails_the_self_check(void **state) {
     emulator_leave_out("wgmma_fence");
     setenv("MOEKIT_CUDA_DISABLE", "wgmma", 1);
     OK(open_and_close());
+    unsetenv("MOEKIT_CUDA_DISABLE");
+    unsetenv("MOEKIT_CUDA_ENABLE"); /* it is off by default, too */
+    OK(open_and_close());
+    setenv("MOEKIT_CUDA_ENABLE", "wgmma", 1);
     emulator_leave_out(NULL);
     setenv("MOEKIT_CUDA_DISABLE", "gemv,wmma", 1);
     REFUSED(open_and_close(), "takes a list of");
@@ -208,6 +212,7 @@ static void devices_are_counted_and_named(void **state) {
 }
 
 int main(void) {
+    setenv("MOEKIT_CUDA_ENABLE", "wgmma", 1);
     const struct CMUnitTest tests[] = {
         TEST(a_warm_step_can_be_captured),         TEST(a_layer_can_be_freed_during_a_capture),
         TEST(a_split_layer_refuses_capture),       TEST(every_failure_is_reported_and_survived),

@@ -97,4 +97,4 @@ def test_bench_verifies_and_names_the_device(tmp_path, budget):
     assert done.returncode == 0, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert [row["tokens"] for row in rows] == [1, 12]
-    assert all(row["device"] != "cpu" and 0 < row["error"] < 0.05 for row in rows)
+    assert all(row["device"] != "cpu" and 0 < row["error"] < 0.02 for row in rows)

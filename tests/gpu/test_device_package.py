@@ -62,7 +62,7 @@ def there(monkeypatch):
 def test_arrays_go_to_the_device_and_back():
     x, before = random_tensor(2, 7, HIDDEN).numpy(), moekit.device_info(DEVICE)
     assert_close(make_layer(device=DEVICE)(x), make_layer(precision="reference")(x))
-    assert moekit.device_info(DEVICE).tiled_tokens == before.tiled_tokens + 14
+    assert moekit.device_info(DEVICE).gemm_tokens == before.gemm_tokens + 14
 
 
 def test_a_budget_splits_the_experts():
@@ -82,7 +82,7 @@ def test_tensors_on_the_device(there, rule):
     x = random_tensor(3, HIDDEN, 2).transpose(1, 2)
     wanted = reference(x)
     assert_close(layer(there(x)), wanted)
-    assert layer.departure.replaced == reference.departure.replaced
+    assert layer.routing_stats.replaced == reference.routing_stats.replaced
     ids, weights = layer.route(there(x))
     assert torch.equal(ids.cpu(), reference.route(x)[0])
     routed = layer.experts(there(x), ids.long(), weights, part="routed")
@@ -90,7 +90,11 @@ def test_tensors_on_the_device(there, rule):
     out = there(torch.empty(x.shape))
     assert layer(there(x), out=out) is out
     assert_close(out, wanted)
-    assert layer(there(x.bfloat16())).dtype == torch.bfloat16
+    for dtype in torch.bfloat16, torch.float16, torch.float64:
+        narrow = x.to(dtype)
+        assert layer(there(narrow)).dtype == dtype
+        assert_close(layer(there(narrow)), reference(narrow.float()), 4e-3)
+        assert_close(layer(there(narrow), out=out), reference(narrow.float()))
     assert layer(there(x[:0])).shape == (0, 2, HIDDEN)
 
 
@@ -111,9 +115,9 @@ def test_a_transformers_model_keeps_its_experts_on_the_device(tmp_path):
     plain, prompt = transformers.Qwen3MoeForCausalLM(config).eval(), torch.tensor([[1, 7, 3]])
     plain.save_pretrained(tmp_path)
     model = moekit.transformers.from_pretrained(tmp_path, device=DEVICE, precision="f32")
-    before = moekit.device_info(DEVICE).few_tokens
+    before = moekit.device_info(DEVICE).gemv_tokens
     assert_close(model(prompt).logits, plain(prompt).logits.detach())
-    assert moekit.device_info(DEVICE).few_tokens == before + 2 * 3
+    assert moekit.device_info(DEVICE).gemv_tokens == before + 2 * 3
 
 
 def test_refusals(there):
@@ -131,8 +135,10 @@ def test_refusals(there):
 
 
 @pytest.mark.skipif(not ON_CUDA, reason="graphs are CUDA's")
-def test_a_graph_replays_a_decode_step():
-    layer, inputs = make_layer(device=DEVICE), random_tensor(2, 1, HIDDEN)
+@pytest.mark.parametrize("tokens", [1, 40, 300])
+@pytest.mark.parametrize(("precision", "tolerance"), [("f32", 2e-5), ("fast", 0.02)])
+def test_a_graph_replays_a_call(tokens, precision, tolerance):
+    layer, inputs = make_layer(device=DEVICE, precision=precision), random_tensor(2, tokens, HIDDEN)
     x, stream, graph = inputs[0].to(DEVICE), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -141,4 +147,5 @@ def test_a_graph_replays_a_decode_step():
         y = layer(x)
     x.copy_(inputs[1])
     graph.replay()
-    assert_close(y, make_layer(precision="reference")(inputs[1]))
+    assert_close(y, make_layer(precision="reference")(inputs[1]), tolerance)
+    assert torch.equal(y, layer(x))

@@ -29,6 +29,15 @@ static void a_warm_call_only_launches(void **state) {
     }
 }
 
+/* Released programs hand over the struct as it then was, or zeroed. */
+static void a_shorter_or_zeroed_info_is_filled(void **state) {
+    moekit_device_info info = {.wgmma_tokens = -1};
+    moekit_device_describe(device, &info);
+    assert_int_equal(info.size, offsetof(moekit_device_info, mma_gemv_tokens));
+    assert_int_equal(info.memory, counters().memory);
+    assert_int_equal(info.wgmma_tokens, -1);
+}
+
 static int64_t expert_bytes(const moekit_layer *layer) {
     return layer->offloaded->backend->expert_bytes(layer, 0);
 }
@@ -244,6 +253,7 @@ static void what_a_device_cannot_do_is_refused(void **state) {
 int run_host_tests(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_warm_call_only_launches),
+        TEST(a_shorter_or_zeroed_info_is_filled),
         TEST(the_cpu_computes_what_the_budget_leaves),
         TEST(the_most_used_experts_move_to_the_device),
         TEST(activations_may_have_16_bits),

@@ -159,7 +159,7 @@ class Checker:
             files += ["--experts", moekit.folder / "ids.npy"]
         if weights is not None:
             np.save(moekit.folder / "weights.npy", weights)
-            files += ["--weights", moekit.folder / "weights.npy"]
+            files += ["--routing-weights", moekit.folder / "weights.npy"]
         return moekit("check", self.path, "--layer", LAYER, *files, *options)
 
     def report(self, y, ids=None, weights=None):

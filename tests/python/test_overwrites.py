@@ -102,7 +102,14 @@ def test_no_file_of_an_mlp_model(moekit, refused, tmp_path):
 def test_no_input(moekit, refused, folder, tmp_path, flag):
     source = moekit.input if flag == "--input" else moekit.token_ids
     for output, path in zip(OUTPUTS, other_names(source, tmp_path / "elsewhere"), strict=True):
-        refused(f"that {flag} reads", *run(moekit, folder, flag, source, output, path))
+        if (flag, output) != ("--input", "--output"):
+            refused(f"that {flag} reads", *run(moekit, folder, flag, source, output, path))
+
+
+def test_a_layer_can_run_in_place(moekit, folder):
+    assert moekit(*run(moekit, folder)).returncode == 0
+    assert moekit(*run(moekit, folder, "--output", moekit.input)).returncode == 0
+    assert moekit.input.read_bytes() == moekit.output.read_bytes()
 
 
 def test_no_trace_that_is_being_read(moekit, refused, folder, tmp_path):

@@ -13,25 +13,24 @@ constexpr int GEMV_THREADS = MK_CUDA_MAX_GEMV_WARPS * MK_GPU_LANES;
 template <class L>
 INLINE float2 panel_times_vector(const mk_cuda_matrix &m, const uint8_t *panel,
                                  const uint16_t *vector, int first, int last) {
-    constexpr int DEPTH = L::WORDS > 8 && L::CODES != MK_CUDA_BF16 ? 1 : 2; /* records in flight */
-    constexpr int SUMS = L::FRAGMENTS / 2;
-    constexpr int PER_BLOCK = 8 / L::FRAGMENTS;
-    int stride = MK_CUDA_PANELS * m.record_bytes;
-    float sums[SUMS][4] = {};
-    panel += (int64_t)first * stride;
+    /* DEPTH records are in flight, and each is fetched anew as soon as it has been multiplied. */
+    constexpr int DEPTH = L::WORDS > 8 && L::CODES != MK_CUDA_BF16 ? 1 : 2;
+    constexpr int SUMS = L::FRAGMENTS / 2, PER_BLOCK = 8 / L::FRAGMENTS;
+    Record<L> records[DEPTH];
+    uint4 b[DEPTH];
     vector += 32 * fragment_column() + 8 * (fragment_row() % SUMS);
-    NO_UNROLL for (int k = first; k < last; k += DEPTH, panel += DEPTH * stride) {
-        Record<L> records[DEPTH];
-        uint4 b[DEPTH];
-        UNROLL for (int i = 0; i < DEPTH; i++) {
-            if (i == 0 || k + i < last) records[i].template load<true>(m, panel + i * stride);
-        }
-        if (k == first) follow_previous_kernel(); /* the first weights are on their way by now */
-        UNROLL for (int i = 0; i < DEPTH; i++) {
-            u32 record = k + i,
-                column = record / PER_BLOCK * MK_CUDA_K_BLOCK + record % PER_BLOCK * 16;
-            if (i == 0 || k + i < last) b[i] = *(const uint4 *)(vector + column);
-        }
+    auto fetch_weights = [&](int i, u32 k) {
+        records[i].template load<true>(m, panel + k * (u32)(MK_CUDA_PANELS * m.record_bytes));
+    };
+    auto fetch_vector = [&](int i, u32 k) {
+        b[i] = *(const uint4 *)(vector + (k / PER_BLOCK * MK_CUDA_K_BLOCK + k % PER_BLOCK * 16));
+    };
+    UNROLL for (int i = 0; i < DEPTH; i++) fetch_weights(i, max(0, min(first + i, last - 1)));
+    follow_previous_kernel(); /* the first weights are on their way by now */
+    UNROLL for (int i = 0; i < DEPTH; i++) fetch_vector(i, max(0, min(first + i, last - 1)));
+
+    float sums[SUMS][4] = {};
+    NO_UNROLL for (int k = first; k < last; k += DEPTH) {
         UNROLL for (int i = 0; i < DEPTH; i++) {
             if (i > 0 && k + i >= last) break;
             UNROLL for (int j = 0; j < L::FRAGMENTS; j++) {
@@ -41,6 +40,9 @@ INLINE float2 panel_times_vector(const mk_cuda_matrix &m, const uint8_t *panel,
                 mma(sums[fragment / 2], a, fragment % 2 ? b[i].z : b[i].x,
                     fragment % 2 ? b[i].w : b[i].y);
             }
+            if (k + i + DEPTH >= last) continue;
+            fetch_weights(i, k + i + DEPTH);
+            fetch_vector(i, k + i + DEPTH);
         }
     }
     float2 total = {0, 0};
@@ -82,28 +84,54 @@ INLINE float2 sum_over_warps(float2 own) {
     return sums;
 }
 
-INLINE uint16_t *activated_row(const mk_cuda_call &c, int token, int slot) {
-    const mk_cuda_experts &experts = c.kinds[slot == c.shape.top_k];
-    int64_t row = slot == c.shape.top_k ? token : token * c.shape.top_k + slot;
-    return experts.activated + row * experts.columns;
+/* What a warp works on. Kernels work it out again after their loops, which need all registers. */
+struct Work {
+    int token, slot, panel, part;
+};
+
+INLINE Work gate_up_work(const mk_cuda_call &c) {
+    u32 block = block_index();
+    pin(block);
+    int top_k = c.shape.top_k, panels = c.kinds[MK_CUDA_ROUTED].up.row_tiles * MK_CUDA_PANELS;
+    int shared_panels = c.kinds[MK_CUDA_SHARED].up.row_tiles * MK_CUDA_PANELS;
+    u32 blocks = top_k * panels + (c.shape.per_token > top_k ? shared_panels : 0);
+    int panel = (int)(block % blocks), slot = min((int)((u32)panel / panels), top_k);
+    return {(int)(block / blocks), slot, panel - slot * panels, uniform(warp_index())};
+}
+
+INLINE Work down_work(const mk_cuda_call &c) {
+    u32 block = block_index(), warp = uniform(warp_index()), panels = c.padded_hidden / 16;
+    pin(block);
+    pin(warp);
+    return {(int)(block / panels), (int)(warp / c.down_parts), (int)(block % panels),
+            (int)(warp % c.down_parts)};
+}
+
+INLINE const mk_cuda_experts &kind_of(const mk_cuda_call &c, const Work &work) {
+    return c.kinds[work.slot == c.shape.top_k];
+}
+
+INLINE const mk_cuda_request *request_of(const mk_cuda_call &c, const Work &work) {
+    return c.requests + work.token * c.shape.per_token + work.slot;
+}
+
+INLINE uint16_t *activated_row(const mk_cuda_call &c, const Work &work) {
+    int64_t row = work.slot == c.shape.top_k ? work.token : work.token * c.shape.top_k + work.slot;
+    return kind_of(c, work).activated + row * kind_of(c, work).columns;
 }
 
 /* A block for one panel of one request; its warps share out the columns. */
 CUDA_KERNEL(GEMV_THREADS, 1) gemv_gate_up(ARGUMENTS mk_cuda_call c) {
-    int top_k = c.shape.top_k, panels = c.kinds[MK_CUDA_ROUTED].up.row_tiles * MK_CUDA_PANELS;
-    int shared_panels = c.kinds[MK_CUDA_SHARED].up.row_tiles * MK_CUDA_PANELS;
-    int blocks = top_k * panels + (c.shape.per_token > top_k ? shared_panels : 0);
-    int token = block_index() / blocks, panel = block_index() % blocks;
-    int slot = min(panel / panels, top_k);
-    panel -= slot * panels;
-    const mk_cuda_experts &experts = c.kinds[slot == top_k];
-
+    Work work = gate_up_work(c);
     follow_previous_kernel();
-    int expert = load_coherent(&c.requests[token * c.shape.per_token + slot].expert);
+    int expert = load_coherent(&request_of(c, work)->expert);
     if (expert < 0) return;
-    float2 sums =
-        multiply_part(experts.up, expert, panel, c.input + (int64_t)token * c.padded_hidden,
-                      uniform(warp_index()), block_threads() / MK_GPU_LANES);
+    float2 sums = multiply_part(kind_of(c, work).up, expert, work.panel,
+                                c.input + (int64_t)work.token * c.padded_hidden, work.part,
+                                block_threads() / MK_GPU_LANES);
+    work = gate_up_work(c);
+    const mk_cuda_experts &experts = kind_of(c, work);
+    int panel = work.panel;
 
     /* Memory would idle until the next kernel runs, so it fetches that kernel's first weights. */
     int64_t ahead = (int64_t)panel * c.prefetch_bytes;
@@ -115,7 +143,7 @@ CUDA_KERNEL(GEMV_THREADS, 1) gemv_gate_up(ARGUMENTS mk_cuda_call c) {
     sums = sum_over_warps(sums);
     if (thread_index() >= 8) return;
     sums = terms.apply(sums.x, sums.y);
-    uint16_t *to = activated_row(c, token, slot) +
+    uint16_t *to = activated_row(c, work) +
                    column_at_position(output_position(experts.up.gated, panel, thread_index()));
     const mk_gpu_activation &a = experts.activation;
     if (experts.up.gated) *to = (uint16_t)to_bf16_pair(gated_activation(a, sums), 0);
@@ -124,32 +152,31 @@ CUDA_KERNEL(GEMV_THREADS, 1) gemv_gate_up(ARGUMENTS mk_cuda_call c) {
 
 /* A block for 16 columns of a token's result, with some warps for each of its requests. */
 CUDA_KERNEL(GEMV_THREADS, 1) gemv_down(ARGUMENTS mk_cuda_call c) {
-    int panels = c.padded_hidden / 16, token = block_index() / panels,
-        panel = block_index() % panels;
-    int slot = uniform(warp_index()) / c.down_parts, part = uniform(warp_index()) % c.down_parts;
+    Work work = down_work(c);
     float2 total = {0, 0};
-    if (slot < c.shape.per_token) {
-        const mk_cuda_request *request = c.requests + token * c.shape.per_token + slot;
-        int expert = load_coherent(&request->expert);
-        float weight = load_coherent(&request->weight);
+    if (work.slot < c.shape.per_token) {
+        int expert = load_coherent(&request_of(c, work)->expert);
+        if (expert >= 0)
+            total = multiply_part(kind_of(c, work).down, expert, work.panel, activated_row(c, work),
+                                  work.part, c.down_parts);
+        work = down_work(c);
+        float weight = load_coherent(&request_of(c, work)->weight);
         if (expert >= 0) {
-            const mk_cuda_matrix &down = c.kinds[slot == c.shape.top_k].down;
-            total = multiply_part(down, expert, panel, activated_row(c, token, slot), part,
-                                  c.down_parts);
+            const mk_cuda_matrix &down = kind_of(c, work).down;
             RowTerms terms = {load_factors(down, expert),
-                              load_biases(down, expert, panel, fragment_row())};
-            if (part > 0) terms.biases = {0, 0};
+                              load_biases(down, expert, work.panel, fragment_row())};
+            if (work.part > 0) terms.biases = {0, 0};
             total = terms.apply(total.x, total.y);
         }
         total = {weight * total.x, weight * total.y};
     }
-    wait_for_previous_kernel(); /* if this block had nothing to do, the call must still not end
-                                   first */
-    float start = load_coherent(c.starts + token);
+    /* Even a block that had nothing to do must not end the call before the other kernels have. */
+    wait_for_previous_kernel();
+    float start = load_coherent(c.starts + work.token);
     total = sum_over_warps(total);
     if (thread_index() >= 8) return;
-    int column = output_position(false, panel, thread_index());
-    int64_t at = (int64_t)token * c.hidden + column;
+    int column = output_position(false, work.panel, thread_index());
+    int64_t at = (int64_t)work.token * c.hidden + column;
     if (column < c.hidden) store_typed((uint8_t *)c.y, c.y_type, at, start + total.x);
     if (column + 1 < c.hidden) store_typed((uint8_t *)c.y, c.y_type, at + 1, start + total.y);
 }

@@ -98,7 +98,8 @@ template <class L, int N, int ROW_TILES> INLINE void multiply_tile(const mk_cuda
     if (wanted < m.row_tiles) store_panels(g, tile, panel, factors, sums);
 }
 
-/* A kernel must not end before the one before it, even if it has no tile. */
+/* A kernel must not end before the one before it, even if it has no tile. Codes of 6 bits need too
+ * many registers for four small blocks to share a multiprocessor. */
 #define MMA_KERNEL(name, layout, tokens, row_tiles, blocks)                                        \
     CUDA_KERNEL(WARPGROUP *(row_tiles), blocks) name(ARGUMENTS mk_cuda_gemm g) {                   \
         multiply_tile<layout, tokens, row_tiles>(g);                                               \
@@ -106,6 +107,7 @@ template <class L, int N, int ROW_TILES> INLINE void multiply_tile(const mk_cuda
     }
 
 #define MMA_KERNELS(name, ...)                                                                     \
-    MMA_KERNEL(mma_small_##name, layout_##name, MK_CUDA_SMALL_TILE, 1, 4)                          \
+    MMA_KERNEL(mma_small_##name, layout_##name, MK_CUDA_SMALL_TILE, 1,                             \
+               layout_##name::BITS % 6 ? 4 : 3)                                                    \
     MMA_KERNEL(mma_large_##name, layout_##name, MK_CUDA_LARGE_TILE, 2, 1)
 MK_CUDA_LAYOUTS(MMA_KERNELS)

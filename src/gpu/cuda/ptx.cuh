@@ -161,10 +161,11 @@ INLINE void load_matrices(uint32_t *b, uint32_t address) {
 
 /* Memory */
 
-/* For weights, which are read once: they do not push activations out of the first-level cache. */
+/* For weights, which are read once: they do not push activations out of the first-level cache.
+ * With .nc, ptxas would be free to delay the load until after a wait for the previous kernel. */
 INLINE uint4 stream_16(const void *from) {
     uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(from));
     return v;
@@ -204,7 +205,10 @@ template <int PENDING> INLINE void wait_for_copies() {
     PTX("cp.async.wait_group %0;", "n"(PENDING));
 }
 
-/* Hides where a value came from, so that the compiler keeps it rather than derive it again. */
+/* Hides where a value came from. The compiler then neither derives it again, nor reuses what it
+ * derived from it earlier, nor moves its uses across a fence or a wait. */
+INLINE void pin(uint32_t &value) { asm volatile("" : "+r"(value)); }
+INLINE void pin(float &value) { asm volatile("" : "+f"(value)); }
 template <class T> INLINE void pin(const T *&pointer) { asm("" : "+l"(pointer)); }
 #endif
 

@@ -56,10 +56,6 @@ template <int PENDING> INLINE void wgmma_wait() {
     PTX("wgmma.wait_group.sync.aligned %0;", "n"(PENDING));
 }
 
-/* Keeps the compiler from moving a register's uses across a fence or a wait. */
-INLINE void pin(uint32_t &value) { asm volatile("" : "+r"(value)); }
-INLINE void pin(float &value) { asm volatile("" : "+f"(value)); }
-
 /* Starts d += a * b for N tokens. Each warp of the warpgroup brings its own fragment. `a` and every
  * four of `d` are as for mma(), and the descriptor says where the tokens are in shared memory. */
 template <int N> INLINE void wgmma(float *d, const uint32_t *a, uint64_t descriptor);

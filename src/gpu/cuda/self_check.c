@@ -111,18 +111,20 @@ static moekit_status check_forms(moekit_device *device, moekit_error *error) {
     return status;
 }
 
-static moekit_status disable_forms(const char *names, bool *usable, moekit_error *error) {
-    for (const char *name = names; name && *name; name += strspn(name, ", ")) {
+/* Turns the forms that a variable of the environment lists on or off. */
+static moekit_status switch_forms(const char *variable, bool on, bool *usable,
+                                  moekit_error *error) {
+    const char *names = getenv(variable);
+    for (const char *name = names; name && *(name += strspn(name, ", "));) {
         size_t length = strcspn(name, ", ");
         int form = 0;
         while (form < MK_CUDA_FORMS && (strncmp(name, mk_cuda_form_names[form], length) != 0 ||
                                         mk_cuda_form_names[form][length]))
             form++;
-        if (form == MK_CUDA_FORMS && length)
+        if (form == MK_CUDA_FORMS)
             return mk_fail(error, MOEKIT_ERR_ARGUMENT,
-                           "MOEKIT_CUDA_DISABLE is '%s', but takes a list of gemv, mma and wgmma",
-                           names);
-        if (length) usable[form] = false;
+                           "%s is '%s', but takes a list of gemv, mma and wgmma", variable, names);
+        usable[form] = on;
         name += length;
     }
     return MOEKIT_OK;
@@ -132,8 +134,10 @@ moekit_status mk_cuda_start(moekit_device *device, moekit_error *error) {
     bool *usable = device->cuda.usable;
     if (device->properties.capability < 80) return MOEKIT_OK;
     usable[MK_CUDA_GEMV] = usable[MK_CUDA_MMA] = true;
-    usable[MK_CUDA_WGMMA] = device->properties.capability == 90;
-    MK_TRY(disable_forms(getenv("MOEKIT_CUDA_DISABLE"), usable, error));
+    /* wgmma must be asked for, since it has never run on a real card. */
+    MK_TRY(switch_forms("MOEKIT_CUDA_ENABLE", true, usable, error));
+    MK_TRY(switch_forms("MOEKIT_CUDA_DISABLE", false, usable, error));
+    usable[MK_CUDA_WGMMA] &= device->properties.capability == 90;
     if (!usable[MK_CUDA_MMA]) return MOEKIT_OK; /* the portable back end takes every layer */
 
     /* The caller's limit and counters are for the caller's work. */

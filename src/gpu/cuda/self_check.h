@@ -3,8 +3,9 @@
 
 #include "gpu/device.h"
 
-/* Decides which forms of kernels a newly opened device can use, less those that MOEKIT_CUDA_DISABLE
- * names. Each must then agree with the CPU on a tiny layer, since most cards have never run it. */
+/* Decides which forms of kernels a newly opened device can use, with MOEKIT_CUDA_ENABLE and
+ * MOEKIT_CUDA_DISABLE. Each must then agree with the CPU on a tiny layer, since most cards have
+ * never run it. */
 moekit_status mk_cuda_start(moekit_device *device, moekit_error *error);
 
 #endif

@@ -101,14 +101,15 @@ INLINE void multiply_job(const mk_cuda_gemm &g, Ring &ring, int warp,
         ring.wait_until_full();
         async_proxy_fence();
         Record<L> panels[2];
-        UNROLL for (int p = 0; p < 2; p++) {
+        auto load_panel = [&](int p) {
             panels[p].template load<false>(g.weights,
                                            ring.data() + own_records + p * g.weights.record_bytes);
-        }
+        };
         u32 a[2][4][4];
         UNROLL for (int turn = 0; turn < 2 * SLICES<L>; turn++) {
             int p = turn % 2, slice = turn / 2;
-            if (turn >= 2) wgmma_wait<1>(); /* a[p] is free again */
+            if (turn < 2) load_panel(p);
+            else wgmma_wait<1>(); /* a[p] is free again */
             UNROLL for (int j = 0; j < 4; j++) panels[p].decode(4 * slice + j, a[p][j]);
             UNROLL for (int i = 0; i < 16; i++) pin(a[p][i / 4][i % 4]);
             wgmma_fence();

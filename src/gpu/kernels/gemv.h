@@ -132,7 +132,7 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
                            : slot_expert(a.requests, ids, token,
                                          weighing ? which : item % a.requests.per_token);
         UNROLL for (int r = 0; r < PATCH; r++) {
-            totals[r * MK_GPU_THREADS] += expert == WRONG_ID ? NOT_A_NUMBER : 0;
+            if (expert == WRONG_ID) totals[r * MK_GPU_THREADS] = NOT_A_NUMBER;
         }
         if (expert < 0) continue;
         int index = plain ? (second ? a.second.matrix : a.first.matrix)
@@ -149,9 +149,12 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
         float sums[PATCH] = {0};
         add_patches(four_bits, m, a.narrow == MK_GPU_INT8, p, a.parts * MK_GPU_RUN_KBLOCKS, sums);
         float share =
-            weighing ? slot_weight(a.requests, routing_weights, shared_logits, token, which) : 1;
+            weighing ? slot_weight(a.requests, routing_weights, shared_logits, token, job / a.parts)
+                     : 1;
         UNROLL for (int r = 0; r < PATCH; r++) {
-            float bias = p.kblock == 0 ? row_bias(weights, m, panel * MK_PANEL + p.row + r) : 0;
+            float bias = job % a.parts == 0 && lane_index() < PATCHES
+                             ? row_bias(weights, m, panel * MK_PANEL + p.row + r)
+                             : 0;
             totals[r * MK_GPU_THREADS] =
                 fma(share, fma(sums[r], m->factor, bias), totals[r * MK_GPU_THREADS]);
         }
