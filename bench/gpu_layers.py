@@ -37,7 +37,12 @@ SHAPES = {
     "qwen3-30b-a3b": Shape(2048, 768, 128, 8, "softmax", 0, layers=4),
     "deepseek-v4-flash": Shape(4096, 2048, 256, 6, "sqrt_softplus", 10, layers=1),
 }
-CASES = ["qwen3-30b-a3b:bf16", "qwen3-30b-a3b:int4", "deepseek-v4-flash:bf16", "deepseek-v4-flash:mxfp4"]
+CASES = [
+    "qwen3-30b-a3b:bf16",
+    "qwen3-30b-a3b:int4",
+    "deepseek-v4-flash:bf16",
+    "deepseek-v4-flash:mxfp4",
+]
 
 
 def random_matrix(weights: str, rows: int, columns: int) -> moekit.Matrix:
@@ -120,16 +125,24 @@ def print_kernels(graph: Any) -> None:
 def compare(case: str, arguments: argparse.Namespace, ceiling: float) -> None:
     name, weights = case.split(":")
     shape = SHAPES[name]
-    shape.router = (torch.randn(shape.experts, shape.hidden, device="cuda") / shape.hidden**0.5).bfloat16()
+    shape.router = (
+        torch.randn(shape.experts, shape.hidden, device="cuda") / shape.hidden**0.5
+    ).bfloat16()
     ours, on_cpu = moekit_layers(shape, weights)
     sides: list[Sequence[Callable[[Tensor], Any]]] = [ours]
     if not arguments.alone:
         import vllm_layer
 
         sides.append([vllm_layer.build(shape, weights) for _ in range(shape.layers)])
-    print(f"{name} in {weights}\n tokens   moekit us     vLLM us  ratio  of bandwidth  TFLOP/s  error")
+    print(
+        f"{name} in {weights}\n tokens   moekit us     vLLM us  ratio  of bandwidth  TFLOP/s  error"
+    )
     for tokens in arguments.tokens:
-        xs = list(torch.randn(32 if tokens < 32 else 8 if tokens < 512 else 4, tokens, shape.hidden, device="cuda").bfloat16())
+        xs = list(
+            torch.randn(
+                32 if tokens < 32 else 8 if tokens < 512 else 4, tokens, shape.hidden, device="cuda"
+            ).bfloat16()
+        )
         graphs = [graph_of(layers, xs) for layers in sides]
         rounds = [[seconds_per_replay(graph) / len(xs) for graph in graphs] for _ in range(ROUNDS)]
         own, peer = (statistics.median(each[side] for each in rounds) for side in (0, -1))
@@ -139,7 +152,9 @@ def compare(case: str, arguments: argparse.Namespace, ceiling: float) -> None:
         wanted = on_cpu(xs[0][-4:].cpu().float())
         error = ((ours[0](xs[0])[-4:].cpu() - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max()
         versus = " " * 19 if arguments.alone else f"{peer * 1e6:12.1f}{peer / own:7.2f}"
-        print(f"{tokens:7}{own * 1e6:12.1f}{versus}{share:14.0%}{flop / own / 1e12:9.0f}{error:7.2%}")
+        print(
+            f"{tokens:7}{own * 1e6:12.1f}{versus}{share:14.0%}{flop / own / 1e12:9.0f}{error:7.2%}"
+        )
         for graph in graphs if arguments.kernels else []:
             print_kernels(graph)
 
@@ -158,7 +173,9 @@ def main() -> None:
             import vllm_layer
 
             for weights in sorted({case.split(":")[1] for case in arguments.cases}):
-                print(f"vLLM's {weights} layer differs from torch's by {vllm_layer.check(weights):.2%}")
+                print(
+                    f"vLLM's {weights} layer differs from torch's by {vllm_layer.check(weights):.2%}"
+                )
         for case in arguments.cases:
             compare(case, arguments, ceiling)
 

@@ -38,7 +38,9 @@ def _workspace(device: torch.device, stream: int) -> WorkspaceHandle:
 
 
 class _Call:
-    def __init__(self, layer: LayerBase, x: torch.Tensor, *trailing: int, widen: bool = False) -> None:
+    def __init__(
+        self, layer: LayerBase, x: torch.Tensor, *trailing: int, widen: bool = False
+    ) -> None:
         where = layer._options.get("device", "cpu")
         if x.is_cuda and _device.parse(where) != ("cuda", x.device.index):
             raise UnsupportedError(f"the input is on {x.device}, but the layer is on {where}")

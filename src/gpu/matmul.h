@@ -1,4 +1,4 @@
-/* Launches that layers and residuals share: rows of activations, and products with them. */
+/* Launches that layers and residuals share: rows of activations, and matmuls with them. */
 #ifndef MK_GPU_MATMUL_H
 #define MK_GPU_MATMUL_H
 
@@ -22,13 +22,13 @@ moekit_status mk_prepare_rows(struct mk_stream on, moekit_device_array x, enum m
                               int64_t tokens, const struct mk_device_rows *rows,
                               moekit_device_array starts, moekit_error *error);
 
-/* One matrix of a buffer, and where its product goes: [tokens, columns], with zeros past its rows.
+/* One matrix of a buffer, and where its matmul goes: [tokens, columns], with zeros past its rows.
  */
 struct mk_target {
     int64_t matrix, columns;
     enum mk_gpu_epilogue epilogue;
     float divisor;
-    moekit_device_array out; /* absent for no product */
+    moekit_device_array out; /* absent for no matmul */
 };
 
 /* In f32, as one launch. `factors` is NULL but for MK_GPU_SIGMOID_TIMES. */

@@ -39,11 +39,15 @@ test-emulated-cuda: emulated-cuda
 conformance-emulated-cuda: emulated-cuda
 	tests/gpu/emulated_conformance $(CONFORMANCE) $(BUILD)/emulated-cuda/moekit
 
-# The emulator runs both back ends' host code and kernels, so ASan sees into the kernels too.
+# On the emulator, the sanitizers see into the kernels too. That is slow, so they get a share of the
+# tests. PoCL's compiler leaks, so leaks are not looked for there.
 test-gpu-sanitized:
-	@scripts/need build test emulated-cuda
-	@$(call sanitized,emulated_tests)
-	$(BUILD)/sanitized/tests/gpu/test_emulated cuda
+	@scripts/need build test gpu emulated-cuda
+	@$(call sanitized,emulated_tests gpu_tests)
+	for tests in 'every_activation*' 'every_layout*' 'skewed*' 'activations*' 'token_ids*' \
+	    'the_gated*' 'running_out*'; do \
+	    $(BUILD)/sanitized/tests/gpu/test_emulated cuda "$$tests" || exit; done
+	ASAN_OPTIONS=detect_leaks=0:use_sigaltstack=0 $(BUILD)/sanitized/tests/gpu/test_device $(DEVICE) 'the_*'
 
 test-cuda-code: all $(VENV)/has-test $(BUILD)/cuda-tools
 	PATH=$(abspath $(BUILD))/cuda-tools/bin:$$PATH MOEKIT_BUILD=$(BUILD) $(VENV)/bin/pytest tests/gpu/test_cuda_code.py

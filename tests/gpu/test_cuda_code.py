@@ -123,7 +123,9 @@ def test_wgmma_loops(layout):
     found = loops(code, "HGMMA")
     assert len(found) == 144 // 16
     for ops in found:
-        order = "".join("M" if "HGMMA" in op else "|" if "WARPGROUP.DEPBAR" in op else "" for op in ops)
+        order = "".join(
+            "M" if "HGMMA" in op else "|" if "WARPGROUP.DEPBAR" in op else "" for op in ops
+        )
         assert order == ("MMMMMMMM|" if layout == "bf16" else "MMMMMMMM|MMMM|MMMM|")
         assert len(ops) <= count(ops, "HGMMA") * (DECODING[layout] + 1) + 80
 

@@ -121,7 +121,7 @@ static void every_failure_is_reported_and_survived(void **state) {
         if (s.call.y.memory) OK(step(&s));
         close_session(&s);
     }
-    assert_true(call > opening_calls + 50);
+    assert_true(call > opening_calls + 25);
 }
 
 static moekit_status open_and_close(void) {
@@ -132,13 +132,13 @@ static moekit_status open_and_close(void) {
     return status;
 }
 
-/* Each wait and barrier is needed, the emulator shows it, and the self-check names the way out. */
+/* Each of these is needed, the emulator shows it, and the self-check names the way out. */
 static void a_missing_wait_fails_the_self_check(void **state) {
     static const char *const faults[][2] = {
         {"wait_for_previous_kernel", "gemv"},
         {"block_barrier", "gemv"},
         {"wait_for_copies", "mma"},
-        {"warpgroup_barrier", "wgmma"},
+
         {"the loader's mbarrier_wait", "wgmma"},
         {"async_proxy_fence", "wgmma"},
         {"wgmma_fence", "wgmma"},

@@ -1,7 +1,7 @@
 /* All that follows the experts, in one pass with a block for each token.
  *
- * The sum is `summed` if the form for few tokens made it, and otherwise the weighed `outputs` of
- * the requests. The CPU's share, `addend`, comes weighed. The result goes to y; with `gates`, y is
+ * The sum is `summed` if a back end has made it, and otherwise the weighted `outputs` of
+ * the requests. The CPU's share, `addend`, comes weighted. The result goes to y; with `gates`, y is
  * the streams, and the next sublayer's norm may follow. */
 KERNEL combine_tokens(struct mk_gpu_combine a, ARRAY(weights), ARRAY(ids), ARRAY(routing_weights),
                       ARRAY(shared_logits), ARRAY(starts), ARRAY(outputs), ARRAY(summed),

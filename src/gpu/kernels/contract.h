@@ -25,7 +25,7 @@ enum {
     MK_GPU_LANES = 32, /* of a warp, which is only a way to count threads unless it is CUDA's */
     MK_GPU_WARPS = MK_GPU_THREADS / MK_GPU_LANES,
     MK_GPU_SPAN = 16,       /* columns; every group is a multiple of it */
-    MK_GPU_RUN_KBLOCKS = 8, /* few tokens: what a warp reads at once */
+    MK_GPU_RUN_KBLOCKS = 8, /* GEMV: what a warp reads at once */
     MK_GPU_TILE_ROWS = 128,
     MK_GPU_TILE_TOKENS = 64,
     MK_GPU_KEY_RUN = 16, /* the router pads its lists to this */
@@ -101,7 +101,7 @@ struct mk_gpu_change {
 enum mk_gpu_mode {
     MK_GPU_PLAIN,    /* every token times one or two matrices, as if they were stacked */
     MK_GPU_GATE_UP,  /* every request's activated row */
-    MK_GPU_DOWN_SUM, /* down: few tokens get their weighted sums, a tile its requests' rows */
+    MK_GPU_DOWN_SUM, /* down: a GEMV gives the tokens' weighted sums, a GEMM its requests' rows */
 };
 
 enum mk_gpu_epilogue {
@@ -111,7 +111,7 @@ enum mk_gpu_epilogue {
     MK_GPU_SIGMOID_TIMES, /* the sigmoid times the same element of `factors` */
 };
 
-/* One matrix of a plain product. Columns of a result past the matrix's rows become zeros. */
+/* One matrix of a plain matmul. Columns of a result past the matrix's rows become zeros. */
 struct mk_gpu_target {
     int32_t matrix, row_blocks, columns, factor_columns, epilogue;
     float divisor; /* before the epilogue */
@@ -127,7 +127,7 @@ struct mk_gpu_matmul {
     struct mk_gpu_requests requests;
     int32_t mode, narrow;
     int32_t row_blocks;             /* for each token, request or tile */
-    int32_t parts;                  /* few tokens: the warps that share a matrix */
+    int32_t parts;                  /* GEMV: the warps that share a matrix */
     int32_t input_kblocks, columns; /* of a row of the input, and of an expert's result */
     int32_t sums_type;
     struct mk_gpu_activation activation;

@@ -1,4 +1,4 @@
-/* Products for many tokens. A block multiplies up to 64 sorted requests of one expert by 128 rows:
+/* The GEMM, for many tokens. A block multiplies up to 64 sorted requests of one expert by 128 rows:
  * 64 of gate and the same 64 of up, or 128 of one matrix.
  *
  * It goes through the columns in chunks. Each thread decodes one K-block of one row into local
@@ -48,7 +48,7 @@ INLINE uint4 load_token_words(bool halves, GLOBAL const uint32_t *row, GLOBAL co
 struct tile {
     int expert, count;
     int matrices[2], first_rows[2];
-    bool second; /* of a plain product's matrices */
+    bool second; /* of a plain matmul's matrices */
 };
 
 INLINE int side_matrix(const struct tile *t, int side) {
@@ -186,7 +186,7 @@ INLINE void multiply_tile(bool halves, const struct mk_gpu_matmul *a, GLOBAL con
     }
 }
 
-/* A block for each run of rows of each tile. A plain product has neither `tiles` nor `sorted`. */
+/* A block for each run of rows of each tile. A plain matmul has neither `tiles` nor `sorted`. */
 #define GEMM_KERNEL(name, halves, inputs)                                                          \
     KERNEL name(struct mk_gpu_matmul a, MATMUL_ARRAYS, ARRAY(tiles), ARRAY(sorted)) {              \
         SHARED uint32_t room[TILE_WORDS];                                                          \

@@ -1,4 +1,4 @@
-/* Products for few tokens, which memory bounds. A block makes one panel of one result.
+/* The GEMV, for a few tokens. A block makes one panel of one result.
  *
  * A thread takes a patch of 4 rows by one K-block, with a 16-byte load from each plane. A warp thus
  * reads a run of 8 K-blocks, 512 contiguous bytes a plane. Nothing is sorted. */
@@ -91,7 +91,7 @@ INLINE void add_float_patch(GLOBAL const struct mk_gpu_matrix *m, int kind, stru
     }
 }
 
-/* This thread's share of a panel: from p.K-block on, every `stride` K-blocks. */
+/* This thread's share of a panel: from p.kblock on, every `stride` K-blocks. */
 INLINE void add_patches(bool four_bits, GLOBAL const struct mk_gpu_matrix *m, bool int8,
                         struct patch p, int stride, float *sums) {
 #define EACH_KBLOCK(call) NO_UNROLL for (; p.kblock < m->kblocks; p.kblock += stride) call
@@ -116,30 +116,30 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
                            GLOBAL const int32_t *ids, GLOBAL const float *routing_weights,
                            GLOBAL const float *shared_logits, LOCAL float *room,
                            LOCAL float *activated) {
-    bool plain = !four_bits && a.mode == MK_GPU_PLAIN, weighing = a.mode == MK_GPU_DOWN_SUM;
+    bool plain = !four_bits && a.mode == MK_GPU_PLAIN, sums_down = a.mode == MK_GPU_DOWN_SUM;
     int item = block_index() / a.row_blocks, panel = block_index() % a.row_blocks;
-    int token = plain || weighing ? item : item / a.requests.per_token;
+    int token = plain || sums_down ? item : item / a.requests.per_token;
     bool second = plain && panel >= a.first.row_blocks;
     if (second) panel -= a.first.row_blocks;
 
     /* A job is a warp's part of one matrix: gate or up, or the down of one slot. */
     LOCAL float *totals = room + thread_index(); /* not in registers, which the loops need */
     UNROLL for (int r = 0; r < PATCH; r++) totals[r * MK_GPU_THREADS] = 0;
-    int jobs = weighing ? a.requests.per_token * a.parts : MK_GPU_WARPS;
+    int jobs = sums_down ? a.requests.per_token * a.parts : MK_GPU_WARPS;
     NO_UNROLL for (int job = warp_index(); job < jobs; job += MK_GPU_WARPS) {
         int which = job / a.parts, part = job % a.parts;
         int expert = plain ? 0
                            : slot_expert(a.requests, ids, token,
-                                         weighing ? which : item % a.requests.per_token);
+                                         sums_down ? which : item % a.requests.per_token);
         UNROLL for (int r = 0; r < PATCH; r++) {
             if (expert == WRONG_ID) totals[r * MK_GPU_THREADS] = NOT_A_NUMBER;
         }
         if (expert < 0) continue;
         int index = plain ? (second ? a.second.matrix : a.first.matrix)
-                          : expert * MK_GPU_PROJECTIONS + (weighing ? MK_GPU_DOWN : which);
+                          : expert * MK_GPU_PROJECTIONS + (sums_down ? MK_GPU_DOWN : which);
         GLOBAL const struct mk_gpu_matrix *m = matrix_at(weights, index);
         if (panel * MK_PANEL >= m->rows) continue;
-        int64_t input = (int64_t)(weighing ? token * a.requests.per_token + which : token);
+        int64_t input = (int64_t)(sums_down ? token * a.requests.per_token + which : token);
         struct patch p = {weights,
                           floats + input * a.input_kblocks * MK_KBLOCK,
                           narrow + input * a.input_kblocks,
@@ -148,15 +148,15 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
                           part * MK_GPU_RUN_KBLOCKS + lane_index() / PATCHES};
         float sums[PATCH] = {0};
         add_patches(four_bits, m, a.narrow == MK_GPU_INT8, p, a.parts * MK_GPU_RUN_KBLOCKS, sums);
-        float share =
-            weighing ? slot_weight(a.requests, routing_weights, shared_logits, token, job / a.parts)
-                     : 1;
+        float weight = sums_down ? slot_weight(a.requests, routing_weights, shared_logits, token,
+                                               job / a.parts)
+                                 : 1;
         UNROLL for (int r = 0; r < PATCH; r++) {
             float bias = job % a.parts == 0 && lane_index() < PATCHES
                              ? row_bias(weights, m, panel * MK_PANEL + p.row + r)
                              : 0;
             totals[r * MK_GPU_THREADS] =
-                fma(share, fma(sums[r], m->factor, bias), totals[r * MK_GPU_THREADS]);
+                fma(weight, fma(sums[r], m->factor, bias), totals[r * MK_GPU_THREADS]);
         }
     }
     UNROLL for (int r = 0; r < PATCH; r++) {
@@ -164,11 +164,11 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
     }
     block_barrier();
 
-    int expert = plain || weighing
+    int expert = plain || sums_down
                      ? EMPTY_SLOT
                      : slot_expert(a.requests, ids, token, item % a.requests.per_token);
-    int width = expert < 0 ? 0 : expert_rows(weights, expert);
-    bool activates = panel * MK_PANEL < ceil_div(width, MK_KBLOCK) * MK_KBLOCK;
+    int rows = expert < 0 ? 0 : expert_rows(weights, expert);
+    bool activates = panel * MK_PANEL < ceil_div(rows, MK_KBLOCK) * MK_KBLOCK;
     if (thread_index() < MK_PANEL) {
         int row = panel * MK_PANEL + thread_index(), lane = thread_index() / PATCH;
         LOCAL const float *posted = room + thread_index() % PATCH * MK_GPU_THREADS;
@@ -180,11 +180,11 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
             if (second) target = a.second;
             write_plain(target, matrix_at(weights, target.matrix)->rows, factors, token, row,
                         low + high, second ? more_out : out);
-        } else if (weighing && row < a.columns) {
+        } else if (sums_down && row < a.columns) {
             store_typed((GLOBAL uint8_t *)out, a.sums_type, (int64_t)token * a.columns + row,
                         factors[token] + (low + high));
         } else if (activates) {
-            float h = row < width ? activate(&a, expert, low, high) : 0;
+            float h = row < rows ? activate(&a, expert, low, high) : 0;
             out[(int64_t)item * a.columns + row] = activated[thread_index()] = h;
         }
     }
@@ -199,7 +199,7 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
 }
 
 /* A block for each panel of each token, or of each request for gate and up. `factors` is the
- * tokens' starting sums when weighing. */
+ * tokens' starting sums for down. */
 #define GEMV_KERNEL(name, four_bits, blocks)                                                       \
     KERNEL_FOR(blocks)                                                                             \
     name(struct mk_gpu_matmul a, MATMUL_ARRAYS, ARRAY(ids), ARRAY(routing_weights),                \

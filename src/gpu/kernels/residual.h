@@ -1,4 +1,4 @@
-/* Residual streams: the K-blocks between their products. See residual/gated.c and sinkhorn.c. */
+/* Residual streams: the steps between their matmuls. See residual/gated.c and sinkhorn.c. */
 
 /* Every thread must call it. `weight` may be NULL, and `out` may be `x`. A thread reads only the
  * elements that FOR_BLOCK gives it, so it may just have written them. */
@@ -25,7 +25,7 @@ KERNEL norm_streams(struct mk_gpu_norm a, ARRAY(streams), ARRAY(weight), ARRAY(n
                    a.epsilon, normed + at);
 }
 
-/* Gated: the mean of the streams' shares. A block for each token. */
+/* Gated: the mean of the gated streams. A block for each token. */
 KERNEL average_streams(struct mk_gpu_streams a, ARRAY(gated), ARRAY(x)) {
     OPEN(const float, gated);
     OPEN(float, x);
@@ -43,7 +43,7 @@ INLINE void balance_line(LOCAL float *line, int size, int along, float epsilon) 
     for (int i = 0; i < size; i++) line[i * along] /= sum + epsilon;
 }
 
-/* Sinkhorn: turns the product in `gates` into the gates, and mixes the streams into x. `carried`
+/* Sinkhorn: turns the matmul in `gates` into the gates, and mixes the streams into x. `carried`
  * may stand in for pre. A block for each token. */
 KERNEL mix_streams(struct mk_gpu_streams a, ARRAY(streams), ARRAY(carried), ARRAY(scale),
                    ARRAY(base), ARRAY(weight), ARRAY(gates), ARRAY(x)) {

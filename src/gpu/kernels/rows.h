@@ -1,4 +1,4 @@
-/* Activations, into the forms that products read, and the epilogues that make more of them. */
+/* Activations, into the forms that matmuls read, and the epilogues that make more of them. */
 
 /* One span of a row. A value that is not finite gives a scale that is not. */
 INLINE void write_int8_span(GLOBAL struct mk_gpu_int8_kblock *row, int span, const float *values) {
@@ -62,7 +62,7 @@ INLINE float activate(const struct mk_gpu_matmul *a, int expert, float gate, flo
     return gate / (1 + exp(-a->activation.slope * gate)) * (up + a->activation.shift);
 }
 
-/* Writes one element of a plain product with a matrix of `rows` rows. */
+/* Writes one element of a plain matmul with a matrix of `rows` rows. */
 INLINE void write_plain(struct mk_gpu_target target, int rows, GLOBAL const float *factors,
                         int64_t token, int row, float value, GLOBAL float *out) {
     if (row >= target.columns) return;
@@ -76,7 +76,7 @@ INLINE void write_plain(struct mk_gpu_target target, int rows, GLOBAL const floa
     out[token * target.columns + row] = value;
 }
 
-/* The arrays of all product kernels. Results go to `out`; `more_out` takes a plain product's
+/* The arrays of all matmul kernels. Results go to `out`; `more_out` takes a plain matmul's
  * second matrix, or the narrow form of activated rows. */
 #define MATMUL_ARRAYS                                                                              \
     ARRAY(weights), ARRAY(floats), ARRAY(narrow), ARRAY(out), ARRAY(more_out), ARRAY(factors)

@@ -84,8 +84,8 @@ INLINE struct mk_gpu_change compare_slots(const struct mk_gpu_route *a,
         change.lost_weight += kept ? 0 : plain_values[k];
         change.replaced += !kept;
     }
-    float share = change.lost_weight / sum_slots(a, plain_values);
-    change.lost_weight = is_finite(share) ? share : 0;
+    float fraction = change.lost_weight / sum_slots(a, plain_values);
+    change.lost_weight = is_finite(fraction) ? fraction : 0;
     return change;
 }
 

@@ -117,8 +117,9 @@ unsigned cuDevicePrimaryCtxRelease_v2(int device) {
     return expect(mock.contexts-- > 0 && device >= 10);
 }
 
+/* It fails only while a device opens. Later, it may be part of a free, which can report nothing. */
 unsigned cuCtxPushCurrent_v2(mk_cu_context context) {
-    MAY_FAIL();
+    if (!mock.modules) MAY_FAIL();
     pthread_mutex_lock(&lock);
     has_context = true;
     mock.pushes++;

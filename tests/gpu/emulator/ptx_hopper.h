@@ -4,9 +4,7 @@
 
 #include "ptx.h"
 
-INLINE void warpgroup_barrier() {
-    if (!emulator::is_left_out(__func__)) emulator::block->meet(1, 128, false);
-}
+INLINE void warpgroup_barrier() { emulator::block->meet(1, 128, false); }
 
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}

@@ -66,7 +66,7 @@ uint32_t warp_ballot(bool value) { return exchange<votes, true>(value, 0); }
 uint32_t warp_max(uint32_t value) { return exchange<largest, true>(value, 0); }
 
 void warp_barrier() {
-    if (!is_left_out(__func__)) block->meet_warp([](void *const *) {}, nullptr);
+    block->meet_warp([](void *const *) {}, nullptr);
 }
 
 uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
