@@ -9,6 +9,7 @@ import argparse
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -116,7 +117,7 @@ def print_kernels(graph: Any) -> None:
     kernels = [e for e in profile.events() or [] if e.device_type.name == "CUDA"]
     kernels.sort(key=lambda e: e.time_range.end)
     added: dict[str, list[float]] = {}
-    for before, kernel in zip(kernels, kernels[1:], strict=False):
+    for before, kernel in pairwise(kernels):
         name = kernel.name[:24] + (" (down)" if kernel.name == before.name else "")
         added.setdefault(name, []).append(kernel.time_range.end - before.time_range.end)
     print("       ", ", ".join(f"{name} {statistics.median(us):.1f}" for name, us in added.items()))
@@ -173,9 +174,8 @@ def main() -> None:
             import vllm_layer
 
             for weights in sorted({case.split(":")[1] for case in arguments.cases}):
-                print(
-                    f"vLLM's {weights} layer differs from torch's by {vllm_layer.check(weights):.2%}"
-                )
+                error = vllm_layer.check(weights)
+                print(f"vLLM's {weights} layer differs from torch's by {error:.2%}")
         for case in arguments.cases:
             compare(case, arguments, ceiling)
 
