@@ -2,7 +2,7 @@
 
 moekit_device *device;
 moekit_device_options device_options;
-bool emulated, thorough;
+bool thorough;
 
 const struct preset odd = {.hidden = 70,
                            .intermediate_size = 37,

@@ -11,7 +11,7 @@ extern moekit_device_options device_options;
 
 /* The emulator is slow, so some tests take a sample of their cases there, unless MOEKIT_THOROUGH is
  * set. */
-extern bool emulated, thorough;
+extern bool thorough;
 
 /* No size is a multiple of anything, and the shared expert is wider than the others. */
 extern const struct preset odd;

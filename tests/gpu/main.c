@@ -10,8 +10,7 @@ int main(int argc, char **argv) {
         fprintf(stderr, "%s\n", failure.message);
         return 1;
     }
-    emulated = strstr(counters().name, "emulated");
-    thorough = !emulated || getenv("MOEKIT_THOROUGH");
+    thorough = !strstr(counters().name, "emulated") || getenv("MOEKIT_THOROUGH");
     if (argc > 2) cmocka_set_test_filter(argv[2]);
     int failed = run_expert_tests() + run_routing_tests() + run_residual_tests() +
                  run_host_tests() + run_cuda_kernel_tests();

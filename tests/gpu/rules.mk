@@ -35,6 +35,7 @@ test-emulated-cuda: emulated-cuda
 	@$(call cmake,$(BUILD),,emulated_tests)
 	$(BUILD)/tests/gpu/test_cuda_driver
 	$(BUILD)/tests/gpu/test_emulated cuda
+	MOEKIT_EMULATED_CAPABILITY=86 MOEKIT_EMULATED_SEED=2 $(BUILD)/tests/gpu/test_emulated cuda 'every_layout*'
 
 conformance-emulated-cuda: emulated-cuda
 	tests/gpu/emulated_conformance $(CONFORMANCE) $(BUILD)/emulated-cuda/moekit

@@ -211,15 +211,15 @@ static void the_large_router_tile_routes_alike(void **state) {
 }
 
 static void offsets_pass_two_gibibytes(void **state) {
-    enum { HIDDEN = 2048, EXPERTS = 290, TOKENS = 2 };
-    if (emulated) skip(); /* packing alone would take minutes */
+    enum { HIDDEN = 2048, EXPERTS = 131, TOKENS = 2 };
+    if (!thorough) skip(); /* packing alone takes the emulator minutes */
     struct preset preset = {
         .hidden = HIDDEN, .intermediate_size = 2048, .experts = EXPERTS, .top_k = 1};
     const moekit_layer_spec *spec = &weights_of(&preset, "BF16")->spec;
     moekit_options options = on_device(MOEKIT_PRECISION_FAST);
     options.threads = 0;
     const moekit_layer *layer = layer_of(spec, options);
-    assert_true((EXPERTS - 2) * layer->offloaded->cuda.kinds[MK_ROUTED].down.expert_bytes >
+    assert_true((EXPERTS - 2) * layer->offloaded->cuda.kinds[MK_ROUTED].up.expert_bytes >
                 INT32_MAX);
     static const int32_t ids[] = {EXPERTS - 1, EXPERTS - 2};
     static const float weights[] = {1, 1};

@@ -10,6 +10,7 @@ struct mk_cuda_weights {
     int32_t *device_index;
 };
 
+/* It leaves the layouts that it found in the layer, for the other two. */
 bool mk_cuda_supports(const moekit_layer *layer);
 int64_t mk_cuda_expert_bytes(const moekit_layer *layer, int64_t expert);
 moekit_status mk_cuda_pack(const moekit_layer *layer, const struct mk_upload *upload,
