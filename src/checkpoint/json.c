@@ -195,3 +195,9 @@ moekit_status mk_json_set(json_object *object, const char *key, json_object *val
     json_object_put(value);
     return mk_fail_memory(error, "a checkpoint's keys");
 }
+
+bool mk_json_is_set(json_object *value) {
+    if (json_object_is_type(value, json_type_object)) return json_object_object_length(value) > 0;
+    if (json_object_is_type(value, json_type_array)) return mk_json_length(value) > 0;
+    return json_object_get_boolean(value);
+}

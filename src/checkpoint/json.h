@@ -63,6 +63,9 @@ static inline json_object *mk_json_member(const json_object *object, const char 
     return json_object_object_get(object, key);
 }
 
+/* Says whether a value is true as Python sees it: not null, false, zero or empty. */
+bool mk_json_is_set(json_object *value);
+
 /* Returns 0 unless the value is an array. */
 static inline int64_t mk_json_length(const json_object *value) {
     if (!json_object_is_type(value, json_type_array)) return 0;

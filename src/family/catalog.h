@@ -24,6 +24,7 @@ struct mk_catalog {
     const char *layer_prefix; /* such as "model.layers." */
     int64_t layer_count;
     struct mk_quantization quantization;
+    json_object *layer_keys[MK_MAX_LAYERS]; /* those that override `keys`, or NULL */
     bool is_moe[MK_MAX_LAYERS];
 
     /* Linked lists of each layer's tensors. A link is an index into the table plus 1, or 0 at the

@@ -46,7 +46,23 @@ static const struct mk_ffn_names one_by_one = {"gate.#", "up.#", "down.#", false
 static const struct mk_ffn_names shared = {"gate_shexp", "up_shexp", "down_shexp", false};
 static const char BLOCK[] = "ffn_";
 
+/* Such files keep their architecture's name and tensors, so only their keys tell. */
+static void refuse_other_meanings(struct mk_scope *scope) {
+    static const char ROTATION[] = "prism.hadamard.";
+    const char *type = mk_json_string(mk_json_member(scope->catalog->keys, "general.type"));
+    if (type && strcmp(type, "adapter") == 0)
+        mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,
+                  "key 'general.type' says that this is an adapter: merge it into its model");
+    json_object_iter entry;
+    json_object_object_foreachC(scope->catalog->keys, entry) {
+        if (strncmp(entry.key, ROTATION, strlen(ROTATION)) == 0)
+            mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,
+                      "key '%s' is set: rotated weights are not supported", entry.key);
+    }
+}
+
 static void identify(struct mk_scope *scope, struct mk_catalog *catalog) {
+    refuse_other_meanings(scope);
     const char *name = mk_key_string(mk_keys_of(scope), "general.architecture");
     if (!name) {
         mk_refuse(scope, MOEKIT_ERR_FORMAT, "key 'general.architecture' is missing");

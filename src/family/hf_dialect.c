@@ -2,6 +2,7 @@
 #include "base/numbers.h"
 #include "family/hf_families.h"
 #include "family/hf_layouts.h"
+#include "family/layer_keys.h"
 
 /* Whole prefixes are matched, since draft heads and vision towers have numbered layers too. */
 static const char *const layer_prefixes[] = {"model.layers.", "model.language_model.layers.",
@@ -62,6 +63,7 @@ static void identify(struct mk_scope *scope, struct mk_catalog *catalog) {
     catalog->layer_prefix = find_layer_prefix(&catalog->checkpoint.tensors);
     catalog->layer_count = count_layers(mk_keys_of(scope), family);
     catalog->quantization = mk_read_quantization(scope);
+    mk_read_layer_keys(scope, catalog);
 }
 
 /* Returns this layer's entry in a list of strings, or NULL if there is no such list. */
@@ -118,9 +120,15 @@ static bool is_moe(struct mk_scope *scope) {
     return true;
 }
 
+/* These are one key to transformers, so a layer may override it under another of its names. */
 static const char *experts_key(struct mk_keys keys) {
-    if (mk_key(keys, "n_routed_experts")) return "n_routed_experts";
-    return mk_key(keys, "num_local_experts") ? "num_local_experts" : "num_experts";
+    static const char *const names[] = {"n_routed_experts", "num_local_experts", "num_experts"};
+    for (int64_t i = 0; i < MK_COUNT(names); i++)
+        if (mk_json_member(keys.scope->catalog->layer_keys[keys.scope->layer], names[i]))
+            return names[i];
+    for (int64_t i = 0; i < MK_COUNT(names); i++)
+        if (mk_key(keys, names[i])) return names[i];
+    return "num_experts";
 }
 
 static moekit_score read_score(struct mk_keys keys, const struct mk_hf_family *family) {
@@ -137,6 +145,8 @@ static moekit_score read_score(struct mk_keys keys, const struct mk_hf_family *f
 
 static bool read_renormalize(struct mk_keys keys, enum mk_renormalize rule, int64_t top_k) {
     if (rule == MK_ALWAYS || rule == MK_NEVER) return rule == MK_ALWAYS;
+    /* The models' code tests the value itself, so a null is false and not the default. */
+    if (mk_key_is_null(keys, "norm_topk_prob")) return false;
     bool wanted = mk_key_flag(keys, "norm_topk_prob", rule != MK_BY_KEY_ELSE_NO);
     return wanted && (rule != MK_BY_KEY_UNLESS_TOP_1 || top_k > 1);
 }
@@ -274,6 +284,7 @@ static void describe(struct mk_scope *scope, struct mk_description *description)
                          .interleaved = family->activation == MOEKIT_GPT_OSS_GLU};
     ffn.hidden = mk_key_size(keys, "hidden_size", MOEKIT_MAX_DIMENSION);
     ffn.intermediate_size = mk_key_size(keys, intermediate_key, MOEKIT_MAX_DIMENSION);
+    mk_check_layer_keys(scope);
     mk_refuse_latent_experts(keys);
     read_routing(keys, family, &description->routing);
     read_activation(keys, family, description);

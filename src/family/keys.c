@@ -22,10 +22,24 @@ static void refuse_value(struct mk_keys keys, moekit_status status, const char *
               wanted);
 }
 
+/* Returns the object that decides a key for the scope's layer. */
+static json_object *holder(struct mk_keys keys, const char *key) {
+    const struct mk_catalog *catalog = keys.scope->catalog;
+    if (!catalog || keys.object != catalog->keys) return keys.object;
+    json_object *own = catalog->layer_keys[keys.scope->layer];
+    return json_object_object_get_ex(own, key, NULL) ? own : keys.object;
+}
+
+bool mk_key_is_null(struct mk_keys keys, const char *name) {
+    struct mk_name key = mk_name("%s%s", keys.prefix, name);
+    json_object *value;
+    return json_object_object_get_ex(holder(keys, key.text), key.text, &value) && !value;
+}
+
 json_object *mk_key(struct mk_keys keys, const char *name) {
     const struct mk_catalog *catalog = keys.scope->catalog;
     struct mk_name key = mk_name("%s%s", keys.prefix, name);
-    json_object *value = mk_json_member(keys.object, key.text);
+    json_object *value = mk_json_member(holder(keys, key.text), key.text);
     if (!catalog || catalog->checkpoint.container != MK_GGUF ||
         !json_object_is_type(value, json_type_array))
         return value;

@@ -1,6 +1,6 @@
 /* Typed values from config.json or from a GGUF file's keys. A null counts as absent. In GGUF, a
- * list holds one value per layer. After a refusal, a call still returns a value within its allowed
- * range. */
+ * list holds one value per layer, and in config.json, per_layer_config does. After a refusal, a
+ * call still returns a value within its allowed range. */
 #ifndef MK_FAMILY_KEYS_H
 #define MK_FAMILY_KEYS_H
 
@@ -21,6 +21,9 @@ static inline struct mk_keys mk_keys_of(struct mk_scope *scope) {
 
 /* Returns NULL if the key is absent. */
 json_object *mk_key(struct mk_keys keys, const char *name);
+
+/* Says whether the key is there and null, for the few keys where that differs from being absent. */
+bool mk_key_is_null(struct mk_keys keys, const char *name);
 
 /* Returns the keys of a nested object. */
 struct mk_keys mk_key_object(struct mk_keys keys, const char *name);

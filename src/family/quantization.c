@@ -1,5 +1,6 @@
 #include "family/quantization.h"
 
+#include "base/numbers.h"
 #include "family/keys.h"
 
 static const char *const method_names[] = {
@@ -89,9 +90,6 @@ static void read_compressed_tensors(struct mk_keys keys, struct mk_quantization 
                   MK_CHOICES("float-quantized", "int-quantized", "naive-quantized",
                              "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized",
                              "mixed-precision"));
-    if (has_members(mk_key_object(keys, "transform_config")))
-        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
-                  "key 'transform_config' is set: rotated weights are not supported");
     struct mk_keys groups = mk_key_object(keys, "config_groups");
     if (!groups.object) return;
     bool first = true;
@@ -105,6 +103,20 @@ static void read_compressed_tensors(struct mk_keys keys, struct mk_quantization 
     }
 }
 
+/* With any of these, the stored weights alone do not give the result, though every tensor has its
+ * usual name and shape. */
+static void refuse_transforms(struct mk_keys keys) {
+    static const char *const rotations[] = {"transform_config", "rotation", "rotation_config",
+                                            "hadamard_config", "spinquant_config"};
+    for (int64_t i = 0; i < MK_COUNT(rotations); i++)
+        if (mk_json_is_set(mk_key(keys, rotations[i])))
+            mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
+                      "key '%s' is set: rotated weights are not supported", rotations[i]);
+    if (mk_json_is_set(mk_key(keys, "adapter")))
+        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
+                  "key 'adapter' is set: weights that an adapter corrects are not supported");
+}
+
 /* A multimodal config has the object at its top or within text_config. */
 static struct mk_keys find_object(struct mk_scope *scope, const char *name) {
     struct mk_keys top = {scope, scope->catalog->checkpoint.keys, ""};
@@ -115,6 +127,7 @@ struct mk_quantization mk_read_quantization(struct mk_scope *scope) {
     struct mk_quantization result = {.method = MK_METHOD_UNSTATED};
     mk_key_choice(find_object(scope, "quantization"), "mode", MK_CHOICES("affine", "mxfp4"));
     struct mk_keys keys = find_object(scope, "quantization_config");
+    refuse_transforms(keys);
     if (mk_key(keys, "quant_method"))
         result.method = (enum mk_quant_method)mk_key_choice(keys, "quant_method", method_names);
     switch (result.method) {
