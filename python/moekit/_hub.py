@@ -12,6 +12,7 @@ _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".gguf", ".safetensors", ".json")
 _PART_NUMBER = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 _INDEX = "model.safetensors.index.json"
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def is_model_id(path: object) -> bool:
@@ -48,5 +49,5 @@ def download(model_id: str, subfolder: str, filename: str | None, **keywords: An
         )
     index = snapshot / subfolder / _INDEX
     if not index.exists():
-        return fetch("model.safetensors")
-    return fetch(*set(json.loads(index.read_bytes())["weight_map"].values()))
+        return fetch("model.safetensors", *_ADAPTER)
+    return fetch(*set(json.loads(index.read_bytes())["weight_map"].values()), *_ADAPTER)

@@ -5,6 +5,7 @@
 #include "checkpoint/foreign.h"
 #include "checkpoint/gguf.h"
 #include "checkpoint/paths.h"
+#include <stdlib.h>
 #include <sys/stat.h>
 
 /* The content decides before the name does, since Ollama and others keep GGUF files under names of
@@ -56,9 +57,15 @@ moekit_status mk_checkpoint_add_file(struct mk_checkpoint *checkpoint, const cha
     return MOEKIT_OK;
 }
 
-void mk_checkpoint_close(struct mk_checkpoint *checkpoint) {
+static void close_own_files(struct mk_checkpoint *checkpoint) {
     json_object_put(checkpoint->keys);
     json_object_put(checkpoint->stamps);
     mk_tensors_free(&checkpoint->tensors);
     for (int64_t i = 0; i < checkpoint->file_count; i++) mk_file_close(&checkpoint->files[i]);
+}
+
+void mk_checkpoint_close(struct mk_checkpoint *checkpoint) {
+    if (checkpoint->adapter) close_own_files(checkpoint->adapter);
+    free(checkpoint->adapter);
+    close_own_files(checkpoint);
 }

@@ -1,6 +1,7 @@
 #include "checkpoint/folder.h"
 
 #include "base/numbers.h"
+#include "checkpoint/adapter.h"
 #include "checkpoint/paths.h"
 #include "checkpoint/safetensors.h"
 #include <dirent.h>
@@ -91,6 +92,7 @@ static moekit_status fail_no_weights(const char *folder, struct dirent *const *e
     } lookalikes[] = {
         {".gguf", "can be opened by its own path"},
         {"snapshots", "holds the checkpoints of a Hugging Face cache: name a folder in it"},
+        {MK_ADAPTER_CONFIG, "belongs to an adapter, which must be merged into its model first"},
         {".bin", PICKLE},
         {".pt", PICKLE},
         {".pth", PICKLE},
@@ -99,7 +101,7 @@ static moekit_status fail_no_weights(const char *folder, struct dirent *const *e
         for (int i = 0; i < count; i++)
             if (mk_has_suffix(entries[i]->d_name, lookalikes[kind].suffix))
                 return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
-                               "%s: the folder has no safetensors file; '%s' %s", folder,
+                               "%s: the folder has no safetensors file of a model; '%s' %s", folder,
                                entries[i]->d_name, lookalikes[kind].advice);
     return mk_fail(error, MOEKIT_ERR_IO, "%s: the folder has no safetensors file", folder);
 }
@@ -119,7 +121,8 @@ static moekit_status list_all(struct listing *listing, moekit_error *error) {
     if (count < 0) return mk_fail(error, MOEKIT_ERR_IO, "%s: %s", listing->folder, strerror(errno));
     moekit_status status = MOEKIT_OK;
     for (int i = 0; i < count && status == MOEKIT_OK; i++)
-        if (mk_has_suffix(entries[i]->d_name, ".safetensors"))
+        if (mk_has_suffix(entries[i]->d_name, ".safetensors") &&
+            strcmp(entries[i]->d_name, MK_ADAPTER_WEIGHTS) != 0)
             status = list_with_siblings(listing, entries[i]->d_name, error);
     if (status == MOEKIT_OK && json_object_object_length(listing->shards) == 0)
         status = fail_no_weights(listing->folder, entries, count, error);
@@ -158,7 +161,7 @@ static moekit_status open_listed(struct mk_checkpoint *checkpoint, const struct 
         MK_TRY(mk_path_format(&path, error, "%s%s", listing->folder, shard.key));
         MK_TRY(mk_safetensors_add(checkpoint, path.text, error));
     }
-    return MOEKIT_OK;
+    return mk_adapter_open(checkpoint, listing->folder, error);
 }
 
 moekit_status mk_folder_open(struct mk_checkpoint *checkpoint, const char *folder,

@@ -69,6 +69,8 @@ static void describe(struct mk_scope *scope, const struct residual_family *famil
         .needs_pre = family->needs_pre,
         .norm_less_one = family->norm_less_one,
     };
+    mk_refuse_adapted(
+        scope, MK_CHOICES(QWEN, "ffn_hc.", "hc_ffn_", "ffn_norm.", "post_attention_layernorm."));
     int64_t rank = 0;
     if (family->kind == MOEKIT_RESIDUAL_GATED) {
         rank = mk_key_integer(keys, names->rank, 320, 1, MOEKIT_MAX_DIMENSION);

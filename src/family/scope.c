@@ -1,5 +1,6 @@
 #include "family/scope.h"
 
+#include "checkpoint/adapter.h"
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -80,4 +81,14 @@ void mk_refuse_untaken(struct mk_scope *scope, const char *stem) {
                       "and formats, and leaving it out could change the result",
                       name, catalog->family_name);
     }
+}
+
+void mk_refuse_adapted(struct mk_scope *scope, const char *const *modules) {
+    const char *cause =
+        mk_adapter_touches(scope->catalog->checkpoint.adapter, scope->layer, modules);
+    if (cause)
+        mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,
+                  "the adapter beside the weights may change this layer ('%s'): merge it, or "
+                  "remove " MK_ADAPTER_CONFIG " to run the weights as they are",
+                  cause);
 }

@@ -47,4 +47,8 @@ const struct mk_tensor *mk_require(struct mk_scope *scope, const char *stem, con
  * way that moekit does not know. */
 void mk_refuse_untaken(struct mk_scope *scope, const char *stem);
 
+/* Refuses an adapter on a module whose name within the layer starts with one of `modules`, which
+ * ends with NULL. */
+void mk_refuse_adapted(struct mk_scope *scope, const char *const *modules);
+
 #endif
