@@ -52,13 +52,22 @@ typedef enum moekit_format {
     MOEKIT_UINT6 = 34,
     MOEKIT_UINT8 = 35,
 
-    /* 4-bit codes in 32-bit words, with `scales` and zero points. The view's elements are words. */
-    /* A word holds 8 columns of a row. Zero points are stored minus one. */
+    /* Codes in 32-bit words, with `scales` and zero points. The view's elements are words. */
+    /* A word holds 8 columns of a row. Zero points are stored minus one, which is subtracted
+     * from their whole word: a zero point of 0 borrows from the next. */
     MOEKIT_GPTQ4 = 36,
     MOEKIT_GPTQ4_V2 = 37, /* the same, with zero points stored as they are */
     /* A word holds 8 rows of a column, in the order 0 2 4 6 1 3 5 7. So do the zero points'
      * words. */
     MOEKIT_AWQ4 = 38,
+    /* GPTQ's other widths. A row's words are one bit stream, so 3-bit codes and zero points cross
+     * from word to word. A 3-bit zero point of 0 is stored as 7, and borrows nothing. */
+    MOEKIT_GPTQ2 = 39,
+    MOEKIT_GPTQ2_V2 = 40,
+    MOEKIT_GPTQ3 = 41,
+    MOEKIT_GPTQ3_V2 = 42,
+    MOEKIT_GPTQ8 = 43,
+    MOEKIT_GPTQ8_V2 = 44,
 } moekit_format;
 
 /* A two-dimensional array of any alignment, which is absent if `data` is NULL. Element (i, j) lies

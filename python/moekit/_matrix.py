@@ -24,11 +24,8 @@ _FORMAT_OF_DTYPE = {
     "int32": "I32",
 }
 _ONE_WEIGHT_AN_ELEMENT = ("F32", "F16", "BF16", "FP8_E4M3", "INT8")
-_WORDS = {
-    "GPTQ4": (1, 8),
-    "GPTQ4_V2": (1, 8),
-    "AWQ4": (8, 1),
-}  # the rows and columns of weights in one int32
+# The formats whose elements are int32 words, and the bits of their codes.
+_WORDS = {f"GPTQ{bits}{kind}": bits for bits in (2, 3, 4, 8) for kind in ("", "_V2")} | {"AWQ4": 4}
 _LARGEST_BLOCK = 256
 
 
@@ -165,9 +162,11 @@ class Matrix:
     def _add_elements(
         self, array: NDArray[Any], format: str, shape: tuple[int, int] | None
     ) -> tuple[int, int]:
-        block = _WORDS.get(format, (1, 1))
-        shape = shape or (array.shape[0] * block[0], array.shape[1] * block[1])
-        self._add("weights", array, format, _block_counts(shape, block))
+        bits = _WORDS.get(format, 32)
+        row_bits, column_bits = (bits, 32) if format == "AWQ4" else (32, bits)
+        shape = shape or (array.shape[0] * 32 // row_bits, array.shape[1] * 32 // column_bits)
+        elements = _block_counts((shape[0] * row_bits, shape[1] * column_bits), (32, 32))
+        self._add("weights", array, format, elements)
         return shape
 
     def _add_packed_rows(
@@ -189,9 +188,11 @@ class Matrix:
     def _add_offsets(self, offsets: Any, scale_format: str | None, groups: tuple[int, int]) -> None:
         zero_points = str(getattr(offsets, "dtype", "")).endswith("int32")
         array, format = _stored("offsets", offsets, "I32" if zero_points else scale_format)
-        if format == "I32":
+        if format == "I32" and self.format in _WORDS:
+            groups = _block_counts((groups[0] * _WORDS[self.format], groups[1]), (32, 1))
+        elif format == "I32":
             # The bytes of eight weights are the bits of one.
-            bits = 4 if self.format in _WORDS else _row_bytes(self.format, 8)
+            bits = _row_bytes(self.format, 8)
             groups = _block_counts(groups, (max(1, 32 // bits), 1))
         self._add("offsets", array, format, groups)
 

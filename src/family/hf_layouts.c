@@ -33,9 +33,8 @@ static void attach_scales(const struct mk_reading *r, int64_t group_rows, int64_
               mk_ceil_div(r->columns, group_columns));
 }
 
-/* Returns the config's group size, or else the one that divides a row evenly among its scales. */
-static int64_t group_size(const struct mk_reading *r, int64_t stated) {
-    if (stated != 0) return stated < 0 ? r->columns : mk_min(stated, r->columns);
+/* Returns the group size that divides a row evenly among its scales. */
+static int64_t even_group_size(const struct mk_reading *r) {
     int64_t groups = mk_per_row(r->stack, r->scales);
     if (r->columns % groups == 0) return r->columns / groups;
     mk_refuse(r->scope, MOEKIT_ERR_FORMAT,
@@ -45,7 +44,28 @@ static int64_t group_size(const struct mk_reading *r, int64_t stated) {
     return r->columns;
 }
 
-static void attach_column_groups(const struct mk_reading *r, const char *suffix) {
+/* The shapes alone would not do, since a row's last group may be short. */
+int64_t mk_group_size(const struct mk_reading *r) {
+    const struct mk_quantization *stated = settings(r);
+    int64_t found = 0;
+    for (int i = 0; i < stated->group_size_count; i++) {
+        int64_t size = stated->group_sizes[i];
+        if (size == 0) continue;
+        size = size < 0 ? r->columns : mk_min(size, r->columns);
+        if (stated->group_size_count == 1) return size;
+        if (mk_ceil_div(r->columns, size) != mk_per_row(r->stack, r->scales)) continue;
+        if (found && found != size)
+            mk_refuse(
+                r->scope, MOEKIT_ERR_UNSUPPORTED,
+                "the shape of tensor '%s' fits two of the config's values of group_size, %" PRId64
+                " and %" PRId64,
+                r->scales->name, found, size);
+        found = size;
+    }
+    return found ? found : even_group_size(r);
+}
+
+void mk_attach_column_groups(const struct mk_reading *r, const char *suffix) {
     const struct mk_tensor *groups = companion(r, suffix, settings(r)->reordered);
     mk_check_type(r->scope, groups, "I32");
     mk_attach(r->scope, r->stack, MK_COLUMN_GROUPS, groups, MOEKIT_I32, 1, r->columns);
@@ -77,9 +97,10 @@ static void read_scaled_bytes(const struct mk_reading *r) {
     const struct mk_quantization *stated = settings(r);
     attach_codes(r, mk_has_type(r->weights, "I8") ? MOEKIT_INT8 : MOEKIT_FP8_E4M3, 8, 8);
     bool by_row = mk_has_shape(r->scales, MK_AXES(r->stack->count, r->rows));
-    if (stated->block_rows && !by_row) attach_scales(r, stated->block_rows, stated->block_columns);
-    else if (has_one_scale(r)) attach_scales(r, r->rows, r->columns);
-    else attach_scales(r, 1, group_size(r, stated->group_size));
+    if (has_one_scale(r)) attach_scales(r, r->rows, r->columns);
+    else if (stated->block_rows && !by_row)
+        attach_scales(r, stated->block_rows, stated->block_columns);
+    else attach_scales(r, 1, mk_group_size(r));
 }
 
 static void read_mxfp4(const struct mk_reading *r) {
@@ -112,42 +133,14 @@ static void read_nvfp4_compressed(const struct mk_reading *r) {
 static void read_packed_integers(const struct mk_reading *r) {
     int64_t bits = settings(r)->bits;
     if (bits == 0) bits = mk_per_row(r->stack, r->weights) > mk_ceil_div(r->columns, 8) ? 8 : 4;
-    int64_t group = group_size(r, settings(r)->group_size);
+    int64_t group = mk_group_size(r);
     attach_codes(r, bits == 8 ? MOEKIT_UINT8 : MOEKIT_UINT4, bits, WORD_BITS);
     attach_scales(r, 1, group);
     const struct mk_tensor *zeros = companion(r, ".weight_zero_point", settings(r)->asymmetric);
     mk_check_type(r->scope, zeros, "I32");
     mk_attach(r->scope, r->stack, MK_OFFSETS, zeros, MOEKIT_I32,
               mk_ceil_div(r->rows * bits, WORD_BITS), mk_ceil_div(r->columns, group));
-    attach_column_groups(r, ".weight_g_idx");
-}
-
-/* GPTQ and AWQ have the same tensor names, and store every tensor with the inputs as its first
- * axis. */
-static void read_gptq_or_awq(const struct mk_reading *r) {
-    const struct mk_quantization *stated = settings(r);
-    int64_t row_words = mk_ceil_div(r->rows, 8);
-    if (stated->method == MK_METHOD_AWQ) {
-        mk_attach_transposed(r->scope, r->stack, MK_WEIGHTS, r->weights, MOEKIT_AWQ4, row_words,
-                             r->columns);
-    } else if (stated->method == MK_METHOD_GPTQ) {
-        mk_attach_transposed(r->scope, r->stack, MK_WEIGHTS, r->weights,
-                             stated->exact_zero_points ? MOEKIT_GPTQ4_V2 : MOEKIT_GPTQ4, r->rows,
-                             mk_ceil_div(r->columns, 8));
-        attach_column_groups(r, ".g_idx");
-    } else {
-        mk_refuse(r->scope, MOEKIT_ERR_UNSUPPORTED,
-                  "tensor '%s' needs a quantization_config whose quant_method is gptq or awq",
-                  r->weights->name);
-    }
-    int64_t group = group_size(r, stated->group_size);
-    int64_t groups = mk_ceil_div(r->columns, group);
-    const struct mk_tensor *zeros = companion(r, ".qzeros", true);
-    r->stack->first.matrix.group_columns = group;
-    mk_check_type(r->scope, zeros, "I32");
-    mk_attach_transposed(r->scope, r->stack, MK_SCALES, r->scales, (moekit_format)r->scales->format,
-                         r->rows, groups);
-    mk_attach_transposed(r->scope, r->stack, MK_OFFSETS, zeros, MOEKIT_I32, row_words, groups);
+    mk_attach_column_groups(r, ".weight_g_idx");
 }
 
 /* Any module may override the config's bits and group size, so both come from the shapes. */
@@ -164,7 +157,7 @@ static void read_mlx(const struct mk_reading *r) {
                   r->weights->name, r->rows, r->columns);
         return;
     }
-    int64_t group = group_size(r, 0);
+    int64_t group = even_group_size(r);
     const struct mk_tensor *offsets = companion(r, ".biases", true);
     attach_codes(r, formats[bits], bits, WORD_BITS);
     attach_scales(r, 1, group);
@@ -195,7 +188,7 @@ static const struct layout {
     {".weight_packed", "I32", ".weight_scale", MK_FLOAT_TYPES, read_packed_integers},
     {".weight_packed", "U8", ".weight_scale", "F8_E4M3", read_nvfp4_compressed},
     {".weight_packed", "U8", ".weight_scale", E8M0_TYPES, read_mxfp4},
-    {".qweight", "I32", ".scales", MK_FLOAT_TYPES, read_gptq_or_awq},
+    {".qweight", "I32", ".scales", MK_FLOAT_TYPES, mk_read_gptq_or_awq},
     {"_blocks", "U8", "_scales", E8M0_TYPES, read_mxfp4_blocks},
 };
 

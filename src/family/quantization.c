@@ -4,14 +4,28 @@
 #include "family/keys.h"
 
 static const char *const method_names[] = {
-    [MK_METHOD_FP8] = "fp8",           [MK_METHOD_MXFP4] = "mxfp4",
-    [MK_METHOD_MODELOPT] = "modelopt", [MK_METHOD_COMPRESSED_TENSORS] = "compressed-tensors",
-    [MK_METHOD_GPTQ] = "gptq",         [MK_METHOD_AWQ] = "awq",
+    [MK_METHOD_FP8] = "fp8",
+    [MK_METHOD_MXFP4] = "mxfp4",
+    [MK_METHOD_MODELOPT] = "modelopt",
+    [MK_METHOD_COMPRESSED_TENSORS] = "compressed-tensors",
+    [MK_METHOD_GPTQ] = "gptq",
+    [MK_METHOD_AWQ] = "awq",
+    [MK_METHOD_AUTO_ROUND] = "auto-round",
     [MK_METHOD_UNSTATED] = NULL,
 };
 
-static bool has_members(struct mk_keys keys) {
-    return keys.object && json_object_object_length(keys.object) > 0;
+/* With any of these, the stored weights alone do not give the result, though every tensor has its
+ * usual name and shape. */
+static void refuse_transforms(struct mk_keys keys) {
+    static const char *const rotations[] = {"transform_config", "rotation", "rotation_config",
+                                            "hadamard_config", "spinquant_config"};
+    for (int64_t i = 0; i < MK_COUNT(rotations); i++)
+        if (mk_json_is_set(mk_key(keys, rotations[i])))
+            mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
+                      "key '%s' is set: rotated weights are not supported", rotations[i]);
+    if (mk_json_is_set(mk_key(keys, "adapter")))
+        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
+                  "key 'adapter' is set: weights that an adapter corrects are not supported");
 }
 
 static void read_block(struct mk_keys keys, const char *name, struct mk_quantization *result) {
@@ -27,42 +41,93 @@ static void read_block(struct mk_keys keys, const char *name, struct mk_quantiza
     }
 }
 
-static int64_t read_group_size(struct mk_keys keys) {
-    return mk_key_integer(keys, "group_size", 0, -1, MOEKIT_MAX_DIMENSION);
+static void read_group_size(struct mk_keys keys, struct mk_quantization *result) {
+    int64_t size = mk_key_integer(keys, "group_size", 0, -1, MOEKIT_MAX_DIMENSION);
+    for (int i = 0; i < result->group_size_count; i++)
+        if (result->group_sizes[i] == size) return;
+    if (result->group_size_count < MK_MAX_GROUP_SIZES)
+        result->group_sizes[result->group_size_count++] = size;
+    else
+        mk_refuse(keys.scope, MOEKIT_ERR_LIMIT,
+                  "key 'group_size' takes more values than the limit of %d", MK_MAX_GROUP_SIZES);
 }
 
-static void require_four_bits(struct mk_keys keys, const char *method) {
+static void require_four_bits(struct mk_keys keys) {
     int64_t bits = mk_key_integer(keys, "bits", 4, 1, 64);
     if (bits != 4)
         mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
-                  "key 'bits' is %" PRId64 ", but %s is supported with 4 bits only", bits, method);
+                  "key 'bits' is %" PRId64 ", but AWQ is supported with 4 bits only", bits);
+}
+
+/* Overrides pick their modules by Python's regular expressions. This notes what they allow, and the
+ * tensors decide the rest. */
+static void read_overrides(struct mk_keys overrides, struct mk_quantization *result) {
+    if (!overrides.object) return;
+    bool symmetric = result->symmetry == MK_ALL_SYMMETRIC;
+    json_object_iter entry;
+    json_object_object_foreachC(overrides.object, entry) {
+        struct mk_keys keys = {overrides.scope, entry.val, ""};
+        result->bits = 0;
+        result->reordered = false;
+        if (mk_key_integer(keys, "bits", 4, 1, 64) >= 16) continue; /* it is not quantised */
+        refuse_transforms(keys);
+        mk_key_choice(keys, "data_type", MK_CHOICES("int", "int_sym", "int_asym"));
+        read_group_size(keys, result);
+        if (mk_key_flag(keys, "sym", symmetric) != symmetric) result->symmetry = MK_SOME_SYMMETRIC;
+    }
+}
+
+/* Reads the keys that GPTQ and AutoRound share. */
+static void read_codes(struct mk_keys keys, const char *overrides, struct mk_quantization *result) {
+    result->bits = mk_key_integer(keys, "bits", 4, 1, 64);
+    if (result->bits != 8 && (result->bits < 2 || result->bits > 4))
+        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
+                  "key 'bits' is %" PRId64 ", but must be 2, 3, 4 or 8", result->bits);
+    read_group_size(keys, result);
+    result->symmetry = mk_key_flag(keys, "sym", true) ? MK_ALL_SYMMETRIC : MK_NONE_SYMMETRIC;
+    result->reordered = mk_key_flag(keys, "desc_act", false) && result->group_sizes[0] != -1;
+    read_overrides(mk_key_object(keys, overrides), result);
 }
 
 static void read_gptq(struct mk_keys keys, struct mk_quantization *result) {
-    require_four_bits(keys, "GPTQ");
     const char *format_key = mk_key(keys, "checkpoint_format") ? "checkpoint_format" : "format";
     result->exact_zero_points = mk_key_choice(keys, format_key, MK_CHOICES("gptq", "gptq_v2")) == 1;
-    /* "dynamic" overrides the settings for some modules. */
-    if (has_members(mk_key_object(keys, "dynamic"))) return;
-    result->group_size = read_group_size(keys);
-    result->reordered = mk_key_flag(keys, "desc_act", false) && result->group_size != -1;
+    read_codes(keys, "dynamic", result);
+}
+
+static void read_auto_round(struct mk_keys keys, struct mk_quantization *result) {
+    enum { LESS_ONE, EXACT, EXACT_WITH_GROUPS, AWQ };
+    static const char *const packings[] = {[LESS_ONE] = "auto_round:auto_gptq",
+                                           [EXACT] = "auto_round",
+                                           [EXACT_WITH_GROUPS] = "auto_round:gptqmodel",
+                                           [AWQ] = "auto_round:auto_awq",
+                                           NULL};
+    mk_key_choice(keys, "data_type", MK_CHOICES("int", "int_sym", "int_asym"));
+    read_codes(keys, "extra_config", result);
+    int packing = mk_key_choice(keys, "packing_format", packings);
+    result->exact_zero_points = packing != LESS_ONE;
+    if (packing == AWQ) result->method = MK_METHOD_AWQ;
+    if (!mk_key(keys, "packing_format") && result->symmetry != MK_ALL_SYMMETRIC)
+        mk_refuse(
+            keys.scope, MOEKIT_ERR_FORMAT,
+            "key 'packing_format' is missing, and nothing else says how zero points are stored");
 }
 
 static void read_awq(struct mk_keys keys, struct mk_quantization *result) {
-    require_four_bits(keys, "AWQ");
+    require_four_bits(keys);
     mk_key_choice(keys, "version", MK_CHOICES("gemm"));
     mk_key_choice(keys, "format", MK_CHOICES("gemm"));
     if (!mk_key_flag(keys, "zero_point", true))
         mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
                   "key 'zero_point' is false: AWQ without zero points is not supported");
-    result->group_size = read_group_size(keys);
+    read_group_size(keys, result);
+    read_overrides(mk_key_object(keys, "dynamic"), result);
 }
 
 static struct mk_quantization read_scheme(struct mk_keys weights) {
     struct mk_quantization scheme = {.method = MK_METHOD_COMPRESSED_TENSORS};
     const char *order = mk_json_string(mk_key(weights, "actorder"));
     read_block(weights, "block_structure", &scheme);
-    scheme.group_size = read_group_size(weights);
     scheme.bits = mk_key_integer(weights, "num_bits", 0, 1, 64);
     scheme.asymmetric = !mk_key_flag(weights, "symmetric", true);
     scheme.reordered = order && strcmp(order, "group") == 0;
@@ -76,7 +141,6 @@ static struct mk_quantization read_scheme(struct mk_keys weights) {
 /* Schemes pick their modules by patterns. This keeps what all schemes agree on, and the tensors'
  * shapes decide the rest. */
 static void merge_scheme(struct mk_quantization *result, struct mk_quantization scheme) {
-    if (result->group_size != scheme.group_size) result->group_size = 0;
     if (result->bits != scheme.bits) result->bits = 0;
     result->asymmetric &= scheme.asymmetric;
     result->reordered &= scheme.reordered;
@@ -99,22 +163,9 @@ static void read_compressed_tensors(struct mk_keys keys, struct mk_quantization 
         if (!weights.object) continue;
         if (first) *result = read_scheme(weights);
         else merge_scheme(result, read_scheme(weights));
+        read_group_size(weights, result);
         first = false;
     }
-}
-
-/* With any of these, the stored weights alone do not give the result, though every tensor has its
- * usual name and shape. */
-static void refuse_transforms(struct mk_keys keys) {
-    static const char *const rotations[] = {"transform_config", "rotation", "rotation_config",
-                                            "hadamard_config", "spinquant_config"};
-    for (int64_t i = 0; i < MK_COUNT(rotations); i++)
-        if (mk_json_is_set(mk_key(keys, rotations[i])))
-            mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
-                      "key '%s' is set: rotated weights are not supported", rotations[i]);
-    if (mk_json_is_set(mk_key(keys, "adapter")))
-        mk_refuse(keys.scope, MOEKIT_ERR_UNSUPPORTED,
-                  "key 'adapter' is set: weights that an adapter corrects are not supported");
 }
 
 /* A multimodal config has the object at its top or within text_config. */
@@ -142,6 +193,7 @@ struct mk_quantization mk_read_quantization(struct mk_scope *scope) {
     case MK_METHOD_COMPRESSED_TENSORS: read_compressed_tensors(keys, &result); break;
     case MK_METHOD_GPTQ: read_gptq(keys, &result); break;
     case MK_METHOD_AWQ: read_awq(keys, &result); break;
+    case MK_METHOD_AUTO_ROUND: read_auto_round(keys, &result); break;
     case MK_METHOD_MXFP4:
     case MK_METHOD_UNSTATED: break;
     }

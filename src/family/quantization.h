@@ -3,8 +3,7 @@
 #ifndef MK_FAMILY_QUANTIZATION_H
 #define MK_FAMILY_QUANTIZATION_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "format/zero_points.h"
 
 enum mk_quant_method {
     MK_METHOD_FP8,
@@ -13,18 +12,23 @@ enum mk_quant_method {
     MK_METHOD_COMPRESSED_TENSORS,
     MK_METHOD_GPTQ,
     MK_METHOD_AWQ,
+    MK_METHOD_AUTO_ROUND, /* with GPTQ's tensors; with AWQ's, the method is AWQ */
     MK_METHOD_UNSTATED,
 };
+
+enum { MK_MAX_GROUP_SIZES = 16 };
 
 /* Sizes are 0 where the config does not state one for all matrices. */
 struct mk_quantization {
     enum mk_quant_method method;
-    int64_t block_rows, block_columns; /* of FP8 scales */
-    int64_t group_size;                /* of integer codes; -1 for a whole row */
-    int64_t bits;                      /* of compressed-tensors' codes */
-    bool asymmetric;                   /* zero points must exist */
-    bool reordered;                    /* each column's group must be listed */
-    bool exact_zero_points;            /* GPTQ's zero points are not stored minus one */
+    int64_t block_rows, block_columns;       /* of FP8 scales */
+    int64_t group_sizes[MK_MAX_GROUP_SIZES]; /* -1 for a whole row, 0 for unstated */
+    int group_size_count;
+    enum mk_symmetry symmetry; /* of GPTQ's zero points */
+    int64_t bits;              /* of integer codes */
+    bool asymmetric;           /* zero points must exist */
+    bool reordered;            /* each column's group must be listed */
+    bool exact_zero_points;    /* GPTQ's zero points are not stored minus one */
 };
 
 struct mk_scope;

@@ -1,6 +1,7 @@
 #include "family/stack.h"
 
 #include "base/numbers.h"
+#include "format/format.h"
 
 struct mk_stack mk_stack_start(struct mk_name stem, int64_t count, int64_t rows, int64_t columns) {
     struct mk_stack stack = {.stem = stem, .count = count};
@@ -111,29 +112,36 @@ struct mk_source mk_stack_matrix(const struct mk_stack *stack, int64_t index) {
     return source;
 }
 
-/* Returns how many of the matrix's rows share one row of the part's view. */
-static int64_t rows_covered(const moekit_matrix *matrix, enum mk_part part) {
-    if (part == MK_WEIGHTS) return matrix->weights.format == MOEKIT_AWQ4 ? 8 : 1;
-    if (part == MK_OFFSETS && matrix->offsets.format == MOEKIT_I32)
-        return matrix->weights.format == MOEKIT_UINT8 ? 4 : 8;
-    return mk_max(matrix->group_rows, 1);
+/* The fewest rows of the matrix that fill whole rows of a part's view, and how many they fill. */
+struct row_block {
+    int64_t rows, view_rows;
+};
+
+static struct row_block row_block(const moekit_matrix *matrix, enum mk_part part) {
+    if (part == MK_WEIGHTS)
+        return (struct row_block){matrix->weights.format == MOEKIT_AWQ4 ? 8 : 1, 1};
+    if (part != MK_OFFSETS || matrix->offsets.format != MOEKIT_I32)
+        return (struct row_block){mk_max(matrix->group_rows, 1), 1};
+    int bits = mk_format(matrix->weights.format)->layout.bits;
+    return 32 % bits ? (struct row_block){32, bits} : (struct row_block){32 / bits, 1};
 }
 
 static void halve_rows(struct mk_scope *scope, struct mk_stack *stack, enum mk_part part, int half,
                        bool interleaved) {
     moekit_matrix *matrix = &stack->first.matrix;
     moekit_strided_view *view = mk_matrix_part(matrix, part);
-    int64_t covered = rows_covered(matrix, part);
-    bool one_for_all = part == MK_SCALES && covered >= matrix->rows;
+    struct row_block block = row_block(matrix, part);
+    bool one_for_all = part == MK_SCALES && block.rows >= matrix->rows;
     if (!stack->first.places[part].file || one_for_all) return;
     int64_t first_row = interleaved ? 1 : matrix->rows / 2;
-    if (first_row % covered != 0) {
+    if (first_row % block.rows != 0) {
         struct mk_name name = mk_full_name(scope, stack->stem.text, "");
         mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,
                   "the gate and up rows of '%s' share quantisation blocks of %" PRId64 " rows",
-                  name.text, covered);
+                  name.text, block.rows);
     }
-    stack->first.places[part].offset += half * (first_row / covered) * view->row_stride;
+    stack->first.places[part].offset +=
+        half * (first_row / block.rows) * block.view_rows * view->row_stride;
     if (interleaved) view->row_stride *= 2;
 }
 

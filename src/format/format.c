@@ -10,6 +10,11 @@ const int8_t mk_fp4_table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 
 #define CODES(text, how, ...)                                                                      \
     FORMAT(.name = (text), .storage = (how), .needs_scales = true, .layout = {__VA_ARGS__})
 #define UNSIGNED(n) CODES("UINT" #n, MK_BIT_STREAM, MK_PLAIN_CODES(n), .unit = 1)
+#define GPTQ(text, less_one, ...)                                                                  \
+    FORMAT(.name = (text), .storage = MK_COLUMN_WORDS, .needs_scales = true,                       \
+           .zero_points_less_one = (less_one), .layout = {__VA_ARGS__, .unit = 1})
+/* Kernels take bytes as signed, so the top bit is flipped as a row is split. */
+#define UNSIGNED_BYTES .values = MK_SIGNED, .bits = 8, .zero = -128
 #define NO_WEIGHTS(text, n) FORMAT(.name = (text), .storage = MK_NO_WEIGHTS, .layout.bits = (n))
 #define BLOCKS(id, definition, gguf_type) [id] = &(definition),
 
@@ -28,11 +33,15 @@ static const struct mk_format *const formats[] = {
     [MOEKIT_UINT4] = UNSIGNED(4),
     [MOEKIT_UINT5] = UNSIGNED(5),
     [MOEKIT_UINT6] = UNSIGNED(6),
-    /* Kernels take bytes as signed, so the top bit is flipped as a row is split. */
-    [MOEKIT_UINT8] =
-        CODES("UINT8", MK_BIT_STREAM, .values = MK_SIGNED, .bits = 8, .zero = -128, .unit = 1),
-    [MOEKIT_GPTQ4] = CODES("GPTQ4", MK_COLUMN_WORDS, MK_PLAIN_CODES(4), .zero = 1, .unit = 1),
-    [MOEKIT_GPTQ4_V2] = CODES("GPTQ4_V2", MK_COLUMN_WORDS, MK_PLAIN_CODES(4), .unit = 1),
+    [MOEKIT_UINT8] = CODES("UINT8", MK_BIT_STREAM, UNSIGNED_BYTES, .unit = 1),
+    [MOEKIT_GPTQ2] = GPTQ("GPTQ2", true, MK_PLAIN_CODES(2)),
+    [MOEKIT_GPTQ2_V2] = GPTQ("GPTQ2_V2", false, MK_PLAIN_CODES(2)),
+    [MOEKIT_GPTQ3] = GPTQ("GPTQ3", true, MK_PLAIN_CODES(3)),
+    [MOEKIT_GPTQ3_V2] = GPTQ("GPTQ3_V2", false, MK_PLAIN_CODES(3)),
+    [MOEKIT_GPTQ4] = GPTQ("GPTQ4", true, MK_PLAIN_CODES(4)),
+    [MOEKIT_GPTQ4_V2] = GPTQ("GPTQ4_V2", false, MK_PLAIN_CODES(4)),
+    [MOEKIT_GPTQ8] = GPTQ("GPTQ8", true, UNSIGNED_BYTES),
+    [MOEKIT_GPTQ8_V2] = GPTQ("GPTQ8_V2", false, UNSIGNED_BYTES),
     [MOEKIT_AWQ4] = CODES("AWQ4", MK_ROW_WORDS, MK_PLAIN_CODES(4), .unit = 1),
     MK_GGUF_BLOCKS(BLOCKS) /* each row ends in a comma */
 };
@@ -64,7 +73,7 @@ int64_t moekit_row_bytes(moekit_format format, int64_t columns) {
     case MK_BLOCKS:
         if (columns % found->block_weights) return -1;
         return columns / found->block_weights * found->block_bytes;
-    case MK_COLUMN_WORDS: return mk_ceil_div(columns, 8) * 4;
+    case MK_COLUMN_WORDS: return mk_ceil_div(columns * found->layout.bits, 32) * 4;
     case MK_ROW_WORDS: return -1;
     default: return mk_ceil_div(columns * found->layout.bits, 8);
     }

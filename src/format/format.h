@@ -10,7 +10,7 @@ enum mk_storage {
     MK_NUMBERS,      /* whole bytes each, at any stride */
     MK_BLOCKS,       /* GGUF: codes and scales together */
     MK_BIT_STREAM,   /* codes alone */
-    MK_COLUMN_WORDS, /* a word holds eight columns */
+    MK_COLUMN_WORDS, /* a bit stream in words, at any stride */
     MK_ROW_WORDS,    /* a word holds eight rows */
     MK_NO_WEIGHTS,   /* only for scales or indices */
 };
@@ -19,7 +19,8 @@ struct mk_format {
     const char *name;
     enum mk_storage storage;
     bool needs_scales;
-    struct mk_layout layout; /* a matrix's own scales and offsets add to this */
+    bool zero_points_less_one; /* as GPTQ's first format stores them */
+    struct mk_layout layout;   /* a matrix's own scales and offsets add to this */
     int block_weights, block_bytes;
     void (*split)(const uint8_t *restrict block, const struct mk_row *out);
 };

@@ -15,7 +15,8 @@ static struct mk_shape weights_shape(const moekit_matrix *matrix) {
     case MK_BLOCKS:
     case MK_BIT_STREAM:
         return (struct mk_shape){rows, 1, moekit_row_bytes(matrix->weights.format, columns)};
-    case MK_COLUMN_WORDS: return (struct mk_shape){rows, mk_ceil_div(columns, 8), 4};
+    case MK_COLUMN_WORDS:
+        return (struct mk_shape){rows, mk_ceil_div(columns * format->layout.bits, 32), 4};
     case MK_ROW_WORDS: return (struct mk_shape){mk_ceil_div(rows, 8), columns, 4};
     default: return (struct mk_shape){rows, columns, format->layout.bits / 8};
     }
@@ -30,7 +31,7 @@ struct mk_shape mk_part_shape(const moekit_matrix *matrix, enum mk_part part) {
         shape.columns = mk_ceil_div(matrix->columns, matrix->group_columns);
     }
     if (part == MK_OFFSETS && format == MOEKIT_I32)
-        shape.rows = mk_ceil_div(shape.rows, 32 / mk_format(matrix->weights.format)->layout.bits);
+        shape.rows = mk_ceil_div(shape.rows * mk_format(matrix->weights.format)->layout.bits, 32);
     if (part == MK_COLUMN_GROUPS) shape.columns = matrix->columns;
     if (part == MK_BIAS) shape.columns = matrix->rows;
     return shape;
@@ -52,7 +53,8 @@ static bool part_fits(const moekit_matrix *matrix, enum mk_part part, moekit_for
     case MK_SCALES: return weights->needs_scales && mk_scaling_of(format) != MK_SCALE_NONE;
     case MK_OFFSETS:
         if (!takes_offsets(weights)) return false;
-        if (format == MOEKIT_I32) return 32 % weights->layout.bits == 0;
+        if (format == MOEKIT_I32)
+            return weights->storage == MK_COLUMN_WORDS || 32 % weights->layout.bits == 0;
         return weights->storage == MK_BIT_STREAM && is_float(format) &&
                format == matrix->scales.format;
     case MK_COLUMN_GROUPS: return weights->needs_scales && format == MOEKIT_I32;

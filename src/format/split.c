@@ -1,9 +1,7 @@
 #include "format/split.h"
 
 #include "format/format.h"
-
-/* The nibble in which AWQ stores each of a word's eight rows. */
-static const int awq_nibble[8] = {0, 4, 1, 5, 2, 6, 3, 7};
+#include "format/zero_points.h"
 
 struct mk_row mk_row_take(struct mk_arena *arena, const struct mk_layout *layout, int64_t columns) {
     int64_t padded = mk_round_up(columns, MK_SUPERBLOCK);
@@ -73,10 +71,18 @@ static void split_bit_stream(uint8_t *restrict codes, const uint8_t *restrict by
     }
 }
 
-/* Extracts field number `field` from each of `count` words. */
-static void gather_fields(uint8_t *out, const uint8_t *words, int64_t stride, int64_t count,
-                          int field, int bits) {
-    for (int64_t i = 0; i < count; i++) out[i] = (uint8_t)mk_field(words + i * stride, field, bits);
+/* Brings a run of words together first. A multiple of three words holds whole codes of any width.
+ */
+static void split_column_words(uint8_t *codes, const uint8_t *words, int64_t stride, int64_t count,
+                               int bits) {
+    enum { RUN = 48 };
+    uint8_t stream[RUN * 4] = {0};
+    for (int64_t first = 0; first < count; first += RUN * 32 / bits) {
+        int64_t length = mk_min(RUN * 32 / bits, count - first);
+        gather(stream, words + first * bits / 32 * stride, stride, mk_ceil_div(length * bits, 32),
+               4);
+        split_bit_stream(codes + first, stream, length, bits);
+    }
 }
 
 static void split_codes(const moekit_matrix *matrix, const struct mk_format *format, int64_t row,
@@ -86,10 +92,11 @@ static void split_codes(const moekit_matrix *matrix, const struct mk_format *for
     if (format->storage == MK_BIT_STREAM) {
         split_bit_stream(codes, stored, columns, format->layout.bits);
     } else if (format->storage == MK_COLUMN_WORDS) {
-        for (int64_t i = 0; i < columns; i += 8)
-            split_nibbles(codes + i, stored + i / 8 * stride, mk_min(8, columns - i));
+        split_column_words(codes, stored, stride, columns, format->layout.bits);
     } else if (format->storage == MK_ROW_WORDS) {
-        gather_fields(codes, stored, stride, columns, awq_nibble[row % 8], 4);
+        int nibble = mk_awq_nibble(row);
+        for (int64_t i = 0; i < columns; i++)
+            codes[i] = (uint8_t)mk_field(stored + i * stride, nibble, 4);
     } else {
         gather(codes, stored, stride, columns, mk_code_bytes(&format->layout));
     }
@@ -105,13 +112,7 @@ static void split_scales(const moekit_matrix *matrix, const struct mk_layout *la
            bytes);
     if (layout->offset == MK_OFFSET_MINIMUM)
         gather(out->offsets, mk_view_at(offsets, row, 0), offsets->column_stride, groups, bytes);
-    if (layout->offset == MK_OFFSET_ZERO_POINT) {
-        int per_word = 32 / layout->bits;
-        int field = (int)(row % per_word);
-        gather_fields(out->offsets, mk_view_at(offsets, row / per_word, 0), offsets->column_stride,
-                      groups, matrix->weights.format == MOEKIT_AWQ4 ? awq_nibble[field] : field,
-                      layout->bits);
-    }
+    if (layout->offset == MK_OFFSET_ZERO_POINT) mk_split_zero_points(matrix, row, out->offsets);
 }
 
 void mk_split_row(const moekit_matrix *matrix, const struct mk_layout *layout, int64_t row,

@@ -79,6 +79,8 @@ static moekit_status read_small_parts(struct mk_reader *reader, moekit_error *er
                                        mk_view_extent(view, mk_part_shape(matrix, part)),
                                        (void *)view->data, error));
     }
+    reader->symmetric =
+        mk_is_symmetric(matrix, reader->source->symmetry, reader->stored_row.offsets);
     if (matrix->factor.data) reader->factor *= float_at(&matrix->factor, 0);
     if (matrix->divisor.data) reader->factor /= float_at(&matrix->divisor, 0);
     for (int64_t i = 0; reader->bias && i < matrix->rows; i++)
@@ -141,8 +143,11 @@ moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_erro
     const uint8_t *stored = NULL;
     MK_TRY(find_row(reader, row, &stored, error));
     mk_split_row(&reader->matrix, &reader->stored_layout, row, stored, &reader->stored_row);
-    if (!reader->quantizing) return MOEKIT_OK;
     int64_t columns = reader->matrix.columns;
+    if (reader->symmetric)
+        memset(reader->stored_row.offsets, 1 << (reader->stored_layout.bits - 1),
+               mk_ceil_div(columns, reader->matrix.group_columns));
+    if (!reader->quantizing) return MOEKIT_OK;
     mk_decode_row(&reader->stored_layout, &reader->stored_row, reader->stored_groups, columns,
                   reader->decoded);
     mk_quantize_row(&reader->layout, reader->decoded, columns, &reader->row);

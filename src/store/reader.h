@@ -19,6 +19,7 @@ struct mk_reader {
     struct mk_row stored_row;
     int32_t *stored_groups, *group_sizes;
     bool quantizing;
+    bool symmetric; /* every zero point is the middle code, whatever is stored */
     float *decoded;
     struct mk_shape shape; /* of the weights' view */
     struct mk_file_window *window, own_window;

@@ -4,6 +4,7 @@
 
 #include "format/matrix.h"
 #include "format/packed.h"
+#include "format/zero_points.h"
 #include "os/file.h"
 
 enum { MK_PROJECTIONS = 3 }; /* the matrices of an expert */
@@ -18,6 +19,7 @@ struct mk_place {
 struct mk_source {
     moekit_matrix matrix;
     struct mk_place places[MK_PART_COUNT];
+    enum mk_symmetry symmetry; /* only for a matrix with zero points */
 };
 
 static inline bool mk_source_exists(const struct mk_source *source) {

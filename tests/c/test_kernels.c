@@ -13,6 +13,7 @@ static const struct recipe more_recipes[] = {
     {"uint2 by 16", MOEKIT_UINT2, MOEKIT_F16, 1, 16, .offsets = ZERO_POINTS},
     {"uint2 by 64", MOEKIT_UINT2, MOEKIT_F32, 1, 64, .offsets = MINIMUMS},
     {"uint3 by 32", MOEKIT_UINT3, MOEKIT_F16, 1, 32, .offsets = MINIMUMS},
+    {"gptq3 by 64", MOEKIT_GPTQ3, MOEKIT_F16, 1, 64, .offsets = ZERO_POINTS},
     {"uint4 by 48", MOEKIT_UINT4, MOEKIT_F32, 1, 48, .offsets = NO_OFFSETS},
     {"uint4 by 7", MOEKIT_UINT4, MOEKIT_F32, 1, 7, .offsets = ZERO_POINTS},
     {"uint4 by 20, scattered", MOEKIT_UINT4, MOEKIT_E8M0, 3, 20, ZERO_POINTS, .scattered = true},

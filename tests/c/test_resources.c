@@ -151,7 +151,8 @@ static void a_file_that_shrinks_is_an_error_until_it_is_whole_again(void **state
     struct mk_store store;
     OK(mk_store_create(&store, 1, &failure));
     struct mk_source *source = &store.weights->source;
-    *source = (struct mk_source){moekit_dense_matrix(MOEKIT_F32, 16, 32, NULL), {{&file, 0}}};
+    *source = (struct mk_source){.matrix = moekit_dense_matrix(MOEKIT_F32, 16, 32, NULL),
+                                 .places = {{&file, 0}}};
     OK(mk_source_complete(source, 16, 32, false, &failure));
     OK(mk_store_reserve(&store, 0, &failure));
 

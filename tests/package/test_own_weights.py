@@ -105,6 +105,9 @@ DESCRIBE = {
     "nvfp4-modelopt": nvfp4,
     "int4-zero-point": zero_points,
     "gptq-act-order": in_words("GPTQ4"),
+    "gptq-2": in_words("GPTQ2"),
+    "gptq-3-v2": in_words("GPTQ3_V2"),
+    "gptq-8": in_words("GPTQ8"),
     "awq": in_words("AWQ4"),
 }
 

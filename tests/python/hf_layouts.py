@@ -94,7 +94,8 @@ def grouped_integers(rng, shape, bits, group, scattered):
     groups = np.arange(shape[1]) // group
     groups = rng.permutation(groups) if scattered else groups
     middle = 1 << (bits - 1)
-    zeros = rng.integers(middle - 3, middle + 4, grid(shape, (1, group)))
+    reach = min(3, middle - 1)
+    zeros = rng.integers(middle - reach, middle + reach + 1, grid(shape, (1, group)))
     tensor, scales = float_scales(rng, shape, (1, group), 0.6 * middle, "F16")
     return rng.integers(0, 2 * middle, shape), zeros, tensor, groups, scales[:, groups * group]
 
@@ -115,16 +116,29 @@ def compressed(rng, shape, bits=4, group=32, symmetric=True, scattered=False):
     return tensors, (codes - zeros[:, groups]) * scales
 
 
-def gptq(rng, shape, group=32, scattered=False, stored_less=1):
+def gptq(rng, shape, group=32, scattered=False, stored_less=1, bits=4, zeros=None, g_idx=True):
+    """`zeros` lists the zero points to draw from. `stored_less` may be a list to draw from too."""
     group = group or shape[1]
-    codes, zeros, tensor, groups, scales = grouped_integers(rng, shape, 4, group, scattered)
-    return {
-        ".qweight": Tensor("I32", pack(codes, 4, np.int32).T),
-        ".qzeros": Tensor("I32", pack(zeros.T - stored_less, 4, np.int32)),
+    codes, points, tensor, groups, scales = grouped_integers(rng, shape, bits, group, scattered)
+    points = points if zeros is None else rng.choice(zeros, points.shape)
+    less = (
+        np.full(points.shape, stored_less)
+        if np.isscalar(stored_less)
+        else rng.choice(stored_less, points.shape)
+    )
+    if bits == 3:
+        stored = pack((points - less).T, bits, np.uint32)
+    else:  # whole words are subtracted, so a zero point of 0 borrows
+        stored = pack(points.T, bits, np.uint32) - pack(less.T, bits, np.uint32)
+    tensors = {
+        ".qweight": Tensor("I32", pack(codes, bits, np.int32).T),
+        ".qzeros": Tensor("I32", stored.view(np.int32)),
         ".scales": Tensor("F16", tensor.data.T),
-        ".g_idx": Tensor("I32", groups.astype(np.int32)),
         ".bias": Tensor("F16", np.zeros(shape[0], np.float16)),
-    }, (codes - zeros[:, groups]) * scales
+    }
+    if g_idx:
+        tensors[".g_idx"] = Tensor("I32", groups.astype(np.int32))
+    return tensors, (codes - points[:, groups]) * scales
 
 
 def awq(rng, shape):
@@ -208,5 +222,11 @@ LAYOUTS = {
     "gptq-act-order": (partial(gptq, scattered=True), GPTQ_CONFIG(desc_act=True)),
     "gptq-whole-row": (partial(gptq, group=None), GPTQ_CONFIG(group_size=-1)),
     "gptq-v2": (partial(gptq, stored_less=0), GPTQ_CONFIG(checkpoint_format="gptq_v2")),
+    "gptq-2": (partial(gptq, bits=2), GPTQ_CONFIG(bits=2, sym=False)),
+    "gptq-3-v2": (
+        partial(gptq, bits=3, stored_less=0),
+        GPTQ_CONFIG(bits=3, sym=False, format="gptq_v2"),
+    ),
+    "gptq-8": (partial(gptq, bits=8), GPTQ_CONFIG(bits=8, sym=False)),
     "awq": (awq, method("awq", bits=4, group_size=32, version="GEMM", zero_point=True)),
 }
