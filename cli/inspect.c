@@ -2,6 +2,7 @@
 #include "json.h"
 #include "mlp.h"
 #include "mlp/open.h"
+#include "model.h"
 #include "progress.h"
 #include "summary.h"
 #include <stdlib.h>
@@ -14,7 +15,7 @@ struct survey {
 };
 
 static moekit_status take_survey(struct survey *survey, const char *path, moekit_error *error) {
-    MK_TRY(moekit_model_open(path, &survey->model, error));
+    MK_TRY(open_model(path, &survey->model, error));
     survey->layers = moekit_model_layer_count(survey->model);
     survey->infos = calloc(survey->layers + 1, sizeof *survey->infos);
     if (!survey->infos) return mk_fail_memory(error, "the list of layers");

@@ -1,13 +1,14 @@
 #include "job.h"
 
 #include "layer/routing_spec.h"
+#include "model.h"
 #include <stdlib.h>
 
 moekit_status job_open_layer(struct job *job, const struct process_group *processes,
                              const struct arguments *arguments, const moekit_options *options,
                              moekit_error *error) {
     *job = (struct job){.info = moekit_default_layer_info()};
-    MK_TRY(moekit_model_open(arguments->model, &job->model, error));
+    MK_TRY(open_model(arguments->model, &job->model, error));
     MK_TRY(processes->model_layer(job->model, arguments->layer, options, &job->layer, error));
     moekit_layer_describe(job->layer, &job->info);
     return moekit_workspace_create(&job->workspace, error);

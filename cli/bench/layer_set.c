@@ -5,6 +5,7 @@
 #include "device.h"
 #include "json.h"
 #include "layer/layer.h"
+#include "model.h"
 #include "progress.h"
 #include "summary.h"
 #include <unistd.h>
@@ -78,7 +79,7 @@ static moekit_status add_model_layers(struct layer_set *set, const struct argume
 moekit_status layer_set_open_source(struct layer_set *set, const struct arguments *arguments,
                                     moekit_error *error) {
     *set = (struct layer_set){.processes = arguments->processes};
-    if (arguments->model) return moekit_model_open(arguments->model, &set->model, error);
+    if (arguments->model) return open_model(arguments->model, &set->model, error);
     const struct preset *preset = NULL;
     struct recipe recipe;
     MK_TRY(find_preset_and_recipe(arguments, &preset, &recipe, error));

@@ -25,6 +25,10 @@ MOEKIT_API const char *moekit_model_container(const moekit_model *model);
 /* The GGUF architecture or the config's model type. */
 MOEKIT_API const char *moekit_model_family(const moekit_model *model);
 
+/* A sentence for the user if the folder offered a choice of weights, which says what was read.
+ * Otherwise NULL. */
+MOEKIT_API const char *moekit_model_notice(const moekit_model *model);
+
 /* Counts dense layers too. */
 MOEKIT_API int64_t moekit_model_layer_count(const moekit_model *model);
 

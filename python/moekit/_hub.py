@@ -12,6 +12,7 @@ _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".gguf", ".safetensors", ".json")
 _PART_NUMBER = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 _INDEX = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
 
@@ -47,7 +48,32 @@ def download(model_id: str, subfolder: str, filename: str | None, **keywords: An
             f"{posixpath.join(model_id, subfolder)} has no config.json; name a GGUF file with "
             "filename=, or a folder with subfolder="
         )
-    index = snapshot / subfolder / _INDEX
+    folder = snapshot / subfolder
+    named = _named_weights(folder / "config.json")
+    fetch(named or _SINGLE_FILE, *_ADAPTER)
+    # The rest follows the library's own choice among the files of a folder.
+    index = folder / (named if named and named.endswith(".json") else _INDEX)
     if not index.exists():
-        return fetch("model.safetensors", *_ADAPTER)
-    return fetch(*set(json.loads(index.read_bytes())["weight_map"].values()), *_ADAPTER)
+        return snapshot
+    shards = set(json.loads(index.read_bytes())["weight_map"].values())
+    one_file = named or _SINGLE_FILE
+    if (
+        one_file.endswith(".safetensors")
+        and one_file not in shards
+        and (folder / one_file).exists()
+    ):
+        return snapshot
+    fetch(*shards)
+    if any((folder / shard).exists() for shard in shards):
+        return snapshot
+    stale = glob.escape(posixpath.join(subfolder, "model")) + "*.safetensors"
+    return Path(snapshot_download(model_id, allow_patterns=[stale], **keywords))
+
+
+def _named_weights(config: Path) -> str | None:
+    """The library refuses a config that cannot be read, with a better message."""
+    try:
+        name = json.loads(config.read_bytes()).get("transformers_weights")
+    except (ValueError, AttributeError):
+        return None
+    return name if isinstance(name, str) else None

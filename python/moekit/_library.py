@@ -202,6 +202,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "row_bytes": (_int, c_int, _int),
     "model_container": (c_char_p, _model),
     "model_family": (c_char_p, _model),
+    "model_notice": (c_char_p, _model),
     "model_layer_count": (_int, _model),
     "model_is_moe_layer": (c_bool, _model, _int),
     "layer_describe": (None, _layer, _info),

@@ -1,6 +1,7 @@
 """Checkpoints."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -32,6 +33,8 @@ class Model(Resource[ModelHandle]):
             for index in range(self.layer_count)
             if library.moekit_model_is_moe_layer(handle, index)
         )
+        if notice := library.moekit_model_notice(handle):
+            warnings.warn(f"{self.path}: {notice.decode()}", stacklevel=2)
 
     @property
     def cache(self) -> Cache | None:

@@ -14,6 +14,7 @@ struct mk_checkpoint {
     json_object *keys;   /* config.json, or a GGUF file's keys as one flat object */
     json_object *stamps; /* tensor name -> Colibri's name for its format, where files state one */
     struct mk_checkpoint *adapter; /* that lies beside the weights, or NULL */
+    const char *notice;            /* for moekit_model_notice(); a constant */
     struct mk_tensors tensors;
     int64_t file_count;
     struct mk_file files[MK_MAX_SHARDS];

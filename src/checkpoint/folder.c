@@ -8,13 +8,21 @@
 #include <errno.h>
 #include <stdlib.h>
 
-static const char INDEX[] = "model.safetensors.index.json";
-static const char SINGLE_FILE[] = "model.safetensors";
+#define CONFIG "config.json"
+#define INDEX "model.safetensors.index.json"
+#define SINGLE_FILE "model.safetensors"
 
 struct listing {
     const char *folder;
     json_object *shards; /* file names as keys, which makes an ordered set */
+    const char *notice;
 };
+
+static moekit_status start_over(struct listing *listing, moekit_error *error) {
+    json_object_put(listing->shards);
+    *listing = (struct listing){.folder = listing->folder, .shards = json_object_new_object()};
+    return listing->shards ? MOEKIT_OK : mk_fail_memory(error, "a list of shards");
+}
 
 static moekit_status list_shard(struct listing *listing, const char *name, moekit_error *error) {
     if (mk_json_member(listing->shards, name)) return MOEKIT_OK;
@@ -115,13 +123,15 @@ static int by_number(const struct dirent **one, const struct dirent **other) {
     return longer ? longer : strcmp((*one)->d_name, (*other)->d_name);
 }
 
-static moekit_status list_all(struct listing *listing, moekit_error *error) {
+/* Lists the safetensors files whose names begin with `start`. */
+static moekit_status list_all(struct listing *listing, const char *start, moekit_error *error) {
     struct dirent **entries;
     int count = scandir(listing->folder, &entries, is_visible, by_number);
     if (count < 0) return mk_fail(error, MOEKIT_ERR_IO, "%s: %s", listing->folder, strerror(errno));
     moekit_status status = MOEKIT_OK;
     for (int i = 0; i < count && status == MOEKIT_OK; i++)
         if (mk_has_suffix(entries[i]->d_name, ".safetensors") &&
+            strncmp(entries[i]->d_name, start, strlen(start)) == 0 &&
             strcmp(entries[i]->d_name, MK_ADAPTER_WEIGHTS) != 0)
             status = list_with_siblings(listing, entries[i]->d_name, error);
     if (status == MOEKIT_OK && json_object_object_length(listing->shards) == 0)
@@ -131,31 +141,97 @@ static moekit_status list_all(struct listing *listing, moekit_error *error) {
     return status;
 }
 
-static moekit_status list_default(struct listing *listing, moekit_error *error) {
-    if (mk_folder_holds(listing->folder, INDEX)) return list_index(listing, INDEX, error);
+static int count_present(const struct listing *listing) {
+    int count = 0;
+    json_object_iter shard;
+    json_object_object_foreachC(listing->shards, shard) {
+        count += mk_folder_holds(listing->folder, shard.key);
+    }
+    return count;
+}
+
+/* Converters copy their source's index over their own. If there are no other shards, the listing
+ * stays, so that its first file is reported as missing. */
+static moekit_status replace_stale_index(struct listing *listing, moekit_error *error) {
+    struct listing found = {.folder = listing->folder};
+    MK_TRY(start_over(&found, error));
+    if (list_all(&found, "model", NULL) != MOEKIT_OK) {
+        json_object_put(found.shards);
+        return MOEKIT_OK;
+    }
+    json_object_put(listing->shards);
+    *listing = found;
+    listing->notice = "reading model*.safetensors, since no shard that " INDEX " lists exists";
+    return MOEKIT_OK;
+}
+
+/* The single file comes before the shards, as in transformers, unless the user named one of those.
+ * If only some shards are there, the download is unfinished, and opening them says so. */
+static moekit_status list_by_index(struct listing *listing, const char *chosen,
+                                   moekit_error *error) {
+    MK_TRY(list_index(listing, INDEX, error));
+    if (mk_json_member(listing->shards, SINGLE_FILE)) return MOEKIT_OK;
+    int present = count_present(listing);
+    bool complete = present == json_object_object_length(listing->shards);
+    bool wants_shards = strcmp(chosen, INDEX) == 0 || mk_json_member(listing->shards, chosen);
+    if (present > 0 && (!complete || wants_shards)) return MOEKIT_OK;
+    if (!mk_folder_holds(listing->folder, SINGLE_FILE))
+        return present > 0 ? MOEKIT_OK : replace_stale_index(listing, error);
+    MK_TRY(start_over(listing, error));
+    if (strcmp(chosen, SINGLE_FILE) != 0)
+        listing->notice = "reading " SINGLE_FILE
+                          ", as transformers does, and not the shards that " INDEX " lists";
+    return list_shard(listing, SINGLE_FILE, error);
+}
+
+static moekit_status list_default(struct listing *listing, const char *chosen,
+                                  moekit_error *error) {
+    if (mk_folder_holds(listing->folder, INDEX)) return list_by_index(listing, chosen, error);
     if (mk_folder_holds(listing->folder, SINGLE_FILE))
         return list_shard(listing, SINGLE_FILE, error);
-    return list_all(listing, error);
+    return list_all(listing, "", error);
 }
 
 static moekit_status list_shards(struct listing *listing, const char *chosen, moekit_error *error) {
-    if (mk_has_suffix(chosen, ".json") && strcmp(chosen, "config.json") != 0)
+    if (mk_has_suffix(chosen, ".json") && strcmp(chosen, INDEX) != 0)
         return list_index(listing, chosen, error);
-    MK_TRY(list_default(listing, error));
+    MK_TRY(strcmp(chosen, INDEX) == 0 ? list_by_index(listing, chosen, error)
+                                      : list_default(listing, chosen, error));
     if (!mk_has_suffix(chosen, ".safetensors") || mk_json_member(listing->shards, chosen))
         return MOEKIT_OK;
     /* The user named a file that is not among the folder's own weights. */
-    json_object_put(listing->shards);
-    listing->shards = json_object_new_object();
-    if (!listing->shards) return mk_fail_memory(error, "a list of shards");
+    MK_TRY(start_over(listing, error));
     return list_with_siblings(listing, chosen, error);
+}
+
+static moekit_status read_config(struct mk_checkpoint *checkpoint, const char *folder,
+                                 moekit_error *error) {
+    struct mk_path path;
+    MK_TRY(mk_path_format(&path, error, "%s" CONFIG, folder));
+    return mk_json_read_config(path.text, &checkpoint->keys, error);
+}
+
+/* A config may name its weights. That holds unless the user named some. */
+static moekit_status apply_configs_choice(const json_object *config, const char *folder,
+                                          const char **chosen, moekit_error *error) {
+    if (**chosen && strcmp(*chosen, CONFIG) != 0) return MOEKIT_OK;
+    json_object *value = mk_json_member(config, "transformers_weights");
+    *chosen = value ? mk_json_string(value) : "";
+    if (!value ||
+        (*chosen && stays_in_folder(*chosen) &&
+         (mk_has_suffix(*chosen, ".safetensors") || mk_has_suffix(*chosen, ".index.json"))))
+        return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_FORMAT,
+                   "%s" CONFIG ": key 'transformers_weights' must name a safetensors file or an "
+                   "index inside the checkpoint's folder",
+                   folder);
 }
 
 static moekit_status open_listed(struct mk_checkpoint *checkpoint, const struct listing *listing,
                                  moekit_error *error) {
+    if (!checkpoint->keys) MK_TRY(read_config(checkpoint, listing->folder, error));
+    checkpoint->notice = listing->notice;
     struct mk_path path;
-    MK_TRY(mk_path_format(&path, error, "%sconfig.json", listing->folder));
-    MK_TRY(mk_json_read_config(path.text, &checkpoint->keys, error));
     json_object_iter shard;
     json_object_object_foreachC(listing->shards, shard) {
         MK_TRY(mk_path_format(&path, error, "%s%s", listing->folder, shard.key));
@@ -166,8 +242,11 @@ static moekit_status open_listed(struct mk_checkpoint *checkpoint, const struct 
 
 moekit_status mk_folder_open(struct mk_checkpoint *checkpoint, const char *folder,
                              const char *chosen, moekit_error *error) {
-    struct listing listing = {folder, json_object_new_object()};
-    if (!listing.shards) return mk_fail_memory(error, "a list of shards");
+    /* A missing config is reported later, since what the folder holds instead says more. */
+    if (mk_folder_holds(folder, CONFIG)) MK_TRY(read_config(checkpoint, folder, error));
+    MK_TRY(apply_configs_choice(checkpoint->keys, folder, &chosen, error));
+    struct listing listing = {.folder = folder};
+    MK_TRY(start_over(&listing, error));
     moekit_status status = list_shards(&listing, chosen, error);
     if (status == MOEKIT_OK) status = open_listed(checkpoint, &listing, error);
     json_object_put(listing.shards);

@@ -61,6 +61,10 @@ const char *moekit_model_family(const moekit_model *model) {
     return model ? model->catalog.family_name : NULL;
 }
 
+const char *moekit_model_notice(const moekit_model *model) {
+    return model ? model->catalog.checkpoint.notice : NULL;
+}
+
 int64_t moekit_model_layer_count(const moekit_model *model) {
     return model ? model->catalog.layer_count : 0;
 }

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 import gguf_models
+import hf_models
 import pytest
 import tiny_models
 from support import run_python
@@ -56,6 +57,12 @@ def endpoint(tmp_path):
     tiny_models.save(folder / "bf16", "olmoe")
     (folder / "bf16/consolidated.safetensors").write_text("the same weights in another form")
     gguf_models.Model(gguf_models.ARCHITECTURES["qwen3moe"]).save(folder, split_max_tensors=3)
+    model = hf_models.Model(hf_models.QWEN3)
+    model.save(model.save(folder / "both", shards=2))
+    for shard in model.save(folder / "stale", shards=3).glob("*.safetensors"):
+        shard.unlink()
+    model.save(folder / "stale", shards=2, index=False)
+    (model.save(folder / "adapted") / "adapter_config.json").write_text("{}")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         paths = [path for path in folder.rglob("*") if path.is_file()]
         server.files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
@@ -86,3 +93,19 @@ def test_model_ids(endpoint, tmp_path):
     assert printed.split() == ["olmoe", "qwen3moe", "olmoe", "True", "3"]
     assert list(tmp_path.glob("cache/**/bf16/model-*.safetensors"))
     assert not list(tmp_path.glob("cache/**/consolidated.safetensors"))
+
+
+def test_a_download_reads_what_the_whole_folder_would(endpoint, tmp_path):
+    code = """
+        import moekit, pytest
+        hub = {"revision": "next", "token": "secret", "cache_dir": "cache"}
+        with pytest.warns(UserWarning, match="reading model.safetensors"):
+            print(moekit.open("acme/tiny", subfolder="both", **hub).describe(1).hidden)
+        with pytest.warns(UserWarning, match="no shard that"):
+            print(moekit.open("acme/tiny", subfolder="stale", **hub).describe(1).hidden)
+        with pytest.raises(moekit.UnsupportedError, match="adapter"):
+            moekit.open("acme/tiny", subfolder="adapted", **hub).layer(1)
+    """
+    variables = {"HF_ENDPOINT": endpoint, "HF_HOME": tmp_path / "home", "HF_HUB_OFFLINE": None}
+    assert run_python(code, cwd=tmp_path, NO_PROXY="127.0.0.1", **variables).split() == ["64", "64"]
+    assert not list(tmp_path.glob("cache/**/both/model-*.safetensors"))

@@ -5,6 +5,7 @@ import json
 import gguf_models
 import pytest
 from containers import safetensors_bytes, safetensors_parts, write_safetensors
+from hf_layouts import LAYOUTS
 from hf_models import QWEN3, Model
 
 INDEX = "model.safetensors.index.json"
@@ -110,3 +111,62 @@ def test_shards_numbered_from_zero(moekit, tmp_path, model, count):
 def test_gguf_without_its_extension(moekit, tmp_path):
     model = gguf_models.Model(gguf_models.QWEN3)
     moekit.check(model.save(tmp_path).rename(tmp_path / "sha256-0123abcd"), model.layer)
+
+
+@pytest.fixture
+def other():
+    """The same shapes as `model`, with other weights."""
+    return Model(QWEN3.but(layout=LAYOUTS["f16"][0]))
+
+
+def notice(moekit, path):
+    return moekit.run(path).stderr
+
+
+def test_saved_again_as_one_file(moekit, tmp_path, model):
+    for shard in model.save(tmp_path, shards=2).glob("*.safetensors"):
+        shard.unlink()
+    moekit.refuses(tmp_path, "model-00001-of-00002.safetensors")
+    for name in (".", INDEX, "model.safetensors"):
+        moekit.check(model.save(tmp_path) / name, model.layer)
+
+
+def test_index_of_the_source_model(moekit, tmp_path, model):
+    for shard in model.save(tmp_path, shards=5).glob("*.safetensors"):
+        shard.unlink()
+    write_safetensors(model.save(tmp_path, 2, index=False) / "original.safetensors", model.tensors)
+    for name in (".", INDEX, "model-00002-of-00002.safetensors"):
+        moekit.check(tmp_path / name, model.layer)
+    assert "no shard that" in notice(moekit, tmp_path)
+    (tmp_path / "model-00001-of-00002.safetensors").unlink()
+    moekit.refuses(tmp_path, "model-00001-of-00002.safetensors")
+
+
+def test_two_checkpoints_in_one_folder(moekit, tmp_path, model, other):
+    model.save(other.save(tmp_path, shards=2))
+    moekit.check(tmp_path, model.layer)
+    assert "reading model.safetensors" in notice(moekit, tmp_path)
+    named = {"model.safetensors": model, INDEX: other, "model-00002-of-00002.safetensors": other}
+    for name, wanted in named.items():
+        moekit.check(tmp_path / name, wanted.layer)
+        assert not notice(moekit, tmp_path / name)
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    moekit.refuses(tmp_path, "model-00002-of-00002.safetensors")
+
+
+def test_an_index_that_lists_the_single_file_among_others(moekit, tmp_path, model):
+    index, first = model.save(tmp_path, shards=2) / INDEX, "model-00001-of-00002.safetensors"
+    (tmp_path / first).rename(tmp_path / "model.safetensors")
+    index.write_text(index.read_text().replace(first, "model.safetensors"))
+    moekit.check(tmp_path, model.layer)
+    assert not notice(moekit, tmp_path)
+
+
+def test_a_config_that_names_its_weights(moekit, tmp_path, model, other):
+    model.config["transformers_weights"] = "tuned.safetensors"
+    write_safetensors(model.save(tmp_path) / "tuned.safetensors", other.tensors)
+    moekit.check(tmp_path, other.layer)
+    moekit.check(tmp_path / "model.safetensors", model.layer)
+    for value in ("../tuned.safetensors", "tuned.bin", 3):
+        model.config["transformers_weights"] = value
+        moekit.refuses(model.save(tmp_path), "transformers_weights")
