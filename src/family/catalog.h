@@ -19,9 +19,9 @@ struct mk_catalog {
     const struct mk_dialect *dialect;
     const void *family; /* a row of the dialect's table */
     const char *family_name;
-    json_object *keys;        /* of the language model */
-    char key_prefix[32];      /* such as "qwen3moe." */
-    const char *layer_prefix; /* such as "model.layers." */
+    json_object *keys;                        /* of the language model */
+    char key_prefix[32];                      /* such as "qwen3moe." */
+    char layer_prefix[MK_MAX_NAME_BYTES + 1]; /* such as "model.layers." */
     int64_t layer_count;
     struct mk_quantization quantization;
     json_object *layer_keys[MK_MAX_LAYERS]; /* those that override `keys`, or NULL */

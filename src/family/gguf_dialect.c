@@ -22,6 +22,7 @@ static const struct architecture {
     {"olmoe", .renormalize = NO},
     {"qwen2moe", .renormalize = NO, .shared = REQUIRED, .shared_router = true},
     {"qwen3moe", .renormalize = YES},
+    {"qwen3vlmoe", .renormalize = YES},
     {"qwen3next", .renormalize = YES, .shared = REQUIRED, .shared_router = true},
     {"qwen35moe", .renormalize = YES, .shared = REQUIRED, .shared_router = true},
     {"qwen4exp", .renormalize = YES, .shared = REQUIRED, .shared_router = true},
@@ -78,7 +79,7 @@ static void identify(struct mk_scope *scope, struct mk_catalog *catalog) {
         return;
     }
     catalog->family_name = name;
-    catalog->layer_prefix = "blk.";
+    snprintf(catalog->layer_prefix, sizeof catalog->layer_prefix, "blk.");
     snprintf(catalog->key_prefix, sizeof catalog->key_prefix, "%s.", name);
     struct mk_keys keys = mk_keys_of(scope);
     int64_t blocks = mk_key_size(keys, "block_count", MK_MAX_LAYERS);

@@ -1,30 +1,8 @@
 /* From config.json and safetensors names to a description. */
 #include "base/numbers.h"
-#include "family/hf_families.h"
 #include "family/hf_layouts.h"
+#include "family/hf_names.h"
 #include "family/layer_keys.h"
-
-/* Whole prefixes are matched, since draft heads and vision towers have numbered layers too. */
-static const char *const layer_prefixes[] = {"model.layers.", "model.language_model.layers.",
-                                             "language_model.model.layers.", "backbone.layers.",
-                                             "layers."};
-
-/* Tools may save any family's experts in one of these arrangements instead of its own. */
-static const struct mk_ffn_names other_arrangements[] = {
-    {NULL, "experts.gate_up_proj", "experts.down_proj", true},
-    {"switch_mlp.gate_proj", "switch_mlp.up_proj", "switch_mlp.down_proj", false},
-    {"experts.gate_proj", "experts.up_proj", "experts.down_proj", false},
-};
-
-static const char *find_layer_prefix(const struct mk_tensors *tensors) {
-    for (int64_t i = 0; i < MK_COUNT(layer_prefixes); i++) {
-        size_t length = strlen(layer_prefixes[i]);
-        for (int64_t t = 0; t < tensors->count; t++)
-            if (strncmp(tensors->items[t].name, layer_prefixes[i], length) == 0)
-                return layer_prefixes[i];
-    }
-    return layer_prefixes[0];
-}
 
 static int64_t count_layers(struct mk_keys keys, const struct mk_hf_family *family) {
     if (family->layers != MK_BLOCK_TYPES || mk_key(keys, "num_hidden_layers"))
@@ -60,7 +38,8 @@ static void identify(struct mk_scope *scope, struct mk_catalog *catalog) {
     }
     catalog->family = family;
     catalog->family_name = family->model_type;
-    catalog->layer_prefix = find_layer_prefix(&catalog->checkpoint.tensors);
+    struct mk_name prefix = mk_find_layer_prefix(&catalog->checkpoint.tensors);
+    memcpy(catalog->layer_prefix, prefix.text, strlen(prefix.text) + 1);
     catalog->layer_count = count_layers(mk_keys_of(scope), family);
     catalog->quantization = mk_read_quantization(scope);
     mk_read_layer_keys(scope, catalog);
@@ -199,15 +178,16 @@ static bool is_hash_layer(struct mk_keys keys, const struct mk_hf_family *family
            mk_key_integer(keys, "num_hash_layers", family->hash_layers, 0, INT32_MAX);
 }
 
-static void read_router(struct mk_scope *scope, const struct mk_hf_family *family, int64_t hidden,
+static void read_router(struct mk_scope *scope, const struct mk_hf_family *family,
+                        const struct mk_hf_names *names, int64_t hidden,
                         struct mk_description *description) {
-    const struct mk_hf_names *names = family->names;
     struct mk_name router = mk_name("%s%s", names->block, names->router);
     int64_t experts = description->routing.experts;
     /* This comes first, because DeepSeek-V4 names its correction bias like the router's own
      * bias. */
     if (is_hash_layer(mk_keys_of(scope), family)) {
         mk_read_token_experts(scope, mk_require(scope, router.text, ".tid2eid"), description);
+        if (names->correction_bias) mk_take(scope, names->block, names->correction_bias);
         mk_take(scope, router.text, ".bias");
     } else if (names->correction_bias) {
         description->correction_bias =
@@ -217,24 +197,6 @@ static void read_router(struct mk_scope *scope, const struct mk_hf_family *famil
     description->router = mk_read_matrix(scope, router, experts, hidden);
     if (family->activation == MOEKIT_GPT_OSS_GLU && !description->router.places[MK_BIAS].file)
         mk_require(scope, router.text, ".bias");
-}
-
-static bool has_experts(const struct mk_scope *scope, const char *block,
-                        const struct mk_ffn_names *names) {
-    struct mk_name up = mk_ffn_stem(block, names->up, 0);
-    return mk_hf_has_matrix(scope, up.text);
-}
-
-static const struct mk_ffn_names *find_arrangement(const struct mk_scope *scope,
-                                                   const struct mk_hf_family *family) {
-    const struct mk_hf_names *names = family->names;
-    if (has_experts(scope, names->block, &names->experts)) return &names->experts;
-    for (int64_t i = 0; i < MK_COUNT(other_arrangements); i++) {
-        const struct mk_ffn_names *other = &other_arrangements[i];
-        if (other->fused && family->activation == MOEKIT_RELU_SQUARED) continue;
-        if (has_experts(scope, names->block, other)) return other;
-    }
-    return &names->experts;
 }
 
 /* One of the two tensors may be square, but never both, so the shapes always tell. */
@@ -257,8 +219,8 @@ static int64_t read_shared_size(struct mk_keys keys, const struct mk_hf_family *
 }
 
 static void read_shared(struct mk_scope *scope, const struct mk_hf_family *family,
-                        const struct mk_ffn *routed, struct mk_description *description) {
-    const struct mk_hf_names *names = family->names;
+                        const struct mk_hf_names *names, const struct mk_ffn *routed,
+                        struct mk_description *description) {
     struct mk_ffn ffn = {.block = names->shared_block,
                          .names = &names->shared,
                          .hidden = routed->hidden,
@@ -279,8 +241,9 @@ static void describe(struct mk_scope *scope, struct mk_description *description)
     struct mk_keys keys = mk_keys_of(scope);
     const char *intermediate_key =
         family->intermediate_key ? family->intermediate_key : "moe_intermediate_size";
-    struct mk_ffn ffn = {.block = family->names->block,
-                         .names = find_arrangement(scope, family),
+    struct mk_hf_names names = mk_find_names(scope, family);
+    struct mk_ffn ffn = {.block = names.block,
+                         .names = &names.experts,
                          .interleaved = family->activation == MOEKIT_GPT_OSS_GLU};
     ffn.hidden = mk_key_size(keys, "hidden_size", MOEKIT_MAX_DIMENSION);
     ffn.intermediate_size = mk_key_size(keys, intermediate_key, MOEKIT_MAX_DIMENSION);
@@ -291,11 +254,12 @@ static void describe(struct mk_scope *scope, struct mk_description *description)
     mk_refuse_latent_experts(keys);
     read_routing(keys, family, &description->routing);
     read_activation(keys, family, description);
-    read_router(scope, family, ffn.hidden, description);
+    read_router(scope, family, &names, ffn.hidden, description);
     ffn.transposed = ffn.names->fused && is_transposed(scope, &ffn, description->routing.experts);
     mk_read_experts(scope, &ffn, description);
-    if (family->names->shared_block) read_shared(scope, family, &ffn, description);
-    mk_refuse_untaken(scope, ffn.block);
+    if (names.shared_block) read_shared(scope, family, &names, &ffn, description);
+    mk_refuse_untaken(scope, family->names->block);
+    if (names.renamed) mk_refuse_untaken(scope, names.renamed->block);
 }
 
 const struct mk_dialect mk_hf_dialect = {"safetensors", identify, is_moe, describe,

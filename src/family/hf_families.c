@@ -2,56 +2,70 @@
 
 #include "base/numbers.h"
 
-#define PROJ(stem)                                                                                 \
-    { stem "gate_proj", stem "up_proj", stem "down_proj", false }
 #define W123(stem)                                                                                 \
     { stem "w1", stem "w3", stem "w2", false }
 #define GRANITE_MLP                                                                                \
     { NULL, "input_linear", "output_linear", true }
 
-static const struct mk_hf_names mixtral = {
-    .block = "block_sparse_moe.", .router = "gate", .experts = W123("experts.#.")};
+static const struct mk_hf_names new_mixtral = {.block = "mlp.", .router = "gate"};
+
+static const struct mk_hf_names new_granite = {.block = "block_sparse_moe.", .router = "router"};
+
+static const struct mk_hf_names new_deepseek_v4 = {.block = "mlp.",
+                                                   .router = "gate",
+                                                   .correction_bias =
+                                                       "gate.e_score_correction_bias",
+                                                   .shared_block = "mlp.shared_experts.",
+                                                   .shared = MK_PROJ_NAMES("")};
+
+static const struct mk_hf_names mixtral = {.block = "block_sparse_moe.",
+                                           .router = "gate",
+                                           .experts = W123("experts.#."),
+                                           .renamed = &new_mixtral};
 
 static const struct mk_hf_names minimax = {.block = "block_sparse_moe.",
                                            .router = "gate",
                                            .correction_bias = "e_score_correction_bias",
-                                           .experts = W123("experts.#.")};
+                                           .experts = W123("experts.#."),
+                                           .renamed = &new_mixtral};
 
 static const struct mk_hf_names granite = {.block = "block_sparse_moe.",
                                            .router = "router.layer",
                                            .experts = GRANITE_MLP,
                                            .shared_block = "shared_mlp.",
-                                           .shared = GRANITE_MLP};
+                                           .shared = GRANITE_MLP,
+                                           .renamed = &new_granite};
 
 static const struct mk_hf_names qwen = {
-    .block = "mlp.", .router = "gate", .experts = PROJ("experts.#.")};
+    .block = "mlp.", .router = "gate", .experts = MK_PROJ_NAMES("experts.#.")};
 
 static const struct mk_hf_names qwen_shared = {.block = "mlp.",
                                                .router = "gate",
-                                               .experts = PROJ("experts.#."),
+                                               .experts = MK_PROJ_NAMES("experts.#."),
                                                .shared_block = "mlp.shared_expert.",
-                                               .shared = PROJ(""),
+                                               .shared = MK_PROJ_NAMES(""),
                                                .shared_router = "shared_expert_gate"};
 
 static const struct mk_hf_names deepseek_v2 = {.block = "mlp.",
                                                .router = "gate",
-                                               .experts = PROJ("experts.#."),
+                                               .experts = MK_PROJ_NAMES("experts.#."),
                                                .shared_block = "mlp.shared_experts.",
-                                               .shared = PROJ("")};
+                                               .shared = MK_PROJ_NAMES("")};
 
 static const struct mk_hf_names deepseek_v3 = {.block = "mlp.",
                                                .router = "gate",
                                                .correction_bias = "gate.e_score_correction_bias",
-                                               .experts = PROJ("experts.#."),
+                                               .experts = MK_PROJ_NAMES("experts.#."),
                                                .shared_block = "mlp.shared_experts.",
-                                               .shared = PROJ("")};
+                                               .shared = MK_PROJ_NAMES("")};
 
 static const struct mk_hf_names deepseek_v4 = {.block = "ffn.",
                                                .router = "gate",
                                                .correction_bias = "gate.bias",
                                                .experts = W123("experts.#."),
                                                .shared_block = "ffn.shared_experts.",
-                                               .shared = W123("")};
+                                               .shared = W123(""),
+                                               .renamed = &new_deepseek_v4};
 
 static const struct mk_hf_names gpt_oss = {
     .block = "mlp.",
@@ -61,9 +75,9 @@ static const struct mk_hf_names gpt_oss = {
 static const struct mk_hf_names nemotron = {.block = "mixer.",
                                             .router = "gate",
                                             .correction_bias = "gate.e_score_correction_bias",
-                                            .experts = PROJ("experts.#."),
+                                            .experts = MK_PROJ_NAMES("experts.#."),
                                             .shared_block = "mixer.shared_experts.",
-                                            .shared = PROJ("")};
+                                            .shared = MK_PROJ_NAMES("")};
 
 #define ONE_SIZE .intermediate_key = "intermediate_size"
 #define QWEN_SHARED                                                                                \
@@ -93,8 +107,10 @@ static const struct mk_hf_family families[] = {
     {"deepseek_v2", .names = &deepseek_v2, .shared_experts = 2, .layers = MK_AFTER_DENSE,
      .renormalize = MK_NEVER, .group_rule = MK_GROUPS_BY_METHOD, .scale = 1},
     {"deepseek_v3", LIKE_V3, .dense_layers = 3, .groups = 8, .groups_used = 4, .scale = 2.5F},
+    {"deepseek_v32", LIKE_V3, .dense_layers = 3, .groups = 8, .groups_used = 4, .scale = 2.5F},
     {"kimi_k2", LIKE_V3, .dense_layers = 3, .groups = 8, .groups_used = 4, .scale = 2.5F},
     {"glm4_moe", LIKE_V3, .dense_layers = 1, .groups = 1, .groups_used = 1, .scale = 1},
+    {"glm4_moe_lite", LIKE_V3, .dense_layers = 1, .groups = 1, .groups_used = 1, .scale = 1.8F},
     {"glm_moe_dsa", LIKE_V3, .dense_layers = 3, .groups = 1, .groups_used = 1, .scale = 2.5F,
      .colibri = true},
     {"deepseek_v4", LIKE_V4, .hash_layers = 3},

@@ -11,7 +11,13 @@ struct mk_hf_names {
     const char *shared_block; /* relative to the layer; NULL without a shared expert */
     struct mk_ffn_names shared;
     const char *shared_router; /* relative to the block */
+    /* The names that transformers 5 has in memory, if they differ. It has a block and a router, and
+     * whatever else is renamed. */
+    const struct mk_hf_names *renamed;
 };
+
+#define MK_PROJ_NAMES(stem)                                                                        \
+    { stem "gate_proj", stem "up_proj", stem "down_proj", false }
 
 enum mk_layer_rule {
     MK_ALL_LAYERS,

@@ -21,11 +21,15 @@ struct residual_family {
     const struct residual_keys *keys;
     const char *stems[MK_RESIDUAL_PARTS];
     bool norm_less_one, needs_pre;
+    const char *const *renamed; /* the stems that transformers 5 has in memory, if they differ */
 };
 
 #define QWEN "mlp_hyper_connection."
 #define SINKHORN_STEMS                                                                             \
     { [MK_RESIDUAL_MIX] = "hc_ffn_fn", "ffn_norm", "hc_ffn_base", "hc_ffn_scale" }
+
+static const char *const new_sinkhorn_stems[MK_RESIDUAL_PARTS] = {
+    [MK_RESIDUAL_MIX] = "ffn_hc.fn", "post_attention_layernorm", "ffn_hc.base", "ffn_hc.scale"};
 
 static const struct residual_family families[] = {
     {"qwen4_exp",
@@ -36,8 +40,10 @@ static const struct residual_family families[] = {
      .norm_less_one = true},
     {"qwen4exp", MOEKIT_RESIDUAL_GATED, &gguf_keys,
      .stems = {"hc_ffn_down", "hc_ffn_inject", "hc_ffn_up", [MK_RESIDUAL_NORM] = "hc_ffn_norm"}},
-    {"deepseek_v4", MOEKIT_RESIDUAL_SINKHORN, &deepseek_keys, .stems = SINKHORN_STEMS},
-    {"deepseek_v41", MOEKIT_RESIDUAL_SINKHORN, &deepseek_keys, SINKHORN_STEMS, .needs_pre = true},
+    {"deepseek_v4", MOEKIT_RESIDUAL_SINKHORN, &deepseek_keys, .stems = SINKHORN_STEMS,
+     .renamed = new_sinkhorn_stems},
+    {"deepseek_v41", MOEKIT_RESIDUAL_SINKHORN, &deepseek_keys, SINKHORN_STEMS, .needs_pre = true,
+     .renamed = new_sinkhorn_stems},
     {"deepseek4", MOEKIT_RESIDUAL_SINKHORN, &gguf_keys, .stems = SINKHORN_STEMS},
 };
 
@@ -55,6 +61,13 @@ static struct mk_source read_part(struct mk_scope *scope, const char *stem, cons
     struct mk_stack stack = mk_stack_start(mk_name("%s", stem), 0, shape[0], shape[1]);
     mk_set_part(&stack, MK_WEIGHTS, tensor, mk_float_format(scope, tensor), shape[0]);
     return mk_stack_matrix(&stack, 0);
+}
+
+static const char *find_stem(const struct mk_scope *scope, const struct residual_family *family,
+                             int part) {
+    const char *renamed = family->renamed ? family->renamed[part] : NULL;
+    bool found = renamed && (mk_peek(scope, renamed, "") || mk_peek(scope, renamed, ".weight"));
+    return found ? renamed : family->stems[part];
 }
 
 static void describe(struct mk_scope *scope, const struct residual_family *family, int64_t hidden,
@@ -81,7 +94,8 @@ static void describe(struct mk_scope *scope, const struct residual_family *famil
     for (int part = 0; part < MK_RESIDUAL_PARTS; part++) {
         int64_t shape[2];
         if (mk_residual_shape(spec, hidden, rank, part, shape))
-            description->parts[part] = read_part(scope, family->stems[part], shape, spec->streams);
+            description->parts[part] =
+                read_part(scope, find_stem(scope, family, part), shape, spec->streams);
     }
 }
 

@@ -194,6 +194,7 @@ ARCHITECTURES = {
     "qwen2moe": GATED.but(architecture="qwen2moe", rule={"renormalize": False}),
     "qwen3moe": QWEN3,
     "qwen3moe-per-layer": QWEN3.but({"expert_used_count": [1, 3]}, {"top_k": 3}),
+    "qwen3vlmoe": QWEN3.but(architecture="qwen3vlmoe"),
     "qwen3next": GATED,
     "qwen35moe": GATED.but(architecture="qwen35moe", arrangement="merged", types=("Q8_0",) * 3),
     "qwen4exp": GATED.but(architecture="qwen4exp"),

@@ -7,9 +7,16 @@ from oracle import worst_error
 from residual_models import CASES, HIDDEN, STREAMS, WIDTH, add_tensors, make_model, sinkhorn_shapes
 
 
-@pytest.mark.parametrize("family", CASES)
-def test_streams_are_read_and_written(moekit, tmp_path, family):
+def in_transformers_5(name):
+    return name.replace("hc_ffn_", "ffn_hc.").replace("ffn_norm", "post_attention_layernorm")
+
+
+@pytest.mark.parametrize(
+    ("family", "rename"), [*((name, str) for name in CASES), ("deepseek_v4", in_transformers_5)]
+)
+def test_streams_are_read_and_written(moekit, tmp_path, family, rename):
     model, (rule, shapes) = make_model(family), CASES[family]
+    shapes = {rename(name): shape for name, shape in shapes.items()}
     norm, *others = add_tensors(model, shapes)
     norm = norm + (family == "qwen4_exp")
     path = model.save(tmp_path / "model")
