@@ -6,6 +6,7 @@
 enum { MX_GROUP = 32, NVFP4_GROUP = 16, DEFAULT_FP8_BLOCK = 128, WORD_BITS = 32 };
 
 #define E8M0_TYPES "F8_E8M0 or U8"
+#define ANY_SCALE_TYPES "F32, F16, BF16, " E8M0_TYPES
 
 static const struct mk_quantization *settings(const struct mk_reading *r) {
     return &r->scope->catalog->quantization;
@@ -14,6 +15,12 @@ static const struct mk_quantization *settings(const struct mk_reading *r) {
 static const struct mk_tensor *companion(const struct mk_reading *r, const char *suffix,
                                          bool required) {
     return (required ? mk_require : mk_take)(r->scope, r->stack->stem.text, suffix);
+}
+
+static void attach(const struct mk_reading *r, enum mk_part part, const struct mk_tensor *tensor,
+                   moekit_format format, int64_t rows, int64_t columns) {
+    (r->stack->transposed ? mk_attach_transposed : mk_attach)(r->scope, r->stack, part, tensor,
+                                                              format, rows, columns);
 }
 
 /* Attaches weights whose rows are bit streams, stored in elements of `element_bits`. */
@@ -29,8 +36,8 @@ static void attach_scales(const struct mk_reading *r, int64_t group_rows, int64_
     if (mk_has_type(r->scales, E8M0_TYPES)) format = MOEKIT_E8M0;
     matrix->group_rows = mk_min(group_rows, r->rows);
     matrix->group_columns = mk_min(group_columns, r->columns);
-    mk_attach(r->scope, r->stack, MK_SCALES, r->scales, format, mk_ceil_div(r->rows, group_rows),
-              mk_ceil_div(r->columns, group_columns));
+    attach(r, MK_SCALES, r->scales, format, mk_ceil_div(r->rows, group_rows),
+           mk_ceil_div(r->columns, group_columns));
 }
 
 /* Returns the group size that divides a row evenly among its scales. */
@@ -72,9 +79,7 @@ void mk_attach_column_groups(const struct mk_reading *r, const char *suffix) {
 }
 
 static void read_plain(const struct mk_reading *r) {
-    (r->stack->transposed ? mk_attach_transposed
-                          : mk_attach)(r->scope, r->stack, MK_WEIGHTS, r->weights,
-                                       (moekit_format)r->weights->format, r->rows, r->columns);
+    attach(r, MK_WEIGHTS, r->weights, (moekit_format)r->weights->format, r->rows, r->columns);
 }
 
 static bool has_one_scale(const struct mk_reading *r) {
@@ -85,7 +90,7 @@ static bool has_one_scale(const struct mk_reading *r) {
 static void read_fp8_blocks(const struct mk_reading *r) {
     const struct mk_hf_family *family = r->scope->catalog->family;
     int64_t usual = family->fp8_block ? family->fp8_block : DEFAULT_FP8_BLOCK;
-    attach_codes(r, MOEKIT_FP8_E4M3, 8, 8);
+    read_plain(r);
     if (settings(r)->block_rows)
         attach_scales(r, settings(r)->block_rows, settings(r)->block_columns);
     else if (has_one_scale(r)) attach_scales(r, r->rows, r->columns);
@@ -101,6 +106,11 @@ static void read_scaled_bytes(const struct mk_reading *r) {
     else if (stated->block_rows && !by_row)
         attach_scales(r, stated->block_rows, stated->block_columns);
     else attach_scales(r, 1, mk_group_size(r));
+}
+
+static void read_mxfp8(const struct mk_reading *r) {
+    attach_codes(r, MOEKIT_FP8_E4M3, 8, mk_has_type(r->weights, "U32") ? WORD_BITS : 8);
+    attach_scales(r, 1, MX_GROUP);
 }
 
 static void read_mxfp4(const struct mk_reading *r) {
@@ -166,6 +176,19 @@ static void read_mlx(const struct mk_reading *r) {
               r->columns / group);
 }
 
+/* MLX's modes other than affine have the same names and dtypes, and any module may have its own. */
+static void read_mlx_floats(const struct mk_reading *r) {
+    if (mk_per_row(r->stack, r->weights) * WORD_BITS == r->columns * 8) {
+        read_mxfp8(r);
+    } else if (mk_per_row(r->stack, r->scales) * NVFP4_GROUP == r->columns) {
+        attach_codes(r, MOEKIT_FP4_E2M1, 4, WORD_BITS);
+        attach_scales(r, 1, NVFP4_GROUP);
+        r->stack->first.matrix.scales.format = MOEKIT_FP8_E4M3;
+    } else {
+        read_mxfp4(r);
+    }
+}
+
 /* A layout is recognised by the suffixes and dtypes of two tensors. The first row that matches
  * applies. */
 static const struct layout {
@@ -175,16 +198,18 @@ static const struct layout {
 } layouts[] = {
     {".weight", MK_FLOAT_TYPES, NULL, NULL, read_plain},
     {"", MK_FLOAT_TYPES, NULL, NULL, read_plain},
-    {".weight", "F8_E4M3", ".weight_scale_inv", "F32, F16, BF16 or F8_E8M0", read_fp8_blocks},
+    {".weight", "F8_E4M3", ".weight_scale_inv", ANY_SCALE_TYPES, read_fp8_blocks},
+    {"", "F8_E4M3", "_scale_inv", ANY_SCALE_TYPES, read_fp8_blocks},
     {".weight", "F8_E4M3", ".weight_scale", MK_FLOAT_TYPES, read_scaled_bytes},
-    {".weight", "F8_E4M3", ".scale", "F8_E8M0, U8, F32, F16 or BF16", read_fp8_blocks},
+    {".weight", "F8_E4M3", ".weight_scale", E8M0_TYPES, read_mxfp8},
+    {".weight", "F8_E4M3", ".scale", ANY_SCALE_TYPES, read_fp8_blocks},
     {".weight", "I8", ".scale", E8M0_TYPES, read_mxfp4},
     {".weight", "I8", ".weight_scale", MK_FLOAT_TYPES, read_scaled_bytes},
     {".weight", "U8", ".weight_scale", "F8_E4M3", read_nvfp4_modelopt},
     {".weight", "U8", ".weight.qs", "F32", mk_read_colibri},
     {".weight", "U8", ".scale", E8M0_TYPES, read_mxfp4},
     {".weight", "U32", ".scales", MK_FLOAT_TYPES, read_mlx},
-    {".weight", "U32", ".scales", "U8", read_mxfp4},
+    {".weight", "U32", ".scales", "U8", read_mlx_floats},
     {".weight_packed", "I32", ".weight_scale", MK_FLOAT_TYPES, read_packed_integers},
     {".weight_packed", "U8", ".weight_scale", "F8_E4M3", read_nvfp4_compressed},
     {".weight_packed", "U8", ".weight_scale", E8M0_TYPES, read_mxfp4},
@@ -195,7 +220,8 @@ static const struct layout {
 /* These tensors are ignored. They describe how a GPU engine quantises activations, or repeat the
  * shape. */
 static const char *const idle_companions[] = {".input_scale", ".input_global_scale",
-                                              ".input_zero_point", ".weight_shape"};
+                                              ".input_zero_point", ".weight_shape",
+                                              "_activation_scale"};
 
 static const struct mk_tensor *any_weights(const struct mk_scope *scope, const char *stem) {
     const struct mk_tensor *weights = NULL;

@@ -6,6 +6,7 @@
 static const char *const method_names[] = {
     [MK_METHOD_FP8] = "fp8",
     [MK_METHOD_MXFP4] = "mxfp4",
+    [MK_METHOD_MXFP8] = "mxfp8",
     [MK_METHOD_MODELOPT] = "modelopt",
     [MK_METHOD_COMPRESSED_TENSORS] = "compressed-tensors",
     [MK_METHOD_GPTQ] = "gptq",
@@ -153,7 +154,7 @@ static void read_compressed_tensors(struct mk_keys keys, struct mk_quantization 
     mk_key_choice(keys, "format",
                   MK_CHOICES("float-quantized", "int-quantized", "naive-quantized",
                              "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized",
-                             "mixed-precision"));
+                             "mxfp8-quantized", "mixed-precision"));
     struct mk_keys groups = mk_key_object(keys, "config_groups");
     if (!groups.object) return;
     bool first = true;
@@ -168,6 +169,18 @@ static void read_compressed_tensors(struct mk_keys keys, struct mk_quantization 
     }
 }
 
+/* The members that are objects override the settings for one module each. */
+static void read_mlx(struct mk_keys keys) {
+    static const char *const modes[] = {"affine", "mxfp4", "mxfp8", "nvfp4", NULL};
+    if (!keys.object) return;
+    refuse_transforms(keys);
+    mk_key_choice(keys, "mode", modes);
+    json_object_iter module;
+    json_object_object_foreachC(keys.object, module) {
+        mk_key_choice((struct mk_keys){keys.scope, module.val, ""}, "mode", modes);
+    }
+}
+
 /* A multimodal config has the object at its top or within text_config. */
 static struct mk_keys find_object(struct mk_scope *scope, const char *name) {
     struct mk_keys top = {scope, scope->catalog->checkpoint.keys, ""};
@@ -176,7 +189,7 @@ static struct mk_keys find_object(struct mk_scope *scope, const char *name) {
 
 struct mk_quantization mk_read_quantization(struct mk_scope *scope) {
     struct mk_quantization result = {.method = MK_METHOD_UNSTATED};
-    mk_key_choice(find_object(scope, "quantization"), "mode", MK_CHOICES("affine", "mxfp4"));
+    read_mlx(find_object(scope, "quantization"));
     struct mk_keys keys = find_object(scope, "quantization_config");
     refuse_transforms(keys);
     if (mk_key(keys, "quant_method"))
@@ -186,9 +199,14 @@ struct mk_quantization mk_read_quantization(struct mk_scope *scope) {
         mk_key_choice(keys, "fmt", MK_CHOICES("e4m3"));
         read_block(keys, "weight_block_size", &result);
         break;
+    case MK_METHOD_MXFP8:
+        result.block_rows = 1;
+        result.block_columns = 32;
+        read_block(keys, "weight_block_size", &result);
+        break;
     case MK_METHOD_MODELOPT:
         mk_key_choice(keys, "quant_algo",
-                      MK_CHOICES("NVFP4", "W4A16_NVFP4", "FP8", "MIXED_PRECISION"));
+                      MK_CHOICES("NVFP4", "W4A16_NVFP4", "FP8", "MXFP8", "MIXED_PRECISION"));
         break;
     case MK_METHOD_COMPRESSED_TENSORS: read_compressed_tensors(keys, &result); break;
     case MK_METHOD_GPTQ: read_gptq(keys, &result); break;

@@ -8,7 +8,7 @@
 struct mk_stack {
     struct mk_name stem;          /* what its tensors' names start with */
     int64_t count;                /* the length of the leading axis; 0 if there is none */
-    bool transposed;              /* plain weights are stored as [columns, rows] */
+    bool transposed;              /* floats and scales are stored as [columns, rows] */
     struct mk_source first;       /* the first matrix, whose shape the tensors must match */
     int64_t steps[MK_PART_COUNT]; /* bytes from one matrix to the next */
 };

@@ -53,7 +53,7 @@ def plain(rng, shape, dtype="BF16"):
 def fp8(rng, shape, block, suffix, scale_dtype):
     block = (block[0] or shape[0], block[1] or shape[1])
     codes = (rng.integers(0, 127, shape) + 128 * rng.integers(0, 2, shape)).astype(np.uint8)
-    make = power_scales if scale_dtype == "F8_E8M0" else float_scales
+    make = power_scales if scale_dtype in ("F8_E8M0", "U8") else float_scales
     tensor, scales = make(rng, shape, block, 100, scale_dtype)
     return {".weight": Tensor("F8_E4M3", codes), suffix: tensor}, e4m3(codes) * scales
 
@@ -164,6 +164,18 @@ def mlx(rng, shape, bits, dtype="BF16"):
     }, codes * spread(scales, shape, block) + spread(biases, shape, block)
 
 
+def mlx_mxfp8(rng, shape):
+    tensors, weights = fp8(rng, shape, (1, 32), ".scales", "U8")
+    return tensors | {".weight": Tensor("U32", tensors[".weight"].data.view(np.uint32))}, weights
+
+
+def mlx_nvfp4(rng, shape):
+    codes = rng.integers(0, 16, shape)
+    scales = rng.integers(8, 24, grid(shape, (1, 16))).astype(np.uint8)
+    tensors = {".weight": Tensor("U32", pack(codes, 4, np.uint32)), ".scales": Tensor("U8", scales)}
+    return tensors, E2M1[codes] * spread(e4m3(scales), shape, (1, 16))
+
+
 def colibri(rng, shape, bits, group=None):
     middle = 1 << (bits - 1)
     values = rng.integers(-middle, middle, shape)
@@ -186,6 +198,7 @@ def scheme(name, **weights):
 FP8_BLOCKS = partial(fp8, block=(48, 40), suffix=".weight_scale_inv")
 FP8_CONFIG = method("fp8", weight_block_size=[48, 40])
 FP8_SCALED = partial(fp8, suffix=".weight_scale", scale_dtype="F32")
+MXFP8 = partial(fp8, block=(1, 32), suffix=".weight_scale", scale_dtype="U8")
 INT4_CONFIG = partial(scheme, "pack-quantized", num_bits=4, group_size=32)
 GPTQ_CONFIG = partial(method, "gptq", bits=4, group_size=32)
 
@@ -201,6 +214,9 @@ LAYOUTS = {
         partial(FP8_SCALED, block=(32, 32)),
         scheme("float-quantized", block_structure=[32, 32]),
     ),
+    "fp8-mx-compressed": (MXFP8, scheme("mxfp8-quantized", num_bits=8, group_size=32)),
+    "fp8-mx-modelopt": (MXFP8, method("modelopt", quant_algo="MXFP8")),
+    "fp8-mx": (partial(MXFP8, suffix=".weight_scale_inv"), method("mxfp8")),
     "int8": (int8, scheme("int-quantized", num_bits=8)),
     "nvfp4-modelopt": (partial(nvfp4, modelopt=True), {}),
     "nvfp4-compressed": (partial(nvfp4, modelopt=False), scheme("nvfp4-pack-quantized")),

@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 from containers import Tensor, floats, write_safetensors
-from hf_layouts import LAYOUTS, colibri, fp8, method, mlx, mxfp4, plain
+from hf_layouts import LAYOUTS, colibri, fp8, method, mlx, mlx_mxfp8, mlx_nvfp4, mxfp4, plain
 from oracle import Layer, Linear, Mlp, Rule
 
 LAYER, EXPERTS, VOCABULARY = 1, 8, 16
 PROJ, W123 = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+BARE_SUFFIXES = {".weight": "", ".bias": "_bias", ".weight_scale_inv": "_scale_inv"}
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,11 @@ class Model:
             tensors, weights = layouts.get(role, recipe.router_layout)(self.rng, shape)
             result.append(Linear(weights))
             if routed and recipe.transposed:
-                tensors[".weight"].data = tensors[".weight"].data.T
+                tensors = {key: Tensor(part.dtype, part.data.T) for key, part in tensors.items()}
             if recipe.rule.activation == "gpt-oss":
                 tensors[".bias"], result[-1].bias = floats(self.rng.normal(size=shape[0]) / 2)
             for suffix, tensor in tensors.items():
-                bare = {".weight": "", ".bias": "_bias"} if routed and recipe.bare else {}
+                bare = BARE_SUFFIXES if routed and recipe.bare else {}
                 stacks.setdefault(stem + bare.get(suffix, suffix), []).append(tensor)
         for name, parts in stacks.items():
             data = np.stack([part.data for part in parts]) if len(parts) > 1 else parts[0].data
@@ -296,6 +297,10 @@ FAMILIES = {
 V4_FP4 = partial(mxfp4, suffixes=(".weight", ".scale"), dtypes=("I8", "F8_E8M0"))
 V4_FP8 = partial(fp8, suffix=".scale", scale_dtype="F8_E8M0")
 MLX_FP4 = partial(mxfp4, suffixes=(".weight", ".scales"), dtypes=("U32", "U8"))
+FUSED_FP8 = QWEN3_VL.but(
+    method("fp8", weight_block_size=[32, 32]),
+    layout=partial(fp8, block=(32, 32), suffix=".weight_scale_inv", scale_dtype="F32"),
+)
 COLIBRI = GLM_DSA.but(method("fp8", weight_block_size=[128, 128]))
 
 
@@ -321,6 +326,17 @@ QUANTIZED = {
         bare=False,
         transposed=False,
     ),
+    "mlx-nvfp4-and-mxfp8": QWEN_SHARED.but(
+        {"quantization": {"mode": "nvfp4", "a.module": {"mode": "mxfp8"}, "another": False}},
+        layout=mlx_nvfp4,
+        shared_layout=mlx_mxfp8,
+        **MLX,
+    ),
+    "fp8-mlx": QWEN3.but({"quantization": {"mode": "mxfp8"}}, layout=mlx_mxfp8, **MLX),
+    "fp8-fused": FUSED_FP8.but(hidden=80),
+    "fp8-fused-square-gate-up": FUSED_FP8.but(intermediate_size=32),
+    "fp8-fused-square-down": FUSED_FP8.but(intermediate_size=64),
+    "fp8-fused-resaved": FUSED_FP8.but(intermediate_size=32, transposed=False),
     "mxfp4-gpt_oss": GPT_OSS.but(
         method("mxfp4"),
         layout=partial(mxfp4, suffixes=("_blocks", "_scales"), dtypes=("U8", "U8")),
