@@ -82,7 +82,7 @@ static void fill_numbers(moekit_format format, uint64_t *state, float deviation,
     }
 }
 
-static bool is_plausible(const float *weights, int count, float deviation) {
+static bool is_plausible(const float *weights, int count, float deviation, float most_bias) {
     float sum = 0;
     float squares = 0;
     for (int i = 0; i < count; i++) {
@@ -91,7 +91,7 @@ static bool is_plausible(const float *weights, int count, float deviation) {
     }
     float found = sqrtf(squares / (float)count);
     return found > 0.6F * deviation && found < 1.4F * deviation &&
-           fabsf(sum) < 0.25F * found * (float)count;
+           fabsf(sum) < most_bias * found * (float)count;
 }
 
 /* Draws random blocks and keeps those that decode to plausible weights, so that this needs to know
@@ -104,11 +104,13 @@ static void fill_blocks(const struct mk_format *format, uint64_t *state, float d
     uint16_t super_scales[2];
     struct mk_row row = {parts[0], parts[1], parts[2], super_scales};
     float weights[MK_SUPERBLOCK];
+    /* Random codes that stand for -1, 0, 1 and 2 are hardly ever centred on zero. */
+    float most_bias = format->layout.bits == 2 && !mk_is_two_level(&format->layout) ? 0.5F : 0.25F;
     for (int64_t kept = 0; kept < mk_min(POOL, count);) {
         fill_bytes(state, pool[kept], format->block_bytes);
         format->split(pool[kept], &row);
         mk_decode_row(&format->layout, &row, NULL, format->block_weights, weights);
-        kept += is_plausible(weights, format->block_weights, deviation);
+        kept += is_plausible(weights, format->block_weights, deviation, most_bias);
     }
     for (int64_t i = 0; i < count; i++)
         memcpy(bytes + i * format->block_bytes,

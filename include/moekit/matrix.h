@@ -68,6 +68,12 @@ typedef enum moekit_format {
     MOEKIT_GPTQ3_V2 = 42,
     MOEKIT_GPTQ8 = 43,
     MOEKIT_GPTQ8_V2 = 44,
+
+    /* More GGUF blocks. */
+    MOEKIT_TQ1_0 = 45,
+    MOEKIT_TQ2_0 = 46,
+    MOEKIT_Q1_0 = 47,
+    MOEKIT_Q2_0 = 48,
 } moekit_format;
 
 /* A two-dimensional array of any alignment, which is absent if `data` is NULL. Element (i, j) lies

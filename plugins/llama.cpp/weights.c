@@ -11,6 +11,8 @@ static atomic_int live_blocks;
 static bool find_format(const struct ggml_tensor *tensor, moekit_format *format) {
     for (*format = MOEKIT_F32; moekit_format_name(*format); ++*format) {
         if (*format == MOEKIT_I32 || *format == MOEKIT_I64) continue; /* no weights */
+        /* These would grow to 2 bits, or have not been timed against ggml's kernels for them. */
+        if (*format >= MOEKIT_TQ1_0 && *format <= MOEKIT_Q2_0) continue;
         if (strcasecmp(moekit_format_name(*format), ggml_type_name(tensor->type)) == 0)
             return moekit_row_bytes(*format, tensor->ne[0]) == (int64_t)tensor->nb[1];
     }

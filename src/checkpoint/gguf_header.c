@@ -30,13 +30,13 @@ enum { GGUF_MAX_NDIM = 4, DEFAULT_ALIGNMENT = 32, LARGEST_BLOCK = MK_SUPERBLOCK 
 static const struct {
     uint32_t id;
     moekit_format format;
-} tensor_formats[] = {{0, MOEKIT_F32},  {1, MOEKIT_F16},   {26, MOEKIT_I32},
-                      {27, MOEKIT_I64}, {30, MOEKIT_BF16}, MK_GGUF_BLOCKS(BLOCK_TYPE)};
+} tensor_formats[] = {{0, MOEKIT_F32},           {1, MOEKIT_F16},   {26, MOEKIT_I32},
+                      {27, MOEKIT_I64},          {30, MOEKIT_BF16}, {43, MOEKIT_FP8_E4M3},
+                      MK_GGUF_BLOCKS(BLOCK_TYPE)};
 
 /* These types are not supported. Their names are for the message when a layer uses one. */
 static const char *const other_types[] = {
-    [9] = "Q8_1",   [15] = "Q8_K",  [24] = "I8",   [25] = "I16",  [28] = "F64",
-    [34] = "TQ1_0", [35] = "TQ2_0", [41] = "Q1_0", [42] = "Q2_0",
+    [9] = "Q8_1", [15] = "Q8_K", [24] = "I8", [25] = "I16", [28] = "F64",
 };
 
 /* A header's length is known only once it has been parsed, so it is read through a window. */

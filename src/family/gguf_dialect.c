@@ -91,6 +91,13 @@ static bool is_moe(struct mk_scope *scope) {
     return mk_peek(scope, "ffn_gate_inp", ".weight") || mk_peek(scope, "ffn_down_exps", ".weight");
 }
 
+/* The format needs scales, but GGUF has only the optional factor that any type may have. */
+static void set_unit_scale(moekit_matrix *matrix) {
+    static const float one = 1;
+    matrix->scales = (moekit_strided_view){.data = &one, .format = MOEKIT_F32};
+    matrix->group_rows = matrix->rows;
+}
+
 static void read_matrix(struct mk_scope *scope, struct mk_stack *stack) {
     const char *stem = stack->stem.text;
     const moekit_matrix *matrix = &stack->first.matrix;
@@ -102,6 +109,7 @@ static void read_matrix(struct mk_scope *scope, struct mk_stack *stack) {
                   weights->type);
     mk_attach(scope, stack, MK_WEIGHTS, weights, (moekit_format)weights->format, matrix->rows,
               matrix->columns);
+    if (weights->format == MOEKIT_FP8_E4M3) set_unit_scale(&stack->first.matrix);
     mk_attach_floats(scope, stack, MK_FACTOR, mk_take(scope, stem, ".scale"), 1);
     mk_attach_floats(scope, stack, MK_BIAS, mk_take(scope, stem, ".bias"), matrix->rows);
     mk_take(scope, stem, ".input_scale"); /* only for engines with 4-bit activations */

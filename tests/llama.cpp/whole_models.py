@@ -79,7 +79,7 @@ class Model:
         self.tensors[name] = (values, Type.F32, values)
 
     def matrix(self, stem, type_name, *shape):
-        if type_name == "TQ2_0":  # a type that moekit lacks
+        if type_name == "TQ2_0":  # a type that the plug-in does not take
             values = self.rng.integers(-1, 2, shape).astype(np.float32) / 16
             stored = gguf.quantize(values, Type.TQ2_0)
         else:

@@ -17,8 +17,11 @@ HALVES = {
     "Q2_K": (80, 82),
     "Q3_K": (108,),
     "Q6_K": (208,),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
 }
-TYPES = ["F32", "F16", "BF16", *HALVES, "IQ1_M", "MXFP4", "NVFP4"]
+ALL_TYPES = ["F32", "F16", "BF16", *HALVES, "IQ1_M", "MXFP4", "NVFP4"]
+TYPES = [name for name in ALL_TYPES if not name.startswith("TQ")]  # the llama.cpp plug-in's
 # The second half's size against the first, which centres the weights on zero.
 MINIMUM_RATIOS = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
@@ -218,7 +221,7 @@ ARCHITECTURES = {
 }
 
 WEIGHT_TYPES = {
-    **{name: typed(name) for name in TYPES},
+    **{name: typed(name) for name in ALL_TYPES},
     "NVFP4-scaled": typed("NVFP4").but(scaled=True, architecture="granitemoe", shared=True),
     "mixed": GATED.but(hidden=256, intermediate_size=96, types=("Q4_K", "Q6_K", "Q5_0")),
 }

@@ -74,7 +74,7 @@ def test_integer_keys_of_any_type(moekit, tmp_path, kind):
 
 def test_types_and_sizes_matter_only_where_the_layer_uses_them(moekit, tmp_path):
     model = Model(QWEN3)
-    model.tensors["output.weight"] = (np.zeros((2, 54), np.uint8), gguf.GGMLQuantizationType.TQ1_0)
+    model.tensors["output.weight"] = (np.zeros((2, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K)
     model.tensors["wide"] = (np.zeros(1_048_577, np.float16), None)
     model.tensors["empty"] = (np.zeros((0, 4), np.float32), None)
     moekit.check(model.save(tmp_path), model.layer)

@@ -96,7 +96,7 @@ def test_missing_tensor(moekit, tmp_path, name, tensor):
 @pytest.mark.parametrize(
     ("tensor", "data", "kind", "phrase"),
     [
-        ("ffn_up_exps.weight", np.zeros((8, 32, 54), np.uint8), "TQ1_0", "TQ1_0"),
+        ("ffn_up_exps.weight", np.zeros((8, 32, 292), np.uint8), "Q8_K", "Q8_K"),
         ("ffn_up_exps.weight", np.zeros((8, 32, 64), np.int32), "I32", "I32"),
         ("ffn_up_exps.weight", np.zeros((7, 32, 64), np.float32), "F32", "shape"),
         ("ffn_up_shexp.weight", np.zeros((32, 64), np.float32), "F32", "unexpected"),

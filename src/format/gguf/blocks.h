@@ -33,7 +33,11 @@
     X(MOEKIT_IQ2_XS, mk_iq2_xs, 17)                                                                \
     X(MOEKIT_IQ2_S, mk_iq2_s, 22)                                                                  \
     X(MOEKIT_IQ3_XXS, mk_iq3_xxs, 18)                                                              \
-    X(MOEKIT_IQ3_S, mk_iq3_s, 21)
+    X(MOEKIT_IQ3_S, mk_iq3_s, 21)                                                                  \
+    X(MOEKIT_TQ1_0, mk_tq1_0, 34)                                                                  \
+    X(MOEKIT_TQ2_0, mk_tq2_0, 35)                                                                  \
+    X(MOEKIT_Q1_0, mk_q1_0, 41)                                                                    \
+    X(MOEKIT_Q2_0, mk_q2_0, 42)
 
 #define MK_DECLARE_BLOCK(id, definition, gguf_type) extern const struct mk_format definition;
 MK_GGUF_BLOCKS(MK_DECLARE_BLOCK)
