@@ -29,7 +29,7 @@ file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cpp)
 add_library(mock_cuda SHARED EXCLUDE_FROM_ALL emulator/mock.c ${emulator_sources})
 set_target_properties(mock_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 C_VISIBILITY_PRESET default
                       CXX_STANDARD 17 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated-cuda)
-target_include_directories(mock_cuda PUBLIC emulator PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(mock_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(mock_cuda PRIVATE _GNU_SOURCE)
 target_link_libraries(mock_cuda PRIVATE boost_context Threads::Threads)
 target_link_options(mock_cuda INTERFACE LINKER:--no-as-needed)

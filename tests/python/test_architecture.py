@@ -9,7 +9,8 @@ ORDER = re.findall(r"^\| `([\w/.]+)` \|", (ROOT / "docs/architecture.md").read_t
 SOURCES = [
     path.relative_to(ROOT)
     for top in ("include", "src", "cli", "plugins", "examples", "bench", "tests")
-    for path in (ROOT / top).rglob("*.[ch]")
+    for pattern in ("*.[ch]", "*.cu", "*.cuh", "*.cpp")
+    for path in (ROOT / top).rglob(pattern)
 ]
 
 
