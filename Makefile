@@ -17,7 +17,8 @@ ENGINES ?=
 MEMORY ?= 1G
 
 VENV := $(BUILD)/venv
-SOURCES = $(shell find bench cli examples include $(wildcard plugins) src tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+SOURCES = $(shell find bench cli examples include $(wildcard plugins) src tests -type f \
+            \( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' \))
 MAKEFLAGS += --no-print-directory
 
 # $(call cmake,FOLDER,FLAGS,TARGETS)

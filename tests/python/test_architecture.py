@@ -11,6 +11,7 @@ SOURCES = [
     for top in ("include", "src", "cli", "plugins", "examples", "bench", "tests")
     for pattern in ("*.[ch]", "*.cu", "*.cuh", "*.cpp")
     for path in (ROOT / top).rglob(pattern)
+    if path.is_file()
 ]
 
 
