@@ -96,11 +96,13 @@ template <int M, int N> struct LogitTile {
             return *(const uint4 *)((const uint16_t *)c.x + (int64_t)token * c.hidden + column);
         };
         int x_terms = c.x_type == MK_GPU_TYPE_BF16 ? 1 : c.x_type == MK_GPU_TYPE_F16 ? 2 : 3;
-        NO_UNROLL for (int term = c.router.term_count - 1; term >= 0; term--) {
-            if (x_terms == 1 && is_aligned(c.x, c.hidden)) {
+        if (x_terms == 1 && is_aligned(c.x, c.hidden)) {
+            NO_UNROLL for (int term = c.router.term_count - 1; term >= 0; term--) {
                 add_product<M * N == 1 ? 8 : 2>(c, term, as_they_are);
-                continue;
             }
+            return;
+        }
+        NO_UNROLL for (int term = c.router.term_count - 1; term >= 0; term--) {
             NO_UNROLL for (int x_term = min(x_terms - 1, 2 - term); x_term >= 0; x_term--) {
                 add_product<1>(c, term, [&](int token, int column) {
                     return load_input_term(c, token, column, x_term);
