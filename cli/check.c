@@ -148,7 +148,8 @@ static moekit_status run(const struct arguments *arguments, moekit_error *error)
 
 static moekit_status check_usage(const struct arguments *arguments, moekit_error *error) {
     if (arguments->flags[FLAG_WEIGHTS] && !arguments->flags[FLAG_EXPERTS])
-        return fail_usage(error, "--routing-weights needs --experts, which says whose weights they are");
+        return fail_usage(error,
+                          "--routing-weights needs --experts, which says whose weights they are");
     return parse_real(arguments, FLAG_TOLERANCE, 0, 1, &(double){0}, error);
 }
 

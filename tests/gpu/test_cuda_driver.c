@@ -1,7 +1,7 @@
 /* The calls that moekit makes of CUDA's driver, and the self-check, on the mock. */
 #include "emulator/emulator.h"
-#include "gpu/cuda_api.h"
 #include "emulator/mock.h"
+#include "gpu/cuda_api.h"
 #include "support.h"
 #include <moekit/device.h>
 #include <stdio.h>
