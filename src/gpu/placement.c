@@ -53,11 +53,12 @@ static moekit_status count_profiled_uses(const moekit_layer *layer, moekit_error
     return MOEKIT_OK;
 }
 
+/* The last takes every layer. */
 static const struct mk_backend *backend_for(const moekit_layer *layer) {
     static const struct mk_backend *const backends[] = {&mk_cuda_backend, &mk_portable_backend};
-    const struct mk_backend *const *backend = backends;
-    while (!(*backend)->supports(layer)) backend++;
-    return *backend;
+    int i = 0;
+    while (i + 1 < MK_COUNT(backends) && !backends[i]->supports(layer)) i++;
+    return backends[i];
 }
 
 moekit_status mk_adopt_layer(moekit_layer *layer, moekit_error *error) {

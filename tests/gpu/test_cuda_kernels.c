@@ -13,7 +13,8 @@ static const struct mk_cuda_tiling tilings[] = {
     {MK_CUDA_WGMMA, .tile_tokens = 144, .stages = 3},
 };
 
-#define FOR_EACH_TILING(tiling)                                                                    \
+/* Declares `tiling`. wgmma is last, and not every card has it. */
+#define FOR_EACH_TILING()                                                                          \
     for (const struct mk_cuda_tiling *tiling = tilings;                                            \
          tiling < tilings + MK_COUNT(tilings) && device->cuda.usable[tiling->form]; tiling++)
 
@@ -42,7 +43,7 @@ static void check_tilings(const char *what, const moekit_layer_spec *spec, int64
     const moekit_layer *layer = layer_of(spec, on_device(MOEKIT_PRECISION_FAST));
     float *x = random_floats(tokens * hidden, 1);
     float *want = forward(reference_of(spec, MOEKIT_QUANTIZE_NONE), x, tokens);
-    FOR_EACH_TILING(tiling) {
+    FOR_EACH_TILING() {
         int64_t count = tiling->form == MK_CUDA_GEMV ? 2 : tokens;
         float *y = run(layer, tiling, x, count, NULL, NULL);
         check_rows(what, y, want, count, hidden, tolerance);
@@ -77,7 +78,8 @@ static bool has_no_layout(const struct recipe *recipe) {
 }
 
 static bool any_recipe_at(int index, struct recipe *recipe) {
-    if (index >= MK_COUNT(more_recipes)) return recipe_at(index - MK_COUNT(more_recipes), recipe);
+    if (index >= MK_COUNT(more_recipes))
+        return recipe_at(index - (int)MK_COUNT(more_recipes), recipe);
     *recipe = more_recipes[index];
     return true;
 }
@@ -162,7 +164,7 @@ static void every_count_of_tokens_in_every_form(void **state) {
     const moekit_layer *layer = layer_of(spec, on_device(MOEKIT_PRECISION_FAST));
     float *x = random_floats(MOST * HIDDEN, 1);
     float *want = forward(reference_of(spec, MOEKIT_QUANTIZE_NONE), x, MOST);
-    FOR_EACH_TILING(tiling) {
+    FOR_EACH_TILING() {
         int64_t most = tiling->form == MK_CUDA_GEMV ? MK_CUDA_MAX_GEMV_TOKENS : MOST;
         for (int64_t tokens = most; tokens >= 0;
              tokens -= thorough || tokens < 3 ? 1 : mk_min(23, tokens / 2 + 1)) {
@@ -193,7 +195,7 @@ static void skewed_routings_in_every_form(void **state) {
             weights[i] = 0.1F * (float)(1 + i % 7);
         }
         float *want = run(reference, NULL, x, TOKENS, ids, weights);
-        FOR_EACH_TILING(tiling) {
+        FOR_EACH_TILING() {
             int64_t tokens = tiling->form == MK_CUDA_GEMV ? 5 : TOKENS;
             check_rows("skewed", run(layer, tiling, x, tokens, ids, weights), want, tokens, HIDDEN,
                        tolerance);
@@ -234,7 +236,7 @@ static void offsets_pass_two_gibibytes(void **state) {
     static const float weights[] = {1, 1};
     float *x = random_floats(TOKENS * HIDDEN, 1);
     float *want = run(reference_of(spec, 0), NULL, x, TOKENS, ids, weights);
-    FOR_EACH_TILING(tiling) {
+    FOR_EACH_TILING() {
         check_rows("far", run(layer, tiling, x, TOKENS, ids, weights), want, TOKENS, HIDDEN,
                    tolerance);
     }

@@ -8,6 +8,7 @@
 #define OPEN(type, name) GLOBAL type *name = (GLOBAL type *)(name##_memory + name##_offset)
 
 /* The block's threads share the indices below `count`. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define FOR_BLOCK(i, count) for (int i = thread_index(); i < (count); i += MK_GPU_THREADS)
 
 #define NOT_A_NUMBER as_float(0x7FC00000U)

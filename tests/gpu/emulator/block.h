@@ -86,7 +86,7 @@ class Block {
 
     /* What the running thread can do. */
     void meet_warp(WarpOperation operation, void *operands);
-    bool meet(int barrier, int threads, bool vote); /* 0 threads are all that have not ended */
+    bool meet(int id, int count, bool vote); /* a count of 0 is all threads that have not ended */
     void wait_for_previous_kernel();
     void sleep(std::vector<Thread *> &list);
     void wake(std::vector<Thread *> &list);

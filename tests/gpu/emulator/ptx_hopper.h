@@ -12,9 +12,9 @@ template <int COUNT> void grow_registers() {}
 void mbarrier_init(uint32_t barrier, int arrivals);
 void mbarrier_arrive(uint32_t barrier);
 void mbarrier_arrive_expecting(uint32_t barrier, int bytes);
-void mbarrier_arrive_after_copies(uint32_t barrier);
-void mbarrier_wait(uint32_t barrier, int parity);
-void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t barrier);
+void mbarrier_arrive_after_copies(uint32_t address);
+void mbarrier_wait(uint32_t address, int parity);
+void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t address);
 void async_proxy_fence();
 
 void wgmma_fence();
