@@ -29,6 +29,11 @@ MOEKIT_API const char *moekit_model_family(const moekit_model *model);
  * Otherwise NULL. */
 MOEKIT_API const char *moekit_model_notice(const moekit_model *model);
 
+/* For a host that takes only the routed experts from moekit, and itself applies an adapter that
+ * lies beside the weights to all else. A layer is then refused only if the adapter may change its
+ * routed experts. Call it before the first layer is made. */
+MOEKIT_API void moekit_model_leave_adapter_to_host(moekit_model *model);
+
 /* Counts dense layers too. */
 MOEKIT_API int64_t moekit_model_layer_count(const moekit_model *model);
 

@@ -221,6 +221,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "mlp_tape_free": (None, MlpTapeHandle),
     "mlp_free": (None, MlpHandle),
     "model_close": (None, _model),
+    "model_leave_adapter_to_host": (None, _model),
     "layer_free": (None, _layer),
     "residual_free": (None, _residual),
     "linear_free": (None, _linear),

@@ -98,8 +98,19 @@ class Model(Resource[ModelHandle]):
         return f"<moekit.Model {self.family}, {len(self.moe_layers)} MoE layers, {self.path}>"
 
 
-def _reopen(path: Path, options: Options) -> Model:
-    return Model(path, **without_trace(options))
+class HostedModel(Model):
+    """For a host that takes only the routed experts, and applies any adapter to the rest itself."""
+
+    def __init__(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> None:
+        super().__init__(path, **options)
+        library.moekit_model_leave_adapter_to_host(self._handle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self._options, HostedModel)
+
+
+def _reopen(path: Path, options: Options, kind: type[Model] = Model) -> Model:
+    return kind(path, **without_trace(options))
 
 
 def open(

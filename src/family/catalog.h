@@ -16,6 +16,7 @@ struct mk_stack;
 /* It does not change once it is open. */
 struct mk_catalog {
     struct mk_checkpoint checkpoint;
+    bool host_applies_adapter; /* to all but the routed experts */
     const struct mk_dialect *dialect;
     const void *family; /* a row of the dialect's table */
     const char *family_name;

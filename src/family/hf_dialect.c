@@ -249,8 +249,14 @@ static void describe(struct mk_scope *scope, struct mk_description *description)
     ffn.intermediate_size = mk_key_size(keys, intermediate_key, MOEKIT_MAX_DIMENSION);
     mk_check_layer_keys(scope);
     /* transformers may know a block by another name than its files do, so all are tried. */
-    mk_refuse_adapted(scope,
-                      MK_CHOICES("mlp.", "block_sparse_moe.", "shared_mlp.", "ffn.", "mixer."));
+    if (scope->catalog->host_applies_adapter)
+        mk_refuse_adapted(scope, MK_CHOICES("mlp.experts.", "block_sparse_moe.experts.",
+                                            "block_sparse_moe.input_linear.",
+                                            "block_sparse_moe.output_linear.", "ffn.experts.",
+                                            "mixer.experts."));
+    else
+        mk_refuse_adapted(scope,
+                          MK_CHOICES("mlp.", "block_sparse_moe.", "shared_mlp.", "ffn.", "mixer."));
     mk_refuse_latent_experts(keys);
     read_routing(keys, family, &description->routing);
     read_activation(keys, family, description);

@@ -61,6 +61,10 @@ const char *moekit_model_family(const moekit_model *model) {
     return model ? model->catalog.family_name : NULL;
 }
 
+void moekit_model_leave_adapter_to_host(moekit_model *model) {
+    if (model) model->catalog.host_applies_adapter = true;
+}
+
 const char *moekit_model_notice(const moekit_model *model) {
     return model ? model->catalog.checkpoint.notice : NULL;
 }

@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._errors import UnsupportedError
 from .._layer import Layer
-from .._model import Model
+from .._model import HostedModel, Model
 from .._options import Options
 from . import _dense, _families, _modules, _ngrams
 from ._stored import SCALE_NAMES, Catalog, StoredMatrix, not_floats
@@ -78,7 +78,7 @@ class Quantizer(HfQuantizer):
         self, model: Any, checkpoint_files: list[str], **keywords: Any
     ) -> None:
         request = self.quantization_config
-        model.moekit = Model(checkpoint_files[0], **request.options)
+        model.moekit = HostedModel(checkpoint_files[0], **request.options)
         self._catalog = Catalog(checkpoint_files, request.stored_as)
         _ngrams.replace_tables(model, self._catalog)
         self._replaceable = {
