@@ -4,7 +4,6 @@
 
 /* OpenCL has no pointer into the middle of a buffer, so an array is two parameters. */
 #define ARRAY(name) GLOBAL uint8_t *name##_memory, int64_t name##_offset
-/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define OPEN(type, name) GLOBAL type *name = (GLOBAL type *)(name##_memory + name##_offset)
 
 /* The block's threads share the indices below `count`. */
