@@ -29,7 +29,7 @@ static moekit_status check_own_routing(const moekit_layer *layer, moekit_device_
                                        moekit_error *error) {
     if (call->rule || call->routing_stats)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "a call that is routed already takes no rule");
-    MK_TRY(mk_check_range("the number of top_k", call->top_k, 0, MOEKIT_MAX_TOP_K, error));
+    MK_TRY(mk_check_range("the number of top_k slots", call->top_k, 0, MOEKIT_MAX_TOP_K, error));
     MK_REQUIRE_IF(call->tokens * call->top_k, call->ids.memory, error);
     MK_REQUIRE_IF(call->tokens * call->top_k, call->weights.memory, error);
     MK_REQUIRE_IF(call->residual ? 0 : call->tokens, call->y.memory, error);
@@ -63,7 +63,7 @@ static moekit_status check_arrays(const moekit_device_call *call, moekit_error *
         if ((uint32_t)formats[i] > MOEKIT_BF16)
             return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                            "x_format and y_format must be F32, F16 or BF16");
-        int bytes = formats[i] == MOEKIT_F32 ? 4 : 2;
+        int bytes = (int)moekit_row_bytes(formats[i], 1);
         if (arrays[i].offset < 0 || (arrays[i].offset | (uintptr_t)arrays[i].memory) % bytes)
             return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                            "an array has a negative offset, or is not aligned to %d bytes", bytes);

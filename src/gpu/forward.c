@@ -22,17 +22,15 @@ struct forward {
     moekit_device_array mixed, gates, summed, addend;
 };
 
-static int64_t element_bytes(moekit_format format) { return format == MOEKIT_F32 ? 4 : 2; }
-
 static void list_arguments(struct forward *f) {
     const moekit_device_call *call = &f->call;
     const moekit_residual *residual = call->residual;
     int64_t columns = residual ? mk_streams_size(residual) : f->pass.layer->info.hidden;
     int routing = call->routed ? MK_IN : MK_OUT;
     const struct mk_argument list[ARGUMENTS] = {
-        [X] = {call->x, columns * element_bytes(call->x_format),
+        [X] = {call->x, moekit_row_bytes(call->x_format, columns),
                .flow = residual ? MK_IN | MK_OUT : MK_IN},
-        [Y] = {call->y, columns * element_bytes(call->y_format), .flow = MK_OUT},
+        [Y] = {call->y, moekit_row_bytes(call->y_format, columns), .flow = MK_OUT},
         [TOKEN_IDS] = {call->token_ids, 4, .flow = MK_IN},
         [IDS] = {call->ids, 4 * call->top_k, .flow = routing},
         [ROUTING_WEIGHTS] = {call->weights, 4 * call->top_k, .flow = routing},

@@ -27,8 +27,8 @@ bool mk_cuda_supports(const moekit_layer *layer) {
 }
 
 int64_t mk_cuda_expert_bytes(const moekit_layer *layer, int64_t expert) {
-    const struct mk_cuda_experts *experts =
-        &layer->offloaded->cuda.kinds[expert == layer->info.experts];
+    (void)expert; /* all have one layout */
+    const struct mk_cuda_experts *experts = &layer->offloaded->cuda.kinds[MK_ROUTED];
     return experts->up.expert_bytes + experts->down.expert_bytes;
 }
 
