@@ -14,6 +14,9 @@ typedef enum moekit_score {
     MOEKIT_SCORE_SIGMOID = 1,
     MOEKIT_SCORE_SQRT_SOFTPLUS = 2,
     MOEKIT_SCORE_WINNERS_SOFTMAX = 3, /* the top k logits, with a softmax over only those */
+    /* Phi's rule. Each slot takes the best remaining logit m, and weighs it by a softmax over the
+     * remaining logits l with m - l <= 2 * jitter * max(|l|, m). */
+    MOEKIT_SCORE_SPARSEMIXER = 4,
 } moekit_score;
 
 typedef enum moekit_group_rank {
@@ -41,18 +44,48 @@ typedef struct moekit_routing {
     const float *correction_bias; /* [experts] or NULL */
     const int32_t *token_experts; /* [vocabulary, top_k] or NULL: the token id picks the experts */
     int64_t vocabulary;
+    /* The last `fixed_experts` experts are chosen by every token, and take its last slots. They
+     * count in `experts` and `top_k`, are weighed with the winners, and have no correction bias, so
+     * `correction_bias` is that much shorter. */
+    int64_t fixed_experts;
+    float logit_cap;           /* c turns a logit l into c tanh(l / c) first; 0 means no cap */
+    float jitter;              /* see MOEKIT_SCORE_SPARSEMIXER */
+    float renormalize_epsilon; /* is added to the sum that `renormalize` divides by */
+    bool bias_on_logits;       /* the selection score is the logit plus the correction bias */
 } moekit_routing;
 
 static inline moekit_routing moekit_default_routing(void) {
     MOEKIT_RETURN_DEFAULTS(moekit_routing);
 }
 
-/* A limit L first clamps the inputs: gate = min(gate, L) and up = clamp(up, -L, L). */
+/* A limit L first clamps the inputs: gate = min(gate, L) and up = clamp(up, -L, L). With
+ * `limit_after_activation` it caps the activated gate instead: min(silu(gate), L) * up.
+ *
+ * Squared ReLU, GELU and ReLU are gated if the experts have gate matrices: f(gate) * up. Without
+ * them they are f(up). The others need a gate. */
 typedef enum moekit_activation {
     MOEKIT_SWIGLU = 0,       /* silu(gate) * up */
-    MOEKIT_GPT_OSS_GLU = 1,  /* gate * sigmoid(1.702 gate) * (up + 1) */
-    MOEKIT_RELU_SQUARED = 2, /* max(up, 0)^2; there is no gate matrix */
+    MOEKIT_GPT_OSS_GLU = 1,  /* gate * sigmoid(alpha * gate) * (up + 1) */
+    MOEKIT_RELU_SQUARED = 2, /* f(v) = max(v, 0)^2 */
+    MOEKIT_GELU_TANH = 3,    /* f(v) = v / 2 * (1 + tanh(sqrt(2 / pi) * (v + 0.044715 v^3))) */
+    MOEKIT_RELU = 4,         /* f(v) = max(v, 0) */
+    /* cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap), where cap(v, c) = c tanh(v / c) and
+     * cap(v, 0) = v */
+    MOEKIT_SITU = 5,
 } moekit_activation;
+
+/* An RMS norm: v / sqrt(mean(v^2) + epsilon) * (gain_offset + gain). */
+typedef struct moekit_norm {
+    size_t size;
+    /* [1, width], or NULL for a gain of 1. The routed experts' output norm may have a row for each
+     * expert. */
+    const moekit_matrix *gain;
+    float epsilon;
+    float gain_offset; /* 1 for the models that store their gains minus 1 */
+    bool gain_first;   /* multiply by the gain before the norm instead of after it */
+} moekit_norm;
+
+static inline moekit_norm moekit_default_norm(void) { MOEKIT_RETURN_DEFAULTS(moekit_norm); }
 
 /* A part of a file that the caller has mapped into memory. Matrices whose bytes lie in it are read
  * from the file instead, so that they are not held twice and a read error does not raise a
@@ -68,7 +101,13 @@ static inline moekit_mapping moekit_default_mapping(void) {
     MOEKIT_RETURN_DEFAULTS(moekit_mapping);
 }
 
-/* Sizes follow from the matrices. Formats may differ from one matrix to the next. */
+/* Sizes follow from the matrices. Formats may differ from one matrix to the next. With every
+ * optional part, a layer computes:
+ *
+ *     ids, w = routing(router * router_norm(x))
+ *     z      = input_norm(latent_in * x)
+ *     s      = the sum over the chosen e of w_e * output_norm(expert_e(z))
+ *     y      = final_norm(latent_out * sum_norm(s) + shared_output_norm(shared(x))) */
 typedef struct moekit_layer_spec {
     size_t size;
     const moekit_routing *routing;
@@ -83,6 +122,17 @@ typedef struct moekit_layer_spec {
     int64_t index;                  /* the layer's number in messages, profiles and traces */
     const moekit_mapping *mappings; /* an array, or NULL */
     int64_t mapping_count;
+    /* With both, the routed experts work in a latent width: [latent, hidden], [hidden, latent]. */
+    const moekit_matrix *latent_in, *latent_out;
+    const moekit_norm *router_norm, *input_norm, *output_norm, *shared_output_norm, *sum_norm,
+        *final_norm; /* each may be NULL */
+    /* The last `identity_experts` of the routing's experts return their input. They have no entry
+     * in `gate`, `up` and `down`. */
+    int64_t identity_experts;
+    float alpha;            /* see MOEKIT_GPT_OSS_GLU; 0 means 1.702 */
+    float gate_cap, up_cap; /* see MOEKIT_SITU */
+    bool limit_after_activation;
+    bool weight_on_input; /* s is the sum of expert_e(w_e * z) */
 } moekit_layer_spec;
 
 static inline moekit_layer_spec moekit_default_layer_spec(void) {
@@ -108,6 +158,12 @@ typedef struct moekit_layer_info {
     int64_t bytes;                                /* of all matrices, as the source stores them */
     int64_t bytes_per_token;                      /* of those that one token uses */
     int64_t packed_bytes, packed_bytes_per_token; /* the same in memory, once loaded */
+    int64_t latent_size;                          /* 0 if the routed experts work in `hidden` */
+    int64_t identity_experts, fixed_experts;      /* both count in `experts` */
+    float alpha, gate_cap, up_cap, logit_cap, jitter, renormalize_epsilon;
+    bool gated, limit_after_activation, weight_on_input, bias_on_logits;
+    bool has_router_norm, has_input_norm, has_output_norm, has_shared_output_norm, has_sum_norm,
+        has_final_norm;
 } moekit_layer_info;
 
 static inline moekit_layer_info moekit_default_layer_info(void) {

@@ -34,15 +34,38 @@ static inline bool mk_shard_holds(struct mk_shard shard, int64_t experts, int64_
            mk_shard_of(experts, expert, shard.parts) == shard.part;
 }
 
+/* Where a layer can have a norm. moekit_layer_spec has the formula. */
+enum mk_norm_place {
+    MK_ROUTER_NORM,
+    MK_INPUT_NORM,
+    MK_OUTPUT_NORM,
+    MK_SHARED_OUTPUT_NORM,
+    MK_SUM_NORM,
+    MK_FINAL_NORM,
+    MK_NORM_PLACES
+};
+
+/* A moekit_norm whose gain has not been read yet. */
+struct mk_norm_source {
+    bool present, gain_first;
+    float epsilon, gain_offset;
+    struct mk_source gain; /* floats; need not exist */
+};
+
 struct mk_description {
     int64_t index;
     struct mk_shard shard;  /* other shards' experts are described, but never read */
     moekit_routing routing; /* its table pointers are unused: see the sources below */
     moekit_activation activation;
     bool trainable; /* see moekit_layer_create_trainable() */
-    float limit, shared_limit;
+    bool gated;     /* is found from the first expert when the description is completed */
+    bool limit_after_activation, weight_on_input;
+    float limit, shared_limit, alpha, gate_cap, up_cap;
+    int64_t identity_experts;               /* their entries in `experts` stay empty */
+    struct mk_source latent_in, latent_out; /* [latent, hidden] and [hidden, latent] */
+    struct mk_norm_source norms[MK_NORM_PLACES];
     struct mk_source router;          /* [experts, hidden] */
-    struct mk_source correction_bias; /* floats [1, experts] */
+    struct mk_source correction_bias; /* floats [1, experts - fixed_experts] */
     struct mk_source token_experts;   /* I32 or I64 [vocabulary, top_k] */
     struct mk_source shared_router;   /* [1, hidden] */
     /* From calloc(): the routed experts, and then the shared one. */
