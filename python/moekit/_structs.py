@@ -24,15 +24,16 @@ Status = Literal[
 ]
 Precision = Literal["fast", "f32", "bf16", "reference"]
 Quantize = Literal[None, "int8", "int4"]
-Score = Literal["softmax", "sigmoid", "sqrt_softplus", "winners_softmax"]
+Score = Literal["softmax", "sigmoid", "sqrt_softplus", "winners_softmax", "sparsemixer"]
 GroupScore = Literal["best_two", "best"]
-Activation = Literal["swiglu", "gpt_oss_glu", "relu_squared"]
+Activation = Literal["swiglu", "gpt_oss_glu", "relu_squared", "gelu_tanh", "relu", "situ"]
 Part = Literal["all", "routed", "shared"]
 Projection = Literal["gate", "up", "down"]
 DeviceKind = Literal["cuda", "opencl"]
 ResidualKind = Literal["gated", "sinkhorn"]
 
 MAX_THREADS = 1024
+NORMS = ("router_norm", "input_norm", "output_norm", "shared_output_norm", "sum_norm", "final_norm")
 
 
 def value_of(enum: Any, name: object, what: str) -> int:
@@ -135,7 +136,18 @@ class Routing(Sized):
         ("renormalize", c_bool),
         ("correction_bias", POINTER(c_float)),
         ("token_experts", POINTER(c_int32)),
-        ("vocabulary", c_int64),
+        *_all(c_int64, "vocabulary fixed_experts"),
+        *_all(c_float, "logit_cap jitter renormalize_epsilon"),
+        ("bias_on_logits", c_bool),
+    )
+
+
+class Norm(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("gain", POINTER(Matrix)),
+        *_all(c_float, "epsilon gain_offset"),
+        ("gain_first", c_bool),
     )
 
 
@@ -151,6 +163,11 @@ class LayerSpec(Sized):
         ("index", c_int64),
         ("mappings", c_void_p),
         ("mapping_count", c_int64),
+        *_all(POINTER(Matrix), "latent_in latent_out"),
+        *_all(POINTER(Norm), " ".join(NORMS)),
+        ("identity_experts", c_int64),
+        *_all(c_float, "alpha gate_cap up_cap"),
+        *_all(c_bool, "limit_after_activation weight_on_input"),
     )
 
 
@@ -165,6 +182,10 @@ class LayerInfo(Sized):
         ("router_format", c_int),
         *_all(c_int * 3, "formats shared_formats"),
         *_all(c_int64, "bytes bytes_per_token packed_bytes packed_bytes_per_token"),
+        *_all(c_int64, "latent_size identity_experts fixed_experts"),
+        *_all(c_float, "alpha gate_cap up_cap logit_cap jitter renormalize_epsilon"),
+        *_all(c_bool, "gated limit_after_activation weight_on_input bias_on_logits"),
+        *((f"has_{norm}", c_bool) for norm in NORMS),
     )
 
 
