@@ -12,8 +12,8 @@ struct matmul {
 };
 
 bool is_view(node_t node) {
-    return node->op == GGML_OP_NONE || node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE ||
-           node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
+    return op_of(node) == OP_NONE || op_of(node) == OP_VIEW || op_of(node) == OP_RESHAPE ||
+           op_of(node) == OP_PERMUTE || op_of(node) == OP_TRANSPOSE;
 }
 
 bool has_float_rows(node_t node) {
@@ -21,12 +21,8 @@ bool has_float_rows(node_t node) {
 }
 
 bool is_expert_matmul(node_t node) {
-    return node->op == GGML_OP_MUL_MAT_ID && is_in_our_buffer(node->src[0]) &&
+    return op_of(node) == OP_MUL_MAT_ID && is_in_our_buffer(node->src[0]) &&
            is_stack(role_of(node->src[0])) && has_float_rows(node->src[1]);
-}
-
-static bool is_unary(node_t node, enum ggml_unary_op op) {
-    return node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == op;
 }
 
 static float parameter(node_t node, int index) {
@@ -37,35 +33,35 @@ static float parameter(node_t node, int index) {
 
 /* Floats of the model that a layer can point to. */
 static bool is_constant(node_t node) {
-    return node->op == GGML_OP_NONE && node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) &&
+    return op_of(node) == OP_NONE && node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) &&
            node->buffer && ggml_backend_buffer_is_host(node->buffer) &&
            ggml_backend_buffer_get_usage(node->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
 }
 
 bool is_scale_lookup(node_t node) {
-    if (node->op == GGML_OP_GET_ROWS) node = node->src[0];
-    if (node->op != GGML_OP_REPEAT || node->ne[0] != 1 || node->src[0]->op != GGML_OP_RESHAPE)
+    if (op_of(node) == OP_GET_ROWS) node = node->src[0];
+    if (op_of(node) != OP_REPEAT || node->ne[0] != 1 || op_of(node->src[0]) != OP_RESHAPE)
         return false;
     node_t scales = node->src[0]->src[0];
     return is_constant(scales) && strstr(scales->name, "_exps.scale");
 }
 
 static bool is_slot(node_t view, node_t whole, int64_t slot) {
-    return view->op == GGML_OP_VIEW && view->src[0] == whole && view->ne[0] == whole->ne[0] &&
+    return op_of(view) == OP_VIEW && view->src[0] == whole && view->ne[0] == whole->ne[0] &&
            view->ne[1] == whole->ne[2] && view->ne[2] == 1 && view->nb[1] == whole->nb[2] &&
            view->view_offs == slot * whole->nb[1];
 }
 
 node_t summed_tensor(node_t node, int64_t *terms) {
     *terms = 1;
-    if (node->op == GGML_OP_CONT) {
+    if (op_of(node) == OP_CONT) {
         node_t view = node->src[0];
         return is_slot(view, view->src[0], 0) && ggml_are_same_shape(node, view) ? view->src[0]
                                                                                  : NULL;
     }
-    if (node->op != GGML_OP_ADD || node->src[1]->op != GGML_OP_VIEW) return NULL;
+    if (op_of(node) != OP_ADD || op_of(node->src[1]) != OP_VIEW) return NULL;
     node_t whole = node->src[1]->src[0];
-    for (node_t add = node; add->op == GGML_OP_ADD; add = add->src[0]) ++*terms;
+    for (node_t add = node; op_of(add) == OP_ADD; add = add->src[0]) ++*terms;
     for (int64_t slot = *terms - 1; slot > 0; slot--, node = node->src[0])
         if (!is_slot(node->src[1], whole, slot)) return NULL;
     return is_slot(node, whole, 0) ? whole : NULL;
@@ -86,7 +82,7 @@ static bool uses_ids(struct pattern *pattern, node_t ids) {
 /* Some models divide a matmul's input by a number and multiply its result by the same, to keep
  * within half precision. Both cancel. */
 static bool match_rescaling(struct pattern *pattern, node_t divisor, struct matmul *matmul) {
-    if (matmul->input->op != GGML_OP_DIV || matmul->input->src[1] != divisor) return false;
+    if (op_of(matmul->input) != OP_DIV || matmul->input->src[1] != divisor) return false;
     matmul->input = take(pattern, matmul->input);
     while (divisor && divisor != matmul->input && pattern->node_count <= MAX_PATTERN_NODES)
         divisor = take(pattern, divisor);
@@ -96,19 +92,19 @@ static bool match_rescaling(struct pattern *pattern, node_t divisor, struct matm
 static bool match_matmul(struct pattern *pattern, node_t node, struct matmul *matmul) {
     *matmul = (struct matmul){0};
     node_t divisor = NULL;
-    if (node->op == GGML_OP_ADD_ID) {
+    if (op_of(node) == OP_ADD_ID) {
         matmul->biases = node->src[1];
         if (!is_constant(matmul->biases) || !uses_ids(pattern, node->src[2])) return false;
         node = take(pattern, node);
     }
-    if (node->op == GGML_OP_MUL && is_unary(node->src[1], GGML_UNARY_OP_EXP)) {
+    if (op_of(node) == OP_MUL && is_unary(node->src[1], UNARY_EXP)) {
         divisor = node->src[1];
         if (divisor->ne[0] != 1) return false;
         node = take(pattern, node);
     }
-    if (node->op == GGML_OP_MUL) {
+    if (op_of(node) == OP_MUL) {
         node_t lookup = node->src[1];
-        if (lookup->op != GGML_OP_GET_ROWS || !is_scale_lookup(lookup) ||
+        if (op_of(lookup) != OP_GET_ROWS || !is_scale_lookup(lookup) ||
             !uses_ids(pattern, lookup->src[1]))
             return false;
         matmul->scales = take(pattern, take(pattern, lookup))->src[0];
@@ -131,7 +127,7 @@ static bool adopt(struct pattern *pattern, const struct matmul *matmul,
 }
 
 static bool is_half(node_t view, node_t whole, int half) {
-    return view->op == GGML_OP_VIEW && view->src[0] == whole && 2 * view->ne[0] == whole->ne[0] &&
+    return op_of(view) == OP_VIEW && view->src[0] == whole && 2 * view->ne[0] == whole->ne[0] &&
            view->ne[1] == whole->ne[1] && view->ne[2] == whole->ne[2] &&
            view->nb[1] == whole->nb[1] && view->nb[2] == whole->nb[2] &&
            view->view_offs == half * whole->nb[1] / 2;
@@ -169,21 +165,21 @@ static bool match_glu(struct pattern *pattern, node_t node) {
 /* min(silu(gate), L) * clamp(up, -L, L) */
 static bool match_limited_silu(struct pattern *pattern, node_t node) {
     node_t gate = take(pattern, node), up = node->src[1];
-    if (gate->op != GGML_OP_CLAMP || up->op != GGML_OP_CLAMP) return false;
+    if (op_of(gate) != OP_CLAMP || op_of(up) != OP_CLAMP) return false;
     float limit = parameter(gate, 1);
     pattern->form.limit = limit;
     pattern->form.limits_silu = true;
     return is_limit(limit) && parameter(gate, 0) == -INFINITY && parameter(up, 0) == -limit &&
-           parameter(up, 1) == limit && is_unary(gate->src[0], GGML_UNARY_OP_SILU) &&
+           parameter(up, 1) == limit && is_unary(gate->src[0], UNARY_SILU) &&
            match_gate_and_up(pattern, take(pattern, take(pattern, gate)), take(pattern, up)) &&
            !pattern->form.biases[MOEKIT_UP];
 }
 
 static bool match_activation(struct pattern *pattern, node_t node) {
-    if (node->op == GGML_OP_GLU) return match_glu(pattern, node);
-    if (node->op == GGML_OP_MUL) return match_limited_silu(pattern, node);
+    if (op_of(node) == OP_GLU) return match_glu(pattern, node);
+    if (op_of(node) == OP_MUL) return match_limited_silu(pattern, node);
     pattern->form.activation = MOEKIT_RELU_SQUARED;
-    return node->op == GGML_OP_SQR && is_unary(node->src[0], GGML_UNARY_OP_RELU) &&
+    return op_of(node) == OP_SQR && is_unary(node->src[0], UNARY_RELU) &&
            match_gate_and_up(pattern, NULL, take(pattern, take(pattern, node)));
 }
 
@@ -201,7 +197,7 @@ bool pattern_match(node_t sum, struct pattern *pattern) {
     if (!by_slot) return false;
     *pattern = (struct pattern){.sum = sum, .terms = terms};
     if (match_experts(pattern, by_slot)) return true;
-    if (by_slot->op != GGML_OP_MUL) return false;
+    if (op_of(by_slot) != OP_MUL) return false;
     node_t weights = by_slot->src[1];
     *pattern = (struct pattern){.sum = sum, .terms = terms, .weights = weights};
     return weights->type == GGML_TYPE_F32 && weights->ne[0] == 1 &&

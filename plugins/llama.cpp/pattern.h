@@ -3,6 +3,7 @@
 #ifndef PATTERN_H
 #define PATTERN_H
 
+#include "operations.h"
 #include "weights.h"
 
 enum { MAX_PATTERN_NODES = 40 };

@@ -5,25 +5,25 @@
 #include "pattern.h"
 
 bool is_dense_matmul(const struct ggml_tensor *node) {
-    return node->op == GGML_OP_MUL_MAT && is_in_our_buffer(node->src[0]) &&
+    return op_of(node) == OP_MUL_MAT && is_in_our_buffer(node->src[0]) &&
            role_of(node->src[0]) == ROLE_DENSE && has_float_rows(node->src[1]);
 }
 
 /* Whether a node is an expert matmul, or a step from one towards the next or towards the sum. */
 static bool follows_experts(const struct ggml_tensor *node) {
     for (; !is_expert_matmul(node); node = node->src[0]) {
-        switch (node->op) {
-        case GGML_OP_ADD_ID:
-        case GGML_OP_CLAMP:
-        case GGML_OP_DIV:
-        case GGML_OP_GLU:
-        case GGML_OP_LOG:
-        case GGML_OP_MUL:
-        case GGML_OP_POOL_1D:
-        case GGML_OP_SCALE:
-        case GGML_OP_SQR:
-        case GGML_OP_UNARY:
-        case GGML_OP_VIEW: break;
+        switch (op_of(node)) {
+        case OP_ADD_ID:
+        case OP_CLAMP:
+        case OP_DIV:
+        case OP_GLU:
+        case OP_LOG:
+        case OP_MUL:
+        case OP_POOL_1D:
+        case OP_SCALE:
+        case OP_SQR:
+        case OP_UNARY:
+        case OP_VIEW: break;
         default: return false;
         }
         if (node->src[1] && is_in_our_buffer(node->src[1])) return false;
