@@ -54,6 +54,27 @@ static const float *routing_weights(struct worker *worker, const struct pattern 
     return ones;
 }
 
+/* Each slot has an input of its own, as when the routing weight is on the input. So each runs as a
+ * token with one expert. */
+static moekit_status compute_slots(struct worker *worker, const struct pattern *pattern,
+                                   const float *x, const int32_t *ids, const float *weights,
+                                   moekit_error *error) {
+    int64_t top_k = pattern->ids->ne[0], tokens = pattern->ids->ne[1], hidden = pattern->sum->ne[0];
+    float *outputs = scratch_array(worker, OUTPUTS, tokens * top_k * hidden * sizeof *outputs);
+    if (!outputs) return out_of_memory(error);
+    TRY(moekit_experts(pattern->block->layer, worker->workspace, MOEKIT_ROUTED_EXPERTS, x,
+                       tokens * top_k, ids, weights, 1, outputs, error));
+#pragma omp parallel for num_threads(worker->threads)
+    for (int64_t token = 0; token < tokens; token++) {
+        const float *slots = outputs + token * top_k * hidden;
+        float *sum = row_at(pattern->sum, token);
+        memcpy(sum, slots, hidden * sizeof *sum);
+        for (int64_t slot = 1; slot < top_k; slot++)
+            for (int64_t i = 0; i < hidden; i++) sum[i] += slots[slot * hidden + i];
+    }
+    return MOEKIT_OK;
+}
+
 moekit_status compute_fused(struct worker *worker, const struct pattern *pattern,
                             moekit_error *error) {
     count_call(CALL_FUSED);
@@ -62,6 +83,7 @@ moekit_status compute_fused(struct worker *worker, const struct pattern *pattern
     const int32_t *ids = dense_copy(worker, IDS, pattern->ids);
     const float *weights = routing_weights(worker, pattern);
     if (!x || !ids || !weights) return out_of_memory(error);
+    if (pattern->x->ne[1] > 1) return compute_slots(worker, pattern, x, ids, weights, error);
     return moekit_experts(pattern->block->layer, worker->workspace, MOEKIT_ROUTED_EXPERTS, x,
                           pattern->ids->ne[1], ids, weights, pattern->ids->ne[0],
                           pattern->sum->data, error);

@@ -8,10 +8,10 @@
 /* clang-format off */
 #define OPERATIONS(X)                                                                              \
     X(NONE) X(ADD) X(ADD_ID) X(CLAMP) X(CONT) X(DIV) X(GET_ROWS) X(GLU) X(LOG) X(MUL) X(MUL_MAT)   \
-    X(MUL_MAT_ID) X(PERMUTE) X(POOL_1D) X(REPEAT) X(RESHAPE) X(SCALE) X(SQR) X(TRANSPOSE) X(UNARY) \
-    X(VIEW)
+    X(MUL_MAT_ID) X(PERMUTE) X(POOL_1D) X(REPEAT) X(RESHAPE) X(RMS_NORM) X(SCALE) X(SQR)           \
+    X(TRANSPOSE) X(UNARY) X(VIEW)
 
-#define UNARY_OPERATIONS(X) X(EXP) X(RELU) X(SILU)
+#define UNARY_OPERATIONS(X) X(EXP) X(GELU) X(RELU) X(SIGMOID) X(SILU) X(TANH)
 /* clang-format on */
 
 #define AS_OP(name) OP_##name,

@@ -3,12 +3,17 @@
 #include "log.h"
 #include "settings.h"
 #include "streaming.h"
-#include <math.h>
 #include <stdlib.h>
 
+static bool same_activation(const struct activation *a, const struct activation *b) {
+    return a->kind == b->kind && a->limit == b->limit && a->alpha == b->alpha &&
+           a->gate_cap == b->gate_cap && a->up_cap == b->up_cap &&
+           a->limit_after_activation == b->limit_after_activation;
+}
+
 static bool same_form(const struct form *a, const struct form *b) {
-    bool same =
-        a->activation == b->activation && a->limit == b->limit && a->limits_silu == b->limits_silu;
+    bool same = same_activation(&a->activation, &b->activation) &&
+                a->output_gain == b->output_gain && a->output_epsilon == b->output_epsilon;
     for (int p = 0; p < PROJECTIONS; p++)
         same = same && a->scales[p] == b->scales[p] && a->biases[p] == b->biases[p];
     return same;
@@ -27,8 +32,7 @@ static bool makes_layer(const struct block *block) {
 }
 
 bool offer_form(struct block *block, const struct form *form) {
-    bool gated = form->activation != MOEKIT_RELU_SQUARED;
-    if (!makes_layer(block) || gated != (block->stacks[MOEKIT_GATE] != NULL)) return false;
+    if (!makes_layer(block)) return false;
     pthread_mutex_t *lock = &block->stacks[MOEKIT_DOWN]->model->lock;
     pthread_mutex_lock(lock);
     if (!block->has_form) block->form = *form;
@@ -63,38 +67,20 @@ static moekit_matrix expert_matrix(const struct block *block, moekit_projection 
     const int64_t *shape = stack->tensor->ne;
     int64_t first_row = projection_first_row(stack, projection);
     moekit_matrix matrix = stored_matrix(stack, expert, first_row, projection_rows(stack));
-    matrix.factor.data = &block->factors[projection * shape[2] + expert];
+    const struct ggml_tensor *scales = block->form.scales[projection];
+    if (scales) matrix.factor.data = (const float *)scales->data + expert;
     const struct ggml_tensor *biases = block->form.biases[projection];
     if (biases) matrix.bias.data = (const float *)biases->data + expert * shape[1] + first_row;
     return matrix;
 }
 
-/* The positive x with silu(x) = y, by bisection: silu(x) lies between x / 2 and x. */
-static float inverse_silu(float y) {
-    double low = y, high = 2.0 * y;
-    for (int step = 0; step < 40; step++) {
-        double middle = (low + high) / 2;
-        if (middle / (1 + exp(-middle)) < y) low = middle;
-        else high = middle;
-    }
-    return (float)high;
-}
-
-/* Fills the factors, and returns the layer's limit. Limiting silu(gate) to L is limiting the gate
- * to G, where silu(G) = L. The up projection shares that limit, so it is stretched by G / L, and
- * the down projection takes the stretch out again. */
-static float set_factors(struct block *block, int64_t experts) {
-    const struct form *form = &block->form;
-    float limit = form->limits_silu ? inverse_silu(form->limit) : form->limit;
-    float stretch = form->limits_silu ? limit / form->limit : 1;
-    const float stretches[] = {
-        [MOEKIT_GATE] = 1, [MOEKIT_UP] = stretch, [MOEKIT_DOWN] = 1 / stretch};
-    for (int p = 0; p < PROJECTIONS; p++) {
-        const float *scales = form->scales[p] ? form->scales[p]->data : NULL;
-        for (int64_t e = 0; e < experts; e++)
-            block->factors[p * experts + e] = stretches[p] * (scales ? scales[e] : 1);
-    }
-    return limit;
+static void set_activation(moekit_layer_spec *spec, const struct activation *activation) {
+    spec->activation = activation->kind;
+    spec->limit = activation->limit;
+    spec->alpha = activation->alpha;
+    spec->gate_cap = activation->gate_cap;
+    spec->up_cap = activation->up_cap;
+    spec->limit_after_activation = activation->limit_after_activation;
 }
 
 /* The host routes, so the layer has no router. It needs top_k all the same: the cache finds the
@@ -103,12 +89,10 @@ static moekit_status make_layer(struct block *block, const moekit_options *optio
                                 moekit_error *error) {
     bool gated = block->stacks[MOEKIT_GATE] != NULL;
     /* No graph has shown a form that fuses, so only the matmuls will be used. */
-    if (!block->has_form) block->form.activation = gated ? MOEKIT_SWIGLU : MOEKIT_RELU_SQUARED;
+    if (!block->has_form) block->form.activation.kind = gated ? MOEKIT_SWIGLU : MOEKIT_RELU_SQUARED;
     block->has_form = true;
 
     int64_t experts = block->stacks[MOEKIT_DOWN]->tensor->ne[2];
-    block->factors = malloc(PROJECTIONS * experts * sizeof *block->factors);
-    if (!block->factors) return out_of_memory(error);
     moekit_matrix *matrices = malloc(PROJECTIONS * experts * sizeof *matrices);
     if (!matrices) return out_of_memory(error);
     for (int p = 0; p < PROJECTIONS; p++)
@@ -123,8 +107,16 @@ static moekit_status make_layer(struct block *block, const moekit_options *optio
     spec.gate = gated ? matrices + MOEKIT_GATE * experts : NULL;
     spec.up = matrices + MOEKIT_UP * experts;
     spec.down = matrices + MOEKIT_DOWN * experts;
-    spec.activation = block->form.activation;
-    spec.limit = set_factors(block, experts);
+    set_activation(&spec, &block->form.activation);
+    moekit_matrix gain;
+    moekit_norm output_norm = moekit_default_norm();
+    if (block->form.output_gain) {
+        gain = moekit_dense_matrix(MOEKIT_F32, 1, spec.down->rows, block->form.output_gain->data);
+        output_norm.gain = &gain;
+        output_norm.epsilon = block->form.output_epsilon;
+        output_norm.gain_first = true;
+        spec.output_norm = &output_norm;
+    }
     moekit_status status = make_streamed_or_whole(block, spec, *options, error);
     free(matrices);
     TRY(status);

@@ -1,78 +1,12 @@
 #include "pattern.h"
 
-#include "buffer.h"
-#include <math.h>
-
-typedef const struct ggml_tensor *node_t;
+#include "activations.h"
 
 /* A matmul with what follows it: scale * (stack . input) + bias. */
 struct matmul {
     const struct weights *stack;
     node_t input, scales, biases;
 };
-
-bool is_view(node_t node) {
-    return op_of(node) == OP_NONE || op_of(node) == OP_VIEW || op_of(node) == OP_RESHAPE ||
-           op_of(node) == OP_PERMUTE || op_of(node) == OP_TRANSPOSE;
-}
-
-bool has_float_rows(node_t node) {
-    return node->type == GGML_TYPE_F32 && node->nb[0] == sizeof(float);
-}
-
-bool is_expert_matmul(node_t node) {
-    return op_of(node) == OP_MUL_MAT_ID && is_in_our_buffer(node->src[0]) &&
-           is_stack(role_of(node->src[0])) && has_float_rows(node->src[1]);
-}
-
-static float parameter(node_t node, int index) {
-    float value;
-    memcpy(&value, &node->op_params[index], sizeof value);
-    return value;
-}
-
-/* Floats of the model that a layer can point to. */
-static bool is_constant(node_t node) {
-    return op_of(node) == OP_NONE && node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) &&
-           node->buffer && ggml_backend_buffer_is_host(node->buffer) &&
-           ggml_backend_buffer_get_usage(node->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-}
-
-bool is_scale_lookup(node_t node) {
-    if (op_of(node) == OP_GET_ROWS) node = node->src[0];
-    if (op_of(node) != OP_REPEAT || node->ne[0] != 1 || op_of(node->src[0]) != OP_RESHAPE)
-        return false;
-    node_t scales = node->src[0]->src[0];
-    return is_constant(scales) && strstr(scales->name, "_exps.scale");
-}
-
-static bool is_slot(node_t view, node_t whole, int64_t slot) {
-    return op_of(view) == OP_VIEW && view->src[0] == whole && view->ne[0] == whole->ne[0] &&
-           view->ne[1] == whole->ne[2] && view->ne[2] == 1 && view->nb[1] == whole->nb[2] &&
-           view->view_offs == slot * whole->nb[1];
-}
-
-node_t summed_tensor(node_t node, int64_t *terms) {
-    *terms = 1;
-    if (op_of(node) == OP_CONT) {
-        node_t view = node->src[0];
-        return is_slot(view, view->src[0], 0) && ggml_are_same_shape(node, view) ? view->src[0]
-                                                                                 : NULL;
-    }
-    if (op_of(node) != OP_ADD || op_of(node->src[1]) != OP_VIEW) return NULL;
-    node_t whole = node->src[1]->src[0];
-    for (node_t add = node; op_of(add) == OP_ADD; add = add->src[0]) ++*terms;
-    for (int64_t slot = *terms - 1; slot > 0; slot--, node = node->src[0])
-        if (!is_slot(node->src[1], whole, slot)) return NULL;
-    return is_slot(node, whole, 0) ? whole : NULL;
-}
-
-/* Adds a node to the pattern, and steps to its first source. */
-static node_t take(struct pattern *pattern, node_t node) {
-    if (pattern->node_count < MAX_PATTERN_NODES) pattern->nodes[pattern->node_count] = node;
-    pattern->node_count++;
-    return node->src[0];
-}
 
 static bool uses_ids(struct pattern *pattern, node_t ids) {
     if (!pattern->ids) pattern->ids = ids;
@@ -83,9 +17,9 @@ static bool uses_ids(struct pattern *pattern, node_t ids) {
  * within half precision. Both cancel. */
 static bool match_rescaling(struct pattern *pattern, node_t divisor, struct matmul *matmul) {
     if (op_of(matmul->input) != OP_DIV || matmul->input->src[1] != divisor) return false;
-    matmul->input = take(pattern, matmul->input);
-    while (divisor && divisor != matmul->input && pattern->node_count <= MAX_PATTERN_NODES)
-        divisor = take(pattern, divisor);
+    matmul->input = take(&pattern->taken, matmul->input);
+    while (divisor && divisor != matmul->input && pattern->taken.count <= MAX_LISTED_NODES)
+        divisor = take(&pattern->taken, divisor);
     return divisor == matmul->input;
 }
 
@@ -95,23 +29,23 @@ static bool match_matmul(struct pattern *pattern, node_t node, struct matmul *ma
     if (op_of(node) == OP_ADD_ID) {
         matmul->biases = node->src[1];
         if (!is_constant(matmul->biases) || !uses_ids(pattern, node->src[2])) return false;
-        node = take(pattern, node);
+        node = take(&pattern->taken, node);
     }
     if (op_of(node) == OP_MUL && is_unary(node->src[1], UNARY_EXP)) {
         divisor = node->src[1];
         if (divisor->ne[0] != 1) return false;
-        node = take(pattern, node);
+        node = take(&pattern->taken, node);
     }
     if (op_of(node) == OP_MUL) {
         node_t lookup = node->src[1];
         if (op_of(lookup) != OP_GET_ROWS || !is_scale_lookup(lookup) ||
             !uses_ids(pattern, lookup->src[1]))
             return false;
-        matmul->scales = take(pattern, take(pattern, lookup))->src[0];
-        node = take(pattern, node);
+        matmul->scales = take(&pattern->taken, take(&pattern->taken, lookup))->src[0];
+        node = take(&pattern->taken, node);
     }
     if (!is_expert_matmul(node) || !uses_ids(pattern, node->src[2])) return false;
-    node_t stack = take(pattern, node);
+    node_t stack = take(&pattern->taken, node);
     matmul->stack = stack->extra; /* NULL while the host only estimates memory */
     matmul->input = node->src[1];
     return matmul->stack && (!matmul->scales || ggml_nelements(matmul->scales) == stack->ne[2]) &&
@@ -142,53 +76,32 @@ static bool match_gate_and_up(struct pattern *pattern, node_t gate, node_t up) {
         return false;
     pattern->x = ups.input;
     if (merged) return adopt(pattern, &ups, MOEKIT_GATE);
-    return !gate || (match_matmul(pattern, gate, &gates) && gates.input == ups.input &&
-                     adopt(pattern, &gates, MOEKIT_GATE));
+    if (!gate) return !pattern->block->stacks[MOEKIT_GATE];
+    return match_matmul(pattern, gate, &gates) && gates.input == ups.input &&
+           adopt(pattern, &gates, MOEKIT_GATE);
 }
 
-static bool is_limit(float limit) { return limit > 0 && isfinite(limit); }
-
-static bool match_glu(struct pattern *pattern, node_t node) {
-    struct form *form = &pattern->form;
-    const char *name = ggml_glu_op_name(ggml_get_glu_op(node));
-    bool oss = strcmp(name, "SWIGLU_OAI") == 0 && parameter(node, 2) == 1.702F;
-    if (oss || strcmp(name, "SWIGLU_CLAMP") == 0) {
-        form->limit = parameter(node, 3);
-        if (!is_limit(form->limit)) return false;
-    } else if (strcmp(name, "SWIGLU") != 0) {
-        return false;
-    }
-    form->activation = oss ? MOEKIT_GPT_OSS_GLU : MOEKIT_SWIGLU;
-    return node->src[1] && match_gate_and_up(pattern, take(pattern, node), node->src[1]);
-}
-
-/* min(silu(gate), L) * clamp(up, -L, L) */
-static bool match_limited_silu(struct pattern *pattern, node_t node) {
-    node_t gate = take(pattern, node), up = node->src[1];
-    if (op_of(gate) != OP_CLAMP || op_of(up) != OP_CLAMP) return false;
-    float limit = parameter(gate, 1);
-    pattern->form.limit = limit;
-    pattern->form.limits_silu = true;
-    return is_limit(limit) && parameter(gate, 0) == -INFINITY && parameter(up, 0) == -limit &&
-           parameter(up, 1) == limit && is_unary(gate->src[0], UNARY_SILU) &&
-           match_gate_and_up(pattern, take(pattern, take(pattern, gate)), take(pattern, up)) &&
-           !pattern->form.biases[MOEKIT_UP];
-}
-
-static bool match_activation(struct pattern *pattern, node_t node) {
-    if (op_of(node) == OP_GLU) return match_glu(pattern, node);
-    if (op_of(node) == OP_MUL) return match_limited_silu(pattern, node);
-    pattern->form.activation = MOEKIT_RELU_SQUARED;
-    return op_of(node) == OP_SQR && is_unary(node->src[0], UNARY_RELU) &&
-           match_gate_and_up(pattern, NULL, take(pattern, take(pattern, node)));
+/* rms_norm(gain * output), as Muse Spark has it. Steps past it, if it is there. */
+static bool match_output_norm(struct pattern *pattern, node_t *node) {
+    if (op_of(*node) != OP_RMS_NORM) return true;
+    pattern->form.output_epsilon = parameter(*node, 0);
+    node_t product = take(&pattern->taken, *node);
+    if (op_of(product) != OP_MUL) return false;
+    node_t gain = pattern->form.output_gain = product->src[1];
+    *node = take(&pattern->taken, product);
+    return is_constant(gain) && gain->ne[0] == product->ne[0] && ggml_nrows(gain) == 1;
 }
 
 static bool match_experts(struct pattern *pattern, node_t node) {
     struct matmul down;
-    if (!match_matmul(pattern, node, &down)) return false;
+    if (!match_output_norm(pattern, &node) || !match_matmul(pattern, node, &down)) return false;
     pattern->block = down.stack->block;
-    return adopt(pattern, &down, MOEKIT_DOWN) && match_activation(pattern, down.input) &&
-           pattern->x->ne[1] == 1 && pattern->node_count <= MAX_PATTERN_NODES;
+    struct activation_match found = {.taken = &pattern->taken};
+    if (!adopt(pattern, &down, MOEKIT_DOWN) || !match_activation(down.input, &found)) return false;
+    pattern->form.activation = found.activation;
+    return match_gate_and_up(pattern, found.gate, found.up) &&
+           (pattern->x->ne[1] == 1 || pattern->x->ne[1] == pattern->ids->ne[0]) &&
+           pattern->taken.count <= MAX_LISTED_NODES;
 }
 
 bool pattern_match(node_t sum, struct pattern *pattern) {
@@ -202,13 +115,7 @@ bool pattern_match(node_t sum, struct pattern *pattern) {
     *pattern = (struct pattern){.sum = sum, .terms = terms, .weights = weights};
     return weights->type == GGML_TYPE_F32 && weights->ne[0] == 1 &&
            weights->ne[1] == by_slot->ne[1] && weights->ne[2] == by_slot->ne[2] &&
-           match_experts(pattern, take(pattern, by_slot));
-}
-
-static bool has_node(const struct pattern *pattern, node_t node) {
-    for (int i = 0; i < pattern->node_count; i++)
-        if (pattern->nodes[i] == node) return true;
-    return false;
+           match_experts(pattern, take(&pattern->taken, by_slot));
 }
 
 /* Fusing writes the sum alone, so every node up to it must be the pattern's, all of the pattern's
@@ -222,10 +129,10 @@ static bool covers_exactly(const struct pattern *pattern, struct ggml_cgraph *gr
         if (i < last && (node->flags & GGML_TENSOR_FLAG_OUTPUT)) return false;
         if (is_view(node)) continue;
         if (node == partial_sum) partial_sum = node->src[0];
-        else if (has_node(pattern, node)) found++;
+        else if (is_listed(&pattern->taken, node)) found++;
         else return false;
     }
-    return found == pattern->node_count;
+    return found == pattern->taken.count;
 }
 
 int pattern_find(struct ggml_cgraph *graph, int first, struct pattern *pattern) {

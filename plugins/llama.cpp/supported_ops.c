@@ -20,6 +20,7 @@ static bool follows_experts(const struct ggml_tensor *node) {
         case OP_LOG:
         case OP_MUL:
         case OP_POOL_1D:
+        case OP_RMS_NORM:
         case OP_SCALE:
         case OP_SQR:
         case OP_UNARY:

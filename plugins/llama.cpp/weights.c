@@ -96,9 +96,7 @@ void weights_unpack(struct weights *weights) {
     struct block *block = weights->block;
     if (!block) return;
     moekit_layer_free(block->layer);
-    free(block->factors);
     block->layer = NULL;
-    block->factors = NULL;
 }
 
 void model_clear(struct model *model) {

@@ -18,14 +18,21 @@ enum role {
     ROLE_NONE,    /* the host's */
 };
 
+/* The fields of moekit_layer_spec that say which activation it has. */
+struct activation {
+    moekit_activation kind;
+    float limit, alpha, gate_cap, up_cap;
+    bool limit_after_activation;
+};
+
 /* The form of a block's experts: what its graph does around their matmuls. A moekit layer has all
  * of it built in. */
 struct form {
-    moekit_activation activation;
-    float limit;
-    bool limits_silu; /* the limit is on silu(gate), where moekit's is on the gate */
+    struct activation activation;
     const struct ggml_tensor *scales[PROJECTIONS]; /* [experts] or NULL */
     const struct ggml_tensor *biases[PROJECTIONS]; /* [experts, rows] or NULL; after the scale */
+    const struct ggml_tensor *output_gain; /* [hidden] or NULL; before the norm of each output */
+    float output_epsilon;
 };
 
 /* The experts of one blk.N. */
@@ -37,7 +44,6 @@ struct block {
     bool has_form;
     struct form form;
     moekit_layer *layer;
-    float *factors; /* [PROJECTIONS, experts], as the layer has them */
 };
 
 /* A tensor in the plug-in's buffer. That of a projection of all experts is called a stack. The

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gguf_models import TYPES
 from host import LAYER_CALLS, assert_exact, assert_fused, assert_rounded, logits, plain
-from whole_models import FAMILIES, PINNED_HOST_ONLY, QWEN3, UNFUSED, Model, with_every_expert
+from whole_models import FAMILIES, GELU, PINNED_HOST_ONLY, QWEN3, Model, with_every_expert
 
 NAMED = ["qwen3moe", "qwen2moe", "deepseek2", "gpt-oss"]
 WIDE = QWEN3.but(hidden=256, intermediate_size=256, experts=4, top_k=2)
@@ -85,12 +85,11 @@ def test_a_callback_may_cut_the_layer_anywhere(tmp_path, op):
     assert_exact(result, plain(model))
 
 
-@pytest.mark.parametrize("name", UNFUSED)
-def test_forms_that_moekit_cannot_express_use_its_matmuls(tmp_path, name):
-    model = Model(UNFUSED[name]).save(tmp_path)
+def test_a_layer_with_gelu_is_one_call(tmp_path):
+    model = Model(with_every_expert(GELU)).save(tmp_path)
     result = logits(model)
-    assert result.calls == {"fused": 0, "unfused": 3 * LAYER_CALLS, "dense": 0}
-    assert_exact(result, plain(model))
+    assert_fused(result)
+    assert_rounded(result, plain(model), 0.001)
 
 
 @pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss", "scaled", "merged"])

@@ -9,7 +9,7 @@ import pytest
 from host import LAYER_CALLS, assert_fused, logits
 from test_lifetime import EXPERT_KIB, LARGE
 from test_programs import CLI
-from whole_models import FAMILIES, GPT_OSS, UNFUSED, Model
+from whole_models import FAMILIES, GPT_OSS, QWEN3, Model
 
 
 def counters(result):
@@ -73,11 +73,12 @@ def test_unfused_layers_count_the_tokens_that_fused_ones_do(tmp_path, name):
 
 
 def test_a_warm_up_through_every_expert_does_not_skew_the_count(tmp_path):
-    recipe, profile = UNFUSED["relu"], tmp_path / "profile"
-    done = host.run(*CLI, "-m", Model(recipe).save(tmp_path), MOEKIT_PROFILE=str(profile))
+    model, profile = Model(QWEN3), tmp_path / "profile"
+    unfusing = ["--lora", model.save_lora(tmp_path / "lora.gguf")]
+    done = host.run(*CLI, "-m", model.save(tmp_path), *unfusing, MOEKIT_PROFILE=str(profile))
     assert host.calls(done.stderr)["unfused"] > 0
     for layer in layers_in(profile):
-        assert sum(layer["uses"]) / layer["tokens"] == pytest.approx(recipe.top_k, rel=0.2)
+        assert sum(layer["uses"]) / layer["tokens"] == pytest.approx(QWEN3.top_k, rel=0.2)
 
 
 @pytest.mark.parametrize(

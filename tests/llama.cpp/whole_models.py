@@ -249,6 +249,7 @@ NEMOTRON = {
     "attention.head_count_kv": [0, HEADS, 0, 0],
     "feed_forward_length": [0, 0, 32, 32],
 }
+LLAMA4 = Recipe("llama4", {"interleave_moe_layer_step": 2}, layers=4, top_k=1, shared=True)
 
 # One for each form of the graph that fuses. All have two layers of experts.
 FAMILIES = {
@@ -269,19 +270,14 @@ FAMILIES = {
         types=(None, "F32", "F32"),
         shared=True,
     ),
-    "weighted-input": Recipe(
-        "llama4", {"interleave_moe_layer_step": 2}, layers=4, top_k=1, shared=True
-    ),
+    "weighted-input": LLAMA4,
     "limit-on-silu": Recipe("step35", CLAMPED),
     "limit-on-gate": QWEN3.but(CLAMPED, architecture="maple"),
     "rescaled": QWEN3.but(architecture="mellum"),
+    "weighted-input-of-each-slot": LLAMA4.but(top_k=2),
+    "relu": Recipe("smallthinker", {"expert_gating_func": 1}),
 }
 PINNED_HOST_ONLY = {"limit-on-gate", "rescaled"}
 
-UNFUSED = {
-    "gelu": Recipe(
-        "grok", norms=("attn_norm", "attn_output_norm", "ffn_norm", "layer_output_norm")
-    ),
-    "relu": Recipe("smallthinker", {"expert_gating_func": 1}),
-    "weighted-input-of-each-slot": FAMILIES["weighted-input"].but(top_k=2),
-}
+# ggml looks GELU up in a table of halves, so this is not exact.
+GELU = Recipe("grok", norms=("attn_norm", "attn_output_norm", "ffn_norm", "layer_output_norm"))
