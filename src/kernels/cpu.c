@@ -19,10 +19,13 @@ unsigned mk_x86_features(struct mk_x86_registers registers) {
         return 0;
     bool avx512 = has_all(registers.leaf7_ebx,
                           BIT(AVX512F) | BIT(AVX512DQ) | BIT(AVX512BW) | BIT(AVX512VL)) &&
-                  has_all(registers.leaf7_ecx, BIT(AVX512_VNNI)) &&
                   has_all(registers.saved_state, ZMM_STATE);
-    bool avx_vnni = has_all(registers.leaf7_1_eax, BIT(AVX_VNNI));
-    return MK_CPU_AVX2 | (avx_vnni ? MK_CPU_AVX_VNNI : 0) | (avx512 ? MK_CPU_AVX512 : 0);
+    unsigned features = MK_CPU_AVX2;
+    if (has_all(registers.leaf7_1_eax, BIT(AVX_VNNI))) features |= MK_CPU_AVX_VNNI;
+    if (!avx512) return features;
+    features |= MK_CPU_AVX512;
+    if (has_all(registers.leaf7_ecx, BIT(AVX512_VNNI))) features |= MK_CPU_AVX512_VNNI;
+    return features;
 }
 
 #ifdef __x86_64__
@@ -41,7 +44,7 @@ static unsigned detect(void) {
         __asm__ volatile("xgetbv" : "=a"(registers.saved_state) : "c"(0) : "edx");
     unsigned features = mk_x86_features(registers);
 #ifdef MK_SIMDE
-    if (features) features |= MK_CPU_AVX_VNNI | MK_CPU_AVX512;
+    if (features) features |= MK_CPU_AVX_VNNI | MK_CPU_AVX512 | MK_CPU_AVX512_VNNI;
 #endif
     return features;
 }

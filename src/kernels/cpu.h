@@ -7,9 +7,10 @@
 enum {
     MK_CPU_AVX2 = 1, /* with FMA and F16C */
     MK_CPU_AVX_VNNI = 2,
-    MK_CPU_AVX512 = 4, /* F, BW, VL, DQ and VNNI */
+    MK_CPU_AVX512 = 4, /* F, BW, VL and DQ */
     MK_CPU_DOTPROD = 8,
     MK_CPU_I8MM = 16,
+    MK_CPU_AVX512_VNNI = 32,
 };
 
 unsigned mk_cpu_features(void);

@@ -3,11 +3,24 @@
 #include "kernels/cpu.h"
 #include <stdio.h>
 
+const struct mk_form_block mk_form_blocks[MK_FORMS] = {
+    [MK_FORM_KBLOCKS] = {1, sizeof(struct mk_q8)},
+    [MK_FORM_PAIRS] = {1, sizeof(struct mk_q8_pairs)},
+    [MK_FORM_SUPERBLOCKS] = {MK_SUPER_KBLOCKS, sizeof(struct mk_q8_superblock)},
+    [MK_FORM_SUBSCALED] = {MK_SUPER_KBLOCKS, sizeof(struct mk_q8_subscaled)},
+};
+
+void mk_set_dot_kernels(struct mk_kernels *kernels, struct mk_cpu_kernel kernel) {
+    for (int i = 0; i < MK_VARIANT_COUNT; i++) {
+        kernel.form = mk_variants[i].two_level ? MK_FORM_SUPERBLOCKS : MK_FORM_KBLOCKS;
+        kernels->integer[i] = kernel;
+    }
+}
+
 struct level {
     const char *name;
     unsigned needs;
-    mk_panel_kernel *integer;                 /* one kernel for all variants, or NULL */
-    void (*init)(struct mk_kernels *kernels); /* sets the other kernels; may be NULL */
+    mk_level_init *init_integer, *init; /* the integer kernels, and the others; may be NULL */
 };
 
 /* The instruction sets, slowest first. Each inherits the kernels of those whose required features
@@ -16,12 +29,14 @@ static const struct level levels[] = {
     {"portable", 0, NULL, mk_kernels_init_portable},
 #if defined(MK_PORTABLE_ONLY)
 #elif defined(__x86_64__)
-    {"avx2", MK_CPU_AVX2, NULL, mk_kernels_init_avx2},
-    {"avx-vnni", MK_CPU_AVX2 | MK_CPU_AVX_VNNI, mk_panel_integer_avx_vnni, NULL},
-    {"avx512", MK_CPU_AVX2 | MK_CPU_AVX512, mk_panel_integer_avx512, mk_kernels_init_avx512},
+    {"avx2", MK_CPU_AVX2, mk_integer_kernels_avx2, mk_kernels_init_avx2},
+    {"avx512bw", MK_CPU_AVX2 | MK_CPU_AVX512, NULL, mk_kernels_init_avx512},
+    {"avx-vnni", MK_CPU_AVX2 | MK_CPU_AVX_VNNI, mk_integer_kernels_avx_vnni, NULL},
+    {"avx512", MK_CPU_AVX2 | MK_CPU_AVX512 | MK_CPU_AVX512_VNNI, mk_integer_kernels_avx512_vnni,
+     NULL},
 #elif defined(__aarch64__)
-    {"neon", MK_CPU_DOTPROD, mk_panel_integer_neon, mk_kernels_init_neon},
-    {"i8mm", MK_CPU_DOTPROD | MK_CPU_I8MM, mk_panel_integer_i8mm, NULL},
+    {"neon", MK_CPU_DOTPROD, mk_integer_kernels_neon, mk_kernels_init_neon},
+    {"i8mm", MK_CPU_DOTPROD | MK_CPU_I8MM, mk_integer_kernels_i8mm, NULL},
 #endif
 };
 
@@ -50,13 +65,7 @@ static moekit_status refuse_isa(const char *isa, moekit_error *error) {
 }
 
 static void override(struct mk_kernels *kernels, const struct level *level) {
-    for (int i = 0; level->integer && i < MK_VARIANT_COUNT; i++)
-        kernels->integer[i] = level->integer;
-    /* Dot-product instructions sum in 32 bits, so they do not need AVX2's two extra forms. */
-    if (level->integer) {
-        kernels->quantize_pairs = NULL;
-        kernels->quantize_subscaled = NULL;
-    }
+    if (level->init_integer) level->init_integer(kernels);
     if (level->init) level->init(kernels);
 }
 

@@ -1,9 +1,13 @@
-/* Activations in the forms that kernels read (f32, or one of the int8 forms of enum mk_form), and
+/* Activations in the forms that kernels read (kernels/forms.h), and
  * their matmul with one panel of weights. */
 #ifndef MK_MATMUL_ACTIVATIONS_H
 #define MK_MATMUL_ACTIVATIONS_H
 
 #include "options/settings.h"
+
+/* Returns the kernel that multiplies these weights, which lives in `settings`. */
+const struct mk_cpu_kernel *mk_kernel_for(const struct mk_settings *settings,
+                                          const struct mk_packed *w);
 
 /* The forms in which a set of matrices needs its input. */
 struct mk_input_needs {
@@ -57,7 +61,7 @@ void mk_activations_set(const struct mk_settings *settings, const struct mk_acti
  * this kernel reads. */
 struct mk_operand {
     const struct mk_packed *w;
-    mk_panel_kernel *kernel;
+    const struct mk_cpu_kernel *kernel;
     bool round;
     int64_t tokens;
     const void *x[MK_MAX_TOKENS];
@@ -83,11 +87,16 @@ struct mk_token_range {
     int64_t first, count;
 };
 
-/* The batches are about equal. All but the last are a multiple of 12 tokens, which the tile sizes
- * of all kernels divide. */
-static inline struct mk_token_range mk_batch_at(int64_t total, int64_t index) {
-    int64_t size = mk_round_up(mk_ceil_div(total, mk_batch_count(total)), 12);
+/* The batches are about equal. All but the last are whole tiles, or as large as a batch can be. */
+static inline struct mk_token_range mk_tiled_batch_at(int64_t tile, int64_t total, int64_t index) {
+    int64_t size = mk_round_up(mk_ceil_div(total, mk_batch_count(total)), tile);
+    size = mk_min(size, MK_MAX_TOKENS);
     return (struct mk_token_range){index * size, mk_min(size, total - index * size)};
+}
+
+/* The same for a batch that goes through several matrices, with a size that most tiles divide. */
+static inline struct mk_token_range mk_batch_at(int64_t total, int64_t index) {
+    return mk_tiled_batch_at(12, total, index);
 }
 
 #endif

@@ -58,7 +58,7 @@ static void multiply_slice(const struct matmul *p, const struct mk_operand *whol
     struct mk_operand operand = *whole;
     operand.w = &part;
     for (int64_t t = 0; t < operand.tokens; t++)
-        operand.x[t] = (const float *)whole->x[t] + first * MK_KBLOCK;
+        operand.x[t] = (const uint8_t *)whole->x[t] + mk_form_bytes(whole->kernel->form, first);
     mk_multiply_panel(&operand, 0, sums);
 }
 
@@ -90,8 +90,9 @@ static void multiply_units(const void *context, struct mk_range range) {
     const struct mk_packed *w = p->w;
     _Alignas(MK_CACHE_LINE) mk_panel_sums sums[MK_MAX_TOKENS];
     struct mk_operand operand;
+    int tile = mk_kernel_for(p->settings, w)->tile;
     for (int64_t unit = range.begin; unit < range.end; unit++) {
-        struct mk_token_range batch = mk_batch_at(p->tokens, unit / w->panels);
+        struct mk_token_range batch = mk_tiled_batch_at(tile, p->tokens, unit / w->panels);
         int64_t panel = unit % w->panels;
 
         if (unit == range.begin || panel == 0)

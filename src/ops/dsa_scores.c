@@ -62,7 +62,7 @@ static void score_batch(const struct job *job, int64_t first, int64_t count, int
     _Alignas(MK_CACHE_LINE) mk_panel_sums dots[MK_MAX_TOKENS];
     mk_panel_sums totals[MK_MAX_TOKENS] = {{0}};
     for (int64_t panel = 0; panel < job->queries.panels; panel++) {
-        job->settings.kernels.floating(&job->queries, panel, keys, count, dots);
+        job->settings.kernels.floating.run(&job->queries, panel, keys, count, dots);
         const float *weights = job->head_weights + panel * MK_PANEL;
         for (int64_t t = 0; t < count; t++) {
 #pragma omp simd

@@ -101,6 +101,21 @@ moekit_status mk_parallel_region(int threads, mk_body *body, void *context, moek
     return region.status;
 }
 
+static _Thread_local struct task_set_up { void (*begin)(void), (*end)(void); } task_set_up;
+
+void mk_set_up_task(void (*begin)(void), void (*end)(void)) {
+    if (task_set_up.begin == begin) return;
+    if (task_set_up.end) task_set_up.end();
+    task_set_up = (struct task_set_up){begin, end};
+    if (begin) begin();
+}
+
+static void run_task(const void *context, struct mk_range range) {
+    const struct mk_parallel_loop *loop = context;
+    loop->task(loop->context, range);
+    mk_set_up_task(NULL, NULL);
+}
+
 static moekit_status distribute_loop(void *context, moekit_error *error) {
     (void)error;
     const struct mk_parallel_loop *loop = context;
@@ -112,10 +127,12 @@ static moekit_status distribute_loop(void *context, moekit_error *error) {
     return MOEKIT_OK;
 }
 
-static void run_loop(struct mk_parallel_loop loop) {
-    if (loop.units <= 0) return;
-    if (loop.threads == 1 || loop.units == 1)
-        loop.task(loop.context, (struct mk_range){0, loop.units, 0});
+static void run_loop(struct mk_parallel_loop given) {
+    if (given.units <= 0) return;
+    struct mk_parallel_loop loop = given;
+    loop.task = run_task;
+    loop.context = &given;
+    if (loop.threads == 1 || loop.units == 1) run_task(&given, (struct mk_range){0, loop.units, 0});
     else mk_parallel_region(loop.threads, distribute_loop, &loop, NULL);
 }
 

@@ -21,6 +21,10 @@ typedef void mk_task(const void *context, struct mk_range range);
  * depend on either. */
 void mk_parallel(int threads, int64_t units, mk_task *task, const void *context);
 
+/* Within a task, calls `begin` unless the task already has, and calls `end` when the task returns
+ * or asks for another set-up. It is for state that a host's thread must not be left with. */
+void mk_set_up_task(void (*begin)(void), void (*end)(void));
+
 enum { MK_SMALL_BATCH = 4 }; /* tokens */
 
 /* Returns the threads for a loop that does little per token. One thread finishes a small batch

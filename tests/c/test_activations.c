@@ -25,10 +25,10 @@ static void activations_round_to_the_nearest_code(void **state) {
         struct mk_q8 kblock;
         for (int i = 0; i < 20 * MK_COUNT(sizes); i++) {
             float *x = random_floats(MK_KBLOCK, sizes[i % MK_COUNT(sizes)]);
-            kernels.quantize(x, 1, &kblock);
+            kernels.pack[MK_FORM_KBLOCKS](x, 1, &kblock);
             check_kblock(x, &kblock);
             x[i % MK_KBLOCK] = i % 3 ? NAN : -INFINITY;
-            kernels.quantize(x, 1, &kblock);
+            kernels.pack[MK_FORM_KBLOCKS](x, 1, &kblock);
             assert_false(isfinite(kblock.scale));
         }
     }
@@ -59,10 +59,10 @@ static void blocks_round_to_the_nearest_code(void **state) {
             float *x = random_floats(kblocks * MK_KBLOCK, sizes[i % MK_COUNT(sizes)] / 2);
             struct mk_q8_superblock block;
             memset(&block, 0x55, sizeof block);
-            kernels.quantize_superblock(x, kblocks, &block);
+            kernels.pack[MK_FORM_SUPERBLOCKS](x, kblocks, &block);
             check_super(x, kblocks, &block);
             x[mk_random_bits(&seed) % (kblocks * MK_KBLOCK)] = i % 3 ? NAN : -INFINITY;
-            kernels.quantize_superblock(x, kblocks, &block);
+            kernels.pack[MK_FORM_SUPERBLOCKS](x, kblocks, &block);
             assert_false(isfinite(block.scale));
         }
     }
@@ -92,7 +92,7 @@ static void pairs_round_more_finely_and_cannot_overflow(void **state) {
     for (int isa = 0; isa_under_test(isa); isa++) {
         struct mk_kernels kernels;
         OK(mk_kernels_init(&kernels, isa_under_test(isa), NULL, &failure));
-        for (int size = 0; kernels.quantize_pairs && size < MK_COUNT(sizes); size++) {
+        for (int size = 0; kernels.pack[MK_FORM_PAIRS] && size < MK_COUNT(sizes); size++) {
             struct mk_q8_pairs pairs;
             struct mk_q8 kblock;
             double paired = 0;
@@ -100,13 +100,13 @@ static void pairs_round_more_finely_and_cannot_overflow(void **state) {
             for (int i = 0; i < 200; i++) {
                 float *x = random_floats(MK_KBLOCK, sizes[size]);
                 if (i % 4 == 0) x[i % MK_KBLOCK] = x[i % MK_KBLOCK ^ 1] = 3 * sizes[size];
-                kernels.quantize_pairs(x, 1, &pairs);
-                kernels.quantize(x, 1, &kblock);
+                kernels.pack[MK_FORM_PAIRS](x, 1, &pairs);
+                kernels.pack[MK_FORM_KBLOCKS](x, 1, &kblock);
                 paired += check_pairs(x, &pairs);
                 for (int j = 0; j < MK_KBLOCK; j++)
                     plain += pow((double)kblock.scale * kblock.codes[j] - x[j], 2);
                 x[i % MK_KBLOCK] = i % 3 ? NAN : -INFINITY;
-                kernels.quantize_pairs(x, 1, &pairs);
+                kernels.pack[MK_FORM_PAIRS](x, 1, &pairs);
                 assert_false(isfinite(pairs.kblock.scale));
             }
             assert_true(paired <= plain);
@@ -136,17 +136,17 @@ static void subscaled_kblocks_round_as_finely_as_lone_ones(void **state) {
     for (int isa = 0; isa_under_test(isa); isa++) {
         struct mk_kernels kernels;
         OK(mk_kernels_init(&kernels, isa_under_test(isa), NULL, &failure));
-        for (int i = 0; kernels.quantize_pairs && i < 40 * MK_COUNT(subscaled_sizes); i++) {
+        for (int i = 0; kernels.pack[MK_FORM_PAIRS] && i < 40 * MK_COUNT(subscaled_sizes); i++) {
             struct mk_q8_subscaled block;
             int64_t kblocks = 1 + i % MK_SUPER_KBLOCKS;
             float *x =
                 random_floats(kblocks * MK_KBLOCK, subscaled_sizes[i % MK_COUNT(subscaled_sizes)]);
             for (int j = 0; j < kblocks * MK_KBLOCK; j++)
                 x[j] = ldexpf(x[j], -(j / MK_KBLOCK * i % 20));
-            kernels.quantize_subscaled(x, kblocks, &block);
+            kernels.pack[MK_FORM_SUBSCALED](x, kblocks, &block);
             check_subscaled(x, kblocks, &block);
             x[i % (kblocks * MK_KBLOCK)] = i % 3 ? NAN : -INFINITY;
-            kernels.quantize_subscaled(x, kblocks, &block);
+            kernels.pack[MK_FORM_SUBSCALED](x, kblocks, &block);
             assert_false(isfinite(block.scale));
         }
     }

@@ -5,7 +5,8 @@
 /* Just the bits that the levels need, by Intel's manual. */
 static const struct mk_x86_registers everything = {0x30001000, 0xC0030020, 0x800, 0x10, 0xE6};
 
-enum { ALL = MK_CPU_AVX2 | MK_CPU_AVX_VNNI | MK_CPU_AVX512 };
+enum { AVX512 = MK_CPU_AVX512 | MK_CPU_AVX512_VNNI };
+enum { ALL = MK_CPU_AVX2 | MK_CPU_AVX_VNNI | AVX512 };
 
 static void each_missing_bit_takes_its_levels_away(void **state) {
     static const struct {
@@ -13,20 +14,20 @@ static void each_missing_bit_takes_its_levels_away(void **state) {
         unsigned lost;
     } cases[] = {
         {{0}, 0},
-        {{.leaf1_ecx = 1U << 12}, ALL},              /* FMA */
-        {{.leaf1_ecx = 1U << 28}, ALL},              /* AVX */
-        {{.leaf1_ecx = 1U << 29}, ALL},              /* F16C */
-        {{.leaf7_ebx = 1U << 5}, ALL},               /* AVX2 */
-        {{.saved_state = 1U << 2}, ALL},             /* the upper halves of ymm */
-        {{.leaf7_1_eax = 1U << 4}, MK_CPU_AVX_VNNI}, /* as on Zen 4 and Ice Lake */
-        {{.leaf7_ecx = 1U << 11}, MK_CPU_AVX512},    /* VNNI, as on Skylake */
-        {{.leaf7_ebx = 1U << 16}, MK_CPU_AVX512},    /* F */
-        {{.leaf7_ebx = 1U << 17}, MK_CPU_AVX512},    /* DQ */
-        {{.leaf7_ebx = 1U << 30}, MK_CPU_AVX512},    /* BW */
-        {{.leaf7_ebx = 1U << 31}, MK_CPU_AVX512},    /* VL */
-        {{.saved_state = 1U << 5}, MK_CPU_AVX512},   /* masks */
-        {{.saved_state = 1U << 6}, MK_CPU_AVX512},   /* the upper halves of zmm */
-        {{.saved_state = 1U << 7}, MK_CPU_AVX512},   /* zmm16 to zmm31 */
+        {{.leaf1_ecx = 1U << 12}, ALL},                /* FMA */
+        {{.leaf1_ecx = 1U << 28}, ALL},                /* AVX */
+        {{.leaf1_ecx = 1U << 29}, ALL},                /* F16C */
+        {{.leaf7_ebx = 1U << 5}, ALL},                 /* AVX2 */
+        {{.saved_state = 1U << 2}, ALL},               /* the upper halves of ymm */
+        {{.leaf7_1_eax = 1U << 4}, MK_CPU_AVX_VNNI},   /* as on Zen 4 and Ice Lake */
+        {{.leaf7_ecx = 1U << 11}, MK_CPU_AVX512_VNNI}, /* VNNI, as on Skylake */
+        {{.leaf7_ebx = 1U << 16}, AVX512},             /* F */
+        {{.leaf7_ebx = 1U << 17}, AVX512},             /* DQ */
+        {{.leaf7_ebx = 1U << 30}, AVX512},             /* BW */
+        {{.leaf7_ebx = 1U << 31}, AVX512},             /* VL */
+        {{.saved_state = 1U << 5}, AVX512},            /* masks */
+        {{.saved_state = 1U << 6}, AVX512},            /* the upper halves of zmm */
+        {{.saved_state = 1U << 7}, AVX512},            /* zmm16 to zmm31 */
     };
     for (int i = 0; i < MK_COUNT(cases); i++) {
         struct mk_x86_registers missing = cases[i].missing;

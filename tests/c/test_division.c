@@ -67,8 +67,8 @@ static moekit_layer *counting_layer(const struct preset *preset) {
     }
     moekit_layer *layer =
         layer_of(&weights->spec, options_with(MOEKIT_PRECISION_FAST, THREADS, "portable"));
-    layer->settings.kernels.floating = count_panel;
-    for (int i = 0; i < MK_VARIANT_COUNT; i++) layer->settings.kernels.integer[i] = count_panel;
+    layer->settings.kernels.floating.run = count_panel;
+    for (int i = 0; i < MK_VARIANT_COUNT; i++) layer->settings.kernels.integer[i].run = count_panel;
     return layer;
 }
 
@@ -119,6 +119,29 @@ static void a_call_is_one_region_of_a_few_loops(void **state) {
     }
 }
 
+static int begun, ended;
+static void begin_kernel(void) { assert_int_equal(begun++, ended); }
+static void end_kernel(void) { assert_int_equal(begun, ++ended); }
+
+static void run_when_set_up(const struct mk_packed *w, int64_t panel, const void *const *x,
+                            int64_t tokens, mk_panel_sums *sums) {
+    assert_int_equal(begun, ended + 1);
+    count_panel(w, panel, x, tokens, sums);
+}
+
+static void a_kernel_is_set_up_once_for_a_task(void **state) {
+    enum { FEW_THREADS = 3, EXPERT_LOOPS = 2 };
+    moekit_layer *layer = layer_of(&weights_of(&small, "Q4_K")->spec,
+                                   options_with(MOEKIT_PRECISION_FAST, FEW_THREADS, NULL));
+    struct mk_cpu_kernel *kernel = &layer->settings.kernels.integer[mk_variant_sub_u4_32];
+    *kernel = (struct mk_cpu_kernel){run_when_set_up, kernel->tile, kernel->form,
+                                     .begin = begin_kernel, .end = end_kernel};
+    float *x = random_floats(small.hidden, 1);
+    OK(moekit_forward(layer, workspace, x, NULL, 1, x, &failure));
+    assert_int_equal(begun, FEW_THREADS * EXPERT_LOOPS);
+    assert_int_equal(ended, begun);
+}
+
 static void a_workspace_can_change_the_thread_count(void **state) {
     enum { TOKENS = 8, STREAMS = 2, RANK = 32, KEYS = 200 };
     int64_t intermediate_size = STREAMS * small.hidden;
@@ -160,6 +183,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_token_gives_64_threads_even_work),
         TEST(a_call_is_one_region_of_a_few_loops),
+        TEST(a_kernel_is_set_up_once_for_a_task),
         TEST(a_workspace_can_change_the_thread_count),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

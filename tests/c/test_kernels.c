@@ -185,7 +185,7 @@ static bool has_own_float_kernel(const char *isa) {
     OK(mk_kernels_init(&own, isa, NULL, &failure));
     for (int i = 0; strcmp(moekit_isa_name(i), isa) != 0; i++)
         OK(mk_kernels_init(&before, moekit_isa_name(i), NULL, &failure));
-    return own.floating != before.floating;
+    return own.floating.run != before.floating.run;
 }
 
 static void check_recipe(const struct recipe *recipe, bool covered[MK_VARIANT_COUNT]) {

@@ -1,7 +1,7 @@
 # The AVX-512 and AVX-VNNI sources again, over SIMDe's imitations of their intrinsics. Linked before
 # the library, these objects take the place of its own.
 set(kernels ${PROJECT_SOURCE_DIR}/src/kernels)
-file(GLOB imitated CONFIGURE_DEPENDS ${kernels}/x86/*_avx512.c ${kernels}/x86/*_avx_vnni.c)
+file(GLOB imitated CONFIGURE_DEPENDS ${kernels}/x86/*_avx512.c ${kernels}/x86/*_vnni.c)
 add_library(simde_kernels OBJECT ${imitated} ${kernels}/cpu.c)
 set_source_files_properties(${imitated} PROPERTIES COMPILE_OPTIONS "${avx2};-O1;-Wno-psabi")
 target_compile_definitions(simde_kernels PRIVATE MK_SIMDE)

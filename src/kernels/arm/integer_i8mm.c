@@ -36,7 +36,9 @@ MK_INLINE void mk_dot_cell(mk_ints sums[MK_CELL], const mk_bytes quads[MK_CELL],
 #include "kernels/vector/integer_gemm.h"
 
 /* For a few tokens, rearranging the weights would cost as much as smmla saves, so they use sdot. */
-void mk_panel_integer_i8mm(const struct mk_packed *w, int64_t panel, const void *const *x,
-                           int64_t tokens, mk_panel_sums *sums) {
+static void multiply(const struct mk_packed *w, int64_t panel, const void *const *x, int64_t tokens,
+                     mk_panel_sums *sums) {
     (tokens > MK_GEMV_TOKENS ? multiply_gemm : mk_panel_integer_neon)(w, panel, x, tokens, sums);
 }
+
+void mk_integer_kernels_i8mm(struct mk_kernels *kernels) { set_kernels(kernels, multiply); }

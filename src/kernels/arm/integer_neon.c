@@ -7,3 +7,7 @@ void mk_panel_integer_neon(const struct mk_packed *w, int64_t panel, const void 
                            int64_t tokens, mk_panel_sums *sums) {
     (tokens > MK_GEMV_TOKENS ? multiply_gemm : multiply_gemv)(w, panel, x, tokens, sums);
 }
+
+void mk_integer_kernels_neon(struct mk_kernels *kernels) {
+    set_kernels(kernels, mk_panel_integer_neon);
+}

@@ -93,6 +93,14 @@ MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *kblock, in
     return sum;
 }
 
+MK_INLINE mk_ints mk_bare_dot(mk_ints sum, mk_ints operand) {
+#ifdef MK_CELL
+    return vmmlaq_s32(sum, (int8x16_t)operand, (int8x16_t)operand);
+#else
+    return vdotq_s32(sum, (int8x16_t)operand, (int8x16_t)operand);
+#endif
+}
+
 MK_INLINE mk_ints mk_add_product(mk_ints sum, mk_ints a, mk_ints b) { return vmlaq_s32(sum, a, b); }
 
 MK_INLINE mk_shorts mk_pair(mk_ints first, mk_ints second) {
@@ -107,7 +115,7 @@ MK_INLINE mk_ints mk_dot_pair(mk_ints sum, mk_shorts numbers, const int16_t *x, 
     return vmlal_high_lane_s16(vmlal_lane_s16(sum, vget_low_s16(both), four, 0), both, four, 1);
 }
 
-void mk_quantize_neon(const float *x, int64_t kblocks, struct mk_q8 *out);
-void mk_quantize_superblock_neon(const float *x, int64_t kblocks, struct mk_q8_superblock *out);
+mk_packer mk_quantize_neon, mk_quantize_superblock_neon;
+mk_panel_kernel mk_panel_integer_neon;
 
 #endif

@@ -27,7 +27,8 @@ MK_INLINE int16_t round_span(const float *x, float inverse, int8_t *out) {
     return vaddlvq_s8(codes);
 }
 
-void mk_quantize_neon(const float *x, int64_t kblocks, struct mk_q8 *out) {
+void mk_quantize_neon(const float *x, int64_t kblocks, void *blocks) {
+    struct mk_q8 *out = blocks;
     for (; kblocks > 0; kblocks--, x += MK_KBLOCK, out++) {
         float largest = largest_magnitude(x, 1);
         float inverse = inverse_scale(largest);
@@ -39,7 +40,8 @@ void mk_quantize_neon(const float *x, int64_t kblocks, struct mk_q8 *out) {
 }
 
 /* This does not compute `peaks`, which no Arm kernel reads. */
-void mk_quantize_superblock_neon(const float *x, int64_t kblocks, struct mk_q8_superblock *out) {
+void mk_quantize_superblock_neon(const float *x, int64_t kblocks, void *blocks) {
+    struct mk_q8_superblock *out = blocks;
     if (kblocks < MK_SUPER_KBLOCKS) *out = (struct mk_q8_superblock){0};
     float largest = largest_magnitude(x, kblocks);
     float inverse = inverse_scale(largest);

@@ -19,7 +19,8 @@ static float round_block(const float *x, int64_t count, int8_t *codes, int16_t *
     return largest / INT8_MAX;
 }
 
-static void quantize(const float *x, int64_t kblocks, struct mk_q8 *out) {
+static void quantize(const float *x, int64_t kblocks, void *blocks) {
+    struct mk_q8 *out = blocks;
     for (; kblocks > 0; kblocks--, x += MK_KBLOCK, out++) {
         int16_t sums[2] = {0};
         *out = (struct mk_q8){0};
@@ -30,7 +31,8 @@ static void quantize(const float *x, int64_t kblocks, struct mk_q8 *out) {
     }
 }
 
-static void quantize_superblock(const float *x, int64_t kblocks, struct mk_q8_superblock *out) {
+static void quantize_superblock(const float *x, int64_t kblocks, void *blocks) {
+    struct mk_q8_superblock *out = blocks;
     *out = (struct mk_q8_superblock){.peaks = {4 * INT8_MAX, 8 * INT8_MAX, 16 * INT8_MAX}};
     out->scale = round_block(x, kblocks * MK_KBLOCK, out->codes, out->sums_by_16);
     for (int64_t i = 0; i < kblocks; i++)
@@ -60,12 +62,13 @@ static void accumulate(mk_panel_sums *sums, const float *weights, const int32_t 
 }
 
 void mk_kernels_init_portable(struct mk_kernels *kernels) {
-    *kernels = (struct mk_kernels){.floating = mk_panel_floating_portable,
-                                   .quantize = quantize,
-                                   .quantize_superblock = quantize_superblock,
-                                   .accumulate = accumulate,
-                                   .activate = activate};
-    for (int i = 0; i < MK_VARIANT_COUNT; i++) kernels->integer[i] = mk_panel_integer_portable;
+    *kernels =
+        (struct mk_kernels){.floating = {mk_panel_floating_portable, 1, .form = MK_FORM_FLOATS},
+                            .pack[MK_FORM_KBLOCKS] = quantize,
+                            .pack[MK_FORM_SUPERBLOCKS] = quantize_superblock,
+                            .accumulate = accumulate,
+                            .activate = activate};
+    mk_set_dot_kernels(kernels, (struct mk_cpu_kernel){mk_panel_integer_portable, .tile = 1});
     mk_training_kernels_portable(&kernels->training);
     kernels->norm = mk_norm_portable;
 }

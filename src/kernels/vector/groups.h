@@ -5,6 +5,7 @@
 #ifndef MK_KERNELS_VECTOR_GROUPS_H
 #define MK_KERNELS_VECTOR_GROUPS_H
 
+#include "kernels/vector/dots.h"
 #include "kernels/vector/terms.h"
 
 /* How the second sum, that of the minimums, is added. */

@@ -178,6 +178,15 @@ MK_INLINE tile_loop *loop_for(struct tile tile, const struct superblock *superbl
                : gemm_integers_32_in_halves;
 }
 
+static int64_t probe_dots(int64_t rounds) {
+    MK_PROBE(rounds, mk_ints, sum = mk_bare_dot(sum, operand));
+    return rounds * MK_PROBE_SUMS * MK_VECTOR_BYTES * MK_CELL;
+}
+
+static void set_kernels(struct mk_kernels *kernels, mk_panel_kernel *run) {
+    mk_set_dot_kernels(kernels, (struct mk_cpu_kernel){run, MK_TILE_TOKENS, .probe = probe_dots});
+}
+
 static void multiply_gemm(const struct mk_packed *w, int64_t panel, const void *const *x,
                           int64_t tokens, mk_panel_sums *sums) {
     const struct mk_layout *layout = &w->layout;

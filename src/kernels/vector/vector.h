@@ -10,11 +10,6 @@
  *     MK_REGISTERS          the number of vector registers
  *     MK_VECTOR_REGISTER    their name in an asm constraint
  *     MK_SHIFTS_BYTES       whether there is a shift that treats each byte separately
- *     MK_UNSIGNED_DOTS      whether mk_dot() takes its weights as unsigned
- *     MK_FACTOR_BITS        how many bits of each factor mk_add_product() reads
- *     MK_GEMV_TOKENS        the most tokens on the integer GEMV path
- *     MK_TILE_TOKENS        the most tokens in an integer tile
- *     MK_TILE_DOTS          the most dot products that a tile accumulates at once
  *     MK_GEMV_FLOAT_TOKENS  the most tokens on the float GEMV path
  *     MK_FLOAT_TOKENS       the most tokens in a float tile */
 #ifndef MK_KERNELS_VECTOR_VECTOR_H
@@ -53,16 +48,35 @@ MK_INLINE mk_floats mk_to_floats(mk_ints values) {
 MK_INLINE mk_halves mk_e4m3_halves(mk_halves words) { return words >> 1 & (int16_t)0xBF80; }
 
 /* Hides a value from the optimiser, so that it is computed once, at this point, and kept in a
- * register. */
+ * register. MK_TOUCH() does so even if nothing uses the value. */
 #ifdef MK_SIMDE
 #define MK_KEEP(vector) (void)(vector)
+#define MK_TOUCH(vector) __asm__ volatile("" : "+m"(vector))
 #else
 #define MK_KEEP(vector) __asm__("" : "+" MK_VECTOR_REGISTER(vector))
+#define MK_TOUCH(vector) __asm__ volatile("" : "+" MK_VECTOR_REGISTER(vector))
 #endif
 
 /* Hides a pointer from the optimiser, which would otherwise split it into a base and an index or
  * merge its loads with others. */
 #define MK_KEEP_POINTER(pointer) __asm__ volatile("" : "+r"(pointer))
+
+/* The loop of an mk_probe: `step` updates `sum` from `operand`, for enough independent sums to hide
+ * its latency. */
+enum { MK_PROBE_SUMS = MK_REGISTERS * 3 / 4 };
+#define MK_PROBE(rounds, type, step)                                                               \
+    type operand = {0};                                                                            \
+    type probe_sums[MK_PROBE_SUMS] = {0};                                                          \
+    for (int64_t round = 0; round < (rounds); round++) {                                           \
+        MK_UNROLL                                                                                  \
+        for (int i = 0; i < MK_PROBE_SUMS; i++) {                                                  \
+            type sum = probe_sums[i];                                                              \
+            MK_TOUCH(operand);                                                                     \
+            step;                                                                                  \
+            MK_TOUCH(sum);                                                                         \
+            probe_sums[i] = sum;                                                                   \
+        }                                                                                          \
+    }
 
 MK_INLINE mk_floats mk_splat(float value);
 MK_INLINE mk_floats mk_fma(mk_floats a, mk_floats b, mk_floats sum);
@@ -84,19 +98,6 @@ MK_INLINE mk_floats mk_widen_f16(mk_halves halves, int64_t part);
 /* Loads a table of 16 bytes for mk_look_up(). */
 MK_INLINE mk_bytes mk_table(const int8_t *values);
 MK_INLINE mk_bytes mk_look_up(mk_bytes table, mk_bytes codes);
-
-#ifndef MK_WITHOUT_DOTS
-/* Adds to each lane the dot product of its four weights with one quad of a K-block's
- * activations. */
-MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *kblock, int64_t quad);
-
-MK_INLINE mk_ints mk_add_product(mk_ints sum, mk_ints a, mk_ints b);
-
-/* mk_pair() packs two 16-bit numbers into each lane. mk_dot_pair() adds their dot product with x[2
- * * pair] and x[2 * pair + 1]. x must be readable in whole groups of four. */
-MK_INLINE mk_shorts mk_pair(mk_ints first, mk_ints second);
-MK_INLINE mk_ints mk_dot_pair(mk_ints sum, mk_shorts numbers, const int16_t *x, int64_t pair);
-#endif
 
 /* Unpacks the codes of one quad for one part of the panel, a byte each. */
 MK_INLINE mk_bytes mk_part_codes(const uint8_t *kblock, int64_t plane_stride, int bits, int quad,

@@ -108,6 +108,11 @@ static void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor
         for (int part = 0; part < MK_PARTS; part++) terms[i].scales[part] *= 256;
 }
 
+static int64_t probe_floats(int64_t rounds) {
+    MK_PROBE(rounds, mk_floats, sum = mk_fma(operand, operand, sum));
+    return rounds * MK_PROBE_SUMS * MK_LANES;
+}
+
 /* The file that includes this header defines this function. */
 static void multiply_block(const struct mk_packed *w, const struct block *block,
                            const void *const *x, int64_t tokens, mk_panel_sums *sums);

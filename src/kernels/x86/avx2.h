@@ -6,14 +6,10 @@
 #error "compile with -mavx2 -mfma -mf16c"
 #endif
 
-#define MK_WITHOUT_DOTS
 #include "kernels/x86/vectors_256.h"
 
 MK_INLINE __m256i mk_load_vector(const void *from) { return _mm256_loadu_si256(from); }
 
-void mk_one_level_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]);
-void mk_signed_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]);
-void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]);
-void mk_quantizers_avx2(struct mk_kernels *kernels);
+mk_level_init mk_one_level_kernels_avx2, mk_two_level_kernels_avx2, mk_signed_kernels_avx2;
 
 #endif

@@ -29,6 +29,11 @@ MK_INLINE mk_ints mk_dot(mk_ints sum, mk_bytes weights, const int8_t *kblock, in
     return sum;
 }
 
+MK_INLINE mk_ints mk_bare_dot(mk_ints sum, mk_ints operand) {
+    MK_DOT(dpbusd, sum, operand, operand);
+    return sum;
+}
+
 MK_INLINE mk_ints mk_add_product(mk_ints sum, mk_ints a, mk_ints b) {
     MK_DOT(dpwssd, sum, a, b);
     return sum;

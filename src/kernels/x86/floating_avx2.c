@@ -177,11 +177,8 @@ static void multiply_block(const struct mk_packed *w, const struct block *block,
 }
 
 void mk_kernels_init_avx2(struct mk_kernels *kernels) {
-    mk_one_level_kernels_avx2(kernels->integer);
-    mk_two_level_kernels_avx2(kernels->integer);
-    mk_signed_kernels_avx2(kernels->integer);
-    mk_quantizers_avx2(kernels);
-    kernels->floating = multiply_floating;
+    kernels->floating = (struct mk_cpu_kernel){multiply_floating, TILE_TOKENS, MK_FORM_FLOATS,
+                                               .probe = probe_floats};
     kernels->accumulate = accumulate;
     kernels->activate = activate;
     kernels->norm = mk_norm_avx2;

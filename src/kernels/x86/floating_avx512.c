@@ -4,7 +4,8 @@
 #include "kernels/vector/floating.h"
 
 void mk_kernels_init_avx512(struct mk_kernels *kernels) {
-    kernels->floating = multiply_floating;
+    kernels->floating = (struct mk_cpu_kernel){multiply_floating, MK_FLOAT_TOKENS, MK_FORM_FLOATS,
+                                               .probe = probe_floats};
     kernels->accumulate = accumulate;
     kernels->activate = activate;
     kernels->norm = mk_norm_avx512;

@@ -189,6 +189,13 @@ FOR_EACH_VARIANT void multiply_panel(struct mk_variant variant, struct scales *s
                        sums);                                                                      \
     }
 
-#define LIST_KERNEL(name, ...) kernels[mk_variant_##name] = panel_##name##_avx2;
+static int64_t probe_chains(int64_t rounds) {
+    MK_PROBE(rounds, __m256i, sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(operand, operand)));
+    return rounds * MK_PROBE_SUMS * MK_VECTOR_BYTES;
+}
+
+#define LIST_KERNEL(name, ...)                                                                     \
+    kernels->integer[mk_variant_##name] =                                                          \
+        (struct mk_cpu_kernel){panel_##name##_avx2, TILE_TOKENS, form, .probe = probe_chains};
 
 #endif

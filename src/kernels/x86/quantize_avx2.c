@@ -36,7 +36,8 @@ MK_INLINE void round_kblock(const float *x, __m256 inverse, int8_t *out, int sum
     sums[1] = _mm256_extract_epi32(raised, 4) - 16 * 128;
 }
 
-static void quantize(const float *x, int64_t kblocks, struct mk_q8 *out) {
+static void quantize(const float *x, int64_t kblocks, void *blocks) {
+    struct mk_q8 *out = blocks;
     for (; kblocks > 0; kblocks--, x += MK_KBLOCK, out++) {
         float largest = largest_magnitude(x, 1);
         int sums[2];
@@ -58,7 +59,8 @@ MK_INLINE __m256 pair_multipliers(__m256 values) {
     return _mm256_floor_ps(most) + 1;
 }
 
-static void quantize_pairs(const float *x, int64_t kblocks, struct mk_q8_pairs *out) {
+static void quantize_pairs(const float *x, int64_t kblocks, void *blocks) {
+    struct mk_q8_pairs *out = blocks;
     for (; kblocks > 0; kblocks--, x += MK_KBLOCK, out++) {
         float largest = largest_magnitude(x, 1);
         __m256 inverse = inverse_scale(largest);
@@ -108,7 +110,8 @@ static void find_peaks(const int8_t *kblocks, int64_t stride, int16_t found[3]) 
     }
 }
 
-static void quantize_superblock(const float *x, int64_t kblocks, struct mk_q8_superblock *out) {
+static void quantize_superblock(const float *x, int64_t kblocks, void *blocks) {
+    struct mk_q8_superblock *out = blocks;
     if (kblocks < MK_SUPER_KBLOCKS) *out = (struct mk_q8_superblock){0};
     float largest = largest_magnitude(x, kblocks);
     __m256 inverse = inverse_scale(largest);
@@ -123,7 +126,8 @@ static void quantize_superblock(const float *x, int64_t kblocks, struct mk_q8_su
     out->scale = largest / INT8_MAX;
 }
 
-static void quantize_subscaled(const float *x, int64_t kblocks, struct mk_q8_subscaled *out) {
+static void quantize_subscaled(const float *x, int64_t kblocks, void *blocks) {
+    struct mk_q8_subscaled *out = blocks;
     if (kblocks < MK_SUPER_KBLOCKS) *out = (struct mk_q8_subscaled){0};
     float largest = largest_magnitude(x, kblocks);
     bool usable = isfinite(largest) && largest >= MK_LEAST_ACTIVATION * MK_MAX_SUBSCALE;
@@ -142,9 +146,12 @@ static void quantize_subscaled(const float *x, int64_t kblocks, struct mk_q8_sub
     out->scale = largest / (MK_MAX_SUBSCALE * INT8_MAX);
 }
 
-void mk_quantizers_avx2(struct mk_kernels *kernels) {
-    kernels->quantize = quantize;
-    kernels->quantize_pairs = quantize_pairs;
-    kernels->quantize_superblock = quantize_superblock;
-    kernels->quantize_subscaled = quantize_subscaled;
+void mk_integer_kernels_avx2(struct mk_kernels *kernels) {
+    mk_one_level_kernels_avx2(kernels);
+    mk_two_level_kernels_avx2(kernels);
+    mk_signed_kernels_avx2(kernels);
+    kernels->pack[MK_FORM_KBLOCKS] = quantize;
+    kernels->pack[MK_FORM_PAIRS] = quantize_pairs;
+    kernels->pack[MK_FORM_SUPERBLOCKS] = quantize_superblock;
+    kernels->pack[MK_FORM_SUBSCALED] = quantize_subscaled;
 }

@@ -84,7 +84,9 @@ MK_INLINE void multiply_tile(struct tile tile, const struct superblock *superblo
 
 MK_SIGNED_VARIANTS(DEFINE_KERNEL)
 
-void mk_signed_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]) {
+void mk_signed_kernels_avx2(struct mk_kernels *kernels) {
+    enum mk_form form = MK_FORM_PAIRS;
     MK_SIGNED_VARIANTS(LIST_KERNEL)
-    kernels[mk_variant_sub_signed_table4_32] = panel_signed_table4_32_avx2;
+    kernels->integer[mk_variant_sub_signed_table4_32] =
+        kernels->integer[mk_variant_signed_table4_32];
 }

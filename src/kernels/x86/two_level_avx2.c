@@ -185,6 +185,7 @@ MK_INLINE void multiply_tile(struct tile tile, const struct superblock *superblo
 
 MK_UNSIGNED_TWO_LEVEL_VARIANTS(DEFINE_KERNEL)
 
-void mk_two_level_kernels_avx2(mk_panel_kernel *kernels[MK_VARIANT_COUNT]) {
+void mk_two_level_kernels_avx2(struct mk_kernels *kernels) {
+    enum mk_form form = MK_FORM_SUPERBLOCKS;
     MK_UNSIGNED_TWO_LEVEL_VARIANTS(LIST_KERNEL)
 }

@@ -1,9 +1,0 @@
-#include "kernels/x86/avx512.h"
-
-#include "kernels/vector/integer_gemm.h"
-#include "kernels/vector/integer_gemv.h"
-
-void mk_panel_integer_avx512(const struct mk_packed *w, int64_t panel, const void *const *x,
-                             int64_t tokens, mk_panel_sums *sums) {
-    (tokens > MK_GEMV_TOKENS ? multiply_gemm : multiply_gemv)(w, panel, x, tokens, sums);
-}
