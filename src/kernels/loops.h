@@ -29,6 +29,11 @@ MK_INLINE void mk_prefetch_kblock(const uint8_t *kblock, int64_t plane_stride, i
     }
 }
 
+/* Says whether the scale stays the same within each run of this many columns. */
+MK_INLINE bool mk_scales_cover(const struct mk_packed *w, int64_t columns) {
+    return w->layout.group % columns == 0 || w->layout.group >= w->kblocks * MK_KBLOCK;
+}
+
 /* A position in a panel's scales. */
 struct mk_scale_cursor {
     const uint8_t *record;

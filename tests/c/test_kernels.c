@@ -21,6 +21,7 @@ static const struct recipe more_recipes[] = {
     {"uint6 by 96", MOEKIT_UINT6, MOEKIT_BF16, 1, 96, .offsets = MINIMUMS},
     {"uint8 by 16", MOEKIT_UINT8, MOEKIT_FP8_E4M3, 1, 16, .offsets = ZERO_POINTS},
     {"fp8 by 32 x 32", MOEKIT_FP8_E4M3, MOEKIT_E8M0, 32, 32, .offsets = NO_OFFSETS},
+    {"fp8 by 3 x 384", MOEKIT_FP8_E4M3, MOEKIT_BF16, 3, 384, .offsets = NO_OFFSETS},
     {"fp8 by 5 x 24", MOEKIT_FP8_E4M3, MOEKIT_BF16, 5, 24, .offsets = NO_OFFSETS},
 };
 

@@ -1,26 +1,35 @@
 /* Weights of any layout times f32 activations. For up to MK_GEMV_FLOAT_TOKENS tokens, float weights
  * are multiplied as they are converted to f32. Otherwise a block is converted once into the L1
- * cache. Both ways sum a block's even and odd columns separately and in order, so they give the
- * same bits. */
+ * cache, if possible by the first tile. Every way sums a block's even and odd columns separately
+ * and in order, so all give the same bits. */
 #ifndef MK_KERNELS_VECTOR_FLOATING_H
 #define MK_KERNELS_VECTOR_FLOATING_H
 
 #include "kernels/vector/widening.h"
 
+/* The most tokens in a tile that converts. Where a panel is one vector, a full tile has registers
+ * to spare for that, and its multiplications hide the conversion and the stores. */
+enum { CONVERTING_TOKENS = MK_PARTS == 1 ? (int)MK_FLOAT_TOKENS : (int)MK_GEMV_FLOAT_TOKENS };
+
 /* The compile-time parameters of a loop. */
 struct tile {
     enum mk_values kind;
     bool widened;
+    bool scaled; /* each weight is multiplied by its scale */
     int tokens;
 };
 
-MK_INLINE void multiply_plane(struct tile tile, const uint8_t *plane, const struct terms *terms,
-                              const float **x, mk_floats sums[2][MK_FLOAT_TOKENS][MK_PARTS]) {
+MK_INLINE void multiply_plane(struct tile tile, const struct block *block, const uint8_t *plane,
+                              int64_t index, const float **x,
+                              mk_floats sums[2][MK_FLOAT_TOKENS][MK_PARTS]) {
     MK_UNROLL
     for (int i = 0; i < PLANE_COLUMNS * MK_PARTS; i++) {
         int column = i / MK_PARTS;
         int part = i % MK_PARTS;
-        mk_floats weights = widen_column(tile.kind, plane, terms, column, part);
+        mk_floats weights = widen_column(tile.kind, plane, column, part);
+        if (tile.scaled) weights *= terms_at(block, index)->scales[part];
+        if (!tile.widened && tile.tokens > MK_GEMV_FLOAT_TOKENS)
+            block->weights[index * PLANE_COLUMNS + column][part] = weights;
         MK_KEEP(weights);
         MK_UNROLL
         for (int t = 0; t < tile.tokens; t++) {
@@ -36,8 +45,10 @@ MK_INLINE void multiply_plane(struct tile tile, const uint8_t *plane, const stru
     }
 }
 
-MK_INLINE void multiply_tile(struct tile tile, const struct block *block, const void *const *rows,
+MK_INLINE void multiply_tile(struct tile tile, const struct block *given, const void *const *rows,
                              mk_panel_sums *sums) {
+    const struct block copy = *given; /* a local copy cannot alias the stores */
+    const struct block *block = &copy;
     const float *x[MK_FLOAT_TOKENS];
     mk_floats partial[2][MK_FLOAT_TOKENS][MK_PARTS];
     MK_UNROLL
@@ -54,57 +65,64 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *block, const 
                                             : plane_at(tile.kind, block, index);
         MK_UNROLL
         for (int64_t at = 0; at < fetched_bytes; at += MK_LINE)
-            __builtin_prefetch(plane + at + MK_PREFETCH_BYTES);
-        multiply_plane(tile, plane, terms_at(block, index), x, partial);
+            __builtin_prefetch(plane + at + FLOAT_PREFETCH_BYTES);
+        multiply_plane(tile, block, plane, index, x, partial);
     } while (++index < end);
     MK_UNROLL
     for (int i = 0; i < tile.tokens * MK_PARTS; i++) {
         int t = i / MK_PARTS;
         int64_t part = i % MK_PARTS;
         float *sum = sums[t] + part * MK_LANES;
-        mk_store_floats(sum, partial[0][t][part] + partial[1][t][part] + mk_load_floats(sum));
+        mk_floats both = partial[0][t][part] + partial[1][t][part];
+        mk_store_floats(sum, mk_fma(both, given->scales[part], mk_load_floats(sum)));
     }
 }
 
 static __attribute__((noinline)) void gemm_widened(const struct block *block, const void *const *x,
-                                                   int64_t tokens, mk_panel_sums *sums) {
-#define WIDENED_TILE(n) multiply_tile((struct tile){MK_FLOAT32, true, n}, block, x, sums)
-    MK_SWITCH_TILE(tokens, 1, MK_FLOAT_TOKENS, WIDENED_TILE)
-}
+                                                   int64_t tokens, mk_panel_sums *sums){
+#define WIDENED_TILE(n) multiply_tile((struct tile){MK_FLOAT32, true, false, n}, block, x, sums)
+    MK_SWITCH_TILE(tokens, 1, MK_FLOAT_TOKENS, WIDENED_TILE)}
 
-static void multiply_widened(const struct mk_packed *w, const struct block *block,
-                             const void *const *x, int64_t tokens, mk_panel_sums *sums) {
-    struct mk_fetcher fetcher = {block->codes + block->kblocks * mk_kblock_bytes(w->layout.bits),
-                                 0};
-    for (int64_t t = 0, count = 0; t < tokens; t += count) {
-        count = mk_even_tile(tokens - t, MK_FLOAT_TOKENS);
-        mk_fetch_part(&fetcher, w, block->kblocks, count, tokens);
-        gemm_widened(block, x + t, count, sums + t);
-    }
-}
-
-#define PACKED_TILE(n) multiply_tile((struct tile){kind, false, n}, block, x, sums)
-#define DEFINE_GEMV(name, values)                                                                  \
+#define PACKED_TILE(n) multiply_tile((struct tile){kind, false, scaled, n}, block, x, sums)
+#define DEFINE_CONVERTING(name, values, scales_weights)                                            \
     static __attribute__((noinline)) void name(const struct block *block, const void *const *x,    \
                                                int64_t tokens, mk_panel_sums *sums) {              \
         enum mk_values kind = values;                                                              \
-        MK_SWITCH_TILE(tokens, 1, MK_GEMV_FLOAT_TOKENS, PACKED_TILE)                               \
+        bool scaled = scales_weights;                                                              \
+        MK_SWITCH_TILE(tokens, 1, CONVERTING_TOKENS, PACKED_TILE)                                  \
     }
-DEFINE_GEMV(gemv_f32, MK_FLOAT32)
-DEFINE_GEMV(gemv_f16, MK_FLOAT16)
-DEFINE_GEMV(gemv_bf16, MK_BFLOAT16)
-DEFINE_GEMV(gemv_fp8, MK_FLOAT8)
+DEFINE_CONVERTING(multiply_f32, MK_FLOAT32, false)
+    DEFINE_CONVERTING(multiply_f16, MK_FLOAT16, false)
+        DEFINE_CONVERTING(multiply_bf16, MK_BFLOAT16, false)
+            DEFINE_CONVERTING(multiply_fp8, MK_FLOAT8, false)
+                DEFINE_CONVERTING(multiply_scaled_fp8, MK_FLOAT8, true)
+
+                    static void convert_and_multiply(enum mk_values kind, const struct block *block,
+                                                     const void *const *x, int64_t tokens,
+                                                     mk_panel_sums *sums) {
+    if (kind == MK_FLOAT32) multiply_f32(block, x, tokens, sums);
+    else if (kind == MK_FLOAT16) multiply_f16(block, x, tokens, sums);
+    else if (kind == MK_BFLOAT16) multiply_bf16(block, x, tokens, sums);
+    else if (block->terms) multiply_scaled_fp8(block, x, tokens, sums);
+    else multiply_fp8(block, x, tokens, sums);
+}
 
 static void multiply_block(const struct mk_packed *w, const struct block *block,
                            const void *const *x, int64_t tokens, mk_panel_sums *sums) {
-    enum mk_values kind = w->layout.values;
-    if (tokens > MK_GEMV_FLOAT_TOKENS || mk_is_integer(&w->layout)) {
+    int64_t done = 0;
+    if (mk_is_integer(&w->layout) || (MK_PARTS > 1 && tokens > CONVERTING_TOKENS)) {
         widen_block(&w->layout, block);
-        multiply_widened(w, block, x, tokens, sums);
-    } else if (kind == MK_FLOAT32) gemv_f32(block, x, tokens, sums);
-    else if (kind == MK_FLOAT16) gemv_f16(block, x, tokens, sums);
-    else if (kind == MK_BFLOAT16) gemv_bf16(block, x, tokens, sums);
-    else gemv_fp8(block, x, tokens, sums);
+    } else {
+        done = mk_even_tile(tokens, MK_FLOAT_TOKENS);
+        convert_and_multiply(w->layout.values, block, x, done, sums);
+    }
+    struct mk_fetcher fetcher = {block->codes + block->kblocks * mk_kblock_bytes(w->layout.bits),
+                                 0};
+    for (int64_t t = done, count = 0; t < tokens; t += count) {
+        count = mk_even_tile(tokens - t, MK_FLOAT_TOKENS);
+        mk_fetch_part(&fetcher, w, block->kblocks, count, tokens - done);
+        gemm_widened(block, x + t, count, sums + t);
+    }
 }
 
 #endif

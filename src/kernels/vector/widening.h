@@ -6,19 +6,27 @@
 #include "kernels/vector/terms.h"
 
 enum { SPAN = 16, BLOCK_KBLOCKS = 4, PLANES = 4, PLANE_COLUMNS = MK_KBLOCK / PLANES };
+enum { BLOCK_COLUMNS = BLOCK_KBLOCKS * MK_KBLOCK };
 
+/* Floats have more bytes per plane than integers do, and a core has only so many reads in flight.
+ * Prefetching further ahead than this is slower. */
+enum { FLOAT_PREFETCH_BYTES = 256 };
+
+/* A block is scaled in one of two places. If `terms` is not NULL, they decode each weight.
+ * Otherwise `scales` multiply the block's sums, which saves an instruction per weight. */
 struct block {
     const uint8_t *codes;
     int64_t plane_stride;
     const struct terms *terms;
     int64_t first_kblock, kblocks;
     mk_floats (*weights)[MK_PARTS]; /* by column */
+    mk_floats scales[MK_PARTS];
 };
 
-/* Converts one column of a plane's K-block. FP8 comes out divided by 256, which its scales make up
- * for. */
-MK_INLINE mk_floats widen_column(enum mk_values kind, const uint8_t *plane,
-                                 const struct terms *terms, int64_t column, int64_t part) {
+/* Converts one column of a plane's K-block, without its scale. FP8 comes out divided by 256, which
+ * its scales make up for. */
+MK_INLINE mk_floats widen_column(enum mk_values kind, const uint8_t *plane, int64_t column,
+                                 int64_t part) {
     const uint8_t *bytes =
         plane + (column - column % mk_lane_columns(kind)) * MK_PANEL * mk_float_bits(kind) / 8;
     if (kind == MK_FLOAT32) return mk_load_floats(bytes + part * MK_VECTOR_BYTES);
@@ -28,8 +36,7 @@ MK_INLINE mk_floats widen_column(enum mk_values kind, const uint8_t *plane,
     }
     mk_halves halves = mk_load_halves(bytes, part);
     if (kind == MK_FLOAT16) return mk_widen_f16(halves, part);
-    return mk_widen_f16(mk_e4m3_halves(column % 2 ? halves : halves << 8), part) *
-           terms->scales[part];
+    return mk_widen_f16(mk_e4m3_halves(column % 2 ? halves : halves << 8), part);
 }
 
 /* Returns the block's run of PLANE_COLUMNS columns with this index. */
@@ -42,15 +49,17 @@ MK_INLINE const struct terms *terms_at(const struct block *block, uint64_t index
     return block->terms + index * PLANE_COLUMNS / SPAN;
 }
 
-MK_INLINE void widen_floats(enum mk_values kind, const struct block *block) {
+MK_INLINE void widen_floats(enum mk_values kind, bool scaled, const struct block *block) {
     for (int64_t index = 0; index < block->kblocks * PLANES; index++) {
         const uint8_t *plane = plane_at(kind, block, index);
         struct terms terms;
-        if (kind == MK_FLOAT8) terms = *terms_at(block, index);
+        if (scaled) terms = *terms_at(block, index);
         MK_UNROLL
-        for (int i = 0; i < PLANE_COLUMNS * MK_PARTS; i++)
-            block->weights[index * PLANE_COLUMNS + i / MK_PARTS][i % MK_PARTS] =
-                widen_column(kind, plane, &terms, i / MK_PARTS, i % MK_PARTS);
+        for (int i = 0; i < PLANE_COLUMNS * MK_PARTS; i++) {
+            mk_floats weights = widen_column(kind, plane, i / MK_PARTS, i % MK_PARTS);
+            if (scaled) weights *= terms.scales[i % MK_PARTS];
+            block->weights[index * PLANE_COLUMNS + i / MK_PARTS][i % MK_PARTS] = weights;
+        }
     }
 }
 
@@ -82,10 +91,13 @@ static void widen_block(const struct mk_layout *layout, const struct block *give
     const struct block copy = *given; /* a local copy cannot alias the stores */
     const struct block *block = &copy;
     switch (layout->values) {
-    case MK_FLOAT32: widen_floats(MK_FLOAT32, block); return;
-    case MK_FLOAT16: widen_floats(MK_FLOAT16, block); return;
-    case MK_BFLOAT16: widen_floats(MK_BFLOAT16, block); return;
-    case MK_FLOAT8: widen_floats(MK_FLOAT8, block); return;
+    case MK_FLOAT32: widen_floats(MK_FLOAT32, false, block); return;
+    case MK_FLOAT16: widen_floats(MK_FLOAT16, false, block); return;
+    case MK_BFLOAT16: widen_floats(MK_BFLOAT16, false, block); return;
+    case MK_FLOAT8:
+        if (block->terms) widen_floats(MK_FLOAT8, true, block);
+        else widen_floats(MK_FLOAT8, false, block);
+        return;
     default: break;
     }
     switch (layout->bits) {
@@ -98,12 +110,13 @@ static void widen_block(const struct mk_layout *layout, const struct block *give
     }
 }
 
-/* Loads the terms of the super-block that starts at `kblock`. */
+/* Loads the terms of the super-block that starts at `kblock`, one for each `span` columns. */
 static void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor, int64_t kblock,
-                       struct terms *terms) {
+                       uint32_t span, struct terms *terms) {
     if (w->layout.scaling == MK_SCALE_NONE) return;
-    int64_t count = 2 * mk_min(MK_SUPER_KBLOCKS, w->kblocks - kblock);
-    next_terms(&w->layout, cursor, (struct spans){SPAN, count, w->layout.zero}, terms);
+    uint32_t columns = (uint32_t)mk_min(MK_SUPER_KBLOCKS, w->kblocks - kblock) * MK_KBLOCK;
+    int64_t count = (columns + span - 1) / span;
+    next_terms(&w->layout, cursor, (struct spans){span, count, w->layout.zero}, terms);
     for (int64_t i = 0; w->layout.values == MK_FLOAT8 && i < count; i++)
         for (int part = 0; part < MK_PARTS; part++) terms[i].scales[part] *= 256;
 }
@@ -120,14 +133,20 @@ static void multiply_block(const struct mk_packed *w, const struct block *block,
 static void multiply_floating(const struct mk_packed *w, int64_t panel, const void *const *x,
                               int64_t tokens, mk_panel_sums *sums) {
     struct terms terms[MK_SUPERBLOCK / SPAN];
-    mk_floats weights[BLOCK_KBLOCKS * MK_KBLOCK][MK_PARTS];
+    mk_floats weights[BLOCK_COLUMNS][MK_PARTS];
     struct block block = {.plane_stride = w->plane_stride, .weights = weights};
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
+    bool scales_sums = w->layout.values == MK_FLOAT8 && mk_scales_cover(w, BLOCK_COLUMNS);
+    bool scales_weights = !scales_sums && w->layout.scaling != MK_SCALE_NONE;
+    for (int part = 0; part < MK_PARTS; part++) block.scales[part] = mk_splat(1);
     memset(sums, 0, tokens * sizeof *sums);
     for (int64_t kblock = 0; kblock < w->kblocks; kblock += BLOCK_KBLOCKS) {
-        if (kblock % MK_SUPER_KBLOCKS == 0) load_terms(w, &cursor, kblock, terms);
+        int64_t place = kblock % MK_SUPER_KBLOCKS;
+        if (place == 0) load_terms(w, &cursor, kblock, scales_sums ? BLOCK_COLUMNS : SPAN, terms);
+        if (scales_weights) block.terms = terms + place * MK_KBLOCK / SPAN;
+        for (int part = 0; scales_sums && part < MK_PARTS; part++)
+            block.scales[part] = terms[place / BLOCK_KBLOCKS].scales[part];
         block.codes = mk_kblock_codes(w, panel, kblock);
-        block.terms = terms + kblock % MK_SUPER_KBLOCKS * 2;
         block.first_kblock = kblock;
         block.kblocks = mk_min(BLOCK_KBLOCKS, w->kblocks - kblock);
         multiply_block(w, &block, x, tokens, sums);
@@ -137,7 +156,7 @@ static void multiply_floating(const struct mk_packed *w, int64_t panel, const vo
 static void widen_run(const struct mk_packed *w, int64_t panel, int64_t first, float *out) {
     struct terms terms[MK_SUPERBLOCK / SPAN];
     struct mk_scale_cursor cursor = mk_scales_from(w, panel, first);
-    load_terms(w, &cursor, first, terms);
+    load_terms(w, &cursor, first, SPAN, terms);
     struct block block = {.codes = mk_kblock_codes(w, panel, first),
                           .plane_stride = w->plane_stride,
                           .terms = terms,
