@@ -45,6 +45,8 @@ static bool is_slot(node_t view, node_t whole, int64_t slot) {
 
 node_t summed_tensor(node_t node, int64_t *terms) {
     *terms = 1;
+    if (op_of(node) == OP_VIEW)
+        return node->src[0]->ne[1] == 1 && is_slot(node, node->src[0], 0) ? node->src[0] : NULL;
     if (op_of(node) == OP_CONT) {
         node_t view = node->src[0];
         return is_slot(view, view->src[0], 0) && ggml_are_same_shape(node, view) ? view->src[0]

@@ -21,7 +21,8 @@ bool is_expert_matmul(node_t node);
 /* Whether a node is a step in looking up each slot's scale. */
 bool is_scale_lookup(node_t node);
 
-/* If a node adds up the first slots of a tensor, that tensor; or else NULL. */
+/* If a node adds up the first slots of a tensor, that tensor; or else NULL. A view of
+ * the only slot counts, since other work may come between it and the copy that llama.cpp makes. */
 node_t summed_tensor(node_t node, int64_t *terms);
 
 enum { MAX_LISTED_NODES = 48 };

@@ -45,5 +45,5 @@ bool supports_node(const struct ggml_tensor *node) {
      * may cut the graph, and the layer must be made from the first matmul alone. */
     struct pattern pattern;
     if (pattern_match(node, &pattern)) offer_form(pattern.block, &pattern.form);
-    return follows_experts(by_slot);
+    return terms > 1 && follows_experts(by_slot); /* a lone slot's copy is the host's */
 }
