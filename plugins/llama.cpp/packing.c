@@ -55,9 +55,14 @@ void note_top_k(const struct ggml_tensor *node) {
 static moekit_matrix stored_matrix(const struct weights *weights, int64_t index, int64_t first_row,
                                    int64_t rows) {
     const struct ggml_tensor *tensor = weights->tensor;
-    return moekit_dense_matrix(weights->format, rows, tensor->ne[0],
-                               stored_bytes(weights) + index * tensor->nb[2] +
-                                   first_row * tensor->nb[1]);
+    moekit_matrix matrix = moekit_dense_matrix(weights->format, rows, tensor->ne[0],
+                                               stored_bytes(weights) + index * tensor->nb[2] +
+                                                   first_row * tensor->nb[1]);
+    if (weights->format != MOEKIT_FP8_E4M3) return matrix;
+    static const float one = 1; /* ggml's FP8 has no scales, and moekit's needs some */
+    matrix.scales = (moekit_strided_view){.data = &one, .format = MOEKIT_F32};
+    matrix.group_rows = rows;
+    return matrix;
 }
 
 /* With its factor and bias. */

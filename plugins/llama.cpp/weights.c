@@ -7,13 +7,13 @@
 
 static atomic_int live_blocks;
 
-/* moekit's GGUF formats have ggml's names. */
+/* moekit's GGUF formats have ggml's names, but for FP8. */
 static bool find_format(const struct ggml_tensor *tensor, moekit_format *format) {
     for (*format = MOEKIT_F32; moekit_format_name(*format); ++*format) {
         if (*format == MOEKIT_I32 || *format == MOEKIT_I64) continue; /* no weights */
-        /* These would grow to 2 bits, or have not been timed against ggml's kernels for them. */
-        if (*format >= MOEKIT_TQ1_0 && *format <= MOEKIT_Q2_0) continue;
-        if (strcasecmp(moekit_format_name(*format), ggml_type_name(tensor->type)) == 0)
+        if (*format == MOEKIT_Q1_0) continue; /* packing would nearly double its bytes */
+        const char *name = *format == MOEKIT_FP8_E4M3 ? "F8_E4M3" : moekit_format_name(*format);
+        if (strcasecmp(name, ggml_type_name(tensor->type)) == 0)
             return moekit_row_bytes(*format, tensor->ne[0]) == (int64_t)tensor->nb[1];
     }
     return false;

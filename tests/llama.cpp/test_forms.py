@@ -3,11 +3,13 @@
 import host
 import numpy as np
 import pytest
-from gguf_models import TYPES
+from gguf_models import ALL_TYPES
 from host import LAYER_CALLS, assert_exact, assert_fused, assert_rounded, logits, plain
 from whole_models import FAMILIES, GELU, PINNED_HOST_ONLY, QWEN3, Model, with_every_expert
 
 NAMED = ["qwen3moe", "qwen2moe", "deepseek2", "gpt-oss"]
+PINNED_HOST_TYPES = ["Q2_0", "F8_E4M3"] if host.NAME == "pinned" else []
+TYPES = ALL_TYPES + PINNED_HOST_TYPES
 WIDE = QWEN3.but(hidden=256, intermediate_size=256, experts=4, top_k=2)
 
 
@@ -52,7 +54,9 @@ def test_quantised_models_with_default_settings(tmp_path, name):
 def test_types(tmp_path, types):
     # The host rounds activations for all but F32, so it gets the same values as floats.
     dense_type = "Q8_0" if "F16" in types[0] else types[0]
-    model = Model(WIDE.but(types=types, dense_type=dense_type, scaled="NVFP4" in types))
+    model = Model(
+        WIDE.but(types=types, dense_type=dense_type, scaled=types[0] in ("NVFP4", "F8_E4M3"))
+    )
     result = logits(model.save(tmp_path / "stored"), MOEKIT_PRECISION="f32")
     assert_fused(result)
     assert_exact(result, plain(model.save(tmp_path / "floats", as_floats=True)))
@@ -105,11 +109,11 @@ def test_lora_runs_unfused_and_fusing_resumes_without_it(tmp_path, name):
 
 @pytest.mark.parametrize("unknown", [(0,), (1,), (2,), (0, 1), (0, 1, 2)], ids=str)
 def test_unknown_types_stay_with_the_host(tmp_path, unknown):
-    types = tuple("TQ2_0" if i in unknown else "F32" for i in range(3))
+    types = tuple("Q1_0" if i in unknown else "F32" for i in range(3))
     model = Model(with_every_expert(WIDE.but(types=types))).save(tmp_path)
     result = logits(model)
     assert result.calls == {"fused": 0, "unfused": (3 - len(unknown)) * LAYER_CALLS, "dense": 0}
-    assert result.log.count("(tq2_0) and its like stay with llama.cpp") == 1
+    assert result.log.count("(q1_0) and its like stay with llama.cpp") == 1
     assert ("no experts to run" in result.log) == (len(unknown) == 3)
     assert_rounded(result, plain(model))
 

@@ -6,9 +6,26 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf_models import random_weights
+from hf_layouts import e4m3, pack
 
 TOKENS = ["<unk>", "<s>", "</s>", "<0x0A>", "\u2581", *map(chr, range(33, 127))]
 HEADS, LATENT, RANK = 2, 32, 4
+
+# The gguf package cannot decode these.
+NEWER_TYPES = {"Q1_0": 41, "Q2_0": 42, "F8_E4M3": 43}
+gguf.GGML_QUANT_SIZES.update({41: (128, 18), 42: (64, 18), 43: (1, 1)})
+
+
+def newer_weights(rng, name, shape):
+    """The stored bytes and their values."""
+    if name == "F8_E4M3":
+        stored = (rng.integers(0, 32, shape) + rng.choice([0, 128], shape)).astype(np.uint8)
+        return stored, e4m3(stored)
+    bits, levels = {"Q1_0": (1, [-1, 1]), "Q2_0": (2, [-1, 0, 1, 2])}[name]
+    codes = rng.integers(0, len(levels), (np.prod(shape) * bits // 128, 128 // bits))
+    scales = rng.choice([-1 / 16, 1 / 16], (len(codes), 1)).astype(np.float16)
+    blocks = np.hstack([scales.view(np.uint8), pack(codes, bits, np.uint8)])
+    return blocks.reshape(*shape[:-1], -1), (np.take(levels, codes) * scales).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -79,12 +96,14 @@ class Model:
         self.tensors[name] = (values, Type.F32, values)
 
     def matrix(self, stem, type_name, *shape):
-        if type_name == "TQ2_0":  # a type that the plug-in does not take
-            values = self.rng.integers(-1, 2, shape).astype(np.float32) / 16
-            stored = gguf.quantize(values, Type.TQ2_0)
+        if type_name in NEWER_TYPES:
+            kind, (stored, values) = (
+                NEWER_TYPES[type_name],
+                newer_weights(self.rng, type_name, shape),
+            )
         else:
-            stored, values = random_weights(self.rng, type_name, shape)
-        self.tensors[f"{stem}.weight"] = (stored, Type[type_name], values.astype(np.float32))
+            kind, (stored, values) = Type[type_name], random_weights(self.rng, type_name, shape)
+        self.tensors[f"{stem}.weight"] = (stored, kind, values.astype(np.float32))
 
     def attention(self, block):
         hidden = self.recipe.hidden

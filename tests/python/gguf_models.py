@@ -21,7 +21,6 @@ HALVES = {
     "TQ2_0": (64,),
 }
 ALL_TYPES = ["F32", "F16", "BF16", *HALVES, "IQ1_M", "MXFP4", "NVFP4"]
-TYPES = [name for name in ALL_TYPES if not name.startswith("TQ")]  # the llama.cpp plug-in's
 # The second half's size against the first, which centres the weights on zero.
 MINIMUM_RATIOS = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
