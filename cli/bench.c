@@ -68,7 +68,7 @@ static moekit_status measure(struct calls *calls, const struct ceilings *ceiling
     double bytes = 0;
     MK_TRY(sample_bytes(calls, &bytes, error));
     const moekit_layer_info *info = &calls->set.info;
-    int64_t projections = info->activation == MOEKIT_RELU_SQUARED ? 2 : 3;
+    int64_t projections = info->gated ? 3 : 2;
     int64_t rows =
         projections * (info->top_k * info->intermediate_size + info->shared_intermediate_size) +
         info->experts;

@@ -11,10 +11,11 @@ extern "C" {
 #endif
 
 /* moekit_layer_create() for weights that change between calls. Matrices of F32, F16 or BF16 with no
- * factor or divisor are never copied: every call reads them, their biases and the correction bias
- * in place, at any strides, so they must outlive the layer. The other matrices are frozen and
- * packed as usual, and so are matrices in a mapping, and experts under `quantize` or a cache. The
- * layer works with every call that takes one. It cannot have a device or bf16 precision. */
+ * factor or divisor are never copied: every call reads them, their biases, the norms' gains and the
+ * correction bias in place, at any strides, so they must outlive the layer. The other matrices are
+ * frozen and packed as usual, and so are matrices in a mapping, and experts under `quantize` or a
+ * cache. The layer works with every call that takes one. It cannot have a device or bf16 precision.
+ */
 MOEKIT_API moekit_status moekit_layer_create_trainable(const moekit_layer_spec *spec,
                                                        const moekit_options *options,
                                                        moekit_layer **layer, moekit_error *error);
@@ -33,7 +34,8 @@ MOEKIT_API int64_t moekit_tape_bytes(const moekit_tape *tape);
 MOEKIT_API void moekit_tape_free(moekit_tape *tape);
 
 /* Gives the same bits as moekit_forward(), and fills the tape. The layer must be on the CPU and not
- * spread over MPI ranks. After a failure the tape is empty. */
+ * spread over MPI ranks. Layers with `weight_on_input`, identity experts, sparsemixer or a
+ * `logit_cap` are refused. After a failure the tape is empty. */
 MOEKIT_API moekit_status moekit_tape_forward(const moekit_layer *layer, moekit_workspace *workspace,
                                              moekit_tape *tape, const float *x,
                                              const int32_t *token_ids, int64_t tokens, float *y,
@@ -76,6 +78,11 @@ typedef struct moekit_gradients {
      * with no token gets zeros. `x` and `routing_weights` are always overwritten. */
     bool accumulate;
     bool padding[7];
+
+    moekit_matrix_gradient latent_in, latent_out;
+    /* The gradients of the norms' gains, each dense and in its gain's shape. `accumulate` applies.
+     */
+    float *router_norm, *input_norm, *output_norm, *shared_output_norm, *sum_norm, *final_norm;
 } moekit_gradients;
 
 static inline moekit_gradients moekit_default_gradients(void) {

@@ -55,3 +55,9 @@ moekit_status mk_check_finite(const char *what, const float *values, int64_t cou
             return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s %" PRId64 " is not finite", what, i);
     return MOEKIT_OK;
 }
+
+moekit_status mk_check_not_negative(const char *name, float value, moekit_error *error) {
+    if (isfinite(value) && value >= 0) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s is %g, but must be finite and not negative",
+                   name, value);
+}

@@ -59,4 +59,7 @@ static inline moekit_status mk_check_tokens(int64_t tokens, moekit_error *error)
 moekit_status mk_check_finite(const char *what, const float *values, int64_t count,
                               moekit_error *error);
 
+/* Refuses NaN and infinity too. */
+moekit_status mk_check_not_negative(const char *name, float value, moekit_error *error);
+
 #endif

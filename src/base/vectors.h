@@ -23,6 +23,12 @@ static inline double mk_dot_in_double(const float *a, const float *b, int64_t co
     return sums[0];
 }
 
+/* Returns 1 / sqrt(mean(x^2) + epsilon), or 0 where that would divide by 0. */
+static inline float mk_inverse_rms(const float *x, int64_t count, float epsilon) {
+    double mean = mk_dot_in_double(x, x, count) / (double)count + epsilon;
+    return mean == 0 ? 0 : (float)(1 / sqrt(mean));
+}
+
 /* Value i goes to lane i % MK_REDUCTION_LANES, so that a reduction vectorises and its order is
  * fixed. */
 enum { MK_REDUCTION_LANES = 32 };

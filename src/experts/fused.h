@@ -11,13 +11,11 @@ struct mk_pass {
     const moekit_layer *layer;
     int threads;
     int64_t capacity; /* the most tokens in a chunk */
-    int64_t top_k;
-    bool shared;
 
-    int64_t tokens;
-    const float *x;
-    float *y;
-    const struct mk_partial *partial; /* if not NULL, its sums are written instead of y */
+    struct mk_experts_io io; /* of the current chunk */
+    /* If this is not NULL, its sums are written instead of the routed experts' y, and its remote
+     * tokens follow those of `io`. */
+    const struct mk_partial *partial;
 
     /* The shared expert's requests follow the routed ones, and so do its batches. */
     int64_t routed_requests, routed_batches, batch_count;
@@ -31,13 +29,12 @@ struct mk_pass {
 };
 
 static inline int64_t mk_most_batches(const struct mk_pass *pass) {
-    int64_t requests = pass->capacity * (pass->top_k + 1);
+    int64_t requests = pass->capacity * (pass->io.top_k + 1);
     return pass->layer->info.experts + 1 + requests / MK_MAX_TOKENS;
 }
 
-/* Returns how many separate sums the pass keeps for this many tokens. */
-static inline int64_t mk_sum_count(const struct mk_pass *pass, int64_t tokens) {
-    return pass->partial ? pass->partial->sum_count : tokens;
+static inline int64_t mk_pass_tokens(const struct mk_pass *pass) {
+    return pass->io.tokens + (pass->partial ? pass->partial->remote_count : 0);
 }
 
 static inline int mk_batch_kind(const struct mk_pass *pass, const struct mk_batch *batch) {

@@ -43,7 +43,7 @@ static moekit_status multiply_all(struct call *call, moekit_error *error) {
     const moekit_layer *layer = call->layer;
     int64_t experts = layer->info.experts;
     if (layer->settings.precision == MOEKIT_PRECISION_REFERENCE) {
-        for (int64_t e = 0; e < experts; e++)
+        for (int64_t e = 0; e < mk_stored_experts(layer); e++)
             if (mk_layer_holds(layer, e)) MK_TRY(multiply(call, e, error));
         return MOEKIT_OK;
     }
@@ -68,7 +68,7 @@ static moekit_status run(const moekit_layer *layer, moekit_workspace *workspace,
                        "a layer on a device has no separate products: a grouped matmul needs a "
                        "layer on the CPU");
     MK_TRY(mk_check_range("projection", projection, 0, MOEKIT_DOWN, error));
-    if (projection == MOEKIT_GATE && layer->info.activation == MOEKIT_RELU_SQUARED)
+    if (projection == MOEKIT_GATE && !layer->info.gated)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer's experts have no gate");
     int64_t experts = layer->info.experts;
     MK_TRY(mk_check_tokens(offsets[experts], error));
@@ -76,6 +76,8 @@ static moekit_status run(const moekit_layer *layer, moekit_workspace *workspace,
         MK_TRY(mk_check_range("an offset", offsets[e], 0, offsets[e + 1], error));
     for (int64_t e = 0; e < experts; e++)
         if (offsets[e] < offsets[e + 1]) MK_TRY(mk_check_held(layer, e, error));
+    if (offsets[mk_stored_experts(layer)] < offsets[experts])
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "an identity expert has rows, but no matrix");
     if (offsets[experts] == 0) return MOEKIT_OK;
     MK_REQUIRE(x, error);
     MK_REQUIRE(y, error);
@@ -107,7 +109,7 @@ moekit_status moekit_activate(const moekit_layer *layer, const float *gate, cons
     MK_TRY(mk_check_range("count", count, 0, INT64_MAX, error));
     const struct mk_gating *gating = &layer->kinds[MK_ROUTED].gating;
     MK_REQUIRE_IF(count, up, error);
-    if (gating->curve == MK_CURVE_RELU_SQUARED) gate = up;
+    if (gating->ungated) gate = up;
     MK_REQUIRE_IF(count, gate, error);
     MK_REQUIRE_IF(count, h, error);
     layer->settings.kernels.activate(gating, gate, up, count, h);

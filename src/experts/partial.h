@@ -7,15 +7,15 @@
 
 /* A partial sum: the weighted outputs of some of a token's requests. */
 struct mk_sum {
-    uint8_t *values; /* [hidden] floats, or doubles in reference precision; may be unaligned */
+    uint8_t *values; /* [width] floats, or doubles in reference precision; may be unaligned */
     bool narrow;     /* the values are bf16 */
 };
 
 struct mk_partial {
-    /* The first tokens are this rank's own. Only they may use the shared expert. */
-    const float *x;
-    int64_t own_tokens;
-    bool shared;
+    /* The first tokens are this rank's own. Only they may use the shared expert, and of their
+     * outputs only a wrapped layer's shared y is written. Their routing is in `ids` and `weights`
+     * below. */
+    struct mk_experts_io own;
 
     /* The rest come from other ranks, in a form that `unpack` reads. In reference precision that is
      * floats. */
@@ -24,11 +24,10 @@ struct mk_partial {
     void (*unpack)(const moekit_layer *layer, const void *remote, const struct mk_activations *rows,
                    int64_t row);
 
-    int64_t top_k;
     int32_t *ids; /* [all tokens, top_k]: experts that the layer holds, or -1 */
     float *weights;
     int32_t *request_sums; /* the index of the sum that each of those adds to */
-    int32_t *shared_sums;  /* [own_tokens]: the same for the shared expert */
+    int32_t *shared_sums;  /* [own tokens]: the same for the shared expert, unless wrapped */
     struct mk_sum *sums;
     int64_t sum_count;
 };

@@ -8,21 +8,28 @@
 /* Decoding a matrix is slow, so this many tokens share one decoding. No result depends on it. */
 enum { BATCH = 64 };
 
+struct input {
+    const moekit_layer *layer;
+    moekit_workspace *workspace;
+    const struct mk_experts_io *io;
+    const struct mk_expert_kind *kind;
+    const float *x;
+};
+
 /* Some of the tokens that chose one expert. */
 struct batch {
     int64_t count;
     int64_t tokens[BATCH];
     float weights[BATCH];
-    float *x, *y;     /* [BATCH, hidden] */
+    float *x, *y;     /* [BATCH, width] */
     float *gate, *up; /* [BATCH, intermediate size] */
 };
 
 /* y = down * activation(gate * x, up * x) */
-static moekit_status run_expert(const struct mk_reference_input *in, int64_t expert,
-                                const struct batch *b, moekit_error *error) {
+static moekit_status run_expert(const struct input *in, int64_t expert, const struct batch *b,
+                                moekit_error *error) {
     const moekit_layer *layer = in->layer;
-    const struct mk_expert_kind *kind =
-        &layer->kinds[expert < layer->info.experts ? MK_ROUTED : MK_SHARED];
+    const struct mk_expert_kind *kind = in->kind;
     const struct mk_weights *gate = mk_expert_weights(layer, expert, MOEKIT_GATE);
     const struct mk_weights *up = mk_expert_weights(layer, expert, MOEKIT_UP);
     const struct mk_weights *down = mk_expert_weights(layer, expert, MOEKIT_DOWN);
@@ -36,38 +43,47 @@ static moekit_status run_expert(const struct mk_reference_input *in, int64_t exp
 }
 
 /* sums[token] += weight * expert(x[token]) for each token of the batch, which is then emptied. */
-static moekit_status add_batch(const struct mk_reference_input *in, int64_t expert, struct batch *b,
+static moekit_status add_batch(const struct input *in, int64_t expert, struct batch *b,
                                double *sums, moekit_error *error) {
-    int64_t hidden = in->layer->info.hidden;
+    const struct mk_expert_kind *kind = in->kind;
+    int64_t width = kind->width;
     if (!b->count) return MOEKIT_OK;
-    for (int64_t t = 0; t < b->count; t++)
-        memcpy(b->x + t * hidden, in->x + b->tokens[t] * hidden, hidden * sizeof(float));
+    for (int64_t t = 0; t < b->count; t++) {
+        float weight = kind->weight_on_input ? b->weights[t] : 1;
+        for (int64_t i = 0; i < width; i++)
+            b->x[t * width + i] = weight * in->x[b->tokens[t] * width + i];
+    }
     MK_TRY(run_expert(in, expert, b, error));
-    for (int64_t t = 0; t < b->count; t++)
-        for (int64_t i = 0; i < hidden; i++)
-            sums[b->tokens[t] * hidden + i] += (double)b->weights[t] * b->y[t * hidden + i];
+    for (int64_t t = 0; t < b->count; t++) {
+        float *y = b->y + t * width;
+        double weight = kind->weight_on_input ? 1 : b->weights[t];
+        if (kind->output_norm) mk_norm_apply(kind->output_norm, expert, y, y);
+        for (int64_t i = 0; i < width; i++) sums[b->tokens[t] * width + i] += weight * y[i];
+    }
     b->count = 0;
     return MOEKIT_OK;
 }
 
-static moekit_status add_routed(const struct mk_reference_input *in, int64_t expert,
-                                struct batch *b, double *sums, moekit_error *error) {
-    for (int64_t request = 0; request < in->tokens * in->top_k; request++) {
-        if (in->ids[request] != expert) continue;
-        b->tokens[b->count] = request / in->top_k;
-        b->weights[b->count++] = in->weights[request];
-        if (b->count == BATCH) MK_TRY(add_batch(in, expert, b, sums, error));
+static moekit_status add_routed(const struct input *in, struct batch *b, double *sums,
+                                moekit_error *error) {
+    const struct mk_experts_io *io = in->io;
+    for (int64_t expert = 0; expert < in->layer->info.experts; expert++) {
+        for (int64_t request = 0; request < io->tokens * io->top_k; request++) {
+            if (io->ids[request] != expert) continue;
+            b->tokens[b->count] = request / io->top_k;
+            b->weights[b->count++] = io->weights[request];
+            if (b->count == BATCH) MK_TRY(add_batch(in, expert, b, sums, error));
+        }
+        MK_TRY(add_batch(in, expert, b, sums, error));
     }
-    return add_batch(in, expert, b, sums, error);
+    return MOEKIT_OK;
 }
 
-static moekit_status add_all(const struct mk_reference_input *in, struct batch *b, double *sums,
-                             moekit_error *error) {
+static moekit_status add_shared(const struct input *in, struct batch *b, double *sums,
+                                moekit_error *error) {
     const moekit_layer_info *info = &in->layer->info;
-    for (int64_t expert = 0; expert < info->experts; expert++)
-        MK_TRY(add_routed(in, expert, b, sums, error));
-    for (int64_t first = 0; in->shared && first < in->tokens; first += BATCH) {
-        b->count = mk_min(BATCH, in->tokens - first);
+    for (int64_t first = 0; in->io->shared && first < in->io->tokens; first += BATCH) {
+        b->count = mk_min(BATCH, in->io->tokens - first);
         for (int64_t t = 0; t < b->count; t++) b->tokens[t] = first + t;
         MK_TRY(moekit_shared_weights(in->layer, in->workspace, in->x + first * info->hidden,
                                      b->count, b->weights, error));
@@ -76,35 +92,50 @@ static moekit_status add_all(const struct mk_reference_input *in, struct batch *
     return MOEKIT_OK;
 }
 
-moekit_status mk_reference_add(const struct mk_reference_input *input, double *sums,
+moekit_status mk_reference_add(const moekit_layer *layer, moekit_workspace *workspace,
+                               const struct mk_experts_io *io, int kind, double *sums,
                                moekit_error *error) {
-    const moekit_layer_info *info = &input->layer->info;
-    int64_t outer = BATCH * info->hidden;
-    int64_t inner = BATCH * mk_max(info->intermediate_size, info->shared_intermediate_size);
+    struct input in = {layer, workspace, io, &layer->kinds[kind], io->x[kind]};
+    int64_t outer = BATCH * in.kind->width;
+    int64_t inner = BATCH * in.kind->intermediate_size;
     float *floats = malloc(2 * (outer + inner) * sizeof *floats);
     if (!floats) return mk_fail_memory(error, "the reference's activations");
     struct batch batch = {.x = floats,
                           .y = floats + outer,
                           .gate = floats + 2 * outer,
                           .up = floats + 2 * outer + inner};
-    moekit_status status = add_all(input, &batch, sums, error);
+    moekit_status status = (kind == MK_ROUTED ? add_routed : add_shared)(&in, &batch, sums, error);
     free(floats);
     return status;
 }
 
-moekit_status mk_reference_experts(const struct mk_reference_input *input, float *y,
-                                   moekit_error *error) {
-    int64_t hidden = input->layer->info.hidden;
-    double *sums = calloc(input->tokens * hidden, sizeof *sums);
+/* Computes one y from the experts of kinds `first` to `last`. */
+static moekit_status compute_sum(const moekit_layer *layer, moekit_workspace *workspace,
+                                 const struct mk_experts_io *io, int first, int last,
+                                 moekit_error *error) {
+    int64_t width = layer->kinds[first].width;
+    const float *x = io->x[first];
+    float *y = io->y[first];
+    if (!y) return MOEKIT_OK;
+    double *sums = calloc(io->tokens * width, sizeof *sums);
     if (!sums) return mk_fail_memory(error, "the reference's sums");
-    moekit_status status = mk_reference_add(input, sums, error);
-    for (int64_t row = 0; status == MOEKIT_OK && row < input->tokens * hidden; row += hidden) {
+    moekit_status status = MOEKIT_OK;
+    for (int kind = first; status == MOEKIT_OK && kind <= last; kind++)
+        status = mk_reference_add(layer, workspace, io, kind, sums, error);
+    for (int64_t row = 0; status == MOEKIT_OK && row < io->tokens * width; row += width) {
         /* A token whose input is not finite comes out as NaN, even where a clamp hid that. */
         bool finite = true;
-        for (int64_t i = row; i < row + hidden; i++) finite = finite && isfinite(input->x[i]);
-        for (int64_t i = row; i < row + hidden; i++)
+        for (int64_t i = row; i < row + width; i++) finite = finite && isfinite(x[i]);
+        for (int64_t i = row; i < row + width; i++)
             y[i] = finite && !isnan(sums[i]) ? (float)sums[i] : NAN;
     }
     free(sums);
     return status;
+}
+
+moekit_status mk_reference_experts(const moekit_layer *layer, moekit_workspace *workspace,
+                                   const struct mk_experts_io *io, moekit_error *error) {
+    if (!layer->wrapped) return compute_sum(layer, workspace, io, MK_ROUTED, MK_SHARED, error);
+    MK_TRY(compute_sum(layer, workspace, io, MK_ROUTED, MK_ROUTED, error));
+    return compute_sum(layer, workspace, io, MK_SHARED, MK_SHARED, error);
 }

@@ -75,9 +75,10 @@ moekit_status mk_run_cpu_share(const struct mk_cpu_share *share, moekit_device_a
     const struct mk_device_pass *pass = share->pass;
     int64_t tokens = pass->requests.tokens;
     MK_TRY(mk_submit(pass->on, error));
-    MK_TRY(mk_experts_on_cpu(pass->layer, pass->workspace, MOEKIT_ROUTED_EXPERTS, share->x, tokens,
-                             share->ids, share->routing_weights, pass->requests.top_k, share->x,
-                             error));
+    struct mk_experts_io io = {tokens,          pass->requests.top_k,
+                               share->ids,      share->routing_weights,
+                               .x = {share->x}, .y = {share->x}};
+    MK_TRY(mk_experts_on_cpu(pass->layer, pass->workspace, &io, error));
     pass->on.device->cpu_requests += share->requests;
     return moekit_device_upload(pass->on.device, pass->on.stream, addend, share->x,
                                 tokens * pass->layer->info.hidden * 4, error);

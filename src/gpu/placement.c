@@ -94,7 +94,7 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
         &layer->store,
         placed->on_device,
         layer->info.experts,
-        .first_loaded = layer->store.count - MK_EXPERT_KINDS,
+        .first_loaded = mk_expert_matrices(layer),
         .tables = {[MK_CORRECTION_BIAS] = {routing->correction_bias, routing->experts * 4},
                    [MK_TOKEN_EXPERTS] = {routing->token_experts,
                                          routing->vocabulary * routing->top_k * 4},

@@ -18,7 +18,7 @@ static int64_t expert_bytes(const moekit_layer *layer, int64_t expert) {
 }
 
 static bool has_four_bits(const moekit_layer *layer) {
-    for (int64_t i = 0; i < layer->store.count - MK_EXPERT_KINDS; i++) {
+    for (int64_t i = 0; i < mk_expert_matrices(layer); i++) {
         const struct mk_weights *weights = &layer->store.weights[i];
         struct mk_packed plan;
         if (mk_source_plan(&weights->source, weights->quantize, &plan) &&

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "kernels/forms.h"
+#include "kernels/gating.h"
 #include "kernels/norm.h"
 #include "kernels/training.h"
 
@@ -34,18 +35,6 @@ struct mk_cpu_kernel {
     /* Both or neither are NULL. A thread calls `begin` before the first panel of a parallel task,
      * and `end` when the task returns. */
     void (*begin)(void), (*end)(void);
-};
-
-enum mk_curve {
-    MK_CURVE_SILU,         /* g * sigmoid(slope * g) * (u + shift) */
-    MK_CURVE_SIGMOID,      /* sigmoid(slope * g) * (u + shift) */
-    MK_CURVE_RELU_SQUARED, /* max(u, 0)^2 */
-};
-
-struct mk_gating {
-    enum mk_curve curve;
-    float slope, shift;
-    float limit; /* first g = min(g, limit) and u = clamp(u, -limit, limit); may be infinite */
 };
 
 struct mk_kernels {

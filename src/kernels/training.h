@@ -4,9 +4,8 @@
 #define MK_KERNELS_TRAINING_H
 
 #include "format/packed.h"
+#include "kernels/gating.h"
 #include <moekit/matrix.h>
-
-struct mk_gating;
 
 /* Memory that will be needed next: `runs` runs of `run_bytes` each. A kernel prefetches some of it
  * as it works, starting at `offset` in the first run, and advances the struct past what it

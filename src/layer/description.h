@@ -29,8 +29,9 @@ static inline int64_t mk_shard_of(int64_t experts, int64_t expert, int64_t parts
     return expert * parts / experts;
 }
 
+/* `experts` leaves out the identity experts. Every shard holds those, and the shared expert. */
 static inline bool mk_shard_holds(struct mk_shard shard, int64_t experts, int64_t expert) {
-    return !shard.parts || expert == experts ||
+    return !shard.parts || expert >= experts ||
            mk_shard_of(experts, expert, shard.parts) == shard.part;
 }
 
@@ -44,6 +45,9 @@ enum mk_norm_place {
     MK_FINAL_NORM,
     MK_NORM_PLACES
 };
+
+/* As moekit_layer_spec names them. */
+extern const char *const mk_norm_names[MK_NORM_PLACES];
 
 /* A moekit_norm whose gain has not been read yet. */
 struct mk_norm_source {
@@ -72,6 +76,22 @@ struct mk_description {
     struct mk_expert_sources *experts;
 };
 
+static inline const moekit_matrix *mk_up_matrix(const struct mk_description *description,
+                                                int64_t expert) {
+    return &description->experts[expert].projections[MOEKIT_UP].matrix;
+}
+
+static inline int64_t mk_description_hidden(const struct mk_description *description) {
+    return mk_source_exists(&description->latent_in) ? description->latent_in.matrix.columns
+                                                     : mk_up_matrix(description, 0)->columns;
+}
+
+static inline int64_t mk_norm_width(const struct mk_description *description,
+                                    enum mk_norm_place place) {
+    bool latent = place == MK_INPUT_NORM || place == MK_OUTPUT_NORM || place == MK_SUM_NORM;
+    return latent ? mk_up_matrix(description, 0)->columns : mk_description_hidden(description);
+}
+
 /* Checks a description against the limits and against itself, and fills in the defaults that zeros
  * stand for. It is then called completed. This reads no file. */
 moekit_status mk_description_complete(struct mk_description *description, moekit_error *error);
@@ -80,7 +100,7 @@ moekit_status mk_description_complete(struct mk_description *description, moekit
 void mk_description_summarize(const struct mk_description *description, moekit_quantize quantize,
                               moekit_layer_info *info);
 
-/* Returns the memory that the routers and this shard's experts take once they are loaded. */
+/* Returns the memory that this shard's experts and all other matrices take once they are loaded. */
 int64_t mk_description_held_bytes(const struct mk_description *description,
                                   moekit_quantize quantize);
 

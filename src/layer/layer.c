@@ -13,7 +13,7 @@ static moekit_status read_tables(moekit_layer *layer, const struct mk_descriptio
     if (layer->trainable) {
         routing->correction_bias = description->correction_bias.matrix.weights.data;
     } else if (mk_source_exists(&description->correction_bias)) {
-        float *bias = malloc(routing->experts * sizeof *bias);
+        float *bias = calloc(routing->experts, sizeof *bias);
         routing->correction_bias = bias;
         if (!bias) return mk_fail_memory(error, "the correction bias");
         MK_TRY(mk_read_floats(&description->correction_bias, bias, error));
@@ -28,14 +28,20 @@ static moekit_status read_tables(moekit_layer *layer, const struct mk_descriptio
     return status;
 }
 
-static struct mk_gating gating_of(moekit_activation activation, float limit) {
-    static const struct mk_gating gatings[] = {
+static struct mk_gating gating_of(const moekit_layer_info *info, float limit) {
+    const struct mk_gating gatings[] = {
         [MOEKIT_SWIGLU] = {MK_CURVE_SILU, .slope = 1},
-        [MOEKIT_GPT_OSS_GLU] = {MK_CURVE_SILU, .slope = MK_GPT_OSS_SLOPE, .shift = 1},
+        [MOEKIT_GPT_OSS_GLU] = {MK_CURVE_SILU, .slope = info->alpha, .shift = 1},
         [MOEKIT_RELU_SQUARED] = {.curve = MK_CURVE_RELU_SQUARED},
+        [MOEKIT_GELU_TANH] = {MK_CURVE_GELU, .slope = MK_GELU_SLOPE},
+        [MOEKIT_RELU] = {.curve = MK_CURVE_RELU},
+        [MOEKIT_SITU] = {MK_CURVE_SILU, .slope = 1, .gate_cap = info->gate_cap,
+                         .up_cap = info->up_cap},
     };
-    struct mk_gating gating = gatings[activation];
+    struct mk_gating gating = gatings[info->activation];
     gating.limit = limit > 0 ? limit : INFINITY;
+    gating.limit_after_curve = limit > 0 && info->limit_after_activation;
+    gating.ungated = !info->gated;
     return gating;
 }
 
@@ -43,7 +49,8 @@ static void add_traits(moekit_layer *layer, const struct mk_source *source,
                        moekit_projection projection, const struct mk_packed *plan) {
     struct mk_routed_traits *traits = &layer->routed;
     if (projection == MOEKIT_DOWN) {
-        traits->down_bias |= mk_has_part(mk_source_parts(source), MK_BIAS);
+        traits->weight_after_down |=
+            mk_has_part(mk_source_parts(source), MK_BIAS) || layer->info.has_output_norm;
         return;
     }
     struct mk_input_needs alone = {0};
@@ -54,12 +61,19 @@ static void add_traits(moekit_layer *layer, const struct mk_source *source,
 
 static void adopt_experts(moekit_layer *layer, const struct mk_description *description) {
     const moekit_layer_info *info = &layer->info;
-    layer->kinds[MK_ROUTED] =
-        (struct mk_expert_kind){.intermediate_size = info->intermediate_size,
-                                .gating = gating_of(info->activation, info->limit)};
-    layer->kinds[MK_SHARED] =
-        (struct mk_expert_kind){.intermediate_size = info->shared_intermediate_size,
-                                .gating = gating_of(info->activation, info->shared_limit)};
+    layer->kinds[MK_ROUTED] = (struct mk_expert_kind){
+        .intermediate_size = info->intermediate_size,
+        .width = info->latent_size ? info->latent_size : info->hidden,
+        .gating = gating_of(info, info->limit),
+        .weight_on_input = info->weight_on_input,
+        .output_norm = info->has_output_norm ? &layer->norms[MK_OUTPUT_NORM] : NULL,
+    };
+    layer->kinds[MK_SHARED] = (struct mk_expert_kind){
+        .intermediate_size = info->shared_intermediate_size,
+        .width = info->hidden,
+        .gating = gating_of(info, info->shared_limit),
+        .output_norm = info->has_shared_output_norm ? &layer->norms[MK_SHARED_OUTPUT_NORM] : NULL,
+    };
     for (int64_t expert = 0; expert <= info->experts; expert++)
         for (int projection = 0; projection < MK_PROJECTIONS; projection++) {
             struct mk_weights *weights = mk_expert_weights(layer, expert, projection);
@@ -75,11 +89,23 @@ static void adopt_experts(moekit_layer *layer, const struct mk_description *desc
         }
 }
 
-static bool can_stay_in_place(const struct mk_weights *weights) {
-    const moekit_strided_view *view = &weights->source.matrix.weights;
-    return view->data && view->format <= MOEKIT_BF16 && !weights->quantize &&
-           !(mk_source_parts(&weights->source) & ~(1U << MK_WEIGHTS | 1U << MK_BIAS)) &&
-           !weights->source.places[MK_BIAS].file;
+static bool can_stay_in_place(const struct mk_source *source) {
+    const moekit_strided_view *view = &source->matrix.weights;
+    return view->data && view->format <= MOEKIT_BF16 &&
+           !(mk_source_parts(source) & ~(1U << MK_WEIGHTS | 1U << MK_BIAS)) &&
+           !source->places[MK_BIAS].file;
+}
+
+static moekit_status adopt_norms(moekit_layer *layer, const struct mk_description *description,
+                                 moekit_error *error) {
+    layer->wrapped = layer->info.latent_size || layer->info.identity_experts;
+    for (int place = 0; place < MK_NORM_PLACES; place++) {
+        const struct mk_norm_source *norm = &description->norms[place];
+        layer->wrapped |= norm->present && place != MK_ROUTER_NORM;
+        MK_TRY(mk_norm_create(&layer->norms[place], norm, mk_norm_width(description, place),
+                              layer->trainable && can_stay_in_place(&norm->gain), error));
+    }
+    return MOEKIT_OK;
 }
 
 /* Marks the matrices of a trainable layer that are read in place. Reference precision needs no
@@ -90,10 +116,10 @@ static moekit_status leave_in_place(moekit_layer *layer, moekit_error *error) {
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "a trainable layer takes no %s",
                        settings->device ? "device" : "bf16 precision: its sums are f32");
     if (settings->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
-    int64_t routers = layer->store.count - MK_EXPERT_KINDS;
-    for (int64_t i = settings->cache ? routers : 0; i < layer->store.count; i++) {
+    for (int64_t i = settings->cache ? mk_expert_matrices(layer) : 0; i < layer->store.count; i++) {
         struct mk_weights *weights = &layer->store.weights[i];
-        weights->loaded = weights->in_place = can_stay_in_place(weights);
+        weights->loaded = weights->in_place =
+            !weights->quantize && can_stay_in_place(&weights->source);
     }
     return MOEKIT_OK;
 }
@@ -111,18 +137,21 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     layer->index = description->index;
     layer->shard = description->shard;
     MK_TRY(read_tables(layer, description, error));
+    MK_TRY(adopt_norms(layer, description, error));
 
-    int64_t matrices = (layer->info.experts + 1) * MK_PROJECTIONS + MK_EXPERT_KINDS;
-    MK_TRY(mk_store_create(&layer->store, matrices, error));
+    enum { OUTER_MATRICES = MK_EXPERT_KINDS + MK_LATENT_PROJECTIONS };
+    MK_TRY(mk_store_create(&layer->store, mk_expert_matrices(layer) + OUTER_MATRICES, error));
     adopt_experts(layer, description);
     mk_router_weights(layer, MK_ROUTED)->source = description->router;
     mk_router_weights(layer, MK_SHARED)->source = description->shared_router;
+    mk_latent_weights(layer, MK_LATENT_IN)->source = description->latent_in;
+    mk_latent_weights(layer, MK_LATENT_OUT)->source = description->latent_out;
     if (layer->trainable) MK_TRY(leave_in_place(layer, error));
     moekit_cache *cache = layer->settings.cache;
     if (layer->settings.precision != MOEKIT_PRECISION_REFERENCE) {
-        MK_TRY(mk_store_reserve(&layer->store, cache ? matrices - MK_EXPERT_KINDS : 0, error));
-        for (int kind = 0; kind < MK_EXPERT_KINDS; kind++)
-            MK_TRY(mk_weights_load(mk_router_weights(layer, kind), error));
+        MK_TRY(mk_store_reserve(&layer->store, cache ? mk_expert_matrices(layer) : 0, error));
+        for (int64_t i = mk_expert_matrices(layer); i < layer->store.count; i++)
+            MK_TRY(mk_weights_load(&layer->store.weights[i], error));
     }
     if (cache)
         MK_TRY(mk_cached_layer_create(cache, layer->store.weights, layer->info.experts,
@@ -178,6 +207,7 @@ void moekit_layer_free(moekit_layer *layer) {
     if (layer->offloaded) mk_layer_offload(layer)->release_layer(layer);
     mk_cached_layer_free(layer->cached_layer);
     mk_store_free(&layer->store);
+    for (int place = 0; place < MK_NORM_PLACES; place++) mk_norm_free(&layer->norms[place]);
     if (!layer->trainable) free((void *)layer->routing.correction_bias);
     free((void *)layer->routing.token_experts);
     mk_release(layer->owner);

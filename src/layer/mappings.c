@@ -34,6 +34,13 @@ static moekit_status follow(struct mapped_files *files, moekit_strided_view *vie
     return MOEKIT_OK;
 }
 
+static moekit_status follow_parts(struct mapped_files *files, struct mk_source *source,
+                                  moekit_error *error) {
+    for (int part = 0; part < MK_PART_COUNT; part++)
+        MK_TRY(follow(files, mk_matrix_part(&source->matrix, part), &source->places[part], error));
+    return MOEKIT_OK;
+}
+
 moekit_status mk_follow_mappings(struct mk_description *description, const moekit_mapping *mappings,
                                  int64_t count, struct mk_owner *owner, moekit_error *error) {
     MK_REQUIRE(mappings, error);
@@ -51,11 +58,8 @@ moekit_status mk_follow_mappings(struct mk_description *description, const moeki
         MK_TRY(mk_check_range("a mapping's size", mapping->bytes, 0, INT64_MAX / 4, error));
     }
     for (int64_t expert = 0; expert <= description->routing.experts; expert++)
-        for (int p = 0; p < MK_PROJECTIONS; p++) {
-            struct mk_source *source = &description->experts[expert].projections[p];
-            for (int part = 0; part < MK_PART_COUNT; part++)
-                MK_TRY(follow(files, mk_matrix_part(&source->matrix, part), &source->places[part],
-                              error));
-        }
-    return MOEKIT_OK;
+        for (int p = 0; p < MK_PROJECTIONS; p++)
+            MK_TRY(follow_parts(files, &description->experts[expert].projections[p], error));
+    MK_TRY(follow_parts(files, &description->latent_in, error));
+    return follow_parts(files, &description->latent_out, error);
 }

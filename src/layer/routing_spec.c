@@ -4,18 +4,32 @@
 #include "base/sized.h"
 
 static moekit_status complete_groups(moekit_routing *routing, moekit_error *error) {
-    MK_TRY(mk_check_range("the number of groups", routing->groups, 0, routing->experts, error));
+    int64_t experts = mk_candidates(routing);
+    MK_TRY(mk_check_range("the number of groups", routing->groups, 0, experts, error));
     if (routing->groups <= 1) {
         routing->groups = routing->groups_used = 0;
         return MOEKIT_OK;
     }
-    if (routing->experts % routing->groups)
+    if (experts % routing->groups)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
-                       "%" PRId64 " experts do not split into %" PRId64 " equal groups",
-                       routing->experts, routing->groups);
-    int64_t fewest = mk_ceil_div(routing->top_k, routing->experts / routing->groups);
+                       "%" PRId64 " experts do not split into %" PRId64 " equal groups", experts,
+                       routing->groups);
+    int64_t fewest = mk_ceil_div(mk_winners(routing), experts / routing->groups);
     return mk_check_range("the number of groups used", routing->groups_used, fewest,
                           routing->groups, error);
+}
+
+static moekit_status check_rare_rules(const moekit_routing *routing, moekit_error *error) {
+    MK_TRY(mk_check_range("fixed_experts", routing->fixed_experts, 0, routing->top_k - 1, error));
+    MK_TRY(mk_check_not_negative("logit_cap", routing->logit_cap, error));
+    MK_TRY(mk_check_not_negative("jitter", routing->jitter, error));
+    MK_TRY(mk_check_not_negative("renormalize_epsilon", routing->renormalize_epsilon, error));
+    if (routing->jitter != 0 && routing->score != MOEKIT_SCORE_SPARSEMIXER)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "only MOEKIT_SCORE_SPARSEMIXER takes jitter");
+    if (routing->fixed_experts && routing->token_experts)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                       "fixed_experts cannot be combined with token_experts: list them in it");
+    return MOEKIT_OK;
 }
 
 moekit_status mk_routing_complete(moekit_routing *routing, moekit_error *error) {
@@ -28,7 +42,7 @@ moekit_status mk_routing_complete(moekit_routing *routing, moekit_error *error) 
     MK_TRY(mk_check_range("the number of experts", routing->experts, 1, MOEKIT_MAX_EXPERTS, error));
     MK_TRY(mk_check_range("the number of experts per token", routing->top_k, 1, routing->experts,
                           error));
-    MK_TRY(mk_check_range("score", routing->score, 0, MOEKIT_SCORE_WINNERS_SOFTMAX, error));
+    MK_TRY(mk_check_range("score", routing->score, 0, MOEKIT_SCORE_SPARSEMIXER, error));
     MK_TRY(mk_check_range("group_score", routing->group_score, 0, MOEKIT_GROUP_BEST, error));
     if (routing->token_experts)
         MK_TRY(mk_check_range("the vocabulary", routing->vocabulary, 1, INT32_MAX, error));
@@ -39,6 +53,7 @@ moekit_status mk_routing_complete(moekit_routing *routing, moekit_error *error) 
                        routing->temperature);
     if (!isfinite(routing->scale))
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "the routed scale is not finite");
+    MK_TRY(check_rare_rules(routing, error));
     return complete_groups(routing, error);
 }
 

@@ -15,17 +15,40 @@ static moekit_status copy_matrix(struct mk_source *source, const moekit_matrix *
                                     : mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s has no rows", name);
 }
 
+static moekit_status copy_norms(struct mk_description *description, const moekit_layer_spec *spec,
+                                moekit_error *error) {
+    const moekit_norm *given[MK_NORM_PLACES] = {spec->router_norm, spec->input_norm,
+                                                spec->output_norm, spec->shared_output_norm,
+                                                spec->sum_norm,    spec->final_norm};
+    for (int place = 0; place < MK_NORM_PLACES; place++) {
+        if (!given[place]) continue;
+        moekit_norm norm;
+        MK_TRY(mk_sized_read(&norm, sizeof norm, given[place], mk_norm_names[place], error));
+        struct mk_norm_source *source = &description->norms[place];
+        *source = (struct mk_norm_source){true, norm.gain_first, norm.epsilon,
+                                          .gain_offset = norm.gain_offset};
+        MK_TRY(copy_matrix(&source->gain, norm.gain, 0, "a norm's gain", error));
+    }
+    return MOEKIT_OK;
+}
+
 static moekit_status copy_matrices(struct mk_description *description,
                                    const moekit_layer_spec *spec, moekit_error *error) {
     static const char *const names[] = {"a gate matrix", "an up matrix", "a down matrix"};
     const moekit_matrix *routed[] = {spec->gate, spec->up, spec->down};
     const moekit_matrix *shared[] = {spec->shared_gate, spec->shared_up, spec->shared_down};
     int64_t experts = description->routing.experts;
-    for (int64_t expert = 0; expert <= experts; expert++)
-        for (int p = 0; p < MK_PROJECTIONS; p++)
-            MK_TRY(copy_matrix(&description->experts[expert].projections[p],
-                               expert < experts ? routed[p] : shared[p],
-                               expert < experts ? expert : 0, names[p], error));
+    MK_TRY(mk_check_range("identity_experts", spec->identity_experts, 0, experts - 1, error));
+    for (int p = 0; p < MK_PROJECTIONS; p++) {
+        for (int64_t expert = 0; expert < experts - spec->identity_experts; expert++)
+            MK_TRY(copy_matrix(&description->experts[expert].projections[p], routed[p], expert,
+                               names[p], error));
+        MK_TRY(copy_matrix(&description->experts[experts].projections[p], shared[p], 0, names[p],
+                           error));
+    }
+    MK_TRY(copy_matrix(&description->latent_in, spec->latent_in, 0, "latent_in", error));
+    MK_TRY(copy_matrix(&description->latent_out, spec->latent_out, 0, "latent_out", error));
+    MK_TRY(copy_norms(description, spec, error));
     MK_TRY(copy_matrix(&description->router, spec->router, 0, "the router", error));
     return copy_matrix(&description->shared_router, spec->shared_router, 0, "the shared router",
                        error);
@@ -43,13 +66,19 @@ moekit_status mk_spec_layer(const moekit_layer_spec *spec, struct mk_shard shard
                                          .activation = given.activation,
                                          .trainable = trainable,
                                          .limit = given.limit,
-                                         .shared_limit = given.shared_limit};
+                                         .shared_limit = given.shared_limit,
+                                         .alpha = given.alpha,
+                                         .gate_cap = given.gate_cap,
+                                         .up_cap = given.up_cap,
+                                         .limit_after_activation = given.limit_after_activation,
+                                         .weight_on_input = given.weight_on_input,
+                                         .identity_experts = given.identity_experts};
     MK_TRY(mk_check_range("the layer's index", given.index, 0, INT32_MAX, error));
     moekit_routing *routing = &description.routing;
     MK_TRY(mk_routing_read(routing, given.routing, error));
     if (routing->correction_bias)
         description.correction_bias.matrix =
-            moekit_dense_matrix(MOEKIT_F32, 1, routing->experts, routing->correction_bias);
+            moekit_dense_matrix(MOEKIT_F32, 1, mk_candidates(routing), routing->correction_bias);
     if (routing->token_experts)
         description.token_experts.matrix = moekit_dense_matrix(
             MOEKIT_I32, routing->vocabulary, routing->top_k, routing->token_experts);

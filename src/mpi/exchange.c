@@ -1,8 +1,9 @@
 /* A call runs in rounds that all ranks take together. In a round they exchange headers, send out
  * tokens, agree that the experts succeeded, and send back sums. Everything that can fail on one
- * rank alone comes just before the headers or the agreement, so a failure never leaves a rank
+ * rank alone comes just before the headers or an agreement, so a failure never leaves a rank
  * waiting. */
 #include "experts/permute.h"
+#include "experts/wrapper.h"
 #include "layer/routing_spec.h"
 #include "mpi/round.h"
 #include "mpi/shards.h"
@@ -23,6 +24,7 @@ struct call {
     int64_t routed_from, routed_to; /* the tokens that `ids` and `weights` are for */
     int32_t *own_ids;
     float *own_weights;
+    struct mk_wrapper wrapper;
 };
 
 static moekit_status check_arguments(const struct call *call, moekit_error *error) {
@@ -39,7 +41,7 @@ static moekit_status check_arguments(const struct call *call, moekit_error *erro
         return call->tokens
                    ? mk_check_token_ids(&layer->routing, call->token_ids, call->tokens, error)
                    : MOEKIT_OK;
-    MK_TRY(mk_check_range("part", call->part, 0, MOEKIT_SHARED_EXPERT, error));
+    MK_TRY(mk_check_part(layer, call->part, error));
     MK_TRY(mk_check_ids(call->ids, call->tokens, call->round.top_k, layer->info.experts, error));
     MK_REQUIRE_IF(call->tokens * call->round.top_k, weights, error);
     return MOEKIT_OK;
@@ -75,9 +77,15 @@ static moekit_status begin(struct call *call, moekit_error *error) {
     if (call->routes) round->top_k = layer->info.top_k;
     MK_TRY(check_arguments(call, error));
     round->threads = mk_workspace_threads(call->workspace, layer->settings.threads);
-    round->shared = call->part != MOEKIT_ROUTED_EXPERTS && layer->info.shared_intermediate_size;
+    round->shared = mk_part_has_shared(layer, call->part);
     MK_TRY(choose_capacity(round, error));
     MK_TRY(mk_pages_carve(&round->mpi->round, mk_round_carve, round, error));
+    call->wrapper =
+        (struct mk_wrapper){layer, mk_min(call->tokens, round->capacity), round->top_k,
+                            call->part != MOEKIT_SHARED_EXPERT, .shared = round->shared};
+    if (layer->wrapped)
+        MK_TRY(mk_pages_carve(&call->workspace->scratch[MK_SCRATCH_WRAPPER], mk_wrapper_take,
+                              &call->wrapper, error));
     if (call->routes) return mk_pages_carve(&round->mpi->routing, carve_routing, call, error);
     call->routed_to = call->tokens;
     return MOEKIT_OK;
@@ -96,15 +104,17 @@ static moekit_status route_more(struct call *call, moekit_error *error) {
 /* Gives the round as many of this rank's tokens as would fit if no other rank had any. */
 static moekit_status take_tokens(struct call *call, moekit_error *error) {
     struct mk_round *round = &call->round;
-    round->tokens = 0;
+    round->own = (struct mk_experts_io){.top_k = round->top_k, .shared = round->shared};
     if (call->done == call->tokens) return MOEKIT_OK;
     if (call->done == call->routed_to) MK_TRY(route_more(call, error));
-    round->tokens = mk_min(round->capacity, call->routed_to - call->done);
-    round->x = call->x + call->done * round->layer->info.hidden;
-    round->y = call->y + call->done * round->layer->info.hidden;
+    round->own.tokens = mk_min(round->capacity, call->routed_to - call->done);
+    round->own.x[MK_ROUTED] = round->own.x[MK_SHARED] =
+        call->x + call->done * round->layer->info.hidden;
+    round->own.y[MK_ROUTED] = round->own.y[MK_SHARED] =
+        call->y + call->done * round->layer->info.hidden;
     if (!round->top_k) return MOEKIT_OK;
-    round->ids = call->ids + (call->done - call->routed_from) * round->top_k;
-    round->weights = call->weights + (call->done - call->routed_from) * round->top_k;
+    round->own.ids = call->ids + (call->done - call->routed_from) * round->top_k;
+    round->own.weights = call->weights + (call->done - call->routed_from) * round->top_k;
     return MOEKIT_OK;
 }
 
@@ -118,8 +128,8 @@ static moekit_status exchange_headers(struct call *call, moekit_status status,
         own = (struct mk_round_header){.serial = round->layer->serial,
                                        .top_k = (int32_t)round->top_k,
                                        .capacity = (int32_t)round->capacity,
-                                       .tokens = (int32_t)round->tokens,
-                                       .more = call->done + round->tokens < call->tokens};
+                                       .tokens = (int32_t)round->own.tokens,
+                                       .more = call->done + round->own.tokens < call->tokens};
     for (int rank = 0; rank < mpi->ranks; rank++) mpi->sent_headers[rank] = own;
     if (status == MOEKIT_OK) mk_round_plan(round);
     MK_TRY(mk_mpi_exchange_headers(mpi, error));
@@ -151,22 +161,38 @@ static bool reduce_tokens(struct mk_round *round) {
         capacity = mk_min(capacity, mpi->received_headers[rank].capacity);
     }
     if (!total || total <= capacity) return false;
-    round->tokens = (before + round->tokens) * capacity / total - before * capacity / total;
+    round->own.tokens = (before + round->own.tokens) * capacity / total - before * capacity / total;
     return true;
+}
+
+/* The rank that owns a token takes a wrapped layer's other steps, so that tokens and sums travel in
+ * the latent width. */
+static moekit_status begin_wrapper(struct call *call, moekit_error *error) {
+    struct mk_experts_io *own = &call->round.own;
+    MK_TRY(mk_wrapper_begin(&call->wrapper, call->workspace, own->x[MK_SHARED], own->tokens,
+                            own->ids, own->weights, error));
+    *own = call->wrapper.inner;
+    return MOEKIT_OK;
 }
 
 static moekit_status run_round(struct call *call, moekit_error *error) {
     struct mk_round *round = &call->round;
     moekit_mpi *mpi = round->mpi;
     uint8_t **buffers = round->buffers;
+    bool wrapped = round->layer->wrapped;
+    float *y = round->own.y[MK_SHARED];
+    if (wrapped) MK_TRY(moekit_mpi_agree(mpi, begin_wrapper(call, error), error));
     mk_round_pack(round);
     MK_TRY(
         mk_mpi_transfer(mpi, MK_TOKENS_OUT, buffers[MK_TOKENS_OUT], buffers[MK_TOKENS_IN], error));
     MK_TRY(moekit_mpi_agree(mpi, mk_round_serve(round, call->workspace, error), error));
     MK_TRY(mk_mpi_transfer(mpi, MK_SUMS_OUT, buffers[MK_SUMS_OUT], buffers[MK_SUMS_IN], error));
     mk_round_combine(round);
-    call->done += round->tokens;
-    mpi->counters.tokens += round->tokens;
+    if (wrapped)
+        MK_TRY(moekit_mpi_agree(mpi, mk_wrapper_end(&call->wrapper, call->workspace, y, error),
+                                error));
+    call->done += round->own.tokens;
+    mpi->counters.tokens += round->own.tokens;
     mpi->counters.rounds++;
     return MOEKIT_OK;
 }

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_FACTS = 12, FACT_BYTES = 160 };
+enum { MOST_FACTS = 14, FACT_BYTES = 160 };
 
 struct facts {
     int count;
@@ -47,6 +47,18 @@ static moekit_status hash_router(const moekit_layer *layer, uint64_t *hash, moek
     return status;
 }
 
+static uint64_t hash_norms(const moekit_layer *layer) {
+    uint64_t hash = 1;
+    for (const struct mk_norm *norm = layer->norms; norm < layer->norms + MK_NORM_PLACES; norm++) {
+        const double facts[] = {(double)norm->width, norm->epsilon, norm->gain_offset,
+                                norm->gain_first};
+        hash = add_to_hash(hash, facts, sizeof facts);
+        hash = add_to_hash(hash, norm->decoded,
+                           norm->gain_rows * norm->width * (int64_t)sizeof(float));
+    }
+    return hash;
+}
+
 /* Only the first difference is reported, so a setting is listed before the facts that follow from
  * it. */
 static moekit_status describe(const moekit_layer *layer, struct facts *facts, moekit_error *error) {
@@ -71,10 +83,20 @@ static moekit_status describe(const moekit_layer *layer, struct facts *facts, mo
         " groups by rank %d, vocabulary %" PRId64,
         info->score, info->temperature, info->scale, info->renormalize, info->groups_used,
         info->groups, info->group_score, info->vocabulary);
+    add(facts, "activation's constants", "alpha %g, caps %g and %g, gated %d, limit after it %d",
+        info->alpha, info->gate_cap, info->up_cap, info->gated, info->limit_after_activation);
+    add(facts, "routing rule's constants",
+        "%" PRId64 " fixed experts, logit cap %g, jitter %g, epsilon %g, bias on logits %d",
+        info->fixed_experts, info->logit_cap, info->jitter, info->renormalize_epsilon,
+        info->bias_on_logits);
+    add(facts, "layer's other steps",
+        "latent size %" PRId64 ", %" PRId64
+        " identity experts, weight on input %d, norms' checksum %016" PRIx64,
+        info->latent_size, info->identity_experts, info->weight_on_input, hash_norms(layer));
     add(facts, "experts' storage", "%" PRId64 " bytes of %s, %s and %s (traits %d%u%d)",
         info->bytes, moekit_format_name(info->formats[0]), moekit_format_name(info->formats[1]),
         moekit_format_name(info->formats[2]), routed->reads_floats, routed->input_needs.forms,
-        routed->down_bias);
+        routed->weight_after_down);
     add(facts, "router's checksum", "%016" PRIx64, hash);
     return MOEKIT_OK;
 }

@@ -2,6 +2,7 @@
 
 #include "experts/permute.h"
 #include "experts/sums.h"
+#include "experts/wrapper.h"
 #include "threads/parallel.h"
 
 struct mk_request {
@@ -53,9 +54,11 @@ struct mk_token_cost mk_round_cost(const struct mk_round *round) {
     int64_t sums = bytes_in(round, MK_SUMS_IN);
     const struct mk_expert_kind *routed = &layer->kinds[MK_ROUTED];
     const struct mk_expert_kind *shared = &layer->kinds[MK_SHARED];
-    int64_t rows = mk_activation_bytes(layer->input_needs, layer->info.hidden) +
+    int64_t rows = mk_activation_bytes(layer->input_needs, mk_wire_width(layer)) +
                    round->top_k * mk_activation_bytes(routed->needs, routed->intermediate_size) +
                    mk_activation_bytes(shared->needs, shared->intermediate_size);
+    if (layer->wrapped) rows += mk_wrapper_token_bytes(layer, round->top_k);
+    if (routed->output_norm) rows += sums;
     /* A token is either this rank's own or a remote one, and the fused pass holds a second copy of
      * its sums. */
     return (struct mk_token_cost){mk_max(tokens, sums), tokens + 2 * sums + rows};
@@ -68,7 +71,7 @@ void mk_round_carve(void *object, struct mk_arena *arena) {
     int64_t capacity = round->capacity;
     int64_t requests = capacity * round->top_k;
     round->rows =
-        mk_activations_take(arena, layer->routed.input_needs, round->threads, layer->info.hidden);
+        mk_activations_take(arena, layer->routed.input_needs, round->threads, mk_wire_width(layer));
     for (int i = 0; i < MK_COUNT(round->cursors); i++)
         round->cursors[i] = MK_TAKE(arena, int, round->mpi->ranks);
     round->requests = MK_TAKE(arena, struct mk_request, requests);
@@ -89,16 +92,19 @@ static void sort_requests(struct mk_round *round, int64_t token) {
     int64_t first = token * round->top_k;
     int64_t slots[MOEKIT_MAX_TOP_K];
     int32_t count =
-        round->top_k ? (int32_t)mk_sort_short(round->ids + first, round->top_k, slots) : 0;
+        round->top_k ? (int32_t)mk_sort_short(round->own.ids + first, round->top_k, slots) : 0;
+    /* Identity experts come last, and are the wrapper's work. */
+    while (count && round->own.ids[first + slots[count - 1]] >= mk_stored_experts(round->layer))
+        count--;
     for (int32_t i = 0; i < count; i++)
-        round->requests[first + i] =
-            (struct mk_request){round->ids[first + slots[i]], round->weights[first + slots[i]]};
+        round->requests[first + i] = (struct mk_request){round->own.ids[first + slots[i]],
+                                                         round->own.weights[first + slots[i]]};
     round->token_counts[token] = (struct mk_token_counts){.requests = count};
 }
 
 static int owner(const struct mk_round *round, int32_t expert) {
     return mk_rank_of_part(round->mpi,
-                           mk_shard_of(round->layer->info.experts, expert, round->mpi->ranks));
+                           mk_shard_of(mk_stored_experts(round->layer), expert, round->mpi->ranks));
 }
 
 /* Iterates over a token's destinations, starting from a zeroed one. */
@@ -141,7 +147,7 @@ void mk_round_plan(struct mk_round *round) {
     int *returning = mpi->blocks[MK_SUMS_IN].bytes;
     for (int rank = 0; rank < mpi->ranks; rank++)
         mpi->sent_headers[rank].remote_tokens = returning[rank] = 0;
-    for (int64_t t = 0; t < round->tokens; t++) {
+    for (int64_t t = 0; t < round->own.tokens; t++) {
         sort_requests(round, t);
         for (struct destination destination = {0}; next_destination(round, t, &destination);) {
             if (destination.rank == mpi->rank) continue;
@@ -207,7 +213,8 @@ static void send_token(struct mk_round *round, int64_t token) {
                      round->buffers[MK_TOKENS_OUT] + sent[destination.rank]);
         sent[destination.rank] += (int)record_bytes(round);
     }
-    if (!round->shared) return;
+    /* A wrapped layer's shared expert writes to its own y, not to a sum. */
+    if (!round->shared || round->layer->wrapped) return;
     struct mk_sum sum = {round->buffers[MK_SUMS_IN] + returned[own_rank], false};
     returned[own_rank] += (int)mk_wire_sum_bytes(round->layer, false);
     partial->shared_sums[token] = (int32_t)partial->sum_count;
@@ -221,8 +228,8 @@ static void pack_values(const void *context, struct mk_range range) {
         uint8_t **copies = round->copies + t * round->top_k;
         int32_t count = round->token_counts[t].copies;
         if (count)
-            mk_wire_pack(layer, round->x + t * layer->info.hidden, &round->rows, range.thread,
-                         copies[0]);
+            mk_wire_pack(layer, round->own.x[MK_ROUTED] + t * mk_wire_width(layer), &round->rows,
+                         range.thread, copies[0]);
         for (int32_t i = 1; i < count; i++)
             memcpy(copies[i], copies[0], mk_wire_token_bytes(layer));
     }
@@ -244,8 +251,8 @@ void mk_round_pack(struct mk_round *round) {
     memcpy(round->cursors[1], blocks[MK_SUMS_IN].starts, mpi->ranks * sizeof(int));
     round->cursors[1][mpi->rank] = returning; /* local sums follow those that arrive */
     round->partial.sum_count = 0;
-    for (int64_t t = 0; t < round->tokens; t++) send_token(round, t);
-    mk_parallel(round->threads, round->tokens, pack_values, round);
+    for (int64_t t = 0; t < round->own.tokens; t++) send_token(round, t);
+    mk_parallel(round->threads, round->own.tokens, pack_values, round);
     mpi->counters.token_bytes += token_bytes;
     mpi->counters.bytes_sent += token_bytes;
 }
@@ -264,7 +271,7 @@ static void add_remote_tokens(struct mk_round *round) {
             const struct record *record = (const struct record *)bytes;
             struct destination destination = {mpi->rank, record->requests, record->count,
                                               record->first_experts};
-            set_requests(round, round->tokens + partial->remote_count, &destination,
+            set_requests(round, round->own.tokens + partial->remote_count, &destination,
                          round->buffers[MK_SUMS_OUT] + used);
             partial->remote_tokens[partial->remote_count++] = bytes + values_offset(round);
             used += returned_bytes(round, &destination);
@@ -280,23 +287,21 @@ moekit_status mk_round_serve(struct mk_round *round, moekit_workspace *workspace
                              moekit_error *error) {
     struct mk_partial *partial = &round->partial;
     add_remote_tokens(round);
-    partial->x = round->x;
-    partial->own_tokens = round->tokens;
-    partial->shared = round->shared;
+    partial->own = round->own;
     partial->unpack = mk_wire_unpack;
-    partial->top_k = round->top_k;
     return mk_experts_partial(round->layer, workspace, partial, error);
 }
 
 static void combine_tokens(const void *context, struct mk_range range) {
     const struct mk_round *round = context;
-    int64_t hidden = round->layer->info.hidden;
+    int64_t width = mk_wire_width(round->layer);
     for (int64_t t = range.begin; t < range.end; t++)
-        mk_wire_add(round->layer, mk_initial_sum(round->x + t * hidden, hidden),
+        mk_wire_add(round->layer, mk_initial_sum(round->own.x[MK_ROUTED] + t * width, width),
                     round->awaited + t * (round->top_k + 1), round->token_counts[t].sums,
-                    round->y + t * hidden);
+                    round->own.y[MK_ROUTED] + t * width);
 }
 
 void mk_round_combine(const struct mk_round *round) {
-    mk_parallel(round->threads, round->tokens, combine_tokens, round);
+    if (round->own.y[MK_ROUTED])
+        mk_parallel(round->threads, round->own.tokens, combine_tokens, round);
 }

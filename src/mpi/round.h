@@ -19,11 +19,7 @@ struct mk_round {
     bool shared;
     int64_t capacity; /* tokens of all ranks together */
 
-    /* The caller sets these for each round. They are this rank's tokens. */
-    int64_t tokens;
-    const float *x, *weights;
-    const int32_t *ids;
-    float *y;
+    struct mk_experts_io own; /* this rank's tokens, which the caller sets for each round */
 
     uint8_t *buffers[MK_FLOWS];
     struct mk_request *requests;          /* [tokens, top_k], by ascending expert */
@@ -56,7 +52,7 @@ void mk_round_pack(struct mk_round *round);
 moekit_status mk_round_serve(struct mk_round *round, moekit_workspace *workspace,
                              moekit_error *error);
 
-/* Writes y, once the sums have arrived. */
+/* Writes the routed experts' y, once the sums have arrived. */
 void mk_round_combine(const struct mk_round *round);
 
 #endif

@@ -13,11 +13,11 @@ static bool is_reference(const moekit_layer *layer) {
 /* A token is sent in each int8 form that some routed expert reads. */
 static int64_t sent_bytes(const moekit_layer *layer, enum mk_form form) {
     if (!(layer->routed.input_needs.forms >> form & 1)) return 0;
-    return mk_form_bytes(form, mk_ceil_div(layer->info.hidden, MK_KBLOCK));
+    return mk_form_bytes(form, mk_ceil_div(mk_wire_width(layer), MK_KBLOCK));
 }
 
 int64_t mk_wire_token_bytes(const moekit_layer *layer) {
-    if (layer->routed.reads_floats) return layer->info.hidden * (is_bf16(layer) ? 2 : 4);
+    if (layer->routed.reads_floats) return mk_wire_width(layer) * (is_bf16(layer) ? 2 : 4);
     int64_t bytes = 0;
     for (int form = 0; form < MK_FORMS; form++) bytes += sent_bytes(layer, form);
     return bytes;
@@ -26,9 +26,10 @@ int64_t mk_wire_token_bytes(const moekit_layer *layer) {
 void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_activations *rows,
                   int64_t row, uint8_t *token) {
     if (is_bf16(layer)) {
-        for (int64_t i = 0; i < layer->info.hidden; i++) ((uint16_t *)token)[i] = mk_to_bf16(x[i]);
+        for (int64_t i = 0; i < mk_wire_width(layer); i++)
+            ((uint16_t *)token)[i] = mk_to_bf16(x[i]);
     } else if (layer->routed.reads_floats) {
-        memcpy(token, x, layer->info.hidden * sizeof *x);
+        memcpy(token, x, mk_wire_width(layer) * sizeof *x);
     } else {
         mk_activations_set(&layer->settings, rows, row, x);
         for (int form = 0; form < MK_FORMS; form++) {
@@ -43,7 +44,7 @@ void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct m
                     int64_t row) {
     if (is_bf16(layer)) {
         float *floats = mk_activation_floats(rows, row);
-        for (int64_t i = 0; i < layer->info.hidden; i++)
+        for (int64_t i = 0; i < mk_wire_width(layer); i++)
             floats[i] = mk_from_bf16(((const uint16_t *)token)[i]);
         mk_activations_pad(rows, row);
     } else if (layer->routed.reads_floats) {
@@ -57,18 +58,18 @@ void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct m
     }
 }
 
-/* In bf16 precision an expert's output is rounded after its routing weight is applied, unless its
- * down projection has a bias. */
+/* In bf16 precision an expert's output is rounded after its routing weight is applied, unless a
+ * bias or a norm comes before the weight. */
 bool mk_wire_is_narrow(const moekit_layer *layer, int64_t requests) {
-    return is_bf16(layer) && !layer->routed.down_bias && requests == 1;
+    return is_bf16(layer) && !layer->routed.weight_after_down && requests == 1;
 }
 
 int64_t mk_wire_sum_bytes(const moekit_layer *layer, bool narrow) {
-    return layer->info.hidden * (narrow ? 2 : is_reference(layer) ? 8 : 4);
+    return mk_wire_width(layer) * (narrow ? 2 : is_reference(layer) ? 8 : 4);
 }
 
-static void add_doubles(const struct mk_sum *sums, int64_t count, int64_t hidden, float *y) {
-    for (int64_t i = 0; i < hidden; i++) {
+static void add_doubles(const struct mk_sum *sums, int64_t count, int64_t width, float *y) {
+    for (int64_t i = 0; i < width; i++) {
         double total = y[i];
         for (int64_t k = 0; k < count; k++) {
             double term = 0;
@@ -79,20 +80,20 @@ static void add_doubles(const struct mk_sum *sums, int64_t count, int64_t hidden
     }
 }
 
-static void add_floats(const struct mk_sum *sum, int64_t hidden, float *restrict y) {
+static void add_floats(const struct mk_sum *sum, int64_t width, float *restrict y) {
     const uint8_t *values = sum->values;
     if (sum->narrow)
-        for (int64_t i = 0; i < hidden; i++) y[i] += mk_from_bf16(mk_load_u16(values + 2 * i));
+        for (int64_t i = 0; i < width; i++) y[i] += mk_from_bf16(mk_load_u16(values + 2 * i));
     else
-        for (int64_t i = 0; i < hidden; i++) y[i] += mk_load_f32(values + 4 * i);
+        for (int64_t i = 0; i < width; i++) y[i] += mk_load_f32(values + 4 * i);
 }
 
 void mk_wire_add(const moekit_layer *layer, float start, const struct mk_sum *sums, int64_t count,
                  float *y) {
-    int64_t hidden = layer->info.hidden;
-    for (int64_t i = 0; i < hidden; i++) y[i] = start;
-    if (is_reference(layer)) add_doubles(sums, count, hidden, y);
+    int64_t width = mk_wire_width(layer);
+    for (int64_t i = 0; i < width; i++) y[i] = start;
+    if (is_reference(layer)) add_doubles(sums, count, width, y);
     else
-        for (int64_t k = 0; k < count; k++) add_floats(&sums[k], hidden, y);
-    mk_finish_sums(layer, y, hidden);
+        for (int64_t k = 0; k < count; k++) add_floats(&sums[k], width, y);
+    mk_finish_sums(layer, y, width);
 }

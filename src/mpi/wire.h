@@ -5,6 +5,11 @@
 
 #include "experts/partial.h"
 
+/* Returns how many values a token or a sum has. They travel in the routed experts' width. */
+static inline int64_t mk_wire_width(const moekit_layer *layer) {
+    return layer->kinds[MK_ROUTED].width;
+}
+
 /* Returns the bytes of a token as the routed experts read it: f32, bf16, or int8 in blocks. */
 int64_t mk_wire_token_bytes(const moekit_layer *layer);
 

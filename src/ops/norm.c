@@ -5,16 +5,9 @@
 #include <moekit/ops.h>
 
 void mk_rms_norm(const float *x, const float *weight, int64_t count, float epsilon, float *out) {
-    double mean = mk_dot_in_double(x, x, count) / (double)count + epsilon;
-    float inverse = mean == 0 ? 0 : (float)(1 / sqrt(mean));
+    float inverse = mk_inverse_rms(x, count, epsilon);
     for (int64_t i = 0; i < count; i++)
         out[i] = weight ? x[i] * inverse * weight[i] : x[i] * inverse;
-}
-
-moekit_status mk_check_epsilon(const char *name, float epsilon, moekit_error *error) {
-    if (isfinite(epsilon) && epsilon >= 0) return MOEKIT_OK;
-    return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s is %g, but must be finite and not negative",
-                   name, epsilon);
 }
 
 moekit_status moekit_rms_norm(const float *x, int64_t rows, int64_t columns, const float *weight,
@@ -23,7 +16,7 @@ moekit_status moekit_rms_norm(const float *x, int64_t rows, int64_t columns, con
     MK_TRY(mk_check_tokens(rows, error));
     MK_TRY(mk_check_range("the width", columns, 1, MOEKIT_MAX_DIMENSION, error));
     MK_TRY(mk_check_equal("the number of weights", weight_count, "the width", columns, error));
-    MK_TRY(mk_check_epsilon("epsilon", epsilon, error));
+    MK_TRY(mk_check_not_negative("epsilon", epsilon, error));
     MK_REQUIRE(weight, error);
     MK_REQUIRE_IF(rows, x, error);
     MK_REQUIRE_IF(rows, out, error);

@@ -6,6 +6,4 @@
 /* `weight` may be NULL, and `out` may be x. */
 void mk_rms_norm(const float *x, const float *weight, int64_t count, float epsilon, float *out);
 
-moekit_status mk_check_epsilon(const char *name, float epsilon, moekit_error *error);
-
 #endif

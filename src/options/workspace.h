@@ -7,8 +7,10 @@
 /* A stage may call the stages listed before it, so each has scratch memory of its own. */
 enum mk_scratch {
     MK_SCRATCH_MATMUL,
+    MK_SCRATCH_ROUTER_INPUT,
     MK_SCRATCH_EXPERTS,
     MK_SCRATCH_SAVED_PASS,
+    MK_SCRATCH_WRAPPER,
     MK_SCRATCH_ROUTING,
     MK_SCRATCH_CPU_SHARE,
     MK_SCRATCH_FORWARD,

@@ -14,10 +14,10 @@ static const char *const part_names[MK_RESIDUAL_PARTS] = {"down", "inject",   "u
 static moekit_status check_numbers(const moekit_residual_spec *spec, moekit_error *error) {
     MK_TRY(mk_check_range("kind", spec->kind, 0, MOEKIT_RESIDUAL_SINKHORN, error));
     MK_TRY(mk_check_range("the number of streams", spec->streams, 1, MOEKIT_MAX_STREAMS, error));
-    MK_TRY(mk_check_epsilon("epsilon", spec->epsilon, error));
+    MK_TRY(mk_check_not_negative("epsilon", spec->epsilon, error));
     if (spec->kind == MOEKIT_RESIDUAL_GATED) return MOEKIT_OK;
     MK_TRY(mk_check_range("iterations", spec->iterations, 1, MOST_ITERATIONS, error));
-    return mk_check_epsilon("sinkhorn_epsilon", spec->sinkhorn_epsilon, error);
+    return mk_check_not_negative("sinkhorn_epsilon", spec->sinkhorn_epsilon, error);
 }
 
 bool mk_residual_shape(const moekit_residual_spec *spec, int64_t hidden, int64_t rank,

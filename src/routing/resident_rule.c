@@ -18,10 +18,12 @@ moekit_status mk_resident_rule_read(moekit_resident_rule *rule, const moekit_res
 /* Returns a resident expert's selection score. The bonus multiplies the score and not the
  * correction bias, so it also helps when the selection score is negative. If the scores are logits,
  * adding the bonus multiplies their softmax in the same way. */
-static float favoured_score(const moekit_routing *routing, float bonus, float score,
-                            int64_t expert) {
-    bool logit = routing->score == MOEKIT_SCORE_WINNERS_SOFTMAX;
-    score = logit ? score + bonus : score * expf(bonus);
+static float favoured_score(const moekit_routing *routing, float bonus,
+                            struct mk_token_scores token, int64_t expert) {
+    if (routing->bias_on_logits) return token.selection_scores[expert] + bonus;
+    bool logit = routing->score == MOEKIT_SCORE_WINNERS_SOFTMAX ||
+                 routing->score == MOEKIT_SCORE_SPARSEMIXER;
+    float score = logit ? token.scores[expert] + bonus : token.scores[expert] * expf(bonus);
     return routing->correction_bias ? score + routing->correction_bias[expert] : score;
 }
 
@@ -29,10 +31,10 @@ static void prefer(const moekit_routing *routing, const moekit_resident_rule *ru
                    struct mk_token_scores token, int32_t *ids, float *scratch) {
     float bonus = fminf(rule->bonus, MK_LARGEST_BONUS);
     for (int64_t k = 0; k < rule->protect; k++) token.eligible[ids[k]] = false;
-    for (int64_t e = 0; e < routing->experts; e++)
-        if (rule->resident[e])
-            token.selection_scores[e] = favoured_score(routing, bonus, token.scores[e], e);
-    mk_pick_eligible(routing, token, routing->top_k - rule->protect, ids + rule->protect, scratch);
+    for (int64_t e = 0; e < mk_candidates(routing); e++)
+        if (rule->resident[e]) token.selection_scores[e] = favoured_score(routing, bonus, token, e);
+    mk_pick_eligible(routing, token, mk_winners(routing) - rule->protect, ids + rule->protect,
+                     scratch);
 }
 
 static float sum_of(const float *values, int64_t count) {
@@ -47,7 +49,7 @@ static int32_t skip(const moekit_routing *routing, const moekit_resident_rule *r
                     float *scores) {
     float threshold = rule->skip_below * sum_of(scores, routing->top_k);
     int32_t skipped = 0;
-    for (int64_t k = rule->protect; k < routing->top_k; k++) {
+    for (int64_t k = rule->protect; k < mk_winners(routing); k++) {
         if (ids[k] < 0 || rule->resident[ids[k]] || !(scores[k] < threshold)) continue;
         ids[k] = -1;
         scores[k] = 0;
@@ -99,9 +101,10 @@ struct mk_token_stats mk_apply_resident_rule(const moekit_routing *routing,
         /* If the model does not renormalise, the remaining weights are scaled up to the total from
          * before skipping. */
         float rest = sum_of(weights, top_k);
-        float divisor = routing->renormalize ? fmaxf(rest, MK_LEAST_SUM)
-                        : rest > 0           ? rest / whole
-                                             : 1;
+        float divisor = routing->renormalize
+                            ? fmaxf(rest + routing->renormalize_epsilon, MK_LEAST_SUM)
+                        : rest > 0 ? rest / whole
+                                   : 1;
         for (int64_t k = 0; k < top_k; k++)
             weights[k] = ids[k] < 0 ? 0 : weights[k] / divisor * routing->scale;
     }

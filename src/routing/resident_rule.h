@@ -10,7 +10,7 @@
 #define MK_LEAST_SUM 0x1p-14F
 
 static inline bool mk_rule_acts(const moekit_routing *routing, const moekit_resident_rule *rule) {
-    return rule->protect < routing->top_k && (rule->bonus > 0 || rule->skip_below > 0);
+    return rule->protect < mk_winners(routing) && (rule->bonus > 0 || rule->skip_below > 0);
 }
 
 /* Copies a caller's rule, and refuses one that cannot be followed. */

@@ -140,9 +140,40 @@ static moekit_status multiply_router(const moekit_layer *layer, moekit_workspace
     return mk_matmul_router(&layer->settings, workspace, router, x, tokens, logits, error);
 }
 
+struct normed_input {
+    int64_t values;
+    float *rows;
+};
+
+static void carve_normed_input(void *object, struct mk_arena *arena) {
+    struct normed_input *input = object;
+    input->rows = MK_TAKE(arena, float, input->values);
+}
+
+static moekit_status norm_and_multiply(const moekit_layer *layer, moekit_workspace *workspace,
+                                       const float *x, int64_t tokens, float *logits,
+                                       moekit_error *error) {
+    int64_t hidden = layer->info.hidden;
+    int64_t chunk = mk_chunk_tokens(tokens, hidden * (int64_t)sizeof(float));
+    struct normed_input input = {.values = chunk * hidden};
+    MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_ROUTER_INPUT], carve_normed_input, &input,
+                          error));
+    for (int64_t done = 0; done < tokens; done += chunk) {
+        int64_t count = mk_min(chunk, tokens - done);
+        mk_norm_rows(&layer->norms[MK_ROUTER_NORM],
+                     mk_workspace_threads(workspace, layer->settings.threads), x + done * hidden,
+                     count, input.rows);
+        MK_TRY(multiply_router(layer, workspace, MK_ROUTED, input.rows, count,
+                               logits + done * layer->info.experts, error));
+    }
+    return MOEKIT_OK;
+}
+
 moekit_status moekit_logits(const moekit_layer *layer, moekit_workspace *workspace, const float *x,
                             int64_t tokens, float *logits, moekit_error *error) {
     MK_TRY(check_input(layer, workspace, x, tokens, logits, error));
+    if (layer->info.has_router_norm)
+        return norm_and_multiply(layer, workspace, x, tokens, logits, error);
     return multiply_router(layer, workspace, MK_ROUTED, x, tokens, logits, error);
 }
 

@@ -1,9 +1,11 @@
-/* moekit_backward(): checks what is asked for, then goes through the experts and both routers. */
+/* moekit_backward(): checks what is asked for, then goes through the experts, a wrapped layer's
+ * other steps, and both routers. */
 #include "base/sized.h"
 #include "threads/parallel.h"
 #include "train/routing_backward.h"
 #include "train/segment.h"
 #include "train/tape.h"
+#include "train/wrapper_backward.h"
 
 struct call {
     const struct mk_saved_pass *saved;
@@ -12,9 +14,9 @@ struct call {
     float *routing_weights;
     moekit_matrix_gradient routers[MK_EXPERT_KINDS];
     struct mk_expert_gradients experts;
+    struct mk_wrapper_backward outer;
 
     bool through_router[MK_EXPERT_KINDS];
-    struct mk_matmul_queue *matmuls;
     float *dy_copy, *dlogits[MK_EXPERT_KINDS];
 };
 
@@ -67,13 +69,33 @@ static moekit_status complete_targets(struct call *call, moekit_error *error) {
     return MOEKIT_OK;
 }
 
+static moekit_status complete_outer_targets(struct call *call, moekit_error *error) {
+    const struct mk_saved_pass *r = call->saved;
+    struct mk_wrapper_backward *outer = &call->outer;
+    bool routed = outer->forward->routed;
+    for (int p = 0; p < MK_LATENT_PROJECTIONS; p++) {
+        moekit_status status = complete_target(
+            &outer->latent[p], routed ? mk_latent_weights(r->layer, p) : NULL, 1, error);
+        if (status == MOEKIT_OK) continue;
+        mk_add_context(error, "the gradient 'latent_%s'", p == MK_LATENT_IN ? "in" : "out");
+        return status;
+    }
+    const bool used[MK_NORM_PLACES] = {r->routed_here, routed, routed, r->shared, routed, true};
+    for (int place = 0; place < MK_NORM_PLACES; place++)
+        if (outer->gains[place] && !(used[place] && r->layer->norms[place].gain_rows))
+            return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                           "the gradient '%s': the taped pass used no such gain",
+                           mk_norm_names[place]);
+    return MOEKIT_OK;
+}
+
 static void carve(void *object, struct mk_arena *arena) {
     struct call *call = object;
     const struct mk_saved_pass *r = call->saved;
     const moekit_layer_info *info = &r->layer->info;
-    call->matmuls = mk_matmul_queue_take(&r->layer->settings, call->workspace, arena);
-    if (call->experts.dx == call->dy)
-        call->dy_copy = MK_TAKE(arena, float, r->tokens * info->hidden);
+    call->outer.matmuls = mk_matmul_queue_take(&r->layer->settings, call->workspace, arena);
+    mk_wrapper_backward_take(&call->outer, arena);
+    if (call->outer.dx == call->dy) call->dy_copy = MK_TAKE(arena, float, r->tokens * info->hidden);
     float **dweights = call->experts.dweights;
     dweights[MK_ROUTED] = call->routing_weights;
     if (call->through_router[MK_ROUTED]) {
@@ -93,7 +115,7 @@ static void begin_tokens(const void *context, struct mk_range range) {
     int64_t token_bytes = (range.end - range.begin) * (int64_t)sizeof(float);
     float *dweights = call->experts.dweights[MK_ROUTED];
     if (call->dy_copy) memcpy(call->dy_copy + at, call->dy + at, token_bytes * hidden);
-    if (call->experts.dx) memset(call->experts.dx + at, 0, token_bytes * hidden);
+    if (call->outer.dx) memset(call->outer.dx + at, 0, token_bytes * hidden);
     if (dweights) memset(dweights + range.begin * top_k, 0, token_bytes * top_k);
 }
 
@@ -116,14 +138,23 @@ static void route_back(const void *context, struct mk_range range) {
 
 static moekit_status pass_router(const struct call *call, int kind, moekit_error *error) {
     const struct mk_saved_pass *r = call->saved;
-    const struct mk_weights *router = mk_router_weights(r->layer, kind);
-    struct mk_linear_shape shape = {r->tokens, router->source.matrix.rows, r->layer->info.hidden};
-    MK_TRY(mk_queue_matrix_gradient(call->matmuls, &call->routers[kind], 0, shape,
-                                    call->dlogits[kind], r->x, call->experts.accumulate, error));
-    if (call->experts.dx)
-        MK_TRY(mk_queue_input_gradient(call->matmuls, router, call->dlogits[kind], r->tokens,
-                                       call->experts.dx, true, error));
-    return mk_matmul_queue_flush(call->matmuls, error);
+    if (kind == MK_ROUTED && r->layer->info.has_router_norm)
+        return mk_normed_router_backward(&call->outer, &call->routers[kind], call->dlogits[kind],
+                                         error);
+    return mk_matrix_backward(&call->outer, mk_router_weights(r->layer, kind), &call->routers[kind],
+                              r->x[MK_SHARED], call->dlogits[kind], call->outer.dx, true, error);
+}
+
+static moekit_status pass_experts(struct call *call, moekit_error *error) {
+    const struct mk_saved_pass *r = call->saved;
+    struct mk_wrapper_backward *outer = &call->outer;
+    const float *dy = call->dy_copy ? call->dy_copy : call->dy;
+    const float *dsums[MK_EXPERT_KINDS] = {dy, dy};
+    call->experts.dx[MK_ROUTED] = call->experts.dx[MK_SHARED] = outer->dx;
+    if (r->layer->wrapped)
+        MK_TRY(mk_wrapper_end_backward(outer, dy, dsums, &call->experts.dx[MK_ROUTED], error));
+    MK_TRY(mk_backward_in_segments(r, call->workspace, dsums, &call->experts, error));
+    return r->layer->wrapped ? mk_wrapper_begin_backward(outer, error) : MOEKIT_OK;
 }
 
 static moekit_status run(struct call *call, moekit_error *error) {
@@ -132,12 +163,17 @@ static moekit_status run(struct call *call, moekit_error *error) {
                                           r->shared && r->layer->info.has_shared_router};
     for (int c = 0; c < MK_EXPERT_KINDS; c++)
         call->through_router[c] =
-            routers_used[c] && (call->experts.dx || mk_gradient_wanted(&call->routers[c]));
+            routers_used[c] && (call->outer.dx || mk_gradient_wanted(&call->routers[c]) ||
+                                (c == MK_ROUTED && call->outer.gains[MK_ROUTER_NORM]));
     MK_TRY(mk_pages_carve(&call->workspace->scratch[MK_SCRATCH_SAVED_PASS], carve, call, error));
     int threads = mk_workspace_threads(call->workspace, r->layer->settings.threads);
     mk_parallel(threads, r->tokens, begin_tokens, call);
-    MK_TRY(mk_backward_in_segments(r, call->workspace, call->dy_copy ? call->dy_copy : call->dy,
-                                   &call->experts, error));
+    for (int place = 0; !call->outer.accumulate && place < MK_NORM_PLACES; place++) {
+        const struct mk_norm *norm = &r->layer->norms[place];
+        if (call->outer.gains[place])
+            memset(call->outer.gains[place], 0, norm->gain_rows * norm->width * sizeof(float));
+    }
+    MK_TRY(pass_experts(call, error));
     mk_parallel(threads, r->tokens, route_back, call);
     for (int c = 0; c < MK_EXPERT_KINDS; c++)
         if (call->through_router[c]) MK_TRY(pass_router(call, c, error));
@@ -167,11 +203,18 @@ moekit_status moekit_backward(const moekit_layer *layer, moekit_workspace *works
         dlogits,
         g.routing_weights,
         {g.router, g.shared_router},
-        .experts = {.dx = g.x,
+        .experts = {.output_gains = {g.output_norm, g.shared_output_norm},
                     .matrices = {{g.gate, g.up, g.down},
                                  {g.shared_gate, g.shared_up, g.shared_down}},
                     .accumulate = g.accumulate},
+        .outer = {&tape->wrapper, tape->saved.x[MK_SHARED],
+                  mk_workspace_threads(workspace, layer->settings.threads), .dx = g.x,
+                  .latent = {g.latent_in, g.latent_out},
+                  .gains = {g.router_norm, g.input_norm, g.output_norm, g.shared_output_norm,
+                            g.sum_norm, g.final_norm},
+                  .accumulate = g.accumulate},
     };
     MK_TRY(complete_targets(&call, error));
+    MK_TRY(complete_outer_targets(&call, error));
     return run(&call, error);
 }

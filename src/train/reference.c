@@ -50,23 +50,3 @@ moekit_status mk_input_gradient_reference(const struct mk_weights *weights, int 
     return mk_parallel_try(threads, mk_ceil_div(gemm->rows, BATCH_TOKENS), multiply_batches,
                            &(struct matmul){weights, gemm}, error);
 }
-
-void mk_differentiate_reference(const struct mk_gating *gating, const float *dh, float scale,
-                                int64_t count, float *gate, float *up) {
-    double limit = gating->limit;
-    for (int64_t i = 0; i < count; i++) {
-        double d = (double)scale * dh[i];
-        bool u_clamped = fabsf(up[i]) >= limit;
-        double u = u_clamped ? copysign(limit, up[i]) : up[i];
-        if (gating->curve == MK_CURVE_RELU_SQUARED) {
-            up[i] = u_clamped || u <= 0 ? 0 : (float)(2 * u * d);
-            continue;
-        }
-        bool g_clamped = gate[i] >= limit;
-        double g = g_clamped ? limit : gate[i];
-        double sigmoid = 1 / (1 + exp(-gating->slope * g));
-        double slope = sigmoid * (1 + gating->slope * g * (1 - sigmoid));
-        gate[i] = g_clamped ? 0 : (float)(d * (u + gating->shift) * slope);
-        up[i] = u_clamped ? 0 : (float)(d * g * sigmoid);
-    }
-}

@@ -1,4 +1,4 @@
-/* The definition of the experts' backward steps: scalar loops in double over decoded weights. */
+/* The definition of a matmul's input gradient: scalar loops in double over decoded weights. */
 #ifndef MK_TRAIN_REFERENCE_H
 #define MK_TRAIN_REFERENCE_H
 
@@ -8,8 +8,5 @@
 /* Computes a GEMM from mk_gemm_input_gradient(), with `weights` as its b. */
 moekit_status mk_input_gradient_reference(const struct mk_weights *weights, int threads,
                                           const struct mk_gemm *gemm, moekit_error *error);
-
-void mk_differentiate_reference(const struct mk_gating *gating, const float *dh, float scale,
-                                int64_t count, float *gate, float *up);
 
 #endif

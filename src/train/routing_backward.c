@@ -57,7 +57,7 @@ void mk_route_token_backward(const moekit_routing *routing, const float *logits,
         weighed += scores[k].value * dweights[k];
     }
     /* The gradient of slot k's score is gain * (dweights[k] - mean). */
-    double divisor = routing->renormalize ? sum + 1e-20 : 1;
+    double divisor = routing->renormalize ? sum + mk_renormalize_epsilon(routing) : 1;
     double mean = routing->renormalize ? weighed / divisor : 0;
     double gain = routing->scale / divisor / temperature;
     /* The part of the gradient that flows through a softmax's denominator. */
@@ -70,11 +70,18 @@ void mk_route_token_backward(const moekit_routing *routing, const float *logits,
         dlogits[e] -= (float)(gain * through_sum * exp(logits[e] / temperature - log_sum));
 }
 
+moekit_status mk_check_routing_backward(const moekit_routing *routing, moekit_error *error) {
+    if (routing->score != MOEKIT_SCORE_SPARSEMIXER && routing->logit_cap == 0) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "routing with %s has no backward pass",
+                   routing->logit_cap == 0 ? "sparsemixer" : "a logit_cap");
+}
+
 moekit_status moekit_route_backward(const moekit_routing *routing, const float *logits,
                                     const int32_t *ids, const float *dweights, int64_t tokens,
                                     float *dlogits, moekit_error *error) {
     moekit_routing rule;
     MK_TRY(mk_routing_read(&rule, routing, error));
+    MK_TRY(mk_check_routing_backward(&rule, error));
     MK_TRY(mk_check_ids(ids, tokens, rule.top_k, rule.experts, error));
     MK_REQUIRE_IF(tokens, logits, error);
     MK_REQUIRE_IF(tokens, dweights, error);

@@ -10,4 +10,7 @@ void mk_route_token_backward(const moekit_routing *routing, const float *logits,
 /* The logarithm of the sum of exp(logit / temperature). */
 double mk_log_sum_exp(const float *logits, int64_t count, double temperature);
 
+/* Refuses a rule that mk_route_token_backward() does not follow. */
+moekit_status mk_check_routing_backward(const moekit_routing *routing, moekit_error *error);
+
 #endif

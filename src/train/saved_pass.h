@@ -11,7 +11,8 @@ struct mk_saved_pass {
     bool shared;      /* the shared expert takes part */
     bool keeps;       /* the gate and up projections' outputs are saved */
 
-    float *x, *logits;
+    float *x[MK_EXPERT_KINDS]; /* each kind's input; one array unless the layer is wrapped */
+    float *logits;
     int32_t *ids;
     float *weights[MK_EXPERT_KINDS]; /* [tokens, top_k], and [tokens] */
 
@@ -23,14 +24,13 @@ struct mk_saved_pass {
     float *kept[MK_EXPERT_KINDS][2];
 };
 
-static inline int mk_first_projection(const moekit_layer *layer) {
-    return layer->info.activation == MOEKIT_RELU_SQUARED ? MOEKIT_UP : MOEKIT_GATE;
-}
+/* The functions below fill a saved pass whose layer, sizes and flags are set. This one takes its
+ * arrays. */
+void mk_saved_pass_take(void *saved, struct mk_arena *arena);
 
-/* The three functions below fill a saved pass whose layer, sizes and flags are set. This one
- * allocates its arrays and copies x. */
-moekit_status mk_saved_pass_begin(struct mk_saved_pass *saved, struct mk_pages *pages,
-                                  const float *x, moekit_error *error);
+/* Copies each kind's input. Either may be NULL. */
+void mk_saved_pass_copy_input(const struct mk_saved_pass *saved,
+                              const float *const x[MK_EXPERT_KINDS]);
 
 /* Copies the caller's routing. The layer's own router writes to the arrays directly. */
 void mk_saved_pass_copy_routing(const struct mk_saved_pass *saved, const int32_t *ids,

@@ -10,7 +10,7 @@ enum { SEGMENT_ROWS = 512, SEGMENT_FLOATS = 32 << 20, UNIT_COLUMNS = 64 };
  * whose weight gradients are added. The limit decides the order of those sums, so it depends only
  * on the layer's shape. */
 static int64_t most_rows(const moekit_layer *layer) {
-    int64_t row_floats = 3 * layer->info.hidden + 4 * mk_widest_expert(layer);
+    int64_t row_floats = 3 * mk_widest_sum(layer) + 4 * mk_widest_expert(layer);
     return mk_min(SEGMENT_ROWS, SEGMENT_FLOATS / row_floats);
 }
 
@@ -25,8 +25,8 @@ void mk_segment_take(struct mk_segment *segment, const struct mk_saved_pass *sav
     mk_lease_take(&segment->lease, layer->info.experts, arena);
     segment->rows = MK_TAKE(arena, struct mk_segment_row, rows);
     segment->batches = MK_TAKE(arena, struct mk_batch, rows);
-    segment->x = MK_TAKE(arena, float, rows * layer->info.hidden);
-    segment->out = MK_TAKE(arena, float, rows * layer->info.hidden);
+    segment->x = MK_TAKE(arena, float, rows *mk_widest_sum(layer));
+    segment->out = MK_TAKE(arena, float, rows *mk_widest_sum(layer));
     segment->h = MK_TAKE(arena, float, rows *mk_widest_expert(layer));
     for (int p = mk_first_projection(layer); p <= MOEKIT_UP; p++)
         segment->gate_up[p] = MK_TAKE(arena, float, rows *mk_widest_expert(layer));
@@ -115,10 +115,10 @@ struct move {
 
 static void gather_rows(const void *context, struct mk_range range) {
     const struct move *move = context;
-    int64_t hidden = move->segment->saved->layer->info.hidden;
+    int64_t width = mk_segment_kind(move->segment)->width;
     for (int64_t i = range.begin; i < range.end; i++)
-        memcpy(move->to + i * hidden, move->from + move->segment->rows[i].token * hidden,
-               hidden * sizeof(float));
+        memcpy(move->to + i * width, move->from + move->segment->rows[i].token * width,
+               width * sizeof(float));
 }
 
 void mk_segment_gather(const struct mk_segment *segment, const float *by_token, float *rows) {
@@ -144,7 +144,7 @@ static moekit_status project(const struct mk_segment *segment, int first, int la
 moekit_status mk_segment_gate_up(const struct mk_segment *segment, float *const gate_up[2],
                                  moekit_error *error) {
     int first = mk_first_projection(segment->saved->layer);
-    mk_segment_gather(segment, segment->saved->x, segment->x);
+    mk_segment_gather(segment, segment->saved->x[segment->kind], segment->x);
     return project(segment, first, MOEKIT_UP, segment->x, gate_up + first, error);
 }
 
@@ -155,16 +155,16 @@ moekit_status mk_segment_down(const struct mk_segment *segment, moekit_error *er
 static void combine_columns(const void *context, struct mk_range range) {
     const struct move *move = context;
     const struct mk_segment *segment = move->segment;
-    int64_t hidden = segment->saved->layer->info.hidden;
+    int64_t width = mk_segment_kind(segment)->width;
     int64_t first = range.begin * UNIT_COLUMNS;
-    int64_t count = mk_min(hidden, range.end * UNIT_COLUMNS) - first;
+    int64_t count = mk_min(width, range.end * UNIT_COLUMNS) - first;
     for (int64_t i = 0; i < segment->row_count; i++)
-        mk_add_scaled(move->to + segment->rows[i].token * hidden + first,
+        mk_add_scaled(move->to + segment->rows[i].token * width + first,
                       move->weights ? move->weights[segment->rows[i].request] : 1,
-                      move->from + i * hidden + first, count);
+                      move->from + i * width + first, count);
 }
 
 void mk_segment_combine(const struct mk_segment *segment, const float *weights, float *by_token) {
-    mk_parallel(segment->threads, mk_ceil_div(segment->saved->layer->info.hidden, UNIT_COLUMNS),
+    mk_parallel(segment->threads, mk_ceil_div(mk_segment_kind(segment)->width, UNIT_COLUMNS),
                 combine_columns, &(struct move){segment, segment->out, weights, by_token});
 }

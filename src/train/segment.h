@@ -28,7 +28,7 @@ struct mk_segment {
     struct mk_segment_row *rows;
     struct mk_batch *batches; /* their `first` counts the segment's rows */
 
-    float *x, *out;        /* [capacity, hidden] */
+    float *x, *out;        /* [capacity, the kind's width] */
     float *gate_up[2], *h; /* [capacity, intermediate_size] */
 };
 
@@ -57,7 +57,7 @@ moekit_status mk_segment_run(struct mk_segment *segment, const bool wanted[MK_EX
                              int64_t tokens, mk_segment_callback *callback, void *context,
                              moekit_error *error);
 
-/* Copies each row's token from `by_token` to `rows`. Both have `hidden` columns. */
+/* Copies each row's token from `by_token` to `rows`. Both have the kind's width. */
 void mk_segment_gather(const struct mk_segment *segment, const float *by_token, float *rows);
 
 /* Gathers `x`, and multiplies each row by the gate and up matrices of its expert. The forward pass
@@ -71,20 +71,23 @@ moekit_status mk_segment_down(const struct mk_segment *segment, moekit_error *er
 /* Adds each row of `out` to its token's row, times its routing weight unless `weights` is NULL. */
 void mk_segment_combine(const struct mk_segment *segment, const float *weights, float *by_token);
 
-/* Computes y from a sorted pass, and saves the gate and up outputs in it if it keeps them. */
+/* Computes each kind's y, as in struct mk_experts_io, from a sorted pass. It saves the gate and up
+ * outputs in the pass if that keeps them. */
 moekit_status mk_forward_in_segments(const struct mk_saved_pass *saved, moekit_workspace *workspace,
-                                     float *y, moekit_error *error);
+                                     float *const y[MK_EXPERT_KINDS], moekit_error *error);
 
-/* The gradients that moekit_backward() wants from the experts. `dx` and `dweights` may be NULL, and
- * must otherwise start as zeros. */
+/* The gradients that moekit_backward() wants from each kind of expert. `dx`, `dweights` and
+ * `output_gains` may be NULL. The first two must otherwise start as zeros, and the last is added
+ * to. */
 struct mk_expert_gradients {
-    float *dx, *dweights[MK_EXPERT_KINDS];
+    float *dx[MK_EXPERT_KINDS], *dweights[MK_EXPERT_KINDS], *output_gains[MK_EXPERT_KINDS];
     moekit_matrix_gradient matrices[MK_EXPERT_KINDS][MK_PROJECTIONS]; /* all strides set */
     bool accumulate;
 };
 
 moekit_status mk_backward_in_segments(const struct mk_saved_pass *saved,
-                                      moekit_workspace *workspace, const float *dy,
+                                      moekit_workspace *workspace,
+                                      const float *const dy[MK_EXPERT_KINDS],
                                       const struct mk_expert_gradients *gradients,
                                       moekit_error *error);
 

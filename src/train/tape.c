@@ -2,8 +2,10 @@
 #include "train/tape.h"
 
 #include "cache/cached_layer.h"
+#include "experts/experts.h"
 #include "experts/permute.h"
 #include "routing/router.h"
+#include "train/routing_backward.h"
 #include "train/segment.h"
 #include <stdlib.h>
 
@@ -33,6 +35,9 @@ moekit_status mk_check_trainable(const moekit_layer *layer, moekit_error *error)
     if (layer->shard.parts > 1)
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
                        "a layer that is spread over ranks has no backward pass");
+    if (layer->info.weight_on_input || layer->info.identity_experts)
+        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "a layer with %s has no backward pass",
+                       layer->info.weight_on_input ? "weight_on_input" : "identity_experts");
     return MOEKIT_OK;
 }
 
@@ -62,25 +67,46 @@ static moekit_status check_call(const moekit_layer *layer, const moekit_workspac
     return MOEKIT_OK;
 }
 
+static void carve(void *object, struct mk_arena *arena) {
+    moekit_tape *tape = object;
+    mk_saved_pass_take(&tape->saved, arena);
+    if (tape->saved.layer->wrapped) mk_wrapper_take(&tape->wrapper, arena);
+}
+
 /* bf16 and reference precision round in ways that the segmented forward pass does not follow, so
  * their tapes always recompute. */
-static moekit_status begin(moekit_tape *tape, struct mk_saved_pass saved, const float *x,
-                           moekit_error *error) {
-    saved.keeps = !tape->recompute && saved.layer->settings.precision <= MOEKIT_PRECISION_F32;
-    saved.shared &= saved.layer->info.shared_intermediate_size > 0;
+static moekit_status begin(moekit_tape *tape, struct mk_saved_pass saved, moekit_experts_part part,
+                           const float *x, moekit_error *error) {
+    const moekit_layer *layer = saved.layer;
+    saved.keeps = !tape->recompute && layer->settings.precision <= MOEKIT_PRECISION_F32;
+    saved.shared = mk_part_has_shared(layer, part);
     tape->saved = saved;
-    return mk_saved_pass_begin(&tape->saved, &tape->pages, x, error);
+    tape->wrapper = (struct mk_wrapper){layer, saved.tokens, saved.top_k,
+                                        part != MOEKIT_SHARED_EXPERT, .shared = saved.shared};
+    MK_TRY(mk_pages_carve(&tape->pages, carve, tape, error));
+    /* Both routers read this copy too, so it is made even if there is no shared expert. */
+    if (saved.tokens)
+        memcpy(tape->saved.x[MK_SHARED], x, saved.tokens * layer->info.hidden * sizeof *x);
+    return MOEKIT_OK;
 }
 
 static moekit_status finish(moekit_tape *tape, moekit_workspace *workspace, float *y,
                             moekit_error *error) {
     const struct mk_saved_pass *r = &tape->saved;
     const moekit_layer *layer = r->layer;
+    const float *x = r->x[MK_SHARED];
+    struct mk_experts_io io = {r->tokens, r->top_k, r->ids, r->weights[MK_ROUTED],
+                               r->shared, {x, x},   {y, y}};
     MK_TRY(mk_saved_pass_sort(r, workspace, error));
-    MK_TRY(r->keeps ? mk_forward_in_segments(r, workspace, y, error)
-                    : moekit_experts(layer, workspace,
-                                     r->shared ? MOEKIT_ALL_EXPERTS : MOEKIT_ROUTED_EXPERTS, r->x,
-                                     r->tokens, r->ids, r->weights[MK_ROUTED], r->top_k, y, error));
+    if (layer->wrapped) {
+        MK_TRY(
+            mk_wrapper_begin(&tape->wrapper, workspace, x, io.tokens, io.ids, io.weights, error));
+        io = tape->wrapper.inner;
+        mk_saved_pass_copy_input(r, (const float *[]){io.x[MK_ROUTED], NULL});
+    }
+    MK_TRY(r->keeps ? mk_forward_in_segments(r, workspace, io.y, error)
+                    : mk_experts_on_cpu(layer, workspace, &io, error));
+    if (layer->wrapped) MK_TRY(mk_wrapper_end(&tape->wrapper, workspace, y, error));
     if (r->keeps && r->tokens && layer->cached_layer)
         mk_cached_layer_trace(layer->cached_layer,
                               (struct mk_trace_call){0, r->tokens, r->top_k, r->ids, r->shared});
@@ -93,9 +119,10 @@ moekit_status moekit_tape_forward(const moekit_layer *layer, moekit_workspace *w
                                   moekit_tape *tape, const float *x, const int32_t *token_ids,
                                   int64_t tokens, float *y, moekit_error *error) {
     MK_TRY(check_call(layer, workspace, tape, x, tokens, y, error));
+    MK_TRY(mk_check_routing_backward(&layer->routing, error));
     MK_TRY(begin(tape,
-                 (struct mk_saved_pass){layer, tokens, layer->info.top_k, true, .shared = true}, x,
-                 error));
+                 (struct mk_saved_pass){layer, tokens, layer->info.top_k, .routed_here = true},
+                 MOEKIT_ALL_EXPERTS, x, error));
     const struct mk_saved_pass *r = &tape->saved;
     MK_TRY(mk_route(layer, workspace, x, token_ids, tokens, r->logits, r->ids,
                     r->weights[MK_ROUTED], error));
@@ -107,13 +134,11 @@ moekit_status moekit_tape_experts(const moekit_layer *layer, moekit_workspace *w
                                   int64_t tokens, const int32_t *ids, const float *weights,
                                   int64_t top_k, float *y, moekit_error *error) {
     MK_TRY(check_call(layer, workspace, tape, x, tokens, y, error));
-    MK_TRY(mk_check_range("part", part, 0, MOEKIT_SHARED_EXPERT, error));
+    MK_TRY(mk_check_part(layer, part, error));
     if (part == MOEKIT_SHARED_EXPERT) top_k = 0;
     MK_TRY(mk_check_ids(ids, tokens, top_k, layer->info.experts, error));
     MK_REQUIRE_IF(tokens * top_k, weights, error);
-    MK_TRY(begin(
-        tape, (struct mk_saved_pass){layer, tokens, top_k, .shared = part != MOEKIT_ROUTED_EXPERTS},
-        x, error));
+    MK_TRY(begin(tape, (struct mk_saved_pass){layer, tokens, .top_k = top_k}, part, x, error));
     mk_saved_pass_copy_routing(&tape->saved, ids, weights);
     return finish(tape, workspace, y, error);
 }

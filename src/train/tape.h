@@ -1,6 +1,7 @@
 #ifndef MK_TRAIN_TAPE_H
 #define MK_TRAIN_TAPE_H
 
+#include "experts/wrapper.h"
 #include "train/saved_pass.h"
 #include <moekit/train.h>
 
@@ -9,6 +10,7 @@ struct moekit_tape {
     uint64_t layer_identity; /* 0 while the tape is empty */
     int64_t experts;         /* a copy, since `saved.layer` may have been freed */
     struct mk_saved_pass saved;
+    struct mk_wrapper wrapper; /* if the layer is wrapped */
     struct mk_pages pages;
 };
 

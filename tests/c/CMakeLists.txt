@@ -1,7 +1,7 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
-add_library(test_support STATIC support.c disk_model.c)
+add_library(test_support STATIC support.c disk_model.c variants.c)
 target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
 # cmocka hands every test a state, which these have no use for.
 target_compile_options(test_support INTERFACE -Wno-unused-parameter)
@@ -9,7 +9,7 @@ target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 add_custom_target(c_tests)
 foreach(name activations cache cache_faults cache_files cpu division kernels layer mlp mlp_saving
         ops resident residual resources spec stages system threads train train_losses train_matmuls
-        train_tape weights)
+        train_tape variants weights)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_dependencies(c_tests test_${name})

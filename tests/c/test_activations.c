@@ -164,7 +164,9 @@ static void check_gating(const struct mk_kernels *kernels, const struct mk_gatin
     kernels->activate(gating, gate, up, count, got);
     mk_activate_reference(gating, gate, up, count, want);
     for (int64_t i = 0; i < count; i++) {
-        bool close = fabsf(got[i] - want[i]) <= 4e-6F * fabsf(want[i]) + 1e-30F;
+        /* GELU's exponent is a rounded cubic of up to 88, whose error the exponential magnifies. */
+        float tolerance = gating->curve == MK_CURVE_GELU ? 3e-5F : 4e-6F;
+        bool close = fabsf(got[i] - want[i]) <= tolerance * fabsf(want[i]) + 1e-30F;
         if (isnan(want[i]) ? !isnan(got[i]) : !close)
             STOP("curve %d of %g and %g: %.9g, not %.9g", gating->curve, gate[i], up[i], got[i],
                  want[i]);
@@ -180,7 +182,7 @@ static void check_derivative(const struct mk_kernels *kernels, const struct mk_g
     float *got = random_floats(2 * count, 4);
     got[count / 2] = got[count + count / 3] = 7; /* at a limit */
     float *want = memcpy(TAKE(float, 2 * count), got, 2 * count * sizeof(float));
-    int64_t up = gating->curve == MK_CURVE_RELU_SQUARED ? 0 : count;
+    int64_t up = gating->ungated ? 0 : count;
     kernels->training.differentiate(gating, dh, 0.5F, count, got, got + up);
     portable.training.differentiate(gating, dh, 0.5F, count, want, want + up);
     for (int64_t i = 0; i < 2 * count; i++)
@@ -190,10 +192,18 @@ static void check_derivative(const struct mk_kernels *kernels, const struct mk_g
 }
 
 static void activation_curves_match_the_reference(void **state) {
-    static const struct mk_gating gatings[] = {{MK_CURVE_SILU, 1, 0, INFINITY},
-                                               {MK_CURVE_SILU, 1.702F, 1, 7},
-                                               {MK_CURVE_SIGMOID, 1, 0, INFINITY},
-                                               {MK_CURVE_RELU_SQUARED, 0, 0, INFINITY}};
+    static const struct mk_gating gatings[] = {
+        {MK_CURVE_SILU, 1, .limit = INFINITY},
+        {MK_CURVE_SILU, 1.702F, 1, .limit = 7},
+        {MK_CURVE_SILU, 1, .limit = 3, .limit_after_curve = true},
+        {MK_CURVE_SILU, 1, .limit = INFINITY, .gate_cap = 4, .up_cap = 25},
+        {MK_CURVE_SIGMOID, 1, .limit = INFINITY},
+        {MK_CURVE_RELU_SQUARED, .limit = INFINITY, .ungated = true},
+        {MK_CURVE_RELU_SQUARED, .limit = 7},
+        {MK_CURVE_RELU, .limit = INFINITY},
+        {MK_CURVE_GELU, MK_GELU_SLOPE, .limit = INFINITY},
+        {MK_CURVE_GELU, MK_GELU_SLOPE, .limit = 7, .ungated = true},
+    };
     for (int isa = 0; isa_under_test(isa); isa++) {
         struct mk_kernels kernels;
         OK(mk_kernels_init(&kernels, isa_under_test(isa), NULL, &failure));

@@ -36,7 +36,7 @@ static void a_rule_that_cannot_be_followed_is_refused(void **state) {
     REFUSED_WITH("F32", w->routing.temperature = -1, "temperature");
     REFUSED_WITH("F32", w->routing.scale = NAN, "scale");
     REFUSED_WITH("F32", w->spec.limit = NAN, "limit");
-    REFUSED_WITH("F32", w->spec.activation = MOEKIT_RELU_SQUARED, "has no gate");
+    REFUSED_WITH("F32", w->spec.activation = 9, "activation");
 }
 
 static void a_matrix_that_does_not_fit_is_refused(void **state) {

@@ -2,6 +2,7 @@
  */
 #include "disk_model.h"
 #include "train_support.h"
+#include "variants.h"
 
 static double dot(const float *a, const float *b, int64_t count) {
     double sum = 0;
@@ -46,9 +47,14 @@ static void check_differences(const struct model *m, struct batch b) {
             const moekit_matrix *matrix = &m->matrices[i][e];
             int64_t size = matrix->rows * matrix->columns;
             check_slopes(m, layer, b, matrix->weights.data, r.arrays[2 + 2 * i] + e * size, size);
-            check_slopes(m, layer, b, matrix->bias.data, r.arrays[3 + 2 * i] + e * matrix->rows,
-                         matrix->rows);
+            if (matrix->bias.data)
+                check_slopes(m, layer, b, matrix->bias.data, r.arrays[3 + 2 * i] + e * matrix->rows,
+                             matrix->rows);
         }
+    for (int i = 0; i < NORMS; i++)
+        if (m->gains[i])
+            check_slopes(m, layer, b, m->gains[i]->weights.data, r.arrays[FIRST_GAIN + i],
+                         r.counts[FIRST_GAIN + i]);
 }
 
 static void every_routing_rule_matches_finite_differences(void **state) {
@@ -84,6 +90,32 @@ static void every_activation_matches_finite_differences(void **state) {
     }
 }
 
+static void optional_parts_match_finite_differences_or_are_refused(void **state) {
+    struct variant v;
+    for (int i = 0; variant_at(i, "F32", (struct variant_sizes){5, 4, 3}, &v); i++) {
+        struct model *m = model_from(*v.spec);
+        struct batch b = batch_for(m, 2);
+        if (v.trains) check_differences(m, b);
+        else
+            REFUSED(forward(trainable(m, options_with(MOEKIT_PRECISION_F32, 1, NULL)),
+                            new_tape(false), b, b.dy),
+                    "has no backward pass");
+    }
+}
+
+static void check_vector_paths(const struct model *m, struct batch b, bool packed_recomputes) {
+    struct result want = reference_step(m, b, ALL);
+    for (int64_t level = 0; moekit_isa_name(level); level++) {
+        moekit_options options = options_with(MOEKIT_PRECISION_F32, 1, moekit_isa_name(level));
+        struct result got = step(m, trainable(m, options), b, false, ALL);
+        check_rows("y", got.y, want.y, b.tokens, m->hidden, 1e-5);
+        check_result(got, want, 1e-5);
+        options.threads = 5;
+        check_result(step(m, trainable(m, options), b, true, ALL), got, 0);
+        check_result(step(m, layer_of(&m->spec, options), b, packed_recomputes, ALL), want, 1e-5);
+    }
+}
+
 /* The larger batch gives the shared expert more tokens than one segment takes. */
 static void vector_paths_match_the_reference_whatever_the_threads(void **state) {
     for (int i = 0; i < 2 * 3; i++) {
@@ -92,17 +124,16 @@ static void vector_paths_match_the_reference_whatever_the_threads(void **state) 
         preset.limit = i % 2 ? 0 : 1.5F;
         struct model *m = float_model(preset);
         int64_t tokens = i == 1 || i == 4 ? 600 : 9;
-        struct batch b = i < 3 ? batch_for(m, tokens) : routed_batch(m, tokens);
-        struct result want = reference_step(m, b, ALL);
-        for (int64_t level = 0; moekit_isa_name(level); level++) {
-            moekit_options options = options_with(MOEKIT_PRECISION_F32, 1, moekit_isa_name(level));
-            struct result got = step(m, trainable(m, options), b, false, ALL);
-            check_rows("y", got.y, want.y, tokens, m->hidden, 1e-5);
-            check_result(got, want, 1e-5);
-            options.threads = 5;
-            check_result(step(m, trainable(m, options), b, true, ALL), got, 0);
-            check_result(step(m, layer_of(&m->spec, options), b, i % 2, ALL), want, 1e-5);
-        }
+        check_vector_paths(m, i < 3 ? batch_for(m, tokens) : routed_batch(m, tokens), i % 2);
+    }
+}
+
+static void optional_parts_match_the_reference_whatever_the_threads(void **state) {
+    struct variant v;
+    for (int i = 0; variant_at(i, "F32", (struct variant_sizes){70, 45, 19}, &v); i++) {
+        struct model *m = model_from(*v.spec);
+        if (v.trains) check_vector_paths(m, batch_for(m, v.spec->final_norm ? 600 : 9), i % 2);
+        if (v.spec->final_norm) check_vector_paths(m, routed_batch(m, 9), true);
     }
 }
 
@@ -288,6 +319,8 @@ int main(void) {
         TEST(every_routing_rule_matches_finite_differences),
         TEST(every_activation_matches_finite_differences),
         TEST(vector_paths_match_the_reference_whatever_the_threads),
+        TEST(optional_parts_match_finite_differences_or_are_refused),
+        TEST(optional_parts_match_the_reference_whatever_the_threads),
         TEST(a_large_batch_is_the_sum_of_its_parts),
         TEST(each_gradient_can_be_asked_for_alone),
         TEST(weights_and_gradients_may_be_interleaved_and_transposed),

@@ -23,11 +23,16 @@ int64_t count_of(const struct model *m, int target) {
 
 struct model *model_from(moekit_layer_spec spec) {
     struct model *m = TAKE(struct model, 1);
-    *m = (struct model){spec, *spec.routing, .hidden = spec.up->columns};
+    *m = (struct model){spec, *spec.routing,
+                        .hidden = (spec.latent_in ? spec.latent_in : spec.up)->columns};
     m->spec.routing = &m->routing;
     const moekit_matrix **fields[] = {
         &m->spec.router,        &m->spec.gate,        &m->spec.up,        &m->spec.down,
-        &m->spec.shared_router, &m->spec.shared_gate, &m->spec.shared_up, &m->spec.shared_down};
+        &m->spec.shared_router, &m->spec.shared_gate, &m->spec.shared_up, &m->spec.shared_down,
+        &m->spec.latent_in,     &m->spec.latent_out};
+    const moekit_norm *norms[NORMS] = {spec.router_norm,        spec.input_norm, spec.output_norm,
+                                       spec.shared_output_norm, spec.sum_norm,   spec.final_norm};
+    for (int i = 0; i < NORMS; i++) m->gains[i] = norms[i] ? norms[i]->gain : NULL;
     for (int i = 0; i < TARGETS; i++) {
         m->matrices[i] = (moekit_matrix *)*fields[i];
         int64_t bytes = count_of(m, i) * (int64_t)sizeof(moekit_matrix);
@@ -86,9 +91,9 @@ struct batch routed_batch(const struct model *m, int64_t tokens) {
 }
 
 moekit_matrix_gradient *target_in(moekit_gradients *g, int target) {
-    moekit_matrix_gradient *targets[] = {&g->router,    &g->gate,          &g->up,
-                                         &g->down,      &g->shared_router, &g->shared_gate,
-                                         &g->shared_up, &g->shared_down};
+    moekit_matrix_gradient *targets[] = {
+        &g->router,      &g->gate,      &g->up,          &g->down,      &g->shared_router,
+        &g->shared_gate, &g->shared_up, &g->shared_down, &g->latent_in, &g->latent_out};
     return targets[target];
 }
 
@@ -102,6 +107,8 @@ struct result room_for(const struct model *m, struct batch b, unsigned wanted) {
         r.counts[2 + 2 * i] = count_of(m, i) * matrix->rows * matrix->columns;
         r.counts[3 + 2 * i] = matrix->bias.data ? count_of(m, i) * matrix->rows : 0;
     }
+    for (int i = b.ids ? 1 : 0; i < NORMS; i++)
+        if (m->gains[i]) r.counts[FIRST_GAIN + i] = m->gains[i]->rows * m->gains[i]->columns;
     for (int i = 0; i < ARRAYS; i++) {
         if (!(wanted >> i & 1)) r.counts[i] = 0;
         if (r.counts[i]) r.arrays[i] = random_floats(r.counts[i], 1);
@@ -111,6 +118,10 @@ struct result room_for(const struct model *m, struct batch b, unsigned wanted) {
     for (int i = 0; i < TARGETS; i++)
         *target_in(&r.gradients, i) =
             (moekit_matrix_gradient){r.arrays[2 + 2 * i], .bias = r.arrays[3 + 2 * i]};
+    moekit_gradients *g = &r.gradients;
+    float **gains[NORMS] = {&g->router_norm,        &g->input_norm, &g->output_norm,
+                            &g->shared_output_norm, &g->sum_norm,   &g->final_norm};
+    for (int i = 0; i < NORMS; i++) *gains[i] = r.arrays[FIRST_GAIN + i];
     return r;
 }
 

@@ -4,13 +4,14 @@
 
 #include "support.h"
 
-enum { TARGETS = 8, ROUTER = 0, SHARED_ROUTER = 4 };
+enum { TARGETS = 10, ROUTER = 0, SHARED_ROUTER = 4, NORMS = 6 };
 
 /* A layer's matrices in the order of moekit_gradients. */
 struct model {
     moekit_layer_spec spec;
     moekit_routing routing;
     moekit_matrix *matrices[TARGETS];
+    const moekit_matrix *gains[NORMS];
     int64_t hidden;
 };
 
@@ -37,8 +38,9 @@ struct batch batch_for(const struct model *m, int64_t tokens);
 /* With empty slots and repeats, and nothing for the last expert. */
 struct batch routed_batch(const struct model *m, int64_t tokens);
 
-/* All gradients as one list: x, the routing weights, then each target's weights and bias. */
-enum { ARRAYS = 2 + 2 * TARGETS, ALL = (1 << ARRAYS) - 1 };
+/* All gradients as one list: x, the routing weights, each target's weights and bias, and the norms'
+ * gains. */
+enum { FIRST_GAIN = 2 + 2 * TARGETS, ARRAYS = FIRST_GAIN + NORMS, ALL = (1 << ARRAYS) - 1 };
 
 struct result {
     float *y, *arrays[ARRAYS];

@@ -11,7 +11,7 @@ static float *forward_in_form(const moekit_layer *layer, const float *x, int64_t
     moekit_device_info after = counters();
     assert_int_equal(after.gemv_tokens - before.gemv_tokens, few ? tokens : 0);
     assert_int_equal(after.gemm_tokens - before.gemm_tokens, few ? 0 : tokens);
-    for (int64_t i = 0; i < layer->store.count - MK_EXPERT_KINDS; i++)
+    for (int64_t i = 0; i < mk_expert_matrices(layer); i++)
         assert_false(layer->store.weights[i].loaded);
     return y;
 }

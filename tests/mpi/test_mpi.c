@@ -1,6 +1,6 @@
 /* The API on any number of ranks. Each makes the same weights and a whole layer to compare with. A
  * failed check ends its rank, and the launcher then ends the rest. */
-#include "support.h"
+#include "variants.h"
 #include <moekit/mpi.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -81,6 +81,12 @@ static void experts_may_differ_in_format_and_bias(void **state) {
     check_precisions(&weights->spec);
     weights->experts[5] = *matrix_of("F16", plain.intermediate_size, plain.hidden);
     check_spec(&weights->spec, fast(), 9);
+}
+
+static void optional_parts_give_the_bits_of_one_process(void **state) {
+    struct variant v;
+    for (int i = 0; variant_at(i, "Q8_0", (struct variant_sizes){96, 64, 32}, &v); i++)
+        check_precisions(v.spec);
 }
 
 static void takes_a_callers_routing(void **state) {
@@ -424,6 +430,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest any_number[] = {
         TEST(gives_the_bits_of_one_process),
         TEST(experts_may_differ_in_format_and_bias),
+        TEST(optional_parts_give_the_bits_of_one_process),
         TEST(takes_a_callers_routing),
         TEST(long_calls_go_in_rounds_of_bounded_scratch),
         TEST(shards_cover_the_experts_once),

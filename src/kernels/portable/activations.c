@@ -39,22 +39,6 @@ static void quantize_superblock(const float *x, int64_t kblocks, void *blocks) {
         out->sums_by_32[i] = (int16_t)(out->sums_by_16[2 * i] + out->sums_by_16[2 * i + 1]);
 }
 
-static void activate(const struct mk_gating *gating, const float *gate, const float *up,
-                     int64_t count, float *h) {
-    float limit = gating->limit;
-    for (int64_t i = 0; i < count; i++) {
-        float u = up[i] > limit ? limit : up[i];
-        u = u < -limit ? -limit : u;
-        if (gating->curve == MK_CURVE_RELU_SQUARED) {
-            h[i] = u < 0 ? 0 : u * u;
-            continue;
-        }
-        float g = gate[i] > limit ? limit : gate[i];
-        float top = gating->curve == MK_CURVE_SILU ? g : 1;
-        h[i] = top / (1 + expf(-gating->slope * g)) * (u + gating->shift);
-    }
-}
-
 static void accumulate(mk_panel_sums *sums, const float *weights, const int32_t *rows,
                        int64_t tokens, mk_panel_sums *totals) {
     for (int64_t t = 0; t < tokens; t++)
@@ -67,7 +51,7 @@ void mk_kernels_init_portable(struct mk_kernels *kernels) {
                             .pack[MK_FORM_KBLOCKS] = quantize,
                             .pack[MK_FORM_SUPERBLOCKS] = quantize_superblock,
                             .accumulate = accumulate,
-                            .activate = activate};
+                            .activate = mk_activate_portable};
     mk_set_dot_kernels(kernels, (struct mk_cpu_kernel){mk_panel_integer_portable, .tile = 1});
     mk_training_kernels_portable(&kernels->training);
     kernels->norm = mk_norm_portable;

@@ -70,28 +70,7 @@ void mk_fill_panel_portable(const moekit_strided_view *from, int64_t depth, int6
     else fill_from(MOEKIT_BF16, *from, depth, columns, panel);
 }
 
-static void differentiate(const struct mk_gating *gating, const float *dh, float scale,
-                          int64_t count, float *gate, float *up) {
-    float limit = gating->limit;
-    for (int64_t i = 0; i < count; i++) {
-        float d = scale * dh[i];
-        float u = up[i] > limit ? limit : up[i];
-        u = u < -limit ? -limit : u;
-        bool u_clamped = fabsf(u) >= limit;
-        if (gating->curve == MK_CURVE_RELU_SQUARED) {
-            up[i] = u_clamped || u <= 0 ? 0 : 2 * u * d;
-            continue;
-        }
-        float g = gate[i] > limit ? limit : gate[i];
-        float sigmoid = mk_sigmoid(gating->slope * g);
-        float silu = g * sigmoid;
-        float slope = sigmoid + gating->slope * silu * (1 - sigmoid);
-        gate[i] = g >= limit ? 0 : d * (u + gating->shift) * slope;
-        up[i] = u_clamped ? 0 : d * silu;
-    }
-}
-
 void mk_training_kernels_portable(struct mk_training_kernels *kernels) {
     *kernels = (struct mk_training_kernels){multiply, mk_fill_panel_portable, mk_widen_portable,
-                                            differentiate};
+                                            mk_differentiate_portable};
 }

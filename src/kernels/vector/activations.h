@@ -34,15 +34,73 @@ MK_INLINE mk_floats exponential(mk_floats x) {
     return sum * (mk_floats)((mk_words)raised << 23);
 }
 
-MK_INLINE mk_floats activate_vector(struct mk_gating gating, mk_floats g, mk_floats u) {
-    u = mk_at_least(-gating.limit, mk_at_most(gating.limit, u));
-    if (gating.curve == MK_CURVE_RELU_SQUARED) {
-        u = mk_at_least(0, u);
-        return u * u;
+MK_INLINE mk_floats zero_where(mk_ints mask, mk_floats values) {
+    return (mk_floats)((mk_ints)values & ~mask);
+}
+
+MK_INLINE mk_floats hyperbolic_tangent(mk_floats x) {
+    static const float series[] = {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1};
+    mk_floats square = x * x;
+    mk_floats sum = mk_splat(62.0F / 2835);
+    MK_UNROLL
+    for (int i = 0; i < MK_COUNT(series); i++) sum = mk_fma(sum, square, mk_splat(series[i]));
+    /* Near 0 the closed form loses its digits in the subtraction, so Taylor's series serves. */
+    mk_ints near = square < 0.09F;
+    mk_floats far = 1 - 2 / (1 + exponential(x + x));
+    return (mk_floats)((mk_ints)zero_where(near, far) | ((mk_ints)(x * sum) & near));
+}
+
+/* A function's values, and its derivatives there. The forward pass does not read those, so the
+ * compiler leaves them out of it. */
+struct points {
+    mk_floats value, slope;
+};
+
+MK_INLINE struct points cap(mk_floats v, float c) {
+    if (c == 0) return (struct points){v, mk_splat(1)};
+    mk_floats t = hyperbolic_tangent(v * (1 / c));
+    return (struct points){c * t, 1 - t * t};
+}
+
+MK_INLINE struct points curve(struct mk_gating gating, mk_floats g) {
+    mk_floats positive = mk_at_least(0, g);
+    if (gating.curve == MK_CURVE_RELU)
+        return (struct points){positive, zero_where(g <= 0, mk_splat(1))};
+    if (gating.curve == MK_CURVE_RELU_SQUARED)
+        return (struct points){positive * positive, 2 * positive};
+    mk_floats argument = g * -gating.slope;
+    mk_floats argument_slope = mk_splat(gating.slope);
+    if (gating.curve == MK_CURVE_GELU) {
+        mk_floats square = MK_GELU_CUBIC * g * g;
+        argument *= 1 + square;
+        argument_slope *= 1 + 3 * square;
     }
-    g = mk_at_most(gating.limit, g);
-    mk_floats top = gating.curve == MK_CURVE_SILU ? g : mk_splat(1);
-    return top / (1 + exponential(g * -gating.slope)) * (u + gating.shift);
+    mk_floats divisor = 1 + exponential(argument);
+    struct points top = gating.curve == MK_CURVE_SIGMOID ? (struct points){mk_splat(1), mk_splat(0)}
+                                                         : cap(g, gating.gate_cap);
+    mk_floats value = top.value / divisor;
+    mk_floats sigmoid = 1 / divisor;
+    return (struct points){value, top.slope * sigmoid + argument_slope * value * (1 - sigmoid)};
+}
+
+/* The two factors of h, and the lanes in which each has reached its limit. */
+struct factors {
+    struct points gate, up;
+    mk_ints gate_clamped, up_clamped;
+};
+
+MK_INLINE struct factors factors_of(struct mk_gating gating, mk_floats g, mk_floats u) {
+    u = mk_at_least(-gating.limit, mk_at_most(gating.limit, u));
+    struct factors f = {.up_clamped = (u >= gating.limit) | (u <= -gating.limit)};
+    if (gating.ungated) g = u;
+    else if (!gating.limit_after_curve) g = mk_at_most(gating.limit, g);
+    f.gate = curve(gating, g);
+    if (gating.limit_after_curve) f.gate.value = mk_at_most(gating.limit, f.gate.value);
+    f.gate_clamped = (gating.limit_after_curve ? f.gate.value : g) >= gating.limit;
+    if (gating.ungated) f.gate_clamped |= f.up_clamped;
+    f.up = gating.ungated ? (struct points){mk_splat(1), mk_splat(0)} : cap(u, gating.up_cap);
+    f.up.value += gating.shift;
+    return f;
 }
 
 static void activate(const struct mk_gating *gating, const float *gate, const float *up,
@@ -50,34 +108,9 @@ static void activate(const struct mk_gating *gating, const float *gate, const fl
     struct mk_gating copy = *gating; /* a local copy cannot alias the stores */
     for (int64_t i = 0; i < count; i += MK_LANES) {
         int64_t left = count - i;
-        store_some(h + i, activate_vector(copy, load_some(gate + i, left), load_some(up + i, left)),
-                   left);
+        struct factors f = factors_of(copy, load_some(gate + i, left), load_some(up + i, left));
+        store_some(h + i, f.gate.value * f.up.value, left);
     }
-}
-
-MK_INLINE mk_floats zero_where(mk_ints mask, mk_floats values) {
-    return (mk_floats)((mk_ints)values & ~mask);
-}
-
-struct gradients {
-    mk_floats gate, up;
-};
-
-MK_INLINE struct gradients differentiate_vector(struct mk_gating gating, mk_floats d, mk_floats g,
-                                                mk_floats u) {
-    u = mk_at_least(-gating.limit, mk_at_most(gating.limit, u));
-    bool squared = gating.curve == MK_CURVE_RELU_SQUARED;
-    mk_ints u_clamped = (u >= gating.limit) | (u <= (squared ? 0 : -gating.limit));
-    if (squared) {
-        mk_floats both = zero_where(u_clamped, 2 * u * d);
-        return (struct gradients){both, both};
-    }
-    g = mk_at_most(gating.limit, g);
-    mk_floats sigmoid = 1 / (1 + exponential(g * -gating.slope));
-    mk_floats silu = g * sigmoid;
-    mk_floats slope = sigmoid + gating.slope * silu * (1 - sigmoid);
-    return (struct gradients){zero_where(g >= gating.limit, d * (u + gating.shift) * slope),
-                              zero_where(u_clamped, d * silu)};
 }
 
 static void differentiate(const struct mk_gating *gating, const float *dh, float scale,
@@ -85,11 +118,11 @@ static void differentiate(const struct mk_gating *gating, const float *dh, float
     struct mk_gating copy = *gating;
     for (int64_t i = 0; i < count; i += MK_LANES) {
         int64_t left = count - i;
-        struct gradients gradients =
-            differentiate_vector(copy, scale * load_some(dh + i, left), load_some(gate + i, left),
-                                 load_some(up + i, left));
-        store_some(gate + i, gradients.gate, left);
-        store_some(up + i, gradients.up, left);
+        struct factors f = factors_of(copy, load_some(gate + i, left), load_some(up + i, left));
+        mk_floats d = scale * load_some(dh + i, left);
+        store_some(up + i, zero_where(f.up_clamped, d * f.gate.value * f.up.slope), left);
+        /* This comes last, because without a gate matrix `gate` is `up`. */
+        store_some(gate + i, zero_where(f.gate_clamped, d * f.up.value * f.gate.slope), left);
     }
 }
 
