@@ -22,7 +22,7 @@ endfunction()
 
 # The portable kernels' files include nothing. OpenCL gets them joined, in the order of portable.cu.
 set(files dialect_opencl contract bf16 common reduce decode rows gemv warp_tile gemm sort scores
-          top_k residual combine)
+          top_k residual wrapper combine)
 list(TRANSFORM files REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/src/gpu/kernels/\\1.h")
 list(INSERT files 1 ${PROJECT_SOURCE_DIR}/src/format/constants.h)
 add_custom_command(OUTPUT ${gpu_folder}/opencl.txt DEPENDS ${files} VERBATIM

@@ -7,13 +7,15 @@
 #include "gpu/placement.h"
 #include "gpu/routing.h"
 
-/* One call of a layer on its device, a chunk of tokens at a time. */
+/* One call of a layer's experts on its device, a chunk of tokens at a time. */
 struct mk_device_pass {
     const moekit_layer *layer;
     moekit_workspace *workspace;
     struct mk_stream on;
     struct mk_device_routing *routing; /* NULL if the caller has routed */
     bool computes;                     /* false if the call only routes */
+    bool uncounted; /* another pass counts the same tokens in the device's statistics */
+    int64_t width;  /* of x and the sums */
 
     /* Of the chunk in hand. The back end writes the tokens' weighted sums to `sums`. */
     struct mk_gpu_requests requests;
@@ -26,11 +28,14 @@ struct mk_device_pass {
     /* A back end that cuts this array leaves each request's row in it, and `sums` alone. */
     moekit_device_array outputs;
 
+    /* The device's sums and the CPU's, if they do not go straight to the caller. */
+    moekit_device_array summed, addend;
+
     /* The back end's own arrays. */
     union {
         struct mk_portable_arrays {
             bool gemv;
-            struct mk_device_rows input, activated;
+            struct mk_device_rows input, router_input, activated;
             moekit_device_array counts, sorted, tiles;
         } portable;
         struct mk_cuda_arrays {
@@ -70,10 +75,32 @@ static inline bool mk_pass_has_shared(const struct mk_device_pass *pass) {
     return pass->requests.per_token > pass->requests.top_k;
 }
 
+/* Whether the CPU computes some of its experts. */
+static inline bool mk_pass_is_split(const struct mk_device_pass *pass) {
+    return pass->computes && pass->requests.top_k && pass->layer->offloaded->split;
+}
+
+/* The routing weights multiply either the experts' inputs or their outputs. The other is absent. */
+static inline moekit_device_array mk_input_weights(const struct mk_device_pass *pass) {
+    return pass->layer->info.weight_on_input ? pass->routing_weights : MK_NO_ARRAY;
+}
+
+static inline moekit_device_array mk_output_weights(const struct mk_device_pass *pass) {
+    return pass->layer->info.weight_on_input ? MK_NO_ARRAY : pass->routing_weights;
+}
+
+_Static_assert((int)MK_GPU_CURVE_SILU == MK_CURVE_SILU &&
+                   (int)MK_GPU_CURVE_RELU_SQUARED == MK_CURVE_RELU_SQUARED &&
+                   (int)MK_GPU_CURVE_RELU == MK_CURVE_RELU &&
+                   (int)MK_GPU_CURVE_GELU == MK_CURVE_GELU,
+               "kernels read a curve as it is");
+
 static inline struct mk_gpu_activation mk_activation_of(const moekit_layer *layer, int kind) {
-    const struct mk_gating *gating = &layer->kinds[kind].gating;
-    return (struct mk_gpu_activation){gating->curve == MK_CURVE_RELU_SQUARED, gating->slope,
-                                      gating->shift, gating->limit};
+    const struct mk_gating *g = &layer->kinds[kind].gating;
+    return (struct mk_gpu_activation){g->curve,    layer->info.limit_after_activation,
+                                      g->ungated,  g->slope,
+                                      g->shift,    g->limit,
+                                      g->gate_cap, g->up_cap};
 }
 
 #endif

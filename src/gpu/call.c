@@ -2,6 +2,7 @@
 
 #include "base/sized.h"
 #include "experts/permute.h"
+#include "experts/wrapper.h"
 #include "residual/residual.h"
 #include "routing/resident_rule.h"
 #include "routing/router.h"
@@ -79,7 +80,7 @@ moekit_status mk_call_read(const moekit_layer *layer, const moekit_device_call *
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer is not on a device");
     MK_TRY(mk_sized_read(call, sizeof *call, given, "the call", error));
     MK_TRY(mk_check_tokens(call->tokens, error));
-    MK_TRY(mk_check_range("part", call->part, 0, MOEKIT_SHARED_EXPERT, error));
+    MK_TRY(mk_check_part(layer, call->part, error));
     MK_REQUIRE_IF(call->tokens, call->x.memory, error);
     MK_TRY(check_arrays(call, error));
     MK_TRY(check_residual(layer, call, error));

@@ -9,9 +9,9 @@ static void carve(void *object, struct mk_arena *arena) {
     struct mk_cpu_share *share = object;
     const struct mk_gpu_requests *requests = &share->pass->requests;
     int64_t tokens = requests->tokens;
-    share->x = MK_TAKE(arena, float, tokens * share->pass->layer->info.hidden);
+    share->x = MK_TAKE(arena, float, tokens * share->pass->width);
     if (share->pass->x_type != MK_GPU_TYPE_F32)
-        share->narrow_x = MK_TAKE(arena, uint16_t, tokens * share->pass->layer->info.hidden);
+        share->narrow_x = MK_TAKE(arena, uint16_t, tokens * share->pass->width);
     share->routing_weights = MK_TAKE(arena, float, tokens * requests->top_k);
     share->ids = MK_TAKE(arena, int32_t, tokens * requests->top_k);
     share->demands = MK_TAKE(arena, struct mk_demand, tokens * requests->top_k);
@@ -31,7 +31,7 @@ static moekit_status tell_profile(const struct mk_cached_layer *cached_layer,
 static moekit_status fetch_input(const struct mk_cpu_share *share, moekit_error *error) {
     const struct mk_device_pass *pass = share->pass;
     struct mk_stream on = pass->on;
-    int64_t count = pass->requests.tokens * pass->layer->info.hidden;
+    int64_t count = pass->requests.tokens * pass->width;
     if (pass->x_type == MK_GPU_TYPE_F32)
         return moekit_device_download(on.device, on.stream, share->x, pass->x, count * 4, error);
     MK_TRY(
@@ -54,7 +54,7 @@ moekit_status mk_fetch_cpu_share(const struct mk_device_pass *pass, struct mk_cp
     int64_t taken = 0;
     for (int64_t i = 0; i < count; i++) {
         int32_t id = share->ids[i];
-        bool valid = id >= 0 && id < layer->info.experts;
+        bool valid = id >= 0 && id < mk_stored_experts(layer);
         if (valid) layer->offloaded->uses[id]++;
         if (valid && !mk_device_holds(layer, id)) {
             share->requests++;
@@ -81,5 +81,5 @@ moekit_status mk_run_cpu_share(const struct mk_cpu_share *share, moekit_device_a
     MK_TRY(mk_experts_on_cpu(pass->layer, pass->workspace, &io, error));
     pass->on.device->cpu_requests += share->requests;
     return moekit_device_upload(pass->on.device, pass->on.stream, addend, share->x,
-                                tokens * pass->layer->info.hidden * 4, error);
+                                tokens * pass->width * 4, error);
 }

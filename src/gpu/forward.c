@@ -1,11 +1,11 @@
 /* The whole layer on a device: the order of its kernels, and the arrays between them. */
 #include "base/sized.h"
 #include "gpu/call.h"
-#include "gpu/cpu_share.h"
 #include "gpu/cuda/self_check.h"
 #include "gpu/residual.h"
 #include "gpu/scratch.h"
 #include "gpu/staging.h"
+#include "gpu/wrapper.h"
 
 enum { X, Y, TOKEN_IDS, IDS, ROUTING_WEIGHTS, CARRIED, NEXT_WEIGHT, NEXT_NORMED, ARGUMENTS };
 
@@ -14,12 +14,14 @@ struct forward {
     struct mk_argument list[ARGUMENTS];
     struct mk_arguments arguments;
     bool split; /* the CPU computes some experts */
+    bool wraps; /* `wrapper` computes them, and `pass` only routes */
 
     struct mk_device_pass pass;
+    struct mk_device_wrapper wrapper;
     struct mk_device_routing routing;
     struct mk_device_reading reading;
     moekit_device_array ids, routing_weights; /* unless the caller has arrays for them */
-    moekit_device_array mixed, gates, summed, addend;
+    moekit_device_array mixed, gates;
 };
 
 static void list_arguments(struct forward *f) {
@@ -44,46 +46,28 @@ static void list_arguments(struct forward *f) {
 
 static void cut(void *object, int64_t tokens, struct mk_cutter *cutter) {
     struct forward *f = object;
-    struct mk_device_pass *pass = &f->pass;
-    const moekit_layer *layer = pass->layer;
     const moekit_residual *residual = f->call.residual;
-    int64_t dense_bytes = tokens * layer->info.hidden * 4;
-    bool weighs_shared = mk_pass_has_shared(pass) && layer->info.has_shared_router;
     mk_arguments_cut(&f->arguments, tokens, cutter);
-    pass->starts = mk_cut(cutter, tokens * 4);
-    pass->shared_logits = mk_cut(cutter, weighs_shared ? tokens * 4 : 0);
     f->ids = mk_cut(cutter, tokens * f->call.top_k * 4);
     f->routing_weights = mk_cut(cutter, tokens * f->call.top_k * 4);
-    if (pass->routing) mk_cut_routing(pass, tokens, cutter);
-    pass->outputs = MK_NO_ARRAY;
-    layer->offloaded->backend->workspace(pass, tokens, cutter);
-    f->summed = mk_cut(cutter, !pass->outputs.memory && (residual || f->split) ? dense_bytes : 0);
-    f->addend = mk_cut(cutter, f->split ? dense_bytes : 0);
+    mk_cut_pass(&f->pass, residual, tokens, cutter);
+    if (f->wraps) mk_cut_wrapper(&f->wrapper, &f->pass, tokens, cutter);
     if (!residual) return;
     f->reading = mk_cut_reading(residual, tokens, cutter);
-    f->mixed = mk_cut(cutter, dense_bytes);
+    f->mixed = mk_cut(cutter, tokens * f->pass.width * 4);
     f->gates = mk_cut(cutter, tokens * residual->info.gates * 4);
 }
 
 static moekit_status compute(struct forward *f, moekit_error *error) {
-    struct mk_device_pass *pass = &f->pass;
     const moekit_residual *residual = f->call.residual;
-    struct mk_cpu_share share = {0};
-    if (f->split) MK_TRY(mk_fetch_cpu_share(pass, &share, error));
-    bool combines = pass->outputs.memory || residual || share.requests;
-    pass->sums = combines ? f->summed : f->list[Y].now;
-    pass->sums_type = combines ? MK_GPU_TYPE_F32 : (enum mk_gpu_type)f->call.y_format;
-    MK_TRY(pass->layer->offloaded->backend->run(pass, error));
-    if (share.requests) MK_TRY(mk_run_cpu_share(&share, f->addend, error));
-    if (!combines) return MOEKIT_OK;
-    struct mk_gpu_combine a = {
-        pass->requests, {.hidden = (int32_t)pass->layer->info.hidden}, f->call.y_format};
-    if (residual) a.around = mk_streams_of(residual);
-    return MK_LAUNCH(
-        pass->on, mk_kernel_combine_tokens, pass->requests.tokens, a, error, mk_pass_weights(pass),
-        pass->ids, pass->routing_weights, pass->shared_logits, pass->starts, pass->outputs,
-        f->summed, share.requests ? f->addend : MK_NO_ARRAY, f->gates,
-        f->list[residual ? X : Y].now, f->list[NEXT_WEIGHT].now, f->list[NEXT_NORMED].now);
+    struct mk_destination to = {f->list[residual ? X : Y].now,
+                                (enum mk_gpu_type)f->call.y_format,
+                                residual,
+                                f->gates,
+                                f->list[NEXT_WEIGHT].now,
+                                f->list[NEXT_NORMED].now};
+    if (f->wraps) return mk_run_wrapper(&f->wrapper, &f->pass, &to, error);
+    return f->pass.computes ? mk_run_pass(&f->pass, &to, error) : MOEKIT_OK;
 }
 
 static moekit_status run_chunk(struct forward *f, int64_t first, int64_t tokens,
@@ -102,8 +86,8 @@ static moekit_status run_chunk(struct forward *f, int64_t first, int64_t tokens,
     if (residual)
         MK_TRY(mk_read_streams(pass->on, residual, &f->reading, list[X].now, list[CARRIED].now,
                                tokens, pass->x, f->gates, error));
-    MK_TRY(pass->layer->offloaded->backend->route(pass, error));
-    if (pass->computes) MK_TRY(compute(f, error));
+    if (pass->routing || !f->wraps) MK_TRY(pass->layer->offloaded->backend->route(pass, error));
+    MK_TRY(compute(f, error));
     return mk_arguments_end(&f->arguments, first, tokens, error);
 }
 
@@ -124,10 +108,14 @@ static moekit_status run(struct forward *f, moekit_error *error) {
     struct mk_device_pass *pass = &f->pass;
     const moekit_layer *layer = pass->layer;
     const moekit_device_call *call = &f->call;
-    pass->computes = call->y.memory || call->residual;
-    f->split = pass->computes && call->top_k && layer->offloaded->split;
-    bool shared = pass->computes && call->part != MOEKIT_ROUTED_EXPERTS &&
-                  layer->info.shared_intermediate_size;
+    bool computes = call->y.memory || call->residual;
+    f->split = computes && call->top_k && layer->offloaded->split;
+    f->wraps = computes && layer->wrapped;
+    f->wrapper.routed = call->part != MOEKIT_SHARED_EXPERT;
+    f->wrapper.shared = mk_part_has_shared(layer, call->part);
+    pass->computes = computes && !f->wraps;
+    pass->width = layer->info.hidden;
+    bool shared = pass->computes && f->wrapper.shared;
     pass->routing = call->routed ? NULL : &f->routing;
     pass->x_type = (enum mk_gpu_type)call->x_format;
     pass->on = (struct mk_stream){layer->offloaded->device, call->stream};

@@ -102,6 +102,11 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
         .threads = layer->settings.threads,
         .what = "a layer",
     };
+    for (int place = 0; place < MK_NORM_PLACES; place++) {
+        const struct mk_norm *norm = &layer->norms[place];
+        upload.tables[MK_FIRST_GAIN + place].data = norm->decoded;
+        upload.tables[MK_FIRST_GAIN + place].bytes = norm->gain_rows * norm->width * 4;
+    }
     pthread_mutex_lock(&placed->loading);
     moekit_status status =
         placed->loaded ? MOEKIT_OK : placed->backend->pack(layer, &upload, error);

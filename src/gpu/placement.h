@@ -6,7 +6,9 @@
 #include "gpu/upload.h"
 #include "layer/layer.h"
 
-enum { MK_CORRECTION_BIAS, MK_TOKEN_EXPERTS, MK_ON_DEVICE }; /* a layer's tables */
+/* A layer's tables. The last are its norms' gains, by mk_norm_place. */
+enum { MK_CORRECTION_BIAS, MK_TOKEN_EXPERTS, MK_ON_DEVICE, MK_FIRST_GAIN };
+_Static_assert(MK_FIRST_GAIN + MK_NORM_PLACES <= MK_MAX_TABLES, "each gain is a table");
 
 struct mk_device_layer {
     moekit_device *device;

@@ -1,6 +1,6 @@
 /* The back end that takes every layer on every device: the kernels of gpu/kernels, on weights in
  * the CPU's compute layout. */
-#include "gpu/backend.h"
+#include "gpu/norm.h"
 
 /* Every expert that is asked for may end in a short tile. */
 static int64_t max_tiles(const struct mk_gpu_requests *requests, int64_t tokens) {
@@ -35,8 +35,20 @@ static moekit_status pack(const moekit_layer *layer, const struct mk_upload *upl
     return mk_upload(placed->device, upload, &placed->weights, error);
 }
 
-/* A GEMM pays once the experts have more than one request each, or the shared one has many. */
-static bool takes_gemv(const struct mk_gpu_requests *requests, int64_t tokens) {
+/* A layer with such a norm has a pass for each kind of expert. */
+static enum mk_norm_place output_norm(const struct mk_device_pass *pass) {
+    return pass->requests.top_k ? MK_OUTPUT_NORM : MK_SHARED_OUTPUT_NORM;
+}
+
+static bool norms_outputs(const struct mk_device_pass *pass) {
+    return pass->requests.per_token && pass->layer->norms[output_norm(pass)].width;
+}
+
+/* A GEMM pays once the experts have more than one request each, or the shared one has many. It is
+ * also the only form that stores each request's output, which a norm needs. */
+static bool takes_gemv(const struct mk_device_pass *pass, int64_t tokens) {
+    const struct mk_gpu_requests *requests = &pass->requests;
+    if (norms_outputs(pass)) return false;
     if (tokens <= MK_PORTABLE_GEMV_TOKENS || requests->per_token == 0) return true;
     return tokens <= 4 * MK_PORTABLE_GEMV_TOKENS && tokens * requests->top_k <= requests->experts;
 }
@@ -46,9 +58,11 @@ static void workspace(struct mk_device_pass *pass, int64_t tokens, struct mk_cut
     const moekit_layer_info *info = &pass->layer->info;
     struct mk_portable_arrays *own = &pass->portable;
     bool fast = pass->computes && pass->layer->settings.precision == MOEKIT_PRECISION_FAST;
-    *own = (struct mk_portable_arrays){.gemv = takes_gemv(requests, tokens)};
+    *own = (struct mk_portable_arrays){.gemv = takes_gemv(pass, tokens)};
     enum mk_gpu_narrow form = !fast ? MK_GPU_NO_NARROW : own->gemv ? MK_GPU_INT8 : MK_GPU_BF16;
-    own->input = mk_cut_rows(cutter, tokens, info->hidden, form, true);
+    own->input = mk_cut_rows(cutter, tokens, pass->width, form, true);
+    if (pass->routing && info->has_router_norm)
+        own->router_input = mk_cut_rows(cutter, tokens, pass->width, MK_GPU_NO_NARROW, true);
     if (!pass->computes) return;
     int64_t count = tokens * requests->per_token;
     int64_t columns = mk_max(requests->top_k ? info->intermediate_size : 0,
@@ -59,7 +73,7 @@ static void workspace(struct mk_device_pass *pass, int64_t tokens, struct mk_cut
     own->sorted = mk_cut(cutter, count * 4);
     own->tiles =
         mk_cut(cutter, (1 + max_tiles(requests, tokens)) * (int64_t)sizeof(struct mk_gpu_tile));
-    pass->outputs = mk_cut(cutter, count * info->hidden * 4);
+    pass->outputs = mk_cut(cutter, count * pass->width * 4);
 }
 
 static moekit_status route(struct mk_device_pass *pass, moekit_error *error) {
@@ -70,6 +84,15 @@ static moekit_status route(struct mk_device_pass *pass, moekit_error *error) {
                                pass->routing ? pass->routing->logits : MK_NO_ARRAY};
     struct mk_target shared = {router + MK_SHARED, 1, MK_GPU_AS_IT_IS, 1, pass->shared_logits};
     MK_TRY(mk_prepare_rows(pass->on, pass->x, pass->x_type, tokens, input, pass->starts, error));
+    const struct mk_device_rows *normed = &pass->portable.router_input;
+    if (normed->floats.memory) {
+        MK_TRY(mk_device_norm(pass, MK_ROUTER_NORM,
+                              (struct mk_norm_input){tokens, pass->x, .type = pass->x_type},
+                              (int64_t)normed->kblocks * MK_KBLOCK, normed->floats, error));
+        MK_TRY(mk_plain_matmul(pass->on, mk_pass_weights(pass), normed, tokens, routed,
+                               (struct mk_target){0}, NULL, error));
+        routed.out = MK_NO_ARRAY;
+    }
     MK_TRY(mk_plain_matmul(pass->on, mk_pass_weights(pass), input, tokens, routed, shared, NULL,
                            error));
     return pass->routing ? mk_route_chunk(pass, error) : MOEKIT_OK;
@@ -117,12 +140,12 @@ static moekit_status run_gemv(const struct mk_device_pass *pass, moekit_error *e
     if (per_token)
         MK_TRY(MK_LAUNCH(pass->on, kernel, tokens * per_token * a.row_blocks, a, error,
                          mk_pass_weights(pass), x->floats, x->narrow, h->floats, h->narrow,
-                         MK_NO_ARRAY, pass->ids, pass->routing_weights, pass->shared_logits));
+                         mk_input_weights(pass), pass->ids, MK_NO_ARRAY, MK_NO_ARRAY));
     a = matmul_for(pass, MK_GPU_DOWN_SUM, h, x->columns, MK_PANEL);
     a.parts = down_parts(per_token, h->kblocks);
     return MK_LAUNCH(pass->on, kernel, tokens * a.row_blocks, a, error, mk_pass_weights(pass),
                      h->floats, h->narrow, pass->sums, MK_NO_ARRAY, pass->starts, pass->ids,
-                     pass->routing_weights, pass->shared_logits);
+                     mk_output_weights(pass), pass->shared_logits);
 }
 
 static moekit_status run_gemm(const struct mk_device_pass *pass, moekit_error *error) {
@@ -140,17 +163,22 @@ static moekit_status run_gemm(const struct mk_device_pass *pass, moekit_error *e
     struct mk_gpu_matmul a =
         matmul_for(pass, MK_GPU_GATE_UP, x, h->kblocks * MK_KBLOCK, MK_GPU_TILE_ROWS / 2);
     MK_TRY(MK_LAUNCH(pass->on, kernel, tiles * a.row_blocks, a, error, weights, x->floats,
-                     x->narrow, h->floats, h->narrow, MK_NO_ARRAY, e->tiles, e->sorted));
+                     x->narrow, h->floats, h->narrow, mk_input_weights(pass), e->tiles, e->sorted));
     a = matmul_for(pass, MK_GPU_DOWN_SUM, h, x->columns, MK_GPU_TILE_ROWS);
-    return MK_LAUNCH(pass->on, kernel, tiles * a.row_blocks, a, error, weights, h->floats,
-                     h->narrow, pass->outputs, MK_NO_ARRAY, MK_NO_ARRAY, e->tiles, e->sorted);
+    MK_TRY(MK_LAUNCH(pass->on, kernel, tiles * a.row_blocks, a, error, weights, h->floats,
+                     h->narrow, pass->outputs, MK_NO_ARRAY, MK_NO_ARRAY, e->tiles, e->sorted));
+    if (!norms_outputs(pass)) return MOEKIT_OK;
+    struct mk_norm_input outputs = {(int64_t)requests.tokens * requests.per_token, pass->outputs,
+                                    .ids = requests.top_k ? pass->ids : MK_NO_ARRAY};
+    return mk_device_norm(pass, output_norm(pass), outputs, pass->width, pass->outputs, error);
 }
 
 static moekit_status run(const struct mk_device_pass *pass, moekit_error *error) {
     moekit_device *device = pass->on.device;
     bool gemv = pass->portable.gemv;
     MK_TRY(gemv ? run_gemv(pass, error) : run_gemm(pass, error));
-    *(gemv ? &device->gemv_tokens : &device->gemm_tokens) += pass->requests.tokens;
+    if (!pass->uncounted)
+        *(gemv ? &device->gemv_tokens : &device->gemm_tokens) += pass->requests.tokens;
     return MOEKIT_OK;
 }
 

@@ -8,6 +8,7 @@ _Static_assert((int)MK_GPU_SOFTMAX == MOEKIT_SCORE_SOFTMAX &&
                    (int)MK_GPU_SIGMOID == MOEKIT_SCORE_SIGMOID &&
                    (int)MK_GPU_SQRT_SOFTPLUS == MOEKIT_SCORE_SQRT_SOFTPLUS &&
                    (int)MK_GPU_WINNERS_SOFTMAX == MOEKIT_SCORE_WINNERS_SOFTMAX &&
+                   (int)MK_GPU_SPARSEMIXER == MOEKIT_SCORE_SPARSEMIXER &&
                    MK_GPU_MAX_TOP_K == MOEKIT_MAX_TOP_K,
                "kernels read a routing rule as it is");
 
@@ -64,8 +65,13 @@ struct mk_gpu_route mk_route_rule(const struct mk_device_pass *pass) {
         .best_two = plain->group_score == MOEKIT_GROUP_BEST_TWO,
         .expert_room = room_for(plain->experts),
         .group_room = room_for(plain->groups),
+        .fixed_experts = (int32_t)plain->fixed_experts,
+        .bias_on_logits = plain->bias_on_logits,
         .temperature = plain->temperature,
         .scale = plain->scale,
+        .logit_cap = plain->logit_cap,
+        .jitter = plain->jitter,
+        .renormalize_epsilon = mk_renormalize_epsilon(plain),
         .revised_tokens = (int32_t)mk_max(0, mk_min(tokens, revised)),
         .protect = (int32_t)mk_min(rule->protect, plain->top_k),
         .bonus = fminf(rule->bonus, MK_LARGEST_BONUS),

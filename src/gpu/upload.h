@@ -5,7 +5,7 @@
 #include "gpu/device.h"
 #include "store/store.h"
 
-enum { MK_MAX_TABLES = 3 };
+enum { MK_MAX_TABLES = 9 };
 
 struct mk_upload {
     const struct mk_store *store;

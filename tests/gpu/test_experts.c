@@ -1,6 +1,7 @@
 /* The experts' kernels, in both forms, against the reference. */
 #include "device_support.h"
 #include "layer/layer.h"
+#include "variants.h"
 
 enum { FEW = 2, MANY = 35 };
 
@@ -61,6 +62,49 @@ static void every_activation_matches_the_reference(void **state) {
     spec.activation = MOEKIT_RELU_SQUARED;
     spec.gate = spec.shared_gate = NULL;
     check_both_forms("squared ReLU", &spec, MOEKIT_QUANTIZE_NONE);
+}
+
+/* In one of the two precisions, a budget leaves some experts to the CPU. */
+static void optional_parts_match_the_reference(void **state) {
+    const struct variant_sizes sizes = {70, 45, 37};
+    struct variant v;
+    for (int i = 0; variant_at(i, "int8-row", sizes, &v); i++) {
+        float *x = random_floats(MANY * sizes.hidden, 1);
+        float *want = forward(reference_of(v.spec, MOEKIT_QUANTIZE_NONE), x, MANY);
+        for (moekit_precision precision = 0; precision <= MOEKIT_PRECISION_F32; precision++) {
+            moekit_options options = on_device(precision);
+            if ((i + precision) % 2) options.device_memory = 40000;
+            const moekit_layer *layer = layer_of(v.spec, options);
+            for (int64_t tokens = FEW; tokens <= MANY; tokens += MANY - FEW) {
+                moekit_device_info before = counters();
+                check_rows(v.name, forward(layer, x, tokens), want, tokens, sizes.hidden,
+                           tolerances[precision]);
+                moekit_device_info after = counters();
+                assert_int_equal(after.gemv_tokens + after.gemm_tokens,
+                                 before.gemv_tokens + before.gemm_tokens + tokens);
+            }
+        }
+    }
+}
+
+static void each_kind_of_expert_runs_alone_between_its_own_steps(void **state) {
+    const struct variant_sizes sizes = {70, 45, 37};
+    static const int32_t ids[] = {5, -1, 0, 4, 4, 2};
+    struct variant v;
+    for (int i = 0; variant_at(i, "F16", sizes, &v); i++) {
+        const moekit_layer *layers[] = {reference_of(v.spec, MOEKIT_QUANTIZE_NONE),
+                                        layer_of(v.spec, on_device(MOEKIT_PRECISION_F32))};
+        if (!layers[0]->wrapped || v.spec->final_norm) continue;
+        float *x = random_floats(FEW * sizes.hidden, 1);
+        float *weights = random_floats(MK_COUNT(ids), 1);
+        for (int part = MOEKIT_ROUTED_EXPERTS; part <= MOEKIT_SHARED_EXPERT; part++) {
+            float *y[2];
+            for (int side = 0; side < 2; side++)
+                OK(moekit_experts(layers[side], workspace, part, x, FEW, ids, weights, 3,
+                                  y[side] = random_floats(FEW * sizes.hidden, 1), &failure));
+            check_rows(v.name, y[1], y[0], FEW, sizes.hidden, tolerances[MOEKIT_PRECISION_F32]);
+        }
+    }
 }
 
 /* Every warp goes round its loop more than once, in each of the three products. */
@@ -146,6 +190,8 @@ int run_expert_tests(void) {
         TEST(every_format_matches_the_reference),
         TEST(formats_mix_freely),
         TEST(every_activation_matches_the_reference),
+        TEST(optional_parts_match_the_reference),
+        TEST(each_kind_of_expert_runs_alone_between_its_own_steps),
         TEST(long_rows_match_the_reference),
         TEST(every_count_of_tokens_matches_and_repeats),
         TEST(a_token_that_is_not_finite_stays_alone),

@@ -98,6 +98,35 @@ static void every_rule_picks_as_on_the_cpu(void **state) {
     assert_true(replaced > 0 && skipped > 0);
 }
 
+static void the_rarer_rules_pick_as_on_the_cpu(void **state) {
+    enum { EXPERTS = 22 };
+    bool resident[EXPERTS];
+    for (int e = 0; e < EXPERTS; e++) resident[e] = e % 3 == 0;
+    const float *bias = random_floats(EXPERTS, 0.3F);
+    const moekit_routing rules[] = {
+        {.score = MOEKIT_SCORE_SPARSEMIXER, .jitter = 0.15F},
+        {.score = MOEKIT_SCORE_SIGMOID, .correction_bias = bias, .bias_on_logits = true},
+        {.score = MOEKIT_SCORE_SOFTMAX, .temperature = 2, .logit_cap = 6},
+        {.score = MOEKIT_SCORE_SIGMOID, .renormalize = true, .renormalize_epsilon = 0.5F},
+        {.score = MOEKIT_SCORE_SIGMOID,
+         .groups = 4,
+         .groups_used = 2,
+         .renormalize = true,
+         .correction_bias = bias,
+         .fixed_experts = 2},
+    };
+    for (int i = 0; i < MK_COUNT(rules); i++) {
+        moekit_routing routing = rules[i];
+        routing.size = sizeof routing;
+        routing.experts = EXPERTS;
+        routing.top_k = 5;
+        const moekit_layer *layer = layer_with(&routing, on_device(MOEKIT_PRECISION_FAST));
+        check_plain(layer, NULL);
+        const moekit_resident_rule lossy = {sizeof lossy, 0.7F, 0.19F, 1, 2, resident};
+        assert_true(check_rule(layer, lossy, resident, NULL).changed_tokens > 0);
+    }
+}
+
 static void any_count_of_experts_and_slots_works(void **state) {
     static const int shapes[][2] = {{1, 1}, {17, 17}, {257, 3}, {290, 32}, {530, 300}};
     for (int i = 0; i < MK_COUNT(shapes); i++) {
@@ -149,6 +178,7 @@ static void without_a_list_the_devices_experts_are_resident(void **state) {
 int run_routing_tests(void) {
     const struct CMUnitTest tests[] = {
         TEST(every_rule_picks_as_on_the_cpu),
+        TEST(the_rarer_rules_pick_as_on_the_cpu),
         TEST(any_count_of_experts_and_slots_works),
         TEST(token_ids_pick_from_the_table),
         TEST(without_a_list_the_devices_experts_are_resident),

@@ -112,7 +112,10 @@ static moekit_status launch_logits(const struct mk_device_pass *pass, const stru
 /* Whether a warp can apply the rule. If not, the portable kernel comes between logits and requests.
  */
 static bool warp_can_choose(const struct mk_device_pass *pass, const struct mk_gpu_route *rule) {
-    return rule->experts <= MK_CUDA_MAX_EXPERTS && rule->top_k <= MK_CUDA_MAX_TOP_K &&
+    bool common = rule->score != MK_GPU_SPARSEMIXER && !rule->fixed_experts &&
+                  !rule->bias_on_logits && rule->logit_cap == 0 &&
+                  pass->layer->routing.renormalize_epsilon == 0;
+    return common && rule->experts <= MK_CUDA_MAX_EXPERTS && rule->top_k <= MK_CUDA_MAX_TOP_K &&
            rule->groups <= MK_CUDA_MAX_GROUPS && !rule->revised_tokens &&
            !pass->routing->routing_stats;
 }

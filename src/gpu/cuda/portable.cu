@@ -18,5 +18,6 @@
 #include "gpu/kernels/scores.h"
 #include "gpu/kernels/top_k.h"
 #include "gpu/kernels/residual.h"
+#include "gpu/kernels/wrapper.h"
 #include "gpu/kernels/combine.h"
 /* clang-format on */

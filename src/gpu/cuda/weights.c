@@ -10,10 +10,19 @@
 _Static_assert((int)MK_CUDA_ROUTED == MK_ROUTED && (int)MK_CUDA_SHARED == MK_SHARED,
                "kernels index the kinds of experts as a layer does");
 
+/* These kernels have SwiGLU, its gpt-oss form and squared ReLU, and no step around the experts. */
+static bool has_common_form(const moekit_layer *layer) {
+    const moekit_layer_info *info = &layer->info;
+    bool activates = info->gated ? info->activation <= MOEKIT_GPT_OSS_GLU
+                                 : info->activation == MOEKIT_RELU_SQUARED;
+    return activates && !info->limit_after_activation && !info->weight_on_input &&
+           !info->has_router_norm && !layer->wrapped;
+}
+
 bool mk_cuda_supports(const moekit_layer *layer) {
     struct mk_device_layer *placed = layer->offloaded;
     if (!placed->device->cuda.usable[MK_CUDA_MMA] ||
-        layer->settings.precision != MOEKIT_PRECISION_FAST)
+        layer->settings.precision != MOEKIT_PRECISION_FAST || !has_common_form(layer))
         return false;
     for (int kind = 0; kind < MK_EXPERT_KINDS; kind++) {
         const struct mk_weights *router = mk_router_weights(layer, kind);

@@ -63,8 +63,9 @@ INLINE int slot_expert(struct mk_gpu_requests r, GLOBAL const int32_t *ids, int 
     return id >= EMPTY_SLOT && id < r.experts ? id : WRONG_ID;
 }
 
+/* `routing_weights` is NULL if they have gone into the experts' input already. */
 INLINE float slot_weight(struct mk_gpu_requests r, GLOBAL const float *routing_weights,
                          GLOBAL const float *shared_logits, int token, int slot) {
-    if (slot < r.top_k) return routing_weights[token * r.top_k + slot];
+    if (slot < r.top_k) return routing_weights ? routing_weights[token * r.top_k + slot] : 1;
     return shared_logits ? sigmoid(shared_logits[token]) : 1;
 }

@@ -14,6 +14,8 @@
     X(gemv_4_bits)                                                                                 \
     X(gemm_f32)                                                                                    \
     X(gemm_bf16)                                                                                   \
+    X(norm_rows)                                                                                   \
+    X(add_identity)                                                                                \
     X(combine_tokens)                                                                              \
     X(norm_streams)                                                                                \
     X(average_streams)                                                                             \
@@ -80,13 +82,15 @@ enum mk_gpu_score {
     MK_GPU_SIGMOID,
     MK_GPU_SQRT_SOFTPLUS,
     MK_GPU_WINNERS_SOFTMAX,
+    MK_GPU_SPARSEMIXER,
 };
 
 struct mk_gpu_route {
     int32_t experts, top_k, score, renormalize, vocabulary;
     int32_t groups, groups_used, best_two;
     int32_t expert_room, group_room; /* the two counts, padded */
-    float temperature, scale;
+    int32_t fixed_experts, bias_on_logits;
+    float temperature, scale, logit_cap, jitter, renormalize_epsilon;
 
     int32_t revised_tokens, protect; /* the rule for resident experts acts on the first tokens */
     float bonus, skip_below, least_sum;
@@ -117,10 +121,17 @@ struct mk_gpu_target {
     float divisor; /* before the epilogue */
 };
 
-/* As in struct mk_gating. */
+/* As in kernels/gating.h. */
+enum mk_gpu_curve {
+    MK_GPU_CURVE_SILU,
+    MK_GPU_CURVE_RELU_SQUARED = 2,
+    MK_GPU_CURVE_RELU,
+    MK_GPU_CURVE_GELU,
+};
+
 struct mk_gpu_activation {
-    int32_t squares;
-    float slope, shift, limit;
+    int32_t curve, limit_after_curve, ungated;
+    float slope, shift, limit, gate_cap, up_cap;
 };
 
 struct mk_gpu_matmul {
@@ -144,6 +155,16 @@ struct mk_gpu_combine {
     struct mk_gpu_requests requests;
     struct mk_gpu_streams around; /* only `hidden`, without a residual */
     int32_t y_type;
+};
+
+struct mk_gpu_norm_rows {
+    int32_t width, columns; /* of a row, and of its result, which is padded with zeros */
+    int32_t v_type, gain_rows, gain_first;
+    float epsilon, gain_offset;
+};
+
+struct mk_gpu_identity {
+    int32_t top_k, first_identity, width, x_type;
 };
 
 struct mk_gpu_norm {

@@ -86,7 +86,7 @@ INLINE void write_results(bool halves, const struct mk_gpu_matmul *a, const stru
             if (row < rows) out[at] = value;
         } else if (row < ceil_div(rows, MK_KBLOCK) * MK_KBLOCK) {
             float up = finish_row(weights, t, own + SIDE_ROWS, as_float(sums[SIDE_ROWS]));
-            float h = row < rows ? activate(a, t->expert, value, up) : 0;
+            float h = row < rows ? activate(a, factors, members[i], value, up) : 0;
             if (halves) ((GLOBAL uint16_t *)more_out)[at] = (uint16_t)to_bf16_pair(h, 0);
             else out[at] = h;
         }

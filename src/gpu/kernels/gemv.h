@@ -184,7 +184,7 @@ INLINE void multiply_panel(bool four_bits, struct mk_gpu_matmul a, GLOBAL const 
             store_typed((GLOBAL uint8_t *)out, a.sums_type, (int64_t)token * a.columns + row,
                         factors[token] + (low + high));
         } else if (activates) {
-            float h = row < rows ? activate(&a, expert, low, high) : 0;
+            float h = row < rows ? activate(&a, factors, item, low, high) : 0;
             out[(int64_t)item * a.columns + row] = activated[thread_index()] = h;
         }
     }

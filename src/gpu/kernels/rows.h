@@ -53,13 +53,34 @@ KERNEL prepare_rows(struct mk_gpu_prepare a, ARRAY(x), ARRAY(floats), ARRAY(narr
     }
 }
 
-/* NaN passes through. */
-INLINE float activate(const struct mk_gpu_matmul *a, int expert, float gate, float up) {
-    float limit = expert == a->requests.experts ? a->shared_limit : a->activation.limit;
+INLINE float soft_cap(float v, float cap) { return cap == 0 ? v : cap * tanh(v / cap); }
+
+INLINE float apply_curve(const struct mk_gpu_activation *f, float g) {
+    if (f->curve == MK_GPU_CURVE_RELU) return g < 0 ? 0 : g;
+    if (f->curve == MK_GPU_CURVE_RELU_SQUARED) return g < 0 ? 0 : g * g;
+    float inner = f->curve == MK_GPU_CURVE_GELU ? g * (1 + 0.044715F * g * g) : g;
+    return soft_cap(g, f->gate_cap) / (1 + exp(-f->slope * inner));
+}
+
+/* The activation of kernels/gating.h, for one request. NaN passes through. `input_weights` are the
+ * routing weights if they multiply the experts' input, which has no bias then, and NULL if not. */
+INLINE float activate(const struct mk_gpu_matmul *a, GLOBAL const float *input_weights, int request,
+                      float gate, float up) {
+    const struct mk_gpu_activation *f = &a->activation;
+    int token = request / a->requests.per_token, slot = request % a->requests.per_token;
+    bool shared = slot == a->requests.top_k;
+    if (input_weights && !shared) {
+        float weight = input_weights[token * a->requests.top_k + slot];
+        gate *= weight;
+        up *= weight;
+    }
+    float limit = shared ? a->shared_limit : f->limit;
     up = up > limit ? limit : up < -limit ? -limit : up;
-    if (a->activation.squares) return up < 0 ? 0 : up * up;
-    gate = gate > limit ? limit : gate;
-    return gate / (1 + exp(-a->activation.slope * gate)) * (up + a->activation.shift);
+    float h = apply_curve(f, f->ungated                              ? up
+                             : !f->limit_after_curve && gate > limit ? limit
+                                                                     : gate);
+    if (f->limit_after_curve && h > limit) h = limit;
+    return f->ungated ? h : h * (soft_cap(up, f->up_cap) + f->shift);
 }
 
 /* Writes one element of a plain matmul with a matrix of `rows` rows. */
@@ -77,6 +98,7 @@ INLINE void write_plain(struct mk_gpu_target target, int rows, GLOBAL const floa
 }
 
 /* The arrays of all matmul kernels. Results go to `out`; `more_out` takes a plain matmul's
- * second matrix, or the narrow form of activated rows. */
+ * second matrix, or the narrow form of activated rows. For gate and up, `factors` is activate()'s
+ * `input_weights`. */
 #define MATMUL_ARRAYS                                                                              \
     ARRAY(weights), ARRAY(floats), ARRAY(narrow), ARRAY(out), ARRAY(more_out), ARRAY(factors)

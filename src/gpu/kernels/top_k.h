@@ -31,6 +31,18 @@ INLINE float sum_slots(const struct mk_gpu_route *a, LOCAL const float *values) 
     return sum;
 }
 
+/* The softmax of slot k's logit among those close to it, without the earlier slots' experts. */
+INLINE float sparsemixer_score(const struct mk_gpu_route *a, GLOBAL const float *logits,
+                               LOCAL const int32_t *ids, int k) {
+    float own = logits[ids[k]], sum = 0;
+    for (int e = 0; e < a->experts; e++) {
+        bool left_out = (own - logits[e]) / fmax(fabs(logits[e]), own) > 2 * a->jitter;
+        for (int j = 0; j < k; j++) left_out |= ids[j] == e;
+        if (!left_out) sum += exp(logits[e] - own);
+    }
+    return 1 / sum;
+}
+
 /* The slots' scores, before any renormalising; 0 for an empty one. */
 INLINE void score_slots(const struct mk_gpu_route *a, GLOBAL const float *scores,
                         LOCAL const int32_t *ids, LOCAL float *values) {
@@ -38,6 +50,8 @@ INLINE void score_slots(const struct mk_gpu_route *a, GLOBAL const float *scores
     float most = LOWEST;
     for (int k = 0; k < a->top_k; k++) {
         values[k] = ids[k] >= 0 ? scores[ids[k]] : softmax ? LOWEST : 0;
+        if (a->score == MK_GPU_SPARSEMIXER && ids[k] >= 0)
+            values[k] = sparsemixer_score(a, scores, ids, k);
         most = fmax(most, values[k]);
     }
     if (!softmax) return;
@@ -56,7 +70,7 @@ INLINE int skip_slots(const struct mk_gpu_route *a, GLOBAL const uint8_t *reside
                       LOCAL int32_t *ids, LOCAL float *values) {
     float whole = sum_slots(a, values);
     int skipped = 0;
-    for (int k = a->protect; k < a->top_k; k++) {
+    for (int k = a->protect; k < a->top_k - a->fixed_experts; k++) {
         if (ids[k] < 0 || resident[ids[k]]) continue;
         if (!(values[k] < a->skip_below * whole)) continue;
         ids[k] = EMPTY_SLOT;
@@ -65,7 +79,7 @@ INLINE int skip_slots(const struct mk_gpu_route *a, GLOBAL const uint8_t *reside
     }
     float rest = sum_slots(a, values);
     weigh_slots(a, ids,
-                a->renormalize ? fmax(rest, a->least_sum)
+                a->renormalize ? fmax(rest + a->renormalize_epsilon, a->least_sum)
                 : rest > 0     ? rest / whole
                                : 1,
                 values);
@@ -113,35 +127,41 @@ KERNEL route_tokens(struct mk_gpu_route a, ARRAY(bias), ARRAY(token_experts), AR
 
     bool softmax = a.score == MK_GPU_SOFTMAX;
     float most = LOWEST, sum = 0;
-    FOR_BLOCK(e, a.experts) most = fmax(most, scores[e] / a.temperature);
+    int candidates = a.experts - a.fixed_experts, winners = a.top_k - a.fixed_experts;
+    FOR_BLOCK(e, a.experts) {
+        scores[e] = soft_cap(scores[e], a.logit_cap) / a.temperature;
+        most = fmax(most, scores[e]);
+    }
     most = block_max(room, most);
-    FOR_BLOCK(e, softmax ? a.experts : 0) sum += exp(scores[e] / a.temperature - most);
+    FOR_BLOCK(e, softmax ? a.experts : 0) sum += exp(scores[e] - most);
     sum = block_sum(room, sum);
     FOR_BLOCK(e, a.expert_room) {
         uint32_t key = 0;
         if (e < a.experts) {
-            float logit = scores[e] / a.temperature;
+            float logit = scores[e];
             float score = scores[e] = softmax ? exp(logit - most) / sum : score_of(a.score, logit);
-            key = selection_key(bias ? score + bias[e] : score);
+            if (a.bias_on_logits) score = logit;
+            if (e < candidates) key = selection_key(bias ? score + bias[e] : score);
         }
         keys[e] = key;
     }
     block_barrier();
 
-    int size = a.experts / max(a.groups, 1);
+    int size = candidates / max(a.groups, 1);
     FOR_BLOCK(g, a.group_room) {
         group_keys[g] = g < a.groups ? group_key(&a, keys + g * size, size) : 0;
     }
     block_barrier();
-    FOR_BLOCK(e, a.groups ? a.experts : 0) {
+    FOR_BLOCK(e, a.groups ? candidates : 0) {
         if (place_of(group_keys, a.group_room, e / size, a.groups_used) >= a.groups_used)
             keys[e] = 0;
     }
     block_barrier();
     FOR_BLOCK(e, token_experts ? 0 : a.experts) {
-        int place = place_of(keys, a.expert_room, e, a.top_k);
-        if (place < a.top_k) picks[place] = plain_ids[place] = e;
+        int place = place_of(keys, a.expert_room, e, winners);
+        if (place < winners) picks[place] = plain_ids[place] = e;
     }
+    FOR_BLOCK(i, a.fixed_experts) picks[winners + i] = plain_ids[winners + i] = candidates + i;
     FOR_BLOCK(k, token_experts ? a.top_k : 0) {
         int64_t id = token_ids[token];
         picks[k] = plain_ids[k] =
@@ -150,26 +170,29 @@ KERNEL route_tokens(struct mk_gpu_route a, ARRAY(bias), ARRAY(token_experts), AR
     block_barrier();
 
     bool revises = token < a.revised_tokens;
-    int candidates = revises && a.bonus > 0 && !token_experts ? a.experts : 0;
-    FOR_BLOCK(e, candidates) {
+    int contenders = revises && a.bonus > 0 && !token_experts ? candidates : 0;
+    FOR_BLOCK(e, contenders) {
         if (keys[e] && resident[e]) {
-            bool logit = a.score == MK_GPU_WINNERS_SOFTMAX;
+            bool logit = a.score == MK_GPU_WINNERS_SOFTMAX || a.score == MK_GPU_SPARSEMIXER;
             float score = logit ? scores[e] + a.bonus : scores[e] * exp(a.bonus);
-            keys[e] = selection_key(bias ? score + bias[e] : score);
+            keys[e] = selection_key(a.bias_on_logits ? key_score(keys[e]) + a.bonus
+                                    : bias           ? score + bias[e]
+                                                     : score);
         }
         for (int k = 0; k < a.protect; k++)
             if (plain_ids[k] == e) keys[e] = 0;
     }
     block_barrier();
-    FOR_BLOCK(e, candidates) {
-        int place = a.protect + place_of(keys, a.expert_room, e, a.top_k - a.protect);
-        if (place < a.top_k) picks[place] = e;
+    FOR_BLOCK(e, contenders) {
+        int place = a.protect + place_of(keys, a.expert_room, e, winners - a.protect);
+        if (place < winners) picks[place] = e;
     }
     block_barrier();
 
     if (thread_index() == 0) {
         score_slots(&a, scores, plain_ids, plain_values);
-        weigh_slots(&a, plain_ids, a.renormalize ? sum_slots(&a, plain_values) + 1e-20F : 1,
+        weigh_slots(&a, plain_ids,
+                    a.renormalize ? sum_slots(&a, plain_values) + a.renormalize_epsilon : 1,
                     plain_values);
         int skipped = 0;
         if (revises) {
