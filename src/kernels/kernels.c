@@ -30,7 +30,7 @@ static const struct level levels[] = {
 #if defined(MK_PORTABLE_ONLY)
 #elif defined(__x86_64__)
     {"avx2", MK_CPU_AVX2, mk_integer_kernels_avx2, mk_kernels_init_avx2},
-    {"avx512bw", MK_CPU_AVX2 | MK_CPU_AVX512, NULL, mk_kernels_init_avx512},
+    {"avx512bw", MK_CPU_AVX2 | MK_CPU_AVX512, mk_integer_kernels_avx512, mk_kernels_init_avx512},
     {"avx-vnni", MK_CPU_AVX2 | MK_CPU_AVX_VNNI, mk_integer_kernels_avx_vnni, NULL},
     {"avx512", MK_CPU_AVX2 | MK_CPU_AVX512 | MK_CPU_AVX512_VNNI, mk_integer_kernels_avx512_vnni,
      NULL},

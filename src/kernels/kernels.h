@@ -67,7 +67,8 @@ void mk_set_dot_kernels(struct mk_kernels *kernels, struct mk_cpu_kernel kernel)
 typedef void mk_level_init(struct mk_kernels *kernels);
 mk_level_init mk_kernels_init_portable, mk_kernels_init_avx2, mk_kernels_init_avx512;
 mk_level_init mk_kernels_init_neon;
-mk_level_init mk_integer_kernels_avx2, mk_integer_kernels_avx_vnni, mk_integer_kernels_avx512_vnni;
+mk_level_init mk_integer_kernels_avx2, mk_integer_kernels_avx512;
+mk_level_init mk_integer_kernels_avx_vnni, mk_integer_kernels_avx512_vnni;
 mk_level_init mk_integer_kernels_neon, mk_integer_kernels_i8mm;
 
 #endif

@@ -81,6 +81,9 @@ enum { MK_PROBE_SUMS = MK_REGISTERS * 3 / 4 };
 MK_INLINE mk_floats mk_splat(float value);
 MK_INLINE mk_floats mk_fma(mk_floats a, mk_floats b, mk_floats sum);
 
+/* Loads 32 bits into every lane. */
+MK_INLINE mk_ints mk_broadcast(const void *word) { return (mk_ints)mk_splat(mk_load_f32(word)); }
+
 /* Returns a * x[index] + sum. x must be readable in whole groups of four. */
 MK_INLINE mk_floats mk_fma_by(mk_floats a, const float *x, int64_t index, mk_floats sum);
 

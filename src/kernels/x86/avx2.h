@@ -10,6 +10,4 @@
 
 MK_INLINE __m256i mk_load_vector(const void *from) { return _mm256_loadu_si256(from); }
 
-mk_level_init mk_one_level_kernels_avx2, mk_two_level_kernels_avx2, mk_signed_kernels_avx2;
-
 #endif

@@ -1,4 +1,5 @@
 #include "kernels/x86/avx2.h"
+#include "kernels/x86/chains.h"
 
 /* Compares the magnitudes as integers, which keeps their order and makes NaN the largest. */
 MK_INLINE float largest_magnitude(const float *x, int64_t kblocks) {
@@ -146,10 +147,7 @@ static void quantize_subscaled(const float *x, int64_t kblocks, void *blocks) {
     out->scale = largest / (MK_MAX_SUBSCALE * INT8_MAX);
 }
 
-void mk_integer_kernels_avx2(struct mk_kernels *kernels) {
-    mk_one_level_kernels_avx2(kernels);
-    mk_two_level_kernels_avx2(kernels);
-    mk_signed_kernels_avx2(kernels);
+void mk_packers_avx2(struct mk_kernels *kernels) {
     kernels->pack[MK_FORM_KBLOCKS] = quantize;
     kernels->pack[MK_FORM_PAIRS] = quantize_pairs;
     kernels->pack[MK_FORM_SUPERBLOCKS] = quantize_superblock;

@@ -1,5 +1,5 @@
-/* Integer weights times int8 activations on AVX2. This is the code that the one-level, two-level
- * and signed kernels have in common.
+/* Integer weights times int8 activations, without a dot-product instruction. This is the code that
+ * the one-level, two-level and signed kernels have in common.
  *
  * `vpmaddubsw` multiplies bytes and adds neighbouring products in 16 bits. A kernel adds up as many
  * quads as cannot overflow 16 bits, which is called a chain. `vpmaddwd` then widens the sums to 32
@@ -10,10 +10,10 @@
  * ways give the same bits.
  *
  * The file that includes this defines struct scales, load_scales() and multiply_tile(). */
-#ifndef MK_KERNELS_X86_INTEGER_AVX2_H
-#define MK_KERNELS_X86_INTEGER_AVX2_H
+#ifndef MK_KERNELS_VECTOR_CHAINS_PANEL_H
+#define MK_KERNELS_VECTOR_CHAINS_PANEL_H
 
-#include "kernels/x86/avx2.h"
+#include "kernels/vector/chains/instructions.h"
 
 enum { TILE_TOKENS = 4 };
 
@@ -22,8 +22,8 @@ struct superblock {
     const uint8_t *codes;
     int64_t plane_stride;
     int64_t first_kblock, kblocks;
-    __m256i table;
-    __m256i (*values)[MK_QUADS][2]; /* the unpacked codes, by K-block */
+    mk_bytes table;
+    mk_ints (*values)[MK_QUADS][MK_PARTS]; /* the unpacked codes, by K-block */
 };
 
 /* The compile-time parameters of a loop. */
@@ -49,73 +49,63 @@ MK_INLINE const uint8_t *kblock_codes(struct mk_variant variant,
 
 /* `vpmaddubsw` needs unsigned weights, so signed ones have 128 added. */
 enum { SIGNED_RAISE = 128 };
-MK_INLINE __m256i raise_signed(__m256i values) { return values ^ _mm256_set1_epi8(-SIGNED_RAISE); }
 
-MK_INLINE __m256i unpack(struct mk_variant variant, const uint8_t *kblock, int64_t plane_stride,
-                         __m256i table, int quad, int64_t half) {
-    __m256i codes = (__m256i)mk_part_codes(kblock, plane_stride, variant.bits, quad, half);
-    if (variant.table) return _mm256_shuffle_epi8(table, codes);
-    return variant.chain ? codes : raise_signed(codes);
+MK_INLINE mk_ints unpack(struct mk_variant variant, const uint8_t *kblock, int64_t plane_stride,
+                         mk_bytes table, int quad, int64_t part) {
+    mk_bytes codes = mk_part_codes(kblock, plane_stride, variant.bits, quad, part);
+    if (variant.table) return (mk_ints)mk_look_up(table, codes);
+    return (mk_ints)(variant.chain ? codes : codes ^ SIGNED_RAISE);
 }
-
-MK_INLINE __m256i broadcast_word(const void *word) {
-    return _mm256_castps_si256(_mm256_set1_ps(mk_load_f32(word)));
-}
-
-/* Applies `instruction` to `to` and `value` in place, in the order written. Compilers would
- * otherwise reorder integer sums into trees that need too many registers. */
-#define IN_ORDER(instruction, to, value)                                                           \
-    __asm__ volatile(instruction " %1, %0, %0" : "+x"(to) : "x"(value))
-
-#define PRODUCT_IN_ORDER(instruction, to, first, second)                                           \
-    __asm__ volatile(instruction " %2, %1, %0" : "=x"(to) : "x"(first), "x"(second))
 
 MK_INLINE void load_quad(struct tile tile, const struct superblock *superblock, int64_t kblock,
-                         int quad, __m256i values[2]) {
+                         int quad, mk_ints values[MK_PARTS]) {
     MK_UNROLL
-    for (int half = 0; half < 2; half++) {
-        values[half] = tile.unpacked
-                           ? superblock->values[kblock][quad][half]
+    for (int part = 0; part < MK_PARTS; part++) {
+        values[part] = tile.unpacked
+                           ? superblock->values[kblock][quad][part]
                            : unpack(tile.variant, kblock_codes(tile.variant, superblock, kblock),
-                                    superblock->plane_stride, superblock->table, quad, half);
-        MK_KEEP(values[half]);
+                                    superblock->plane_stride, superblock->table, quad, part);
+        MK_KEEP(values[part]);
         if (!tile.unpacked && tile.tokens == TILE_TOKENS)
-            superblock->values[kblock][quad][half] = values[half];
+            superblock->values[kblock][quad][part] = values[part];
     }
 }
 
 /* Multiplies one quad, which gives two 16-bit sums per row. */
-MK_INLINE void multiply_quad(const __m256i values[2], const int8_t *x, __m256i sums[2]) {
-    __m256i four = broadcast_word(x);
-    PRODUCT_IN_ORDER("vpmaddubsw", sums[0], values[0], four);
-    PRODUCT_IN_ORDER("vpmaddubsw", sums[1], values[1], four);
+MK_INLINE void multiply_quad(const mk_ints values[MK_PARTS], const int8_t *x,
+                             mk_ints sums[MK_PARTS]) {
+    mk_ints four = mk_broadcast(x);
+    MK_UNROLL
+    for (int part = 0; part < MK_PARTS; part++) sums[part] = mk_multiply_bytes(values[part], four);
 }
 
 /* Sums a chain of quads from `first` on, in 16 bits. x[t] is a K-block's codes. */
 MK_INLINE void multiply_chain(struct tile tile, const struct superblock *superblock, int64_t kblock,
-                              int first, const int8_t *const *x, __m256i sums[][2]) {
+                              int first, const int8_t *const *x, mk_ints sums[][MK_PARTS]) {
     int end = first + tile.variant.chain;
     MK_UNROLL
     for (int quad = first; quad < end; quad++) {
-        __m256i values[2];
+        mk_ints values[MK_PARTS];
         load_quad(tile, superblock, kblock, quad, values);
         MK_UNROLL
         for (int t = 0; t < tile.tokens; t++) {
-            __m256i terms[2];
+            mk_ints terms[MK_PARTS];
             multiply_quad(values, x[t] + (int64_t)quad * MK_QUAD, quad == first ? sums[t] : terms);
             if (quad == first) continue;
-            IN_ORDER("vpaddw", sums[t][0], terms[0]);
-            IN_ORDER("vpaddw", sums[t][1], terms[1]);
+            MK_UNROLL
+            for (int part = 0; part < MK_PARTS; part++)
+                sums[t][part] = mk_add_halves(sums[t][part], terms[part]);
         }
     }
 }
 
 /* Converts all totals to floats before any is used, so that the conversions' latencies overlap. */
-MK_INLINE void convert_totals(struct tile tile, __m256i totals[][2], __m256 dots[][2]) {
+MK_INLINE void convert_totals(struct tile tile, mk_ints totals[][MK_PARTS],
+                              mk_floats dots[][MK_PARTS]) {
     MK_UNROLL
-    for (int i = 0; i < 2 * tile.tokens; i++) {
-        dots[i / 2][i % 2] = _mm256_cvtepi32_ps(totals[i / 2][i % 2]);
-        __asm__ volatile("" : "+x"(dots[i / 2][i % 2]));
+    for (int i = 0; i < MK_PARTS * tile.tokens; i++) {
+        dots[i / MK_PARTS][i % MK_PARTS] = mk_to_floats(totals[i / MK_PARTS][i % MK_PARTS]);
+        MK_TOUCH(dots[i / MK_PARTS][i % MK_PARTS]);
     }
 }
 
@@ -152,12 +142,12 @@ MK_INLINE void prefetch_kblock(struct tile tile, const struct superblock *superb
 FOR_EACH_VARIANT void multiply_panel(struct mk_variant variant, struct scales *scales,
                                      const struct mk_packed *w, int64_t panel, const void *const *x,
                                      int64_t tokens, mk_panel_sums *sums) {
-    __m256i values[MK_SUPER_KBLOCKS][MK_QUADS][2];
+    mk_ints values[MK_SUPER_KBLOCKS][MK_QUADS][MK_PARTS];
     struct superblock superblock;
     superblock.values = values;
     superblock.plane_stride = w->plane_stride;
-    superblock.table = variant.table ? (__m256i)mk_table(w->layout.table) : _mm256_setzero_si256();
-    if (!variant.chain) superblock.table = raise_signed(superblock.table);
+    superblock.table = variant.table ? mk_table(w->layout.table) : (mk_bytes){0};
+    if (!variant.chain) superblock.table ^= SIGNED_RAISE;
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
     memset(sums, 0, tokens * sizeof *sums);
     for (superblock.first_kblock = 0; superblock.first_kblock < w->kblocks;
@@ -182,20 +172,20 @@ FOR_EACH_VARIANT void multiply_panel(struct mk_variant variant, struct scales *s
 }
 
 #define DEFINE_KERNEL(name, ...)                                                                   \
-    static void panel_##name##_avx2(const struct mk_packed *w, int64_t panel,                      \
-                                    const void *const *x, int64_t tokens, mk_panel_sums *sums) {   \
+    static void panel_##name(const struct mk_packed *w, int64_t panel, const void *const *x,       \
+                             int64_t tokens, mk_panel_sums *sums) {                                \
         struct scales scales;                                                                      \
         multiply_panel((struct mk_variant){__VA_ARGS__, false}, &scales, w, panel, x, tokens,      \
                        sums);                                                                      \
     }
 
 static int64_t probe_chains(int64_t rounds) {
-    MK_PROBE(rounds, __m256i, sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(operand, operand)));
+    MK_PROBE(rounds, mk_ints, sum = mk_add_halves(sum, mk_multiply_bytes(operand, operand)));
     return rounds * MK_PROBE_SUMS * MK_VECTOR_BYTES;
 }
 
 #define LIST_KERNEL(name, ...)                                                                     \
     kernels->integer[mk_variant_##name] =                                                          \
-        (struct mk_cpu_kernel){panel_##name##_avx2, TILE_TOKENS, form, .probe = probe_chains};
+        (struct mk_cpu_kernel){panel_##name, TILE_TOKENS, form, .probe = probe_chains};
 
 #endif
