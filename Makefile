@@ -13,6 +13,9 @@ TOKENS ?= 1,4,32,512
 SKEWS ?= 0,0.5
 ENGINES ?=
 
+# For `make bench-kernels`.
+FORMATS ?= Q4_K,MXFP4,Q8_0,BF16
+
 # For `make bench-streaming`: the memory that it leaves itself. It writes four times as much.
 MEMORY ?= 1G
 
@@ -30,7 +33,7 @@ sanitized = $(call cmake,$(BUILD)/sanitized,-DMOEKIT_TESTS=ON -DMOEKIT_SANITIZE=
             -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -g1',$(1))
 
 .PHONY: all demo digits test test-threads conformance developer-build static-library lint format clean
-.PHONY: bench bench-streaming bench-formats bench-residual bench-crowded bench-real
+.PHONY: bench bench-streaming bench-formats bench-kernels bench-residual bench-crowded bench-real
 .NOTPARALLEL:
 
 all:
@@ -91,6 +94,9 @@ bench-streaming: $(BUILD)/ggml/lib
 
 bench-formats bench-residual: bench-%: developer-build
 	OMP_PROC_BIND=true $(BUILD)/bench/$*
+
+bench-kernels: developer-build
+	$(BUILD)/bench/kernels $(FORMATS) 1,4,32
 
 bench-crowded: developer-build
 	$(BUILD)/bench/crowded

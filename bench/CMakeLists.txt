@@ -1,7 +1,7 @@
 add_library(duel STATIC duel.c)
 target_link_libraries(duel PUBLIC moekit_cli)
 
-foreach(name crowded formats gpu_tilings residual)
+foreach(name crowded formats gpu_tilings kernels residual)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE duel)
 endforeach()

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static const double turn_seconds = 0.15;
 
@@ -26,6 +27,11 @@ struct short_text milliseconds(struct standing standing) {
     struct short_text result;
     snprintf(result.text, sizeof result.text, "%.*f", (value < 10) + (value < 100), value);
     return result;
+}
+
+const char *next_item(const char *list) {
+    const char *comma = strchr(list, ',');
+    return comma ? comma + 1 : NULL;
 }
 
 int finish(moekit_status status, const moekit_error *error) {

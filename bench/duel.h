@@ -18,6 +18,9 @@ moekit_status take_turns(const struct timed_call *calls, int count, int rounds,
 /* To three digits. */
 struct short_text milliseconds(struct standing standing);
 
+/* Steps through a list with commas. NULL after its last item. */
+const char *next_item(const char *list);
+
 /* Prints a failure, and returns the program's exit status. */
 int finish(moekit_status status, const moekit_error *error);
 

@@ -224,12 +224,6 @@ static moekit_status add_engine(struct match *match, const char *path, moekit_er
     return MOEKIT_OK;
 }
 
-/* NULL after a list's last item. */
-static const char *next_item(const char *list) {
-    const char *comma = strchr(list, ',');
-    return comma ? comma + 1 : NULL;
-}
-
 static moekit_status play(struct match *match, char **arguments, moekit_error *error) {
     match->path = arguments[0];
     MK_TRY(find_preset(arguments[1], &match->preset, error));

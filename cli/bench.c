@@ -130,8 +130,7 @@ static moekit_status time_resident(struct calls *calls, const struct arguments *
                                    double verified_error, moekit_error *error) {
     const struct mk_settings *settings = &calls->set.layers[0]->settings;
     struct ceilings ceilings = {NAN, NAN, NAN};
-    if (has_ceilings(calls))
-        MK_TRY(measure_ceilings(settings->isa, settings->threads, &ceilings, error));
+    if (has_ceilings(calls)) MK_TRY(measure_ceilings(settings, &ceilings, error));
     progress_clear();
     if (!arguments->flags[FLAG_JSON]) {
         print_layer_set(&calls->set, arguments, verified_error);

@@ -5,14 +5,7 @@
 #include "os/system.h"
 #include "threads/parallel.h"
 
-enum {
-    UNIT_BYTES = 1 << 20,
-    STREAMS = 4,
-    SKEW_BYTES = 576,
-    CHAINS = 12,
-    ROUNDS = 1 << 16,
-    TRIES = 9
-};
+enum { UNIT_BYTES = 1 << 20, STREAMS = 4, SKEW_BYTES = 576, ROUNDS = 1 << 14, TRIES = 9 };
 
 int64_t uncached_bytes(void) { return mk_max(512 << 20, 4 * mk_last_cache_bytes()); }
 
@@ -53,49 +46,36 @@ static double units_per_second(int threads, int64_t units, mk_task *task, const 
     return best;
 }
 
-#ifdef __x86_64__
-#include <immintrin.h>
-
-/* Repeats one step on independent chains. The empty asm keeps it from being folded away. */
-#define DEFINE_PROBE(name, type, step)                                                             \
-    __attribute__((target("avx2,fma"))) static void name(const void *unused,                       \
-                                                         struct mk_range units) {                  \
-        (void)unused;                                                                              \
-        type sums[CHAINS] = {0};                                                                   \
-        type x = {0};                                                                              \
-        for (int64_t round = units.begin * ROUNDS; round < units.end * ROUNDS; round++) {          \
-            _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++) {                            \
-                __asm__ volatile("" : "+x"(x), "+x"(sums[i]));                                     \
-                sums[i] = (step);                                                                  \
-            }                                                                                      \
-        }                                                                                          \
-    }
-DEFINE_PROBE(probe_integers, __m256i, _mm256_add_epi16(sums[i], _mm256_maddubs_epi16(x, x)))
-DEFINE_PROBE(probe_floats, __m256, _mm256_fmadd_ps(x, x, sums[i]))
-
-static void measure_arithmetic(const char *isa, int threads, struct ceilings *ceilings) {
-    if (strcmp(isa, "avx2") != 0) return;
-    int64_t units = (int64_t)128 * threads;
-    double operations = 2.0 * ROUNDS * CHAINS; /* a multiplication and an addition for each lane */
-    ceilings->integer_operations =
-        32 * operations * units_per_second(threads, units, probe_integers, NULL);
-    ceilings->float_operations =
-        8 * operations * units_per_second(threads, units, probe_floats, NULL);
+static void run_probe(const void *context, struct mk_range units) {
+    const struct mk_cpu_kernel *kernel = context;
+    if (kernel->begin) mk_set_up_task(kernel->begin, kernel->end);
+    kernel->probe((units.end - units.begin) * ROUNDS);
 }
-#endif
 
-moekit_status measure_ceilings(const char *isa, int threads, struct ceilings *ceilings,
+double arithmetic_ceiling(const struct mk_cpu_kernel *kernel, int threads) {
+    if (!kernel->probe) return NAN;
+    if (kernel->begin) kernel->begin();
+    int64_t products = kernel->probe(1);
+    if (kernel->end) kernel->end();
+    /* Each product is a multiplication and an addition. */
+    return 2.0 * ROUNDS * (double)products *
+           units_per_second(threads, (int64_t)64 * threads, run_probe, kernel);
+}
+
+double memory_ceiling(int threads, const struct mk_pages *pages) {
+    return UNIT_BYTES *
+           units_per_second(threads, pages->bytes / UNIT_BYTES, read_lines, pages->data);
+}
+
+moekit_status measure_ceilings(const struct mk_settings *settings, struct ceilings *ceilings,
                                moekit_error *error) {
+    const struct mk_kernels *kernels = &settings->kernels;
     struct mk_pages pages;
-    MK_TRY(make_probe_memory(threads, &pages, error));
-    int64_t units = pages.bytes / UNIT_BYTES;
-    *ceilings = (struct ceilings){
-        UNIT_BYTES * units_per_second(threads, units, read_lines, pages.data), NAN, NAN};
+    MK_TRY(make_probe_memory(settings->threads, &pages, error));
+    ceilings->bytes = memory_ceiling(settings->threads, &pages);
     mk_pages_free(&pages);
-#ifdef __x86_64__
-    measure_arithmetic(isa, threads, ceilings);
-#else
-    (void)isa;
-#endif
+    ceilings->integer_operations =
+        arithmetic_ceiling(&kernels->integer[mk_variant_s8_32], settings->threads);
+    ceilings->float_operations = arithmetic_ceiling(&kernels->floating, settings->threads);
     return MOEKIT_OK;
 }

@@ -2,6 +2,7 @@
 #ifndef MK_CLI_BENCH_CEILINGS_H
 #define MK_CLI_BENCH_CEILINGS_H
 
+#include "options/settings.h"
 #include "os/pages.h"
 
 /* Per second. The last two are NaN for an instruction set that has no probe. */
@@ -16,7 +17,13 @@ int64_t uncached_bytes(void);
 moekit_status make_probe_memory(int threads, struct mk_pages *pages, moekit_error *error);
 void read_probe_memory(int threads, const struct mk_pages *pages);
 
-moekit_status measure_ceilings(const char *isa, int threads, struct ceilings *ceilings,
+/* The bytes a second of the fastest of several such passes. */
+double memory_ceiling(int threads, const struct mk_pages *pages);
+
+/* The operations a second of the kernel's own multiplying instructions, or NaN without a probe. */
+double arithmetic_ceiling(const struct mk_cpu_kernel *kernel, int threads);
+
+moekit_status measure_ceilings(const struct mk_settings *settings, struct ceilings *ceilings,
                                moekit_error *error);
 
 #endif
