@@ -130,6 +130,7 @@ static const char *operand_name(const struct command *command) {
 
 static moekit_status take_operand(const struct command *command, struct arguments *arguments,
                                   const char *text, moekit_error *error) {
+    if (command->no_operand) return fail_usage(error, "%s takes no '%s'", command->name, text);
     if (arguments->model)
         return fail_usage(error, "one %s is enough: what is '%s'?", operand_name(command), text);
     arguments->model = text;
@@ -165,7 +166,7 @@ moekit_status parse_arguments(const struct command *command, const struct proces
     *arguments = (struct arguments){.options = moekit_default_options(), .processes = processes};
     MK_TRY(read_flags(command, argc, argv, arguments, help, error));
     if (*help) return MOEKIT_OK;
-    if (!arguments->model && !arguments->flags[FLAG_PRESET])
+    if (!arguments->model && !command->no_operand && !arguments->flags[FLAG_PRESET])
         return fail_usage(error, "%s is missing", operand_name(command));
     for (int flag = 0; flag < FLAG_COUNT; flag++)
         if (command->required >> flag & 1 && !arguments->flags[flag])

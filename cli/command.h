@@ -71,7 +71,8 @@ struct flag_help {
 struct command {
     const char *name, *usage, *summary;
     const char *details;
-    const char *operand;                   /* NULL for MODEL */
+    const char *operand; /* NULL for MODEL */
+    bool no_operand;
     void (*print_more_help)(void);         /* may be NULL */
     uint64_t required, optional;           /* sets of flags */
     struct flag_help own_help[FLAG_COUNT]; /* for flags that mean something else here */
@@ -82,7 +83,7 @@ struct command {
 };
 
 extern const struct command run_command, inspect_command, bench_command, check_command,
-    report_command;
+    report_command, families_command;
 
 #define fail_usage(error, ...) mk_fail(error, MOEKIT_ERR_ARGUMENT, __VA_ARGS__)
 

@@ -39,8 +39,10 @@ static bool alike(const moekit_layer_info *a, const moekit_layer_info *b) {
     return SAME(size) && SAME(bytes) && SAME(intermediate_size) && SAME(shared_intermediate_size) &&
            SAME(experts) && SAME(top_k) && SAME(vocabulary) && SAME(limit) && SAME(shared_limit) &&
            SAME(scale) && SAME(score) && SAME(groups) && SAME(groups_used) && SAME(renormalize) &&
-           SAME(has_correction_bias) && SAME(router_format) &&
-           !memcmp(a->formats, b->formats, sizeof a->formats) &&
+           SAME(has_correction_bias) && SAME(temperature) && SAME(latent_size) &&
+           SAME(identity_experts) && SAME(fixed_experts) && SAME(alpha) && SAME(gate_cap) &&
+           SAME(up_cap) && SAME(logit_cap) && SAME(jitter) && SAME(has_sum_norm) &&
+           SAME(router_format) && !memcmp(a->formats, b->formats, sizeof a->formats) &&
            !memcmp(a->shared_formats, b->shared_formats, sizeof a->shared_formats);
 }
 
@@ -78,8 +80,7 @@ static json_object *expert_json(const moekit_layer_info *info, int64_t intermedi
     put_integer(object, "intermediate_size", intermediate_size);
     put_integer(object, "width", intermediate_size); /* its earlier name */
     put_real(object, "limit", limit > 0 ? limit : NAN);
-    put_text(object, "gate",
-             info->activation == MOEKIT_RELU_SQUARED ? NULL : moekit_format_name(formats[0]));
+    put_text(object, "gate", info->gated ? moekit_format_name(formats[0]) : NULL);
     put_text(object, "up", moekit_format_name(formats[1]));
     put_text(object, "down", moekit_format_name(formats[2]));
     return object;
@@ -97,9 +98,24 @@ static json_object *routing_json(const moekit_layer_info *info) {
     put_text(object, "group_rank", info->groups ? group_score : NULL); /* its earlier name */
     put_bool(object, "by_token_id", info->vocabulary > 0);
     put_bool(object, "renormalize", info->renormalize);
+    put_real(object, "renormalize_epsilon", info->renormalize_epsilon);
     put_real(object, "scale", info->scale);
+    put_bool(object, "bias_on_logits", info->bias_on_logits);
+    put_real(object, "logit_cap", info->logit_cap > 0 ? info->logit_cap : NAN);
+    put_real(object, "jitter", info->score == MOEKIT_SCORE_SPARSEMIXER ? info->jitter : NAN);
+    put_bool(object, "weight_on_input", info->weight_on_input);
+    put_integer(object, "fixed_experts", info->fixed_experts);
+    put_integer(object, "identity_experts", info->identity_experts);
     put_text(object, "format", moekit_format_name(info->router_format));
     return object;
+}
+
+static json_object *norms_json(const moekit_layer_info *info) {
+    const char *names[MAX_NORMS];
+    json_object *list = json_object_new_array();
+    for (int i = 0, count = list_norms(info, names); i < count; i++)
+        json_object_array_add(list, json_object_new_string(names[i]));
+    return list;
 }
 
 static json_object *layer_json(int64_t index, const moekit_layer_info *info) {
@@ -109,6 +125,12 @@ static json_object *layer_json(int64_t index, const moekit_layer_info *info) {
     put_integer(object, "experts", info->experts);
     put_integer(object, "experts_per_token", info->top_k);
     put_text(object, "activation", activation_name(info->activation));
+    put_real(object, "alpha", info->activation == MOEKIT_GPT_OSS_GLU ? info->alpha : NAN);
+    put_real(object, "gate_cap", info->gate_cap > 0 ? info->gate_cap : NAN);
+    put_real(object, "up_cap", info->up_cap > 0 ? info->up_cap : NAN);
+    put_bool(object, "limit_after_activation", info->limit_after_activation);
+    put_integer(object, "latent_size", info->latent_size);
+    json_object_object_add(object, "norms", norms_json(info));
     json_object_object_add(object, "routing", routing_json(info));
     json_object_object_add(object, "routed",
                            expert_json(info, info->intermediate_size, info->formats, info->limit));

@@ -11,8 +11,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static const struct command *const commands[] = {&run_command, &inspect_command, &bench_command,
-                                                 &check_command, &report_command};
+static const struct command *const commands[] = {&run_command,    &inspect_command,
+                                                 &bench_command,  &check_command,
+                                                 &report_command, &families_command};
 
 static const struct command *command_named(const char *name) {
     for (int i = 0; i < MK_COUNT(commands); i++)
@@ -23,7 +24,8 @@ static const struct command *command_named(const char *name) {
 static void print_help(FILE *stream) {
     fputs(
         "usage: moekit COMMAND MODEL [options]\n"
-        "       moekit report TRACE [options]\n\n"
+        "       moekit report TRACE [options]\n"
+        "       moekit families [--json]\n\n"
         "Runs the Mixture-of-Experts layers of a checkpoint. MODEL is a GGUF file (any part of a\n"
         "split one), a checkpoint folder, or a safetensors or index file in one.\n\n",
         stream);

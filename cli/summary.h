@@ -16,6 +16,11 @@ struct short_text bytes_text(int64_t bytes);
 const char *score_name(moekit_score score);
 const char *activation_name(moekit_activation activation);
 
+enum { MAX_NORMS = 6 };
+
+/* Names the norms that a layer has, and returns their count. */
+int list_norms(const moekit_layer_info *info, const char *names[MAX_NORMS]);
+
 /* A few indented lines. */
 void print_layer_summary(const moekit_layer_info *info);
 

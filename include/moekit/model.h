@@ -8,6 +8,29 @@
 extern "C" {
 #endif
 
+/* A row of the library's table of model families. Its texts are constants. */
+typedef struct moekit_family_info {
+    size_t size;
+    const char *name; /* such as "Gemma 4" */
+    /* Its names in config.json and in GGUF, with spaces between them. Either may be empty. A model
+     * type also stands for itself with "_text" at the end. */
+    const char *model_types, *architectures;
+    const char *refusal; /* NULL, or why moekit cannot run it; then what follows means nothing */
+    moekit_score score;  /* unless a checkpoint's keys choose another */
+    moekit_activation activation;
+    bool gated;
+} moekit_family_info;
+
+static inline moekit_family_info moekit_default_family_info(void) {
+    MOEKIT_RETURN_DEFAULTS(moekit_family_info);
+}
+
+/* Counts the refused families too. A family's index may change from one release to the next. */
+MOEKIT_API int64_t moekit_family_count(void);
+
+MOEKIT_API moekit_status moekit_family_describe(int64_t index, moekit_family_info *info,
+                                                moekit_error *error);
+
 /* Any number of threads may use one model at once. */
 typedef struct moekit_model moekit_model;
 
@@ -39,7 +62,7 @@ MOEKIT_API int64_t moekit_model_layer_count(const moekit_model *model);
 
 MOEKIT_API bool moekit_model_is_moe_layer(const moekit_model *model, int64_t index);
 
-/* Reads no weights: the headers are enough. */
+/* Reads no matrix: only the headers, and the few scale factors that some families store. */
 MOEKIT_API moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t index,
                                                      moekit_layer_info *info, moekit_error *error);
 

@@ -62,10 +62,13 @@ const char *mk_adapter_touches(const struct mk_checkpoint *adapter, int64_t laye
     if (mk_json_is_set(mk_json_member(adapter->keys, "layer_replication")))
         return "layer_replication";
     if (adapter->file_count == 0) return doubtful_key(adapter->keys);
-    char stem[32];
-    snprintf(stem, sizeof stem, "layers.%" PRId64 ".", layer);
-    for (int64_t i = 0; i < adapter->tensors.count; i++)
-        if (lies_in(adapter->tensors.items[i].name, stem, modules))
-            return adapter->tensors.items[i].name;
+    static const char *const lists[] = {"layers", "transformer.blocks"};
+    for (int64_t list = 0; list < MK_COUNT(lists); list++) {
+        char stem[48];
+        snprintf(stem, sizeof stem, "%s.%" PRId64 ".", lists[list], layer);
+        for (int64_t i = 0; i < adapter->tensors.count; i++)
+            if (lies_in(adapter->tensors.items[i].name, stem, modules))
+                return adapter->tensors.items[i].name;
+    }
     return NULL;
 }

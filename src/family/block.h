@@ -2,36 +2,35 @@
 #ifndef MK_FAMILY_BLOCK_H
 #define MK_FAMILY_BLOCK_H
 
+#include "family/families.h"
 #include "family/keys.h"
 #include "family/stack.h"
 
-/* The stems of a feed-forward network's matrices. A stem is a tensor's name without the layer's
- * prefix and without a suffix such as ".weight". A '#' stands for the expert's number. Routed
- * experts whose stems have none are stacked in one tensor. */
-struct mk_ffn_names {
-    const char *gate, *up, *down;
-    bool fused; /* `up` holds the gate's rows too */
-};
-
 struct mk_ffn {
     const char *block; /* goes before each stem */
-    const struct mk_ffn_names *names;
+    struct mk_ffn_names names;
     int64_t hidden, intermediate_size;
-    bool transposed, interleaved;
 };
+
+/* Joins a block's name and a name within it. "../" leaves the block. */
+struct mk_name mk_in_block(const char *block, const char *name);
 
 struct mk_name mk_ffn_stem(const char *block, const char *pattern, int64_t expert);
 
-/* Allocates description->experts. The routing and the activation must be set. */
+/* Allocates description->experts, and reads the routed experts that are neither fixed nor identity
+ * experts. The routing must be set. */
 void mk_read_experts(struct mk_scope *scope, const struct mk_ffn *ffn,
                      struct mk_description *description);
+
+void mk_read_fixed_experts(struct mk_scope *scope, const struct mk_ffn *ffn,
+                           struct mk_description *description);
 
 void mk_read_shared_expert(struct mk_scope *scope, const struct mk_ffn *ffn,
                            struct mk_description *description);
 
-/* Reads the number of experts and top_k. */
+/* Reads top_k and the number of experts, and adds the identity experts to that. */
 void mk_read_counts(struct mk_keys keys, const char *experts_key, const char *top_k_key,
-                    moekit_routing *routing);
+                    int64_t identity_experts, moekit_routing *routing);
 
 /* A count of 0 or 1 means no groups. */
 void mk_read_groups(struct mk_keys keys, const char *count_key, int64_t default_count,
@@ -41,8 +40,11 @@ void mk_read_groups(struct mk_keys keys, const char *count_key, int64_t default_
 void mk_read_token_experts(struct mk_scope *scope, const struct mk_tensor *table,
                            struct mk_description *description);
 
-/* Refuses latent MoE, whose experts work between two extra projections at a hidden size of their
- * own. */
-void mk_refuse_latent_experts(struct mk_keys keys);
+/* Says whether to renormalise. `key` is that of the rules that have one. */
+bool mk_read_renormalize(struct mk_keys keys, const char *key, enum mk_renormalize rule,
+                         int64_t top_k);
+
+/* Refuses a router without the bias that its family has. */
+void mk_check_router_bias(struct mk_scope *scope, const char *stem, const struct mk_source *router);
 
 #endif

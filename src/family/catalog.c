@@ -1,6 +1,6 @@
 #include "family/catalog.h"
 
-#include "family/scope.h"
+#include "family/families.h"
 #include <stdlib.h>
 
 /* Returns -1 for a tensor that belongs to no layer. */
@@ -52,13 +52,24 @@ moekit_status mk_catalog_open(struct mk_catalog *catalog, const char *path, moek
 moekit_status mk_catalog_describe(const struct mk_catalog *catalog, int64_t layer,
                                   struct mk_description *description, moekit_error *error) {
     struct mk_scope scope;
-    *description = (struct mk_description){.routing = moekit_default_routing()};
+    const struct mk_family *family = catalog->family;
+    *description = (struct mk_description){
+        .routing = {.size = sizeof description->routing,
+                    .score = family->score,
+                    .bias_on_logits = family->bias_on_logits},
+        .activation = family->activation,
+        .limit_after_activation = family->limit_after_activation,
+        .weight_on_input = family->weight_on_input,
+    };
     MK_TRY(mk_scope_open(&scope, catalog, layer, error));
     catalog->dialect->describe(&scope, description);
     moekit_status status = mk_scope_close(&scope);
     if (status != MOEKIT_OK) {
         free(description->experts);
         description->experts = NULL;
+    } else if (!mk_source_exists(
+                   &description->experts[description->routing.experts].projections[MOEKIT_UP])) {
+        description->shared_limit = 0;
     }
     return status;
 }

@@ -10,6 +10,7 @@
 /* A checkpoint of this type has no MoE layers. src/mlp reads it. */
 #define MK_MLP_MODEL_TYPE "moekit_mlp"
 
+struct mk_family;
 struct mk_scope;
 struct mk_stack;
 
@@ -18,10 +19,10 @@ struct mk_catalog {
     struct mk_checkpoint checkpoint;
     bool host_applies_adapter; /* to all but the routed experts */
     const struct mk_dialect *dialect;
-    const void *family; /* a row of the dialect's table */
-    const char *family_name;
+    const struct mk_family *family;
+    char family_name[32];                     /* its model type or architecture */
     json_object *keys;                        /* of the language model */
-    char key_prefix[32];                      /* such as "qwen3moe." */
+    char key_prefix[40];                      /* such as "qwen3moe." */
     char layer_prefix[MK_MAX_NAME_BYTES + 1]; /* such as "model.layers." */
     int64_t layer_count;
     struct mk_quantization quantization;

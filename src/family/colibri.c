@@ -1,7 +1,7 @@
 /* Colibri's conversions of GLM. They store the codes and the scales as flat arrays, whose two
  * lengths tell the format. */
 #include "base/numbers.h"
-#include "family/hf_families.h"
+#include "family/families.h"
 #include "family/hf_layouts.h"
 
 /* In the order in which Colibri itself tries them. */
@@ -57,7 +57,7 @@ static void refuse_lengths(const struct mk_reading *r, const char *stamp) {
 
 void mk_read_colibri(const struct mk_reading *reading) {
     const struct mk_catalog *catalog = reading->scope->catalog;
-    const struct mk_hf_family *family = catalog->family;
+    const struct mk_hf_family *family = &catalog->family->hf;
     if (!family->colibri || reading->stack->count) {
         mk_refuse(reading->scope, MOEKIT_ERR_UNSUPPORTED,
                   "tensor '%s' belongs to a Colibri conversion, whose packing is known only for "

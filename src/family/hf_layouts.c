@@ -1,7 +1,7 @@
 #include "family/hf_layouts.h"
 
 #include "base/numbers.h"
-#include "family/hf_families.h"
+#include "family/families.h"
 
 enum { MX_GROUP = 32, NVFP4_GROUP = 16, DEFAULT_FP8_BLOCK = 128, WORD_BITS = 32 };
 
@@ -88,7 +88,7 @@ static bool has_one_scale(const struct mk_reading *r) {
 
 /* The shapes cannot tell the block size, since the last blocks may be partial. */
 static void read_fp8_blocks(const struct mk_reading *r) {
-    const struct mk_hf_family *family = r->scope->catalog->family;
+    const struct mk_hf_family *family = &r->scope->catalog->family->hf;
     int64_t usual = family->fp8_block ? family->fp8_block : DEFAULT_FP8_BLOCK;
     read_plain(r);
     if (settings(r)->block_rows)
@@ -202,6 +202,7 @@ static const struct layout {
     {"", "F8_E4M3", "_scale_inv", ANY_SCALE_TYPES, read_fp8_blocks},
     {".weight", "F8_E4M3", ".weight_scale", MK_FLOAT_TYPES, read_scaled_bytes},
     {".weight", "F8_E4M3", ".weight_scale", E8M0_TYPES, read_mxfp8},
+    {"", "F8_E4M3", "_scale", E8M0_TYPES, read_mxfp8},
     {".weight", "F8_E4M3", ".scale", ANY_SCALE_TYPES, read_fp8_blocks},
     {".weight", "I8", ".scale", E8M0_TYPES, read_mxfp4},
     {".weight", "I8", ".weight_scale", MK_FLOAT_TYPES, read_scaled_bytes},

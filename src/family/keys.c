@@ -40,7 +40,7 @@ json_object *mk_key(struct mk_keys keys, const char *name) {
     const struct mk_catalog *catalog = keys.scope->catalog;
     struct mk_name key = mk_name("%s%s", keys.prefix, name);
     json_object *value = mk_json_member(holder(keys, key.text), key.text);
-    if (!catalog || catalog->checkpoint.container != MK_GGUF ||
+    if (!catalog || !(keys.by_layer || catalog->checkpoint.container == MK_GGUF) ||
         !json_object_is_type(value, json_type_array))
         return value;
     if (catalog->layer_count > 0 && mk_json_length(value) >= catalog->layer_count)
@@ -48,6 +48,38 @@ json_object *mk_key(struct mk_keys keys, const char *name) {
     mk_refuse(keys.scope, MOEKIT_ERR_FORMAT,
               "key '%s' is an array, but not one with a number for each layer", key.text);
     return NULL;
+}
+
+struct mk_name mk_key_spelling(struct mk_keys keys, const char *names, const char *usual) {
+    if (!names) names = usual;
+    struct mk_name name;
+    for (const char *rest = names; mk_next_word(&rest, &name);)
+        if (holder(keys, name.text) != keys.object) return name;
+    for (const char *rest = names; mk_next_word(&rest, &name);)
+        if (mk_key(keys, name.text)) return name;
+    for (const char *rest = names; mk_next_word(&rest, &name);)
+        if (mk_key_is_null(keys, name.text)) return name;
+    mk_next_word(&names, &name);
+    return name;
+}
+
+static bool agree(json_object *a, json_object *b) {
+    if (is_number(a) || is_number(b)) return json_object_get_double(a) == json_object_get_double(b);
+    return json_object_equal(a, b);
+}
+
+struct mk_name mk_key_sole_spelling(struct mk_keys keys, const char *names, const char *usual) {
+    struct mk_name chosen = mk_key_spelling(keys, names, usual);
+    struct mk_name other;
+    for (const char *rest = names ? names : usual; mk_next_word(&rest, &other);) {
+        json_object *value = mk_key(keys, other.text);
+        if (value && holder(keys, other.text) == holder(keys, chosen.text) &&
+            !agree(value, mk_key(keys, chosen.text)))
+            mk_refuse(keys.scope, MOEKIT_ERR_FORMAT,
+                      "keys '%s' and '%s' mean the same, but have different values", chosen.text,
+                      other.text);
+    }
+    return chosen;
 }
 
 static json_object *typed(struct mk_keys keys, const char *name, json_type type,
@@ -59,7 +91,8 @@ static json_object *typed(struct mk_keys keys, const char *name, json_type type,
 }
 
 struct mk_keys mk_key_object(struct mk_keys keys, const char *name) {
-    return (struct mk_keys){keys.scope, typed(keys, name, json_type_object, "an object"), ""};
+    return (struct mk_keys){keys.scope, typed(keys, name, json_type_object, "an object"),
+                            .prefix = ""};
 }
 
 json_object *mk_key_list(struct mk_keys keys, const char *name) {
@@ -97,6 +130,9 @@ int64_t mk_key_size(struct mk_keys keys, const char *name, int64_t most) {
 
 static float real(struct mk_keys keys, const char *name, float fallback, bool zero_allowed) {
     json_object *value = mk_key(keys, name);
+    if (!value && fallback < 0)
+        mk_refuse(keys.scope, MOEKIT_ERR_FORMAT, "key '%s%s' is missing", keys.prefix, name);
+    fallback = fabsf(fallback);
     if (!value) return fallback;
     double number = is_number(value) ? json_object_get_double(value) : NAN;
     if ((number >= FLT_MIN && number <= FLT_MAX) || (zero_allowed && number == 0))

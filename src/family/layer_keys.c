@@ -7,7 +7,7 @@
 static const char KEY[] = "per_layer_config";
 
 void mk_read_layer_keys(struct mk_scope *scope, struct mk_catalog *catalog) {
-    struct mk_keys top = {scope, catalog->checkpoint.keys, ""};
+    struct mk_keys top = {scope, catalog->checkpoint.keys, .prefix = ""};
     if (top.object != catalog->keys && mk_json_is_set(mk_key(top, KEY)))
         mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,
                   "key '%s' lies outside text_config, so it is unclear whose layers it means", KEY);
@@ -34,7 +34,7 @@ void mk_read_layer_keys(struct mk_scope *scope, struct mk_catalog *catalog) {
 
 void mk_check_layer_keys(struct mk_scope *scope) {
     static const char *const read_once[] = {"model_type", "quantization", "quantization_config"};
-    struct mk_keys own = {scope, scope->catalog->layer_keys[scope->layer], ""};
+    struct mk_keys own = {scope, scope->catalog->layer_keys[scope->layer], .prefix = ""};
     for (int64_t i = 0; i < MK_COUNT(read_once); i++)
         if (mk_key(own, read_once[i]))
             mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,

@@ -67,7 +67,7 @@ static void read_overrides(struct mk_keys overrides, struct mk_quantization *res
     bool symmetric = result->symmetry == MK_ALL_SYMMETRIC;
     json_object_iter entry;
     json_object_object_foreachC(overrides.object, entry) {
-        struct mk_keys keys = {overrides.scope, entry.val, ""};
+        struct mk_keys keys = {overrides.scope, entry.val, .prefix = ""};
         result->bits = 0;
         result->reordered = false;
         if (mk_key_integer(keys, "bits", 4, 1, 64) >= 16) continue; /* it is not quantised */
@@ -177,13 +177,13 @@ static void read_mlx(struct mk_keys keys) {
     mk_key_choice(keys, "mode", modes);
     json_object_iter module;
     json_object_object_foreachC(keys.object, module) {
-        mk_key_choice((struct mk_keys){keys.scope, module.val, ""}, "mode", modes);
+        mk_key_choice((struct mk_keys){keys.scope, module.val, .prefix = ""}, "mode", modes);
     }
 }
 
 /* A multimodal config has the object at its top or within text_config. */
 static struct mk_keys find_object(struct mk_scope *scope, const char *name) {
-    struct mk_keys top = {scope, scope->catalog->checkpoint.keys, ""};
+    struct mk_keys top = {scope, scope->catalog->checkpoint.keys, .prefix = ""};
     return mk_key_object(mk_key(top, name) ? top : mk_keys_of(scope), name);
 }
 

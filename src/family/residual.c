@@ -110,6 +110,6 @@ moekit_status mk_describe_residual(const struct mk_catalog *catalog, int64_t lay
         describe(&scope, &families[i], hidden, description);
         return mk_scope_close(&scope);
     }
-    return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "%s models have no residual streams",
+    return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "moekit knows no residual streams in %s models",
                    catalog->family_name);
 }

@@ -37,6 +37,14 @@ struct mk_name mk_name(const char *format, ...) {
     return name;
 }
 
+bool mk_next_word(const char **list, struct mk_name *word) {
+    if (!*list || !**list) return false;
+    size_t length = strcspn(*list, " ");
+    *word = mk_name("%.*s", (int)length, *list);
+    *list += length + strspn(*list + length, " ");
+    return true;
+}
+
 struct mk_name mk_full_name(const struct mk_scope *scope, const char *stem, const char *suffix) {
     return mk_name("%s%" PRId64 ".%s%s", scope->catalog->layer_prefix, scope->layer, stem, suffix);
 }
@@ -51,12 +59,16 @@ static bool is_taken(const struct mk_scope *scope, int64_t index) {
     return scope->taken[index / 8] >> (index % 8) & 1;
 }
 
+static void mark_taken(struct mk_scope *scope, int64_t index) {
+    scope->taken[index / 8] |= (uint8_t)(1U << (index % 8));
+}
+
 const struct mk_tensor *mk_take(struct mk_scope *scope, const char *stem, const char *suffix) {
     const struct mk_tensor *tensor = mk_peek(scope, stem, suffix);
     if (!tensor) return NULL;
     int64_t index = tensor - scope->catalog->checkpoint.tensors.items;
     if (is_taken(scope, index)) return NULL;
-    scope->taken[index / 8] |= (uint8_t)(1U << (index % 8));
+    mark_taken(scope, index);
     return tensor;
 }
 
@@ -66,6 +78,16 @@ const struct mk_tensor *mk_require(struct mk_scope *scope, const char *stem, con
     struct mk_name name = mk_full_name(scope, stem, suffix);
     mk_refuse(scope, MOEKIT_ERR_FORMAT, "tensor '%s' is missing", name.text);
     return NULL;
+}
+
+void mk_pass_over(struct mk_scope *scope, const char *stem) {
+    const struct mk_catalog *catalog = scope->catalog;
+    struct mk_name start = mk_full_name(scope, stem, "");
+    size_t length = strlen(start.text);
+    for (int32_t link = catalog->first_in_layer[scope->layer]; link;
+         link = catalog->next_in_layer[link - 1])
+        if (strncmp(catalog->checkpoint.tensors.items[link - 1].name, start.text, length) == 0)
+            mark_taken(scope, link - 1);
 }
 
 void mk_refuse_untaken(struct mk_scope *scope, const char *stem) {

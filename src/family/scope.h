@@ -30,6 +30,10 @@ struct mk_name {
 
 MK_PRINTF(1) struct mk_name mk_name(const char *format, ...);
 
+/* Takes the next word off a list with spaces between its words. Returns false at the list's end,
+ * and for a NULL list. */
+bool mk_next_word(const char **list, struct mk_name *word);
+
 /* A tensor's name is the layer's prefix, its number, a dot, `stem` and `suffix`. */
 struct mk_name mk_full_name(const struct mk_scope *scope, const char *stem, const char *suffix);
 
@@ -42,6 +46,9 @@ const struct mk_tensor *mk_take(struct mk_scope *scope, const char *stem, const 
 
 /* The same, but a missing tensor is a refusal. */
 const struct mk_tensor *mk_require(struct mk_scope *scope, const char *stem, const char *suffix);
+
+/* Marks all tensors that start with `stem` as used. */
+void mk_pass_over(struct mk_scope *scope, const char *stem);
 
 /* Refuses any tensor that starts with `stem` and was not taken: it would change the result in some
  * way that moekit does not know. */

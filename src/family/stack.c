@@ -76,17 +76,22 @@ void mk_set_part(struct mk_stack *stack, enum mk_part part, const struct mk_tens
         (moekit_strided_view){.format = format, .row_stride = stack->steps[part] / rows};
 }
 
+static struct mk_axes axes_of(const struct mk_stack *stack, int64_t rows, int64_t columns) {
+    return stack->flattened ? MK_AXES(stack->count * rows, columns)
+                            : MK_AXES(stack->count, rows, columns);
+}
+
 void mk_attach(struct mk_scope *scope, struct mk_stack *stack, enum mk_part part,
                const struct mk_tensor *tensor, moekit_format format, int64_t rows,
                int64_t columns) {
-    if (mk_check_shape(scope, tensor, MK_AXES(stack->count, rows, columns)))
+    if (mk_check_shape(scope, tensor, axes_of(stack, rows, columns)))
         mk_set_part(stack, part, tensor, format, rows);
 }
 
 void mk_attach_transposed(struct mk_scope *scope, struct mk_stack *stack, enum mk_part part,
                           const struct mk_tensor *tensor, moekit_format format, int64_t rows,
                           int64_t columns) {
-    if (!mk_check_shape(scope, tensor, MK_AXES(stack->count, columns, rows))) return;
+    if (!mk_check_shape(scope, tensor, axes_of(stack, columns, rows))) return;
     mk_set_part(stack, part, tensor, format, columns);
     moekit_strided_view *view = mk_matrix_part(&stack->first.matrix, part);
     view->column_stride = view->row_stride;
@@ -173,4 +178,15 @@ struct mk_source mk_read_vector(struct mk_scope *scope, const struct mk_tensor *
     struct mk_stack stack = mk_stack_start(mk_name("%s", tensor->name), 0, 1, length);
     mk_attach_floats(scope, &stack, MK_WEIGHTS, tensor, length);
     return stack.first;
+}
+
+float mk_read_number(struct mk_scope *scope, const struct mk_tensor *tensor, int64_t index) {
+    moekit_format format = mk_float_format(scope, tensor);
+    if (!mk_scope_ok(scope)) return 1;
+    uint8_t bytes[sizeof(float)] = {0};
+    int64_t size = moekit_row_bytes(format, 1);
+    scope->status =
+        mk_file_read(tensor->file, tensor->offset + index * size, size, bytes, scope->error);
+    if (format == MOEKIT_F32) return mk_load_f32(bytes);
+    return (format == MOEKIT_F16 ? mk_from_f16 : mk_from_bf16)(mk_load_u16(bytes));
 }

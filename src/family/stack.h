@@ -9,6 +9,7 @@ struct mk_stack {
     struct mk_name stem;          /* what its tensors' names start with */
     int64_t count;                /* the length of the leading axis; 0 if there is none */
     bool transposed;              /* floats and scales are stored as [columns, rows] */
+    bool flattened;               /* the leading axis and the next are one */
     struct mk_source first;       /* the first matrix, whose shape the tensors must match */
     int64_t steps[MK_PART_COUNT]; /* bytes from one matrix to the next */
 };
@@ -70,5 +71,9 @@ struct mk_source mk_read_matrix(struct mk_scope *scope, struct mk_name stem, int
 /* Reads a tensor of plain floats as [1, length]. A NULL tensor gives an absent source. */
 struct mk_source mk_read_vector(struct mk_scope *scope, const struct mk_tensor *tensor,
                                 int64_t length);
+
+/* Returns element `index` of a tensor of plain floats whose shape has been checked. This reads the
+ * file. */
+float mk_read_number(struct mk_scope *scope, const struct mk_tensor *tensor, int64_t index);
 
 #endif

@@ -38,7 +38,7 @@ static void read_spec(struct mk_keys keys, moekit_mlp_spec *spec) {
 
 moekit_status mk_mlp_config_read(json_object *config, moekit_mlp_spec *spec, moekit_error *error) {
     struct mk_scope scope = {.error = error};
-    struct mk_keys keys = {&scope, config, ""};
+    struct mk_keys keys = {&scope, config, .prefix = ""};
     read_identity(keys);
     read_spec(keys, spec);
     MK_TRY(scope.status);

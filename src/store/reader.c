@@ -98,7 +98,7 @@ moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_s
                                      moekit_error *error) {
     *reader = (struct mk_reader){.source = source,
                                  .matrix = source->matrix,
-                                 .factor = 1,
+                                 .factor = source->rescaled ? source->multiplier : 1,
                                  .window = window,
                                  .begin = source->places[MK_WEIGHTS].offset,
                                  .end = mk_source_end(source)};

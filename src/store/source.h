@@ -20,6 +20,10 @@ struct mk_source {
     moekit_matrix matrix;
     struct mk_place places[MK_PART_COUNT];
     enum mk_symmetry symmetry; /* only for a matrix with zero points */
+    /* If `rescaled`, this multiplies every weight, as the matrix's factor does. It is for a number
+     * that belongs to the model's formula, where the factor may be taken by the format. */
+    bool rescaled;
+    float multiplier;
 };
 
 static inline bool mk_source_exists(const struct mk_source *source) {

@@ -106,6 +106,7 @@ void mk_weights_borrow_raw(struct mk_weights *raw, const struct mk_weights *weig
         mk_matrix_part(&raw->source.matrix, left_out[i])->data = NULL;
         raw->source.places[left_out[i]].file = NULL;
     }
+    raw->source.rescaled = false;
     raw->packed.factor = raw->packed.layout.unit;
     raw->packed.bias = NULL;
 }

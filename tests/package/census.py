@@ -59,6 +59,7 @@ SIZES = (
     | each(16, "qk_nope_head_dim qk_rope_head_dim v_head_dim")
     | each(16, "kv_lora_rank q_lora_rank o_lora_rank hc_lowrank")
     | each(64, "vocab_size vocab_size_per_layer_input max_position_embeddings")
+    | each(HIDDEN, "adapter_in_dim adapter_input_size adapter_out_dim")
     | each(64, "unpadded_vocab_size position_embedding_size")
     | each(32, "d_ff mlp_dim encoder_ffn_dim decoder_ffn_dim swa_head_dim projection_hidden_dim")
     | each(32, "vision_output_dim projector_input_dim projector_output_dim projector_hidden_size")
@@ -95,9 +96,7 @@ OWN_SIZES = {
 }
 # The same for the other parts of a multimodal model, by their place in its config.
 OWN_PARTS = {
-    "dots3_note": {
-        "vision_config": {"pyramid_num_routed": [-1], "adapter_in_dim": 64, "adapter_out_dim": 64}
-    },
+    "dots3_note": {"vision_config": {"pyramid_num_routed": [-1]}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "inkling_mm_model": {
         "vision_config": {"patch_size": 2, "temporal_patch_size": 2, "num_hidden_layers": 3}
@@ -127,10 +126,13 @@ def shrunk(config_class, family, changes, part=""):
     return keywords | OWN_PARTS.get(family, {}).get(part, {})
 
 
+def keys_of(family, **changes):
+    """`changes` apply to the config that has the experts. All else is left to its default."""
+    return shrunk(configuration_auto.CONFIG_MAPPING[family], family, changes)
+
+
 def config_of(family, **changes):
-    """`changes` apply to the config that has the experts. All else has its default."""
-    config_class = configuration_auto.CONFIG_MAPPING[family]
-    return config_class(**shrunk(config_class, family, changes))
+    return configuration_auto.CONFIG_MAPPING[family](**keys_of(family, **changes))
 
 
 def auto_class_of(family):

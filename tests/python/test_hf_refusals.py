@@ -42,7 +42,7 @@ UP = "experts.2.up_proj"
         ("deepseek_v4", {"scoring_func": "tanh"}, ["scoring_func", "tanh"]),
         ("deepseek_v41", {"gate_temp": 0}, ["gate_temp"]),
         ("glm_moe_dsa", {"mlp_layer_types": ["sparse"]}, ["mlp_layer_types", "layer 1"]),
-        ("gpt_oss", {"swiglu_alpha": 1.0}, ["swiglu_alpha"]),
+        ("gpt_oss", {"swiglu_alpha": -1.0}, ["swiglu_alpha"]),
         ("granitemoeshared", {"shared_intermediate_size": None}, ["unexpected", "shared_mlp"]),
         ("nemotron_h", {"moe_latent_size": 16}, ["moe_latent_size"]),
         ("nemotron_h", {"mlp_hidden_act": "silu"}, ["mlp_hidden_act"]),
