@@ -14,16 +14,6 @@ static void read_interleaved_as_halves(const float *gate_up, int64_t size, float
     for (int64_t j = 0; j < 2 * size; j++) edited[j] = gate_up[j % 2 * size + j / 2];
 }
 
-/* The tanh form of GELU is within 0.1% of this one, so it gets the same name. */
-static void activate_by_gelu(const float *gate_up, int64_t size, float limit, float *activated) {
-    if (limit == 0) limit = INFINITY;
-    for (int64_t j = 0; j < size; j++) {
-        float gate = fminf(gate_up[j], limit);
-        float up = fmaxf(-limit, fminf(gate_up[size + j], limit));
-        activated[j] = gate / 2 * (1 + erff(gate * (float)M_SQRT1_2)) * up;
-    }
-}
-
 /* Adds one expert's mistaken output for token i, times `weight`, to the sample's `y`. */
 static moekit_status add_expert(const struct mistake *mistake, const struct sample *s,
                                 const moekit_layer *layer, int32_t expert, int64_t i, float weight,
@@ -35,13 +25,12 @@ static moekit_status add_expert(const struct mistake *mistake, const struct samp
     for (moekit_projection p = MOEKIT_GATE; p <= MOEKIT_UP; p++)
         MK_TRY(moekit_grouped_matmul(layer, s->workspace, p, s->x + i * s->hidden, s->offsets,
                                      s->gate_up + p * size, error));
-    if (mistake->edit_gate_up) {
-        mistake->edit_gate_up(s->gate_up, size, s->activated);
-        MK_TRY(
-            moekit_activate(layer, s->activated, s->activated + size, size, s->activated, error));
-    } else {
-        activate_by_gelu(s->gate_up, size, info.limit, s->activated);
+    if (info.weight_on_input) {
+        for (int64_t j = 0; j < 2 * size; j++) s->gate_up[j] *= weight;
+        weight = 1;
     }
+    mistake->edit_gate_up(s->gate_up, size, s->activated);
+    MK_TRY(moekit_activate(layer, s->activated, s->activated + size, size, s->activated, error));
     MK_TRY(moekit_grouped_matmul(layer, s->workspace, MOEKIT_DOWN, s->activated, s->offsets, s->row,
                                  error));
     for (int64_t j = 0; j < s->hidden; j++) s->y[i * s->hidden + j] += weight * s->row[j];
@@ -61,6 +50,7 @@ static moekit_status add_routed(const struct mistake *mistake, const struct samp
 static bool route_to_shared(struct mk_description *d) {
     for (int64_t e = 0; e < d->routing.experts; e++) d->experts[e] = d->experts[d->routing.experts];
     d->limit = d->shared_limit;
+    d->weight_on_input = false;
     return true;
 }
 
@@ -76,38 +66,33 @@ static moekit_status add_shared(const struct mistake *mistake, const struct samp
     return status;
 }
 
+/* The stages know nothing of what some layers do around their experts' matrices. */
+static bool is_made_of_stages(const moekit_layer_info *info) {
+    return !info->latent_size && !info->identity_experts && !info->has_input_norm &&
+           !info->has_output_norm && !info->has_shared_output_norm && !info->has_sum_norm &&
+           !info->has_final_norm;
+}
+
 static moekit_status run_by_stages(const struct mistake *mistake, const struct sample *s,
                                    struct trial *trial, moekit_error *error) {
     const moekit_layer_info *info = &s->comparison->job.info;
-    bool has_shared = info->shared_intermediate_size > 0;
-    bool applies = mistake->edit_gate_up ? info->activation != MOEKIT_RELU_SQUARED
-                                         : info->activation == MOEKIT_SWIGLU;
-    trial->made = applies && (has_shared || mistake->part == MOEKIT_ALL_EXPERTS);
+    trial->made = info->gated && is_made_of_stages(info);
     if (!trial->made) return MOEKIT_OK;
     bool in_routed = mistake->part != MOEKIT_SHARED_EXPERT;
-    bool in_shared = mistake->part != MOEKIT_ROUTED_EXPERTS && has_shared;
+    bool in_shared = mistake->part != MOEKIT_ROUTED_EXPERTS && s->has_shared_part;
     for (int64_t j = 0; j < s->count * s->hidden; j++)
         s->y[j] = (in_routed ? 0 : s->routed[j]) + (in_shared ? 0 : s->shared[j]);
     if (in_routed) MK_TRY(add_routed(mistake, s, error));
     return in_shared ? add_shared(mistake, s, error) : MOEKIT_OK;
 }
 
-/* Engines often run the shared expert through other code than the routed ones. */
-// clang-format off
-#define IN_EACH_PART(key, text, edit)                                                              \
-    {key, text, run_by_stages, .edit_gate_up = (edit), .part = MOEKIT_ALL_EXPERTS},                \
-    {key, text ", in the routed experts", run_by_stages, .edit_gate_up = (edit),                   \
-     .part = MOEKIT_ROUTED_EXPERTS},                                                               \
-    {key, text ", in the shared expert", run_by_stages, .edit_gate_up = (edit),                    \
-     .part = MOEKIT_SHARED_EXPERT}
-// clang-format on
+#define BY(edit) run_by_stages, .edit_gate_up = edit
 
 const struct mistake activation_mistakes[] = {
-    IN_EACH_PART("gelu-for-silu", "the activation is GELU, and must be SiLU", NULL),
     IN_EACH_PART("gate-up-interleaved",
                  "gate and up lie in two halves, and are read as interleaved",
-                 read_halves_as_interleaved),
+                 BY(read_halves_as_interleaved)),
     IN_EACH_PART("gate-up-interleaved", "gate and up are interleaved, and are read as two halves",
-                 read_interleaved_as_halves),
+                 BY(read_interleaved_as_halves)),
     {0},
 };

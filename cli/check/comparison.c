@@ -134,7 +134,8 @@ static moekit_status try_near_tie(struct comparison *c, int64_t t, moekit_error 
     int64_t top_k = c->job.info.top_k;
     const int32_t *ours = c->our_ids + t * top_k;
     int32_t *ids = c->ids + t * top_k;
-    MK_TRY(route_nudged(c, t, ours + top_k - 1, 1, -1, ids, error));
+    const int32_t *last_pick = ours + top_k - c->job.info.fixed_experts - 1;
+    MK_TRY(route_nudged(c, t, last_pick, 1, -1, ids, error));
     if (same_experts(ids, ours, top_k)) {
         memcpy(ids, ours, top_k * sizeof *ids); /* in our order, which the weights have */
         return MOEKIT_OK;

@@ -20,6 +20,7 @@ static moekit_status try_mistakes(const struct mistake *mistakes, const struct s
                                   struct diagnosis *diagnosis, moekit_error *error) {
     for (const struct mistake *mistake = mistakes; mistake->key; mistake++) {
         if (mistake->last_resort && diagnosis->key) continue;
+        if (mistake->part != MOEKIT_ALL_EXPERTS && !s->has_shared_part) continue;
         sample_reset(s);
         double before = sample_error(s);
         struct trial trial = {0};
@@ -57,7 +58,7 @@ static void try_factors(const struct sample *s, struct diagnosis *diagnosis) {
     struct diagnosis routed = *diagnosis;
     struct diagnosis shared = *diagnosis;
     try_factor(s, "the output", s->y, NULL, &whole);
-    if (s->comparison->job.info.shared_intermediate_size) {
+    if (s->has_shared_part) {
         try_factor(s, "the routed experts' sum", s->routed, s->shared, &routed);
         try_factor(s, "the shared expert's output", s->shared, s->routed, &shared);
     }

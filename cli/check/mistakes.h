@@ -27,6 +27,15 @@ struct mistake {
     bool last_resort; /* it fits whenever a more telling mistake does */
 };
 
+/* Three entries of a list: engines often run the shared expert through other code than the routed
+ * ones. The arguments after `text` start with `make`. */
+// clang-format off
+#define IN_EACH_PART(key, text, ...)                                                               \
+    {key, text, __VA_ARGS__, .part = MOEKIT_ALL_EXPERTS},                                          \
+    {key, text ", in the routed experts", __VA_ARGS__, .part = MOEKIT_ROUTED_EXPERTS},             \
+    {key, text ", in the shared expert", __VA_ARGS__, .part = MOEKIT_SHARED_EXPERT}
+// clang-format on
+
 /* The sample's layer with an edit. `*layer` is NULL if that changes nothing. */
 static inline moekit_status edited_layer(const struct sample *sample, mk_edit *edit,
                                          moekit_layer **layer, moekit_error *error) {

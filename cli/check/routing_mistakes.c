@@ -87,14 +87,14 @@ static moekit_status edit_routing(const struct mistake *mistake, const struct sa
 
 static moekit_status leak_bias(const struct mistake *mistake, const struct sample *s,
                                struct trial *trial, moekit_error *error) {
-    (void)mistake, (void)error;
+    (void)mistake;
     const moekit_routing *routing = moekit_layer_routing(s->layer);
-    trial->made = routing->correction_bias != NULL;
+    trial->made = routing->correction_bias && !routing->bias_on_logits;
     for (int64_t i = 0; trial->made && i < s->count; i++) {
         mk_score_token(routing, logits_of(s->comparison, s->tokens[i]), s->scores,
                        s->selection_scores);
         mk_routing_weights(routing, s->selection_scores, s->ids + i * s->top_k, s->other_weights);
-        sample_combine(s, i, s->other_weights);
+        MK_TRY(sample_combine(s, i, s->other_weights, error));
     }
     return MOEKIT_OK;
 }

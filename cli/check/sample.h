@@ -14,12 +14,14 @@ struct sample {
     moekit_workspace *workspace;
     int64_t count, hidden, top_k;
     int64_t tokens[SAMPLED_TOKENS]; /* their places in the input */
+    bool linear;                    /* each routed expert adds its weight times a fixed output */
+    bool has_shared_part;           /* the output is the routed part plus a shared expert's */
 
     float *x, *theirs;      /* [count, hidden] */
     int32_t *ids;           /* [count, top_k] */
     float *weights;         /* [count, top_k] */
-    float *by_slot;         /* [count, top_k, hidden]: each chosen expert's output, unweighted */
-    float *routed, *shared; /* [count, hidden]: the two parts of the right output */
+    float *by_slot;         /* [count, top_k, hidden]: those fixed outputs, if `linear` */
+    float *routed, *shared; /* [count, hidden]: the right output's parts, or all of it and zeros */
 
     /* Scratch for making a mistake. The sizes are those above, or as noted. */
     float *y;
@@ -40,8 +42,9 @@ moekit_status sample_take(struct sample *sample, const struct comparison *compar
 /* Sets `y` to the right output. */
 void sample_reset(const struct sample *sample);
 
-/* Sets token i of `y` to its shared part, plus its experts' outputs under these routing weights. */
-void sample_combine(const struct sample *sample, int64_t i, const float *weights);
+/* Sets token i of `y` to what its experts give under these routing weights. */
+moekit_status sample_combine(const struct sample *sample, int64_t i, const float *weights,
+                             moekit_error *error);
 
 /* The median relative error of their output, if `y` is the truth. */
 double sample_error(const struct sample *sample);

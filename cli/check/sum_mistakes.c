@@ -63,32 +63,38 @@ static moekit_status add_input_before_norm(const struct mistake *mistake, const 
     return MOEKIT_OK;
 }
 
-/* Combines token i from the experts in `ids`, and gives the squared distance from their output. */
-static double distance_with(const struct sample *s, int64_t i, const int32_t *ids,
-                            bool renormalize) {
+/* Combines token i from its experts in `other_ids`, and gives the squared distance from their
+ * output. */
+static moekit_status measure(const struct sample *s, int64_t i, bool renormalize, double *distance,
+                             moekit_error *error) {
+    const int32_t *ids = s->other_ids + i * s->top_k;
     float *weights = s->other_weights;
     if (renormalize) mk_routing_weights(moekit_layer_routing(s->layer), s->scores, ids, weights);
     for (int64_t k = 0; !renormalize && k < s->top_k; k++)
         weights[k] = ids[k] < 0 ? 0 : s->weights[i * s->top_k + k];
-    sample_combine(s, i, weights);
-    double distance = 0;
-    for (int64_t j = 0; j < s->hidden; j++) distance += excess(s, i, j) * excess(s, i, j);
-    return distance;
+    MK_TRY(sample_combine(s, i, weights, error));
+    *distance = 0;
+    for (int64_t j = 0; j < s->hidden; j++) *distance += excess(s, i, j) * excess(s, i, j);
+    return MOEKIT_OK;
 }
 
-/* Empties token i's slots in `other_ids`, one at a time, for as long as that brings it closer. */
-static void drop_from_token(const struct sample *s, int64_t i, bool renormalize) {
+/* Empties token i's slots in `other_ids`, one at a time, for as long as that brings it closer. If
+ * the layer is not linear, every try runs all the token's experts, so only one slot is emptied. */
+static moekit_status drop_from_token(const struct sample *s, int64_t i, bool renormalize,
+                                     moekit_error *error) {
     int32_t *ids = s->other_ids + i * s->top_k;
     memcpy(ids, s->ids + i * s->top_k, s->top_k * sizeof *ids);
     mk_score_token(moekit_layer_routing(s->layer), logits_of(s->comparison, s->tokens[i]),
                    s->scores, s->selection_scores);
-    for (;;) {
-        double closest = distance_with(s, i, ids, renormalize);
+    double closest;
+    MK_TRY(measure(s, i, renormalize, &closest, error));
+    do {
         int64_t best = -1;
         for (int64_t k = 0; k < s->top_k; k++) {
             int32_t id = ids[k];
+            double distance;
             ids[k] = -1;
-            double distance = distance_with(s, i, ids, renormalize);
+            MK_TRY(measure(s, i, renormalize, &distance, error));
             ids[k] = id;
             if (!(distance < closest)) continue;
             closest = distance;
@@ -96,8 +102,8 @@ static void drop_from_token(const struct sample *s, int64_t i, bool renormalize)
         }
         if (best < 0) break;
         ids[best] = -1;
-    }
-    distance_with(s, i, ids, renormalize);
+    } while (s->linear);
+    return measure(s, i, renormalize, &closest, error);
 }
 
 static bool has_least_weight(const struct sample *s, int64_t slot) {
@@ -131,8 +137,8 @@ static void describe_drops(const struct sample *s, struct trial *trial) {
 
 static moekit_status drop_experts(const struct mistake *mistake, const struct sample *s,
                                   struct trial *trial, moekit_error *error) {
-    (void)mistake, (void)error;
-    for (int64_t i = 0; i < s->count; i++) drop_from_token(s, i, false);
+    (void)mistake;
+    for (int64_t i = 0; i < s->count; i++) MK_TRY(drop_from_token(s, i, false, error));
     describe_drops(s, trial);
     return MOEKIT_OK;
 }
@@ -140,19 +146,19 @@ static moekit_status drop_experts(const struct mistake *mistake, const struct sa
 static moekit_status drop_before_renormalizing(const struct mistake *mistake,
                                                const struct sample *s, struct trial *trial,
                                                moekit_error *error) {
-    (void)mistake, (void)error;
-    for (int64_t i = 0; i < s->count; i++) drop_from_token(s, i, true);
+    (void)mistake;
+    for (int64_t i = 0; i < s->count; i++) MK_TRY(drop_from_token(s, i, true, error));
     describe_drops(s, trial);
     return MOEKIT_OK;
 }
 
 static moekit_status use_their_weights(const struct mistake *mistake, const struct sample *s,
                                        struct trial *trial, moekit_error *error) {
-    (void)mistake, (void)error;
+    (void)mistake;
     const float *weights = s->comparison->their_weights.data;
     trial->made = weights != NULL;
     for (int64_t i = 0; weights && i < s->count; i++)
-        sample_combine(s, i, weights + s->tokens[i] * s->top_k);
+        MK_TRY(sample_combine(s, i, weights + s->tokens[i] * s->top_k, error));
     return MOEKIT_OK;
 }
 
