@@ -5,8 +5,13 @@ import json
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from ._library import ModelHandle, checked, encoded_path, library
+
+Value = TypeVar("Value")
 
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".gguf", ".safetensors", ".json")
@@ -28,14 +33,13 @@ def download(model_id: str, subfolder: str, filename: str | None, **keywords: An
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
 
-    def fetch(*names: str) -> Path:
-        escaped = (glob.escape(posixpath.join(subfolder, name)) for name in names)
-        patterns = [_PART_NUMBER.sub(r"-?????\1", pattern) for pattern in escaped]
-        return Path(snapshot_download(model_id, allow_patterns=patterns, **keywords))
+    def fetch(*patterns: str) -> Path:
+        allowed = [posixpath.join(glob.escape(subfolder), pattern) for pattern in patterns]
+        return Path(snapshot_download(model_id, allow_patterns=allowed, **keywords))
 
     try:
         if filename is not None and filename.endswith(".gguf"):
-            return fetch(filename)
+            return fetch(_PART_NUMBER.sub(r"-?????\1", glob.escape(filename)))
         if filename is not None:
             raise ValueError(f"with a model id, filename must be a GGUF file, not {filename!r}")
         snapshot = fetch("config.json", _INDEX)
@@ -49,31 +53,36 @@ def download(model_id: str, subfolder: str, filename: str | None, **keywords: An
             "filename=, or a folder with subfolder="
         )
     folder = snapshot / subfolder
-    named = _named_weights(folder / "config.json")
-    fetch(named or _SINGLE_FILE, *_ADAPTER)
-    # The rest follows the library's own choice among the files of a folder.
-    index = folder / (named if named and named.endswith(".json") else _INDEX)
-    if not index.exists():
-        return snapshot
-    shards = set(json.loads(index.read_bytes())["weight_map"].values())
-    one_file = named or _SINGLE_FILE
-    if (
-        one_file.endswith(".safetensors")
-        and one_file not in shards
-        and (folder / one_file).exists()
-    ):
-        return snapshot
-    fetch(*shards)
-    if any((folder / shard).exists() for shard in shards):
-        return snapshot
-    stale = glob.escape(posixpath.join(subfolder, "model")) + "*.safetensors"
-    return Path(snapshot_download(model_id, allow_patterns=[stale], **keywords))
+    for patterns in _candidates(folder):
+        fetch(*patterns)
+        if not _lacks_files(folder):
+            break
+    return fetch(*_ADAPTER)
 
 
-def _named_weights(config: Path) -> str | None:
-    """The library refuses a config that cannot be read, with a better message."""
+def _candidates(folder: Path) -> Iterator[list[str]]:
+    """Patterns of the files that may hold the weights. Each is fetched before the next is made."""
+    named = _key_of(folder / "config.json", "transformers_weights", str)
+    yield [glob.escape(named or _SINGLE_FILE)]
+    index = folder / (named if named.endswith(".json") else _INDEX)
+    if shards := _key_of(index, "weight_map", dict):
+        yield [glob.escape(str(name)) for name in set(shards.values())]
+    yield ["model*.safetensors"]
+
+
+def _lacks_files(folder: Path) -> bool:
+    """The library chooses among a folder's files, so it says when the download is whole."""
     try:
-        name = json.loads(config.read_bytes()).get("transformers_weights")
-    except (ValueError, AttributeError):
-        return None
-    return name if isinstance(name, str) else None
+        checked(library.moekit_model_open, encoded_path(folder), ModelHandle())
+    except (OSError, ValueError) as error:  # the caller's own attempt will raise it
+        return isinstance(error, OSError)
+    return False
+
+
+def _key_of(file: Path, key: str, kind: type[Value]) -> Value:
+    """Empty if it cannot be read, which the library reports with a better message."""
+    try:
+        value = json.loads(file.read_bytes()).get(key)
+    except (OSError, ValueError, AttributeError):
+        return kind()
+    return value if isinstance(value, kind) else kind()
