@@ -52,9 +52,9 @@ MOEKIT_API const char *moekit_model_family(const moekit_model *model);
  * Otherwise NULL. */
 MOEKIT_API const char *moekit_model_notice(const moekit_model *model);
 
-/* For a host that takes only the routed experts from moekit, and itself applies an adapter that
- * lies beside the weights to all else. A layer is then refused only if the adapter may change its
- * routed experts. Call it before the first layer is made. */
+/* For a host that itself reads an adapter that lies beside the weights. No layer is then refused
+ * because of it, so the host must refuse one that changes what moekit computes. Call it before the
+ * first layer is made. */
 MOEKIT_API void moekit_model_leave_adapter_to_host(moekit_model *model);
 
 /* Counts dense layers too. */
@@ -71,6 +71,16 @@ MOEKIT_API moekit_status moekit_model_describe_layer(const moekit_model *model, 
 MOEKIT_API moekit_status moekit_model_layer(moekit_model *model, int64_t index,
                                             const moekit_options *options, moekit_layer **layer,
                                             moekit_error *error);
+
+/* The same for a host that has the model's own code, and wants only its routed experts: call
+ * moekit_experts() with MOEKIT_ROUTED_EXPERTS. They have their matrices and their activation. The
+ * host applies all else: norms, latent projections, weights on the input, identity and fixed
+ * experts, and scales that the model keeps outside the experts' matrices. Only JetMoE's output bias
+ * stays, as a bias of each down matrix. The layer has a router only if that reads the experts' own
+ * input and chooses among them alone. */
+MOEKIT_API moekit_status moekit_model_bare_layer(moekit_model *model, int64_t index,
+                                                 const moekit_options *options,
+                                                 moekit_layer **layer, moekit_error *error);
 
 #ifdef __cplusplus
 }

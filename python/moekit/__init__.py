@@ -19,6 +19,7 @@ from ._matrix import Matrix
 from ._mlp import Mlp, MlpInfo, MlpTape
 from ._model import Model
 from ._model import open as open
+from ._norm import Norm
 from ._options import Options
 from ._resident import Departure, RoutingStats
 from ._residual import Residual, ResidualInfo
@@ -40,6 +41,7 @@ __all__ = [
     "MlpInfo",
     "MlpTape",
     "Model",
+    "Norm",
     "Options",
     "Residual",
     "ResidualInfo",

@@ -12,6 +12,7 @@ from . import _torch
 from ._layer import Layer
 from ._layer_autograd import Tensors, places
 from ._matrix import Matrix
+from ._structs import NORMS
 
 _READ_IN_PLACE = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -70,9 +71,10 @@ class InPlace:
         state = self.keywords, self.correction_bias is None, places(parameters)
         known = _layers.get(self.owner)
         if known is None or known[0] != state:
-            keywords = self.keywords | matrices(
-                self.split({name: _borrowed(each) for name, each in parameters.items()})
-            )
+            views = self.split({name: _borrowed(each) for name, each in parameters.items()})
+            gains = {name: views.pop(name) for name in NORMS if name in views}
+            keywords = self.keywords | matrices(views)
+            keywords |= {name: replace(keywords[name], gain=gain) for name, gain in gains.items()}
             if "routing" in keywords:
                 keywords["routing"] = replace(
                     keywords["routing"], correction_bias=self.correction_bias

@@ -40,13 +40,34 @@ class LayerInfo:
     bytes_per_token: int
     packed_bytes: int  # in memory, once loaded
     packed_bytes_per_token: int
+    latent_size: int = 0  # 0 if the routed experts work in `hidden`
+    identity_experts: int = 0  # these two count in `experts`
+    fixed_experts: int = 0
+    alpha: float = 0.0
+    gate_cap: float = 0.0
+    up_cap: float = 0.0
+    logit_cap: float = 0.0
+    jitter: float = 0.0
+    renormalize_epsilon: float = 0.0
+    limit_after_activation: bool = False
+    weight_on_input: bool = False
+    bias_on_logits: bool = False
+    has_router_norm: bool = False
+    has_input_norm: bool = False
+    has_output_norm: bool = False
+    has_shared_output_norm: bool = False
+    has_sum_norm: bool = False
+    has_final_norm: bool = False
+
+    @property
+    def gated(self) -> bool:
+        return "gate" in self.formats
 
 
 def from_struct(struct: _structs.LayerInfo) -> LayerInfo:
     values = {name: getattr(struct, name) for name in LayerInfo.__annotations__}
     for name, enum in (("score", Score), ("group_score", GroupScore), ("activation", Activation)):
         values[name] = name_of(enum, values[name])
-    has_no_gate = values["activation"] == "relu_squared"
     for name, intermediate_size in (
         ("formats", struct.intermediate_size),
         ("shared_formats", struct.shared_intermediate_size),
@@ -54,6 +75,6 @@ def from_struct(struct: _structs.LayerInfo) -> LayerInfo:
         values[name] = {
             name_of(_structs.Projection, projection): FORMATS[format]
             for projection, format in enumerate(values[name])
-            if intermediate_size and not (has_no_gate and projection == 0)
+            if intermediate_size and (struct.gated or projection != 0)
         }
     return LayerInfo(**values)

@@ -16,6 +16,7 @@ from ._layer_base import LayerBase
 from ._library import LayerHandle, ModelHandle, checked, library
 from ._linear import Linear
 from ._matrix import tensors_in
+from ._norm import Norm, named_norms
 from ._options import Options, cache_key, new_cache, to_struct, without_trace
 from ._own_weights import OwnWeights, as_stack
 from ._resident import RoutingStats, Rule
@@ -53,7 +54,7 @@ class Layer(LayerBase):
     `gate`, `up` and `down` have one matrix an expert: an array [experts, outputs, inputs], or a
     sequence of arrays or of `Matrix`. The weights are packed now, and only a layer with a cache,
     `device_memory` or reference precision reads the arrays again. Without a `router`, only the
-    stages after routing work.
+    stages after routing work. include/moekit/layer.h gives the formula with every optional part.
 
     A `trainable` layer packs no matrix of floats: every call reads the current values of the
     arrays, and of `routing.correction_bias`.
@@ -74,6 +75,20 @@ class Layer(LayerBase):
         activation: Activation = "swiglu",
         limit: float = 0.0,
         shared_limit: float = 0.0,
+        limit_after_activation: bool = False,
+        alpha: float = 0.0,
+        gate_cap: float = 0.0,
+        up_cap: float = 0.0,
+        latent_in: Any = None,
+        latent_out: Any = None,
+        router_norm: Norm | None = None,
+        input_norm: Norm | None = None,
+        output_norm: Norm | None = None,
+        shared_output_norm: Norm | None = None,
+        sum_norm: Norm | None = None,
+        final_norm: Norm | None = None,
+        identity_experts: int = 0,
+        weight_on_input: bool = False,
         trainable: bool = False,
         **options: Unpack[Options],
     ) -> None:
@@ -85,19 +100,29 @@ class Layer(LayerBase):
             "shared_up": shared_up,
             "shared_down": shared_down,
             "shared_router": shared_router,
+            "latent_in": latent_in,
+            "latent_out": latent_out,
         }
+        norms = router_norm, input_norm, output_norm, shared_output_norm, sum_norm, final_norm
         if router is not None and routing is None:
             raise TypeError("a router needs a routing rule")
         weights = OwnWeights(
             stacks,
             {name: value for name, value in singles.items() if value is not None},
-            routing or Routing(len(stacks["up"]), 1),
+            named_norms(norms),
+            routing or Routing(len(stacks["up"]) + identity_experts, 1),
+            identity_experts,
             trainable,
         )
         fields = {
             "activation": value_of(Activation, activation, "activation"),
             "limit": limit,
             "shared_limit": shared_limit,
+            "limit_after_activation": limit_after_activation,
+            "alpha": alpha,
+            "gate_cap": gate_cap,
+            "up_cap": up_cap,
+            "weight_on_input": weight_on_input,
         }
         to_struct(options)
         key = cache_key(options)
@@ -115,21 +140,26 @@ class Layer(LayerBase):
         cached = cache is not None
         self._create_from(weights.given(), create, options, cached=cached, trainable=trainable)
         self._describe(None, cache)
+        self._gain_shapes = {name: np.shape(gain) for name, gain in weights.gains().items()}
 
     @classmethod
-    def _from_model(cls, model: Checkpoint, index: int, options: Options) -> Self:
+    def _from_model(
+        cls, model: Checkpoint, index: int, options: Options, bare: bool = False
+    ) -> Self:
         handle, layer, source = LayerHandle(), object.__new__(cls), model._handle
         to_struct(options)
         cache = model._cache_for(options)
-        checked(library.moekit_model_layer, source, index, to_struct(options, cache), handle)
+        create = library.moekit_model_bare_layer if bare else library.moekit_model_layer
+        checked(create, source, index, to_struct(options, cache), handle)
+        layer._bare, layer._gain_shapes = bare, {}
         layer._hold(handle, options)
         layer._describe((model, index), cache)
         return layer
 
     @classmethod
-    def _of_model(cls, model: Checkpoint, index: int, options: Options) -> Self:
-        """Unpickles a layer. Existing pickles refer to this name."""
-        return cls._from_model(model, index, without_trace(options))
+    def _of_model(cls, model: Checkpoint, index: int, options: Options, bare: bool = False) -> Self:
+        """Unpickles a layer. Existing pickles refer to this name, and may lack `bare`."""
+        return cls._from_model(model, index, without_trace(options), bare)
 
     def _describe(self, origin: tuple[Checkpoint, int] | None, cache: Cache | None) -> None:
         struct = _structs.LayerInfo()
@@ -272,7 +302,7 @@ class Layer(LayerBase):
         rows = call.rows("x", self._info.hidden)
         logits = call.empty(self._info.experts)
         self._run(library.moekit_logits, call, rows, call.tokens, logits)
-        if not needs_gradient(x):
+        if not needs_gradient(x) or self._info.has_router_norm:
             return call.result(logits)
         layer = self.__copy__()
 
@@ -350,7 +380,7 @@ class Layer(LayerBase):
     ) -> Array:
         """Multiplies x[offsets[e] : offsets[e + 1]] by that projection of expert e, for every e."""
         which, info = value_of(Projection, projection, "projection"), self._info
-        sizes = (info.hidden, info.intermediate_size)
+        sizes = (info.latent_size or info.hidden, info.intermediate_size)
         columns, outputs = reversed(sizes) if projection == "down" else sizes
         call = Call(x)
         rows = call.floats("x", x, (None, columns))
@@ -367,8 +397,8 @@ class Layer(LayerBase):
     grouped_product = grouped_matmul  # its old name
 
     def activate(self, gate: Array | None, up: Array, *, out: Array | None = None) -> Array:
-        """The routed experts' activation. `gate` is None for squared ReLU."""
-        if (gate is None) != (self._info.activation == "relu_squared"):
+        """The routed experts' activation. `gate` is None if they have none."""
+        if (gate is None) == self._info.gated:
             raise TypeError(f"{self._info.activation} takes {'a' if gate is None else 'no'} gate")
         call = Call(up)
         ups = call.floats("up", up)
@@ -380,7 +410,7 @@ class Layer(LayerBase):
     def __reduce__(self) -> tuple[Any, ...]:
         if self._origin is None:
             return super().__reduce__()
-        return Layer._of_model, (*self._origin, self._options)
+        return Layer._of_model, (*self._origin, self._options, self._bare)
 
     def __repr__(self) -> str:
         info = self._info

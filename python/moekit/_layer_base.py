@@ -12,6 +12,7 @@ from ._resource import Resource
 class LayerBase(Resource[LayerHandle]):
     _info: LayerInfo
     _rule: Rule
+    _gain_shapes: dict[str, tuple[int, ...]]  # of the norms that the caller gave
 
     @property
     def info(self) -> LayerInfo:

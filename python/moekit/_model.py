@@ -67,15 +67,15 @@ class Model(Resource[ModelHandle]):
             cache._save_if_used()
 
     def _layers_beside(self, indices: list[int], reserve: int) -> list[Layer]:
-        """Makes layers for a host that needs `reserve` bytes. They stream if both do not fit."""
+        """Bare layers for a host that needs `reserve` bytes. They stream if both do not fit."""
         self._reserve = reserve
-        layers = [self.layer(index) for index in indices]
+        layers = [Layer._from_model(self, index, self._options, bare=True) for index in indices]
         needed = sum(layer.info.packed_bytes for layer in layers)
         if self.cache is not None or needed <= library.moekit_automatic_budget(reserve):
             return layers
         layers.clear()
         self._options = self._options | {"memory": "auto"}
-        return [self.layer(index) for index in indices]
+        return [Layer._from_model(self, index, self._options, bare=True) for index in indices]
 
     def describe(self, index: int) -> _info.LayerInfo:
         """Describes a layer as the checkpoint stores it. Only the headers are read."""
@@ -99,7 +99,7 @@ class Model(Resource[ModelHandle]):
 
 
 class HostedModel(Model):
-    """For a host that takes only the routed experts, and applies any adapter to the rest itself."""
+    """For a host that takes only the routed experts, and deals with any adapter itself."""
 
     def __init__(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> None:
         super().__init__(path, **options)

@@ -12,6 +12,12 @@ from ._library import checked, library
 from ._renamed import old_attributes
 from ._structs import GroupScore, Score, name_of, value_of
 
+# The fields that need no conversion.
+_AS_IN_C = (
+    *("renormalize", "groups", "groups_used", "temperature", "scale", "fixed_experts"),
+    *("logit_cap", "jitter", "renormalize_epsilon", "bias_on_logits"),
+)
+
 
 @old_attributes(slots="top_k", group_rank="group_score")
 @dataclass(frozen=True, eq=False)
@@ -28,15 +34,21 @@ class Routing:
     group_score: GroupScore = "best_two"
     temperature: float = 1.0
     scale: float = 1.0
-    correction_bias: Any = field(default=None, repr=False)  # [experts]
+    correction_bias: Any = field(default=None, repr=False)  # [experts - fixed_experts]
     token_experts: Any = field(default=None, repr=False)  # [vocabulary, top_k]
+    fixed_experts: int = 0  # the last experts, which every token takes; they count in `top_k`
+    logit_cap: float = 0.0
+    jitter: float = 0.0  # of the score "sparsemixer"
+    renormalize_epsilon: float = 0.0
+    bias_on_logits: bool = False
 
     def __post_init__(self) -> None:
         if self.temperature == 0 or self.scale == 0:  # C would read 0 as the default, 1
             raise ValueError("temperature and scale must not be 0")
         call: Call[Any] = Call(None)
         if self.correction_bias is not None:
-            bias = call.floats("correction_bias", self.correction_bias, (self.experts,))
+            shape = (self.experts - self.fixed_experts,)
+            bias = call.floats("correction_bias", self.correction_bias, shape)
             object.__setattr__(self, "correction_bias", bias.copy())
         if self.token_experts is not None:
             table = call.integers("token_experts", self.token_experts, np.int32, (None, self.top_k))
@@ -49,11 +61,7 @@ class Routing:
             top_k=self.top_k,
             score=value_of(Score, self.score, "score"),
             group_score=value_of(GroupScore, self.group_score, "group_score"),
-            groups=self.groups,
-            groups_used=self.groups_used,
-            temperature=self.temperature,
-            scale=self.scale,
-            renormalize=self.renormalize,
+            **{name: getattr(self, name) for name in _AS_IN_C},
         )
         if self.correction_bias is not None:
             struct.correction_bias = self.correction_bias.ctypes.data_as(POINTER(c_float))
@@ -111,12 +119,8 @@ def from_struct(struct: _structs.Routing) -> Routing:
         struct.experts,
         struct.top_k,
         score=name_of(Score, struct.score),
-        renormalize=struct.renormalize,
-        groups=struct.groups,
-        groups_used=struct.groups_used,
         group_score=name_of(GroupScore, struct.group_score),
-        temperature=struct.temperature,
-        scale=struct.scale,
-        correction_bias=table(struct.correction_bias, struct.experts),
+        correction_bias=table(struct.correction_bias, struct.experts - struct.fixed_experts),
         token_experts=table(struct.token_experts, struct.vocabulary, struct.top_k),
+        **{name: getattr(struct, name) for name in _AS_IN_C},
     )

@@ -232,6 +232,17 @@ class Gradients(Sized):
         *_all(MatrixGradient, "shared_router shared_gate shared_up shared_down"),
         ("accumulate", c_bool),
         ("padding", c_bool * 7),
+        *_all(MatrixGradient, "latent_in latent_out"),
+        *_all(c_void_p, " ".join(NORMS)),
+    )
+
+
+class FamilyInfo(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_char_p, "name model_types architectures refusal"),
+        *_all(c_int, "score activation"),
+        ("gated", c_bool),
     )
 
 

@@ -19,17 +19,15 @@ def _matrix_shapes(info: LayerInfo) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {"router": (info.experts, info.hidden)}
     if info.has_shared_router:
         shapes["shared_router"] = 1, info.hidden
-    for prefix, stack, intermediate_size in (
-        ("", [info.experts], info.intermediate_size),
-        ("shared_", [], info.shared_intermediate_size),
+    if latent := info.latent_size:
+        shapes |= {"latent_in": (latent, info.hidden), "latent_out": (info.hidden, latent)}
+    for prefix, stack, intermediate_size, width in (
+        ("", [info.experts], info.intermediate_size, latent or info.hidden),
+        ("shared_", [], info.shared_intermediate_size, info.hidden),
     ):
         for name in get_args(_structs.Projection):
             if name in (info.shared_formats if prefix else info.formats):
-                sizes = (
-                    (info.hidden, intermediate_size)
-                    if name == "down"
-                    else (intermediate_size, info.hidden)
-                )
+                sizes = (width, intermediate_size) if name == "down" else (intermediate_size, width)
                 shapes[prefix + name] = (*stack, *sizes)
     return shapes | {name + "_bias": shape[:-1] for name, shape in shapes.items()}
 
@@ -37,7 +35,7 @@ def _matrix_shapes(info: LayerInfo) -> dict[str, tuple[int, ...]]:
 def _struct_of(targets: Mapping[str, NDArray[np.float32]]) -> _structs.Gradients:
     struct = _structs.Gradients()
     for name, array in targets.items():
-        if name in ("x", "routing_weights"):
+        if name in ("x", "routing_weights", *_structs.NORMS):
             setattr(struct, name, array.ctypes.data)
             continue
         part, strides = getattr(struct, name.removesuffix("_bias")), (0, *array.strides)
@@ -95,8 +93,8 @@ class Tape:
     ) -> dict[str, Array]:
         """The float32 gradients of what is `wanted`, given the gradient of the output.
 
-        The names are "x", "routing_weights", and those of `Layer`'s matrices, each also with
-        "_bias". `dlogits` is the gradient that auxiliary losses give the logits.
+        The names are "x", "routing_weights", those of `Layer`'s matrices, each also with "_bias",
+        and those of the norms whose gains you gave. `dlogits` is the gradient that auxiliary losses give the logits.
         """
         with self._lock:
             info, targets = self._taped_layer().info, {}
@@ -104,6 +102,7 @@ class Tape:
                 "x": (*self._leading, info.hidden),
                 "routing_weights": (*self._leading, self._top_k),
                 **_matrix_shapes(info),
+                **self._taped_layer()._gain_shapes,
             }
             for name in [wanted] if isinstance(wanted, str) else wanted:
                 if name not in shapes:

@@ -1,8 +1,9 @@
 """MoE layers as torch modules that can be trained, and the router's losses."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +13,19 @@ from . import _autograd, _layer_autograd, _torch, ops
 from ._errors import UnsupportedError
 from ._in_place import InPlace, readable
 from ._layer import Layer
+from ._norm import Norm, named_norms
 from ._options import Options, to_struct
 from ._renamed import old_attributes
 from ._routing import Routing
-from ._structs import Activation, Precision, value_of
+from ._structs import NORMS, Activation, Precision, value_of
 
 __all__ = ["FrozenMoE", "MoE", "Routes", "balance_loss", "z_loss"]
+
+# MoE's attributes that are keywords of `Layer`.
+_SETTINGS = (
+    *("routing", "activation", "limit", "shared_limit", "limit_after_activation"),
+    *("alpha", "gate_cap", "up_cap"),
+)
 
 
 class Routes(NamedTuple):
@@ -56,7 +64,17 @@ class MoE(_Routed):
     and `up` [E, I, hidden] and `down` [E, hidden, I]. The shared expert's have the prefix `shared_`
     and no first dimension, and `shared_router` is [1, hidden]. A bias has the suffix `_bias`. A
     parameter that the layer lacks is None. Sums are in float32, whatever the parameters' dtype.
+
+    With a `latent_size` L, the routed experts have L in place of hidden, between `latent_in`
+    [L, hidden] and `latent_out` [hidden, L]. The gain of a `Norm` is the first value of a parameter
+    with that keyword's name.
     """
+
+    # The defaults are also those of modules that were pickled without these attributes.
+    latent_size = 0
+    limit_after_activation = False
+    alpha = gate_cap = up_cap = 0.0
+    norms: Mapping[str, Norm] = MappingProxyType({})  # without their gains
 
     def __init__(
         self,
@@ -65,7 +83,19 @@ class MoE(_Routed):
         routing: Routing,
         *,
         activation: Activation = "swiglu",
+        gated: bool | None = None,
         limit: float = 0.0,
+        limit_after_activation: bool = False,
+        alpha: float = 0.0,
+        gate_cap: float = 0.0,
+        up_cap: float = 0.0,
+        latent_size: int = 0,
+        router_norm: Norm | None = None,
+        input_norm: Norm | None = None,
+        output_norm: Norm | None = None,
+        shared_output_norm: Norm | None = None,
+        sum_norm: Norm | None = None,
+        final_norm: Norm | None = None,
         bias: bool = False,
         router_bias: bool = False,
         shared_intermediate_size: int = 0,
@@ -85,6 +115,8 @@ class MoE(_Routed):
                 "hidden and intermediate_size must be above 0, "
                 "and shared_intermediate_size 0 or more"
             )
+        if operator.index(latent_size) < 0:
+            raise ValueError("latent_size must be 0 or more")
         if not (limit >= 0 and shared_limit >= 0):
             raise ValueError("an activation's limit must be 0 or more")
         if (shared_router or shared_limit) and not shared_intermediate_size:
@@ -92,6 +124,11 @@ class MoE(_Routed):
         self.hidden, self.intermediate_size = hidden, intermediate_size
         self.shared_intermediate_size = shared_intermediate_size
         self.activation, self.limit, self.shared_limit = activation, limit, shared_limit
+        self.limit_after_activation, self.latent_size = limit_after_activation, latent_size
+        self.alpha, self.gate_cap, self.up_cap = alpha, gate_cap, up_cap
+        given = router_norm, input_norm, output_norm, shared_output_norm, sum_norm, final_norm
+        norms = named_norms(given)
+        self.norms = {name: replace(norm, gain=None) for name, norm in norms.items()}
         self.recompute = recompute
         self.options = Options(precision=precision, threads=threads, isa=isa)
         to_struct(self.options)
@@ -106,24 +143,39 @@ class MoE(_Routed):
                     setattr(self, name + suffix, nn.Parameter(values))
 
         add("router", True, router_bias, routing.experts, hidden)
-        for prefix, stack, size in (
-            ("", [routing.experts], intermediate_size),
-            ("shared_", [], shared_intermediate_size),
+        gated = activation != "relu_squared" if gated is None else gated
+        for prefix, stack, size, width in (
+            ("", [routing.experts], intermediate_size, latent_size or hidden),
+            ("shared_", [], shared_intermediate_size, hidden),
         ):
-            add(prefix + "gate", size and activation != "relu_squared", bias, *stack, size, hidden)
-            add(prefix + "up", size, bias, *stack, size, hidden)
-            add(prefix + "down", size, bias, *stack, hidden, size)
+            add(prefix + "gate", size and gated, bias, *stack, size, width)
+            add(prefix + "up", size, bias, *stack, size, width)
+            add(prefix + "down", size, bias, *stack, width, size)
         add("shared_router", shared_router, False, 1, hidden)
+        add("latent_in", latent_size, bias, latent_size, hidden)
+        add("latent_out", latent_size, bias, hidden, latent_size)
         self.reset_parameters()
+        for name in NORMS:
+            self._add_gain(name, norms[name].gain if name in norms else None)
+
+    def _add_gain(self, name: str, gain: Any) -> None:
+        self._names.append(name)
+        self.register_parameter(name, None)
+        if gain is not None:
+            values = torch.as_tensor(gain).detach().to(self._tensors()["up"], copy=True)
+            setattr(self, name, nn.Parameter(values))
 
     def _tensors(self) -> dict[str, Tensor]:
         # Read as attributes, since parametrisations and `functional_call` override those.
         return {name: each for name in self._names if (each := getattr(self, name)) is not None}
 
     def reset_parameters(self) -> None:
-        """Each matrix starts as an nn.Linear would."""
+        """Each matrix starts as an nn.Linear would, and each norm with a gain of 1."""
         tensors = self._tensors()
         for name, tensor in tensors.items():
+            if name in NORMS:
+                nn.init.constant_(tensor, 1 - self.norms[name].gain_offset)
+                continue
             bound = tensors[name.removesuffix("_bias")].shape[-1] ** -0.5
             nn.init.uniform_(tensor, -bound, bound)
 
@@ -132,9 +184,7 @@ class MoE(_Routed):
         """y in the shape and dtype of x [..., hidden]; with `return_routes`, y and its `Routes`."""
         _require_tensor(x)
         _torch.check_on_cpu("x", x)
-        keywords = {
-            name: getattr(self, name) for name in ("routing", "activation", "limit", "shared_limit")
-        }
+        keywords = {name: getattr(self, name) for name in _SETTINGS} | dict(self.norms)
         bias = self.correction_bias
         bias_values = None if bias is None else _torch.values("correction_bias", bias).copy()
         y, *routes = _layer_autograd.run(
@@ -167,6 +217,8 @@ class FrozenMoE(_Routed):
         super().__init__(layer.routing)
         if layer._rule.is_on:
             raise UnsupportedError("a router cannot be trained with resident_bonus or skip_below")
+        if layer.info.has_router_norm:
+            raise UnsupportedError("FrozenMoE cannot copy a router that has a router_norm")
         self.layer = layer
         weights, bias = map(torch.tensor, layer.router)
         self.router = nn.Parameter(weights)

@@ -17,7 +17,7 @@ struct mk_stack;
 /* It does not change once it is open. */
 struct mk_catalog {
     struct mk_checkpoint checkpoint;
-    bool host_applies_adapter; /* to all but the routed experts */
+    bool host_applies_adapter; /* see moekit_model_leave_adapter_to_host() */
     const struct mk_dialect *dialect;
     const struct mk_family *family;
     char family_name[32];                     /* its model type or architecture */

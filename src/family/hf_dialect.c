@@ -67,17 +67,11 @@ static int64_t read_size(struct mk_keys keys, const char *names, const char *usu
 /* transformers may know a block by another name than its files do, so all are tried. */
 static void refuse_adapted(const struct layer *layer) {
     struct mk_scope *scope = layer->scope;
-    mk_refuse_adapted(scope, MK_CHOICES("mlp.experts.", "block_sparse_moe.experts.",
-                                        "block_sparse_moe.input_linear.",
-                                        "block_sparse_moe.output_linear.", "mlp.input_linear.",
-                                        "mlp.output_linear.", "ffn.experts.", "mixer.experts.",
-                                        "feed_forward.experts.", "experts.", "moe.gate_proj.",
-                                        "moe.up_proj.", "moe.down_proj."));
     if (scope->catalog->host_applies_adapter) return;
     mk_refuse_adapted(scope,
                       MK_CHOICES("block_sparse_moe.", "shared_mlp.", "ffn.", "mixer.",
                                  "feed_forward.", "moe.", "share_expert.", "router.", "gate.",
-                                 "shared_experts.", "pre_feedforward_layernorm_2."));
+                                 "experts.", "shared_experts.", "pre_feedforward_layernorm_2."));
     if (!layer->names.dense_mlp_beside) mk_refuse_adapted(scope, MK_CHOICES("mlp."));
 }
 

@@ -1,6 +1,7 @@
 #include "family/model.h"
 
 #include "base/sized.h"
+#include "family/bare.h"
 #include "family/residual.h"
 #include "threads/fork.h"
 #include <moekit/cache.h>
@@ -207,6 +208,17 @@ moekit_status mk_model_shard(moekit_model *model, int64_t index, struct mk_shard
 moekit_status moekit_model_layer(moekit_model *model, int64_t index, const moekit_options *options,
                                  moekit_layer **layer, moekit_error *error) {
     return mk_model_layer_edited(model, index, options, NULL, layer, error);
+}
+
+static bool make_bare(struct mk_description *description) {
+    mk_make_bare(description);
+    return true;
+}
+
+moekit_status moekit_model_bare_layer(moekit_model *model, int64_t index,
+                                      const moekit_options *options, moekit_layer **layer,
+                                      moekit_error *error) {
+    return mk_model_layer_edited(model, index, options, make_bare, layer, error);
 }
 
 moekit_status moekit_model_residual(moekit_model *model, int64_t index,

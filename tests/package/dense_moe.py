@@ -4,7 +4,7 @@ It shares no code with the library. `weights` has the names of moekit.torch.MoE'
 """
 
 import torch
-from torch.nn.functional import linear, softplus
+from torch.nn.functional import gelu, linear, rms_norm, silu, softplus
 
 SCORES = {
     "softmax": lambda z: z.softmax(-1),
@@ -52,47 +52,84 @@ def route(rule, logits, token_ids=None):
     return ids, routing_weights * rule.scale
 
 
-def mlp(weights, prefix, expert, x, activation, limit):
-    def project(name, x):
-        bias = weights.get(f"{prefix}{name}_bias")
-        return linear(x, weights[prefix + name][expert], None if bias is None else bias[expert])
-
-    up = project("up", x)
-    if activation == "relu_squared":
-        return project("down", up.relu() ** 2)
-    gate = project("gate", x)
-    if limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if activation == "gpt_oss_glu":
-        return project("down", gate * (1.702 * gate).sigmoid() * (up + 1))
-    return project("down", gate * gate.sigmoid() * up)
+def project(weights, name, x, expert=...):
+    bias = weights.get(name + "_bias")
+    return linear(x, weights[name][expert], None if bias is None else bias[expert])
 
 
-def routed(weights, x, ids, routing_weights, activation="swiglu", limit=0):
-    return sum(
-        (routing_weights * (ids == expert)).sum(-1, keepdim=True)
-        * mlp(weights, "", expert, x, activation, limit)
-        for expert in range(len(weights["up"]))
-    )
+def capped(v, cap):
+    return cap * (v / cap).tanh() if cap else v
 
 
-def shared(weights, x, activation="swiglu", limit=0):
+def activate(gate, up, activation, limit, **settings):
+    function = {
+        "swiglu": silu,
+        "gpt_oss_glu": lambda v: v * (settings.get("alpha", 1.702) * v).sigmoid(),
+        "relu_squared": lambda v: v.relu() ** 2,
+        "gelu_tanh": lambda v: gelu(v, approximate="tanh"),
+        "relu": torch.relu,
+        "situ": lambda v: capped(v, settings.get("gate_cap")) * v.sigmoid(),
+    }[activation]
+    if gate is None:
+        return function(up)
+    limit = limit or torch.inf
+    up = capped(up.clamp(-limit, limit), settings.get("up_cap")) + (activation == "gpt_oss_glu")
+    if settings.get("limit_after_activation"):
+        return function(gate).clamp(max=limit) * up
+    return function(gate.clamp(max=limit)) * up
+
+
+def mlp(weights, prefix, expert, x, activation, limit, **settings):
+    gate = project(weights, prefix + "gate", x, expert) if prefix + "gate" in weights else None
+    h = activate(gate, project(weights, prefix + "up", x, expert), activation, limit, **settings)
+    return project(weights, prefix + "down", h, expert)
+
+
+def normed(weights, name, v, settings, expert=...):
+    """`settings` has the moekit.Norm, and `weights` its gain."""
+    if (norm := settings.get(name)) is None:
+        return v
+    gain = weights[name] + norm.gain_offset if name in weights else torch.ones(1)
+    gain = gain[expert] if gain.ndim == 2 else gain
+    before, after = (gain, 1) if norm.gain_first else (1, gain)
+    return rms_norm(v * before, v.shape[-1:], eps=norm.epsilon) * after
+
+
+def routed(weights, x, ids, routing_weights, activation="swiglu", limit=0, **settings):
+    z = project(weights, "latent_in", x) if "latent_in" in weights else x
+    z, total = normed(weights, "input_norm", z, settings), 0
+    for expert in range(len(weights["up"]) + settings.get("identity_experts", 0)):
+        weight = (routing_weights * (ids == expert)).sum(-1, keepdim=True)
+        before, after = (weight, weight != 0) if settings.get("weight_on_input") else (1, weight)
+        y = z * before
+        if expert < len(weights["up"]):
+            y = mlp(weights, "", expert, y, activation, limit, **settings)
+        total = total + after * normed(weights, "output_norm", y, settings, expert)
+    total = normed(weights, "sum_norm", total, settings)
+    return project(weights, "latent_out", total) if "latent_out" in weights else total
+
+
+def shared(weights, x, activation="swiglu", limit=0, **settings):
     if "shared_up" not in weights:
         return 0
-    y = mlp(weights, "shared_", ..., x, activation, limit)
+    y = mlp(weights, "shared_", ..., x, activation, limit, **settings)
+    y = normed(weights, "shared_output_norm", y, settings)
     if "shared_router" in weights:
         y = y * linear(x, weights["shared_router"].reshape(1, -1)).sigmoid()
     return y
 
 
 def logits_of(weights, x):
-    return linear(x, weights["router"], weights.get("router_bias"))
+    return project(weights, "router", x)
 
 
-def layer(weights, rule, x, token_ids=None, activation="swiglu", limit=0, shared_limit=0):
-    ids, routing_weights = route(rule, logits_of(weights, x), token_ids)
-    y = routed(weights, x, ids, routing_weights, activation, limit)
-    return y + shared(weights, x, activation, shared_limit)
+def layer(
+    weights, rule, x, token_ids=None, activation="swiglu", limit=0, shared_limit=0, **settings
+):
+    logits = logits_of(weights, normed(weights, "router_norm", x, settings))
+    y = routed(weights, x, *route(rule, logits, token_ids), activation, limit, **settings)
+    y = y + shared(weights, x, activation, shared_limit, **settings)
+    return normed(weights, "final_norm", y, settings)
 
 
 def assert_gradients(given, exact, tolerance=1e-4):

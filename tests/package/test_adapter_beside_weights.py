@@ -10,10 +10,11 @@ import transformers
 import moekit
 
 PROMPT = torch.tensor([[1, 2, 3]])
+either_form = pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "pickle"])
 
 
-def save_with_adapter(folder, targets):
-    """Gives the logits without the adapter."""
+def save_with_adapter(folder, targets, safe):
+    """Gives the logits without the adapter, and with it."""
     torch.manual_seed(0)
     config = transformers.Qwen2MoeConfig(
         hidden_size=64,
@@ -29,13 +30,14 @@ def save_with_adapter(folder, targets):
     model.save_pretrained(folder)
     logits = model(PROMPT).logits
     lora = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
-    peft.get_peft_model(model, lora).save_pretrained(folder)
-    return logits
+    adapted = peft.get_peft_model(model, lora)
+    adapted.save_pretrained(folder, safe_serialization=safe)
+    return logits, adapted(PROMPT).logits
 
 
-def test_one_on_the_rest_of_the_block_is_applied(tmp_path):
-    plain = save_with_adapter(tmp_path, ".*shared_expert_gate")
-    wanted = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(PROMPT).logits
+@either_form
+def test_one_on_the_rest_of_the_block_is_applied(tmp_path, safe):
+    plain, wanted = save_with_adapter(tmp_path, ".*shared_expert_gate", safe)
     model = moekit.transformers.from_pretrained(tmp_path, precision="f32")
     assert (model(PROMPT).logits - wanted).abs().max() < 1e-4 < (plain - wanted).abs().max()
     assert torch.equal(copy.deepcopy(model)(PROMPT).logits, model(PROMPT).logits)
@@ -43,7 +45,17 @@ def test_one_on_the_rest_of_the_block_is_applied(tmp_path):
         moekit.open(tmp_path).layer(0)
 
 
-def test_one_on_the_routed_experts_is_refused(tmp_path):
-    save_with_adapter(tmp_path, "all-linear")
-    with pytest.raises(moekit.UnsupportedError, match="adapter"):
+@either_form
+def test_one_on_the_routed_experts_is_refused(tmp_path, safe):
+    save_with_adapter(tmp_path, "all-linear", safe)
+    with pytest.raises(moekit.UnsupportedError, match=r"adapter .*layers\.0\.mlp\.experts"):
         moekit.transformers.from_pretrained(tmp_path)
+
+
+def test_without_peft_it_is_left_out_with_a_warning(tmp_path, monkeypatch):
+    plain, _ = save_with_adapter(tmp_path, ".*shared_expert.up_proj", safe=False)
+    for module in transformers.integrations.peft, transformers.models.auto.auto_factory:
+        monkeypatch.setattr(module, "is_peft_available", lambda: False)
+    with pytest.warns(UserWarning, match="adapter is not applied"):
+        model = moekit.transformers.from_pretrained(tmp_path, precision="f32")
+    assert (model(PROMPT).logits - plain).abs().max() < 1e-4

@@ -6,13 +6,14 @@ import re
 from typing import Any, Literal
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from .. import _options
 from .._errors import UnsupportedError
 from .._structs import Quantize, value_of
-from ._families import check_model_type
+from . import _adapters
 from ._quantizer import Request
+from ._replacement import no_experts
 from ._stored import check_method
 
 Dense = Literal["moekit", "torch"]
@@ -21,6 +22,7 @@ _HUB_KEYWORDS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token", "trust_remote_code"),
 )
+_EXPERTS_KEY = re.compile(r"(expert|moe)\w*':")
 _ROUTING_KEY = re.compile("per_tok|top_?k|n_group|scoring|routed_scal|hash")
 # Each of these would load or run the experts in another way, with any value but those listed.
 _ONLY: dict[str, tuple[object, ...]] = {
@@ -43,12 +45,12 @@ def _read_config(path: str, hub: dict[str, Any], keywords: dict[str, Any]) -> tu
     """The config with the caller's overrides, and the keywords that are left."""
     given = keywords.pop("config", None) or path
     if isinstance(given, PreTrainedConfig):
-        check_model_type(given.get_text_config().model_type)
         return copy.deepcopy(given), keywords
     stated, _ = PreTrainedConfig.get_config_dict(given, **hub)
     if not stated:
         raise FileNotFoundError(f"{given} has no config.json")
-    check_model_type((stated.get("text_config") or {}).get("model_type", stated.get("model_type")))
+    if stated.get("model_type") not in CONFIG_MAPPING and "auto_map" not in stated:
+        raise UnsupportedError(f"transformers lacks the model type {stated.get('model_type')!r}")
     config, left = AutoConfig.from_pretrained(given, return_unused_kwargs=True, **hub, **keywords)
     return config, {name: value for name, value in keywords.items() if name in left}
 
@@ -79,7 +81,8 @@ def from_pretrained(
     model that streams starts reading each layer's likely experts as the layer before ends.
 
     Keywords are `moekit.Options`, or else go to `auto_class.from_pretrained`. The model's `moekit`
-    attribute is its `moekit.Model`.
+    attribute is its `moekit.Model`, or None for a family whose files moekit cannot read: there
+    transformers loads the experts, and moekit then packs them.
     """
     options, keywords = _options.split({"quantize": quantize, **keywords})
     value_of(Dense, dense, "dense")
@@ -92,6 +95,8 @@ def from_pretrained(
     dtype = keywords.pop("torch_dtype", dtype)
     hub = {name: keywords.pop(name) for name in _HUB_KEYWORDS if name in keywords}
     config, keywords = _read_config(path, hub, keywords)
+    if not _EXPERTS_KEY.search(str(config.to_dict())):  # before a long download
+        raise no_experts(config.model_type)
     if options.get("resident_bonus") or options.get("skip_below"):
         _check_routing(config, path, hub)
 
@@ -102,7 +107,7 @@ def from_pretrained(
     stored_as = own[0] or own[1]
     check_method(stored_as)
     request = Request(options, dense == "moekit", prefetch, stored_as)
-    return auto_class.from_pretrained(
+    loaded = auto_class.from_pretrained(
         path,
         config=config,
         dtype=dtype,
@@ -111,3 +116,6 @@ def from_pretrained(
         **hub,
         **keywords,
     )
+    model = loaded[0] if keywords.get("output_loading_info") else loaded
+    _adapters.finish(model, os.path.join(path, hub.get("subfolder") or ""))
+    return loaded

@@ -1,7 +1,5 @@
 """Hooks into transformers' loader, to keep it from reading the weights that moekit reads."""
 
-import math
-import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -14,21 +12,20 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._errors import UnsupportedError
-from .._layer import Layer
-from .._model import HostedModel, Model
 from .._options import Options
-from . import _dense, _families, _modules, _ngrams
+from . import _adapters, _dense, _ngrams
+from ._replacement import Replacement
 from ._stored import SCALE_NAMES, Catalog, StoredMatrix, not_floats
 
-_LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _READ_HERE = {
     r"\.experts\.",
     r"\.ngram_embedding\.",
     rf"\.({'|'.join(SCALE_NAMES)}|input_scale|activation_scale)$",
 }
 # Vision towers only run large batches, which torch does well. GLM's indexer reads its `weight`.
-_STAYS_IN_TORCH = re.compile(r"(^|\.)(visual|weights_proj)(\.|$)")
+_STAYS_IN_TORCH = re.compile(
+    r"(^|\.)(visual|vision_model|vision_tower|audio_tower|weights_proj)(\.|$)"
+)
 _FLOATS = ("F32", "F16", "BF16")
 
 
@@ -52,22 +49,10 @@ class _Deferred:
     dtype: torch.dtype  # what the loader would have cast it to
 
 
-def _check_agreement(name: str, experts: Any, layer: Layer) -> None:
-    """moekit reads config.json itself, and so does not see what the caller overrides."""
-    info, (activation, limit) = layer.info, _families.activation_of(experts)
-    shape = tuple(_families.stack_of(experts, "down_proj").shape)
-    stored_shape = info.experts, info.hidden, info.intermediate_size
-    same_limit = math.isclose(limit, info.limit, rel_tol=1e-6)
-    if (shape, activation) != (stored_shape, info.activation) or not same_limit:
-        raise UnsupportedError(
-            f"{name} has the sizes {shape} and {activation} with limit {limit}, but the "
-            f"checkpoint has {stored_shape} and {info.activation} with limit {info.limit}"
-        )
-
-
 @register_quantizer("moekit")
 class Quantizer(HfQuantizer):
     quantization_config: Request
+    _is_loaded = False
 
     def __init__(self, request: Request, **keywords: Any) -> None:
         # Only for a pre-quantised model does the loader ask `get_new_dtype` about each tensor.
@@ -78,7 +63,11 @@ class Quantizer(HfQuantizer):
         self, model: Any, checkpoint_files: list[str], **keywords: Any
     ) -> None:
         request = self.quantization_config
-        model.moekit = HostedModel(checkpoint_files[0], **request.options)
+        self._replacement = Replacement(model, checkpoint_files, request.options)
+        if request.prefetch:
+            self._replacement.require_routers("prefetch")
+        if request.options.get("resident_bonus") or request.options.get("skip_below"):
+            self._replacement.require_routers("resident_bonus or skip_below")
         self._catalog = Catalog(checkpoint_files, request.stored_as)
         _ngrams.replace_tables(model, self._catalog)
         self._replaceable = {
@@ -88,31 +77,18 @@ class Quantizer(HfQuantizer):
             and type(module) in (nn.Linear, nn.Embedding)
             and not _STAYS_IN_TORCH.search(name)
         }
-        experts = {n: module for n, module in model.named_modules() if _families.is_experts(module)}
-        if not experts:
-            raise UnsupportedError(f"{type(model).__name__} has no experts that moekit knows")
-        indices = [int(_LAYER_NUMBER.findall(name)[-1]) for name in experts]
-        reserve = self._dense_bytes(model.moekit, checkpoint_files)
-        layers = model.moekit._layers_beside(indices, reserve)
-        last: _modules.Experts | None = None
-        for (name, module), layer in zip(experts.items(), layers, strict=True):
-            _check_agreement(name, module, layer)
-            if last is not None and request.prefetch and not layer.info.vocabulary:
-                last.prefetched = layer
-            model.set_submodule(name, last := _modules.Experts(layer))
+        self._replacement.before_loading(request.packs_dense)
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, *_READ_HERE}
 
-    def _dense_bytes(self, source: Model, files: list[str]) -> int:
-        """Estimates the memory of the other weights. torch may convert them to a wider dtype."""
-        experts = source.describe(source.moe_layers[0]).bytes * len(source.moe_layers)
-        stored = max(0, sum(map(os.path.getsize, files)) - experts)
-        return stored if self.quantization_config.packs_dense else 2 * stored
-
     def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype) -> torch.dtype | None:
         """None leaves a tensor as an untouched view of its file, for `_take_over`."""
+        if self._is_loaded:  # so this is an adapter's
+            return dtype
         key, name = converter._original_source_patterns[0], converter._original_target_patterns[0]
         kind, is_renamed_only = param.get_dtype(), isinstance(converter, WeightRenaming)
+        if kind in _FLOATS and self._replacement.will_pack(name):
+            return None
         is_fp8 = kind == "F8_E4M3" and is_renamed_only and len(param.get_shape()) == 2
         if is_fp8 or (kind in _FLOATS and is_renamed_only and name in self._replaceable):
             self._deferred[name] = _Deferred(self._catalog.find(key, is_fp8), dtype)
@@ -140,15 +116,16 @@ class Quantizer(HfQuantizer):
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             if id(parameter) in by_tensor:
                 self._take_over(model, name, by_tensor[id(parameter)])
-        del self._catalog, self._deferred
+        self._replacement.after_loading(self.quantization_config.prefetch)
+        del self._catalog, self._deferred, self._replacement
+        self._is_loaded = True
         for module in model.modules():
-            if isinstance(module, _modules.Experts):
-                module.layer._load_routed()
             if isinstance(module, PreTrainedModel):
                 module.hf_quantizer = self  # so that no part saves itself without its experts
         model.is_quantized = False  # which would forbid float() and half()
         model.eval()
         del model.config.quantization_config
+        _adapters.intercept(model)
 
     def is_serializable(self) -> bool:
         logging.get_logger("transformers").warning(
