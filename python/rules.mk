@@ -1,6 +1,7 @@
 # The Python package. Tests and benchmarks use it as a wheel, unpacked into $(SITE).
 WHEELS := $(BUILD)/dist
 SITE := $(BUILD)/site
+OLDEST := $(BUILD)/oldest-transformers
 PIP := $(VENV)/bin/pip --quiet --disable-pip-version-check
 WITH_PACKAGE := PYTHONPATH=$(abspath $(SITE)) $(VENV)/bin/python
 
@@ -17,8 +18,13 @@ python-package: wheel $(VENV)/has-real-model
 	@rm -rf $(SITE)
 	$(PIP) install --root-user-action ignore --no-deps --target $(SITE) $(WHEELS)/*.whl
 
-test-python: python-package $(VENV)/has-test
-	MOEKIT_WHEELS=$(WHEELS) $(WITH_PACKAGE) -m pytest tests/package
+test-python: python-package $(VENV)/has-test $(OLDEST)
+	MOEKIT_WHEELS=$(WHEELS) MOEKIT_OLDEST=$(OLDEST) $(WITH_PACKAGE) -m pytest tests/package
+
+$(OLDEST): requirements/oldest-transformers.txt | $(VENV)/bin/pip
+	@rm -rf $@ $@.partial
+	$(PIP) install --root-user-action ignore --no-deps --no-compile --target $@.partial -r $<
+	@mv $@.partial $@
 
 # LAYERS of Qwen3-30B-A3B's 48. Each takes 1.2 GB on disk, and about 4 GB of memory in plain float32.
 LAYERS ?= 4

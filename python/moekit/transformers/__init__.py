@@ -3,6 +3,9 @@
 Importing this module also registers `experts_implementation="moekit"`.
 """
 
+from . import _versions  # noqa: F401  # first, since the others fail obscurely on an old release
+
+# isort: split
 from transformers.integrations.moe import ExpertsInterface
 
 from ._implementation import run_experts

@@ -33,7 +33,8 @@ def _current_layer(experts: Any, keywords: dict[str, Any], parameters: list[torc
 
 def _run(experts: Any, *inputs: torch.Tensor) -> torch.Tensor:
     parameters = _interface.parameters_of(experts)
-    if experts._is_expert_parallel or not all(each.is_cpu for each in parameters.values()):
+    is_spread = getattr(experts, "_is_expert_parallel", False)
+    if is_spread or not all(each.is_cpu for each in parameters.values()):
         raise UnsupportedError("moekit needs all of a layer's experts on this machine's CPU")
     for name, parameter in parameters.items():
         _torch.check_storage(name, parameter)

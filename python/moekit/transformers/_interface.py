@@ -22,6 +22,10 @@ def is_used_by(module: nn.Module) -> bool:
     return all(flag in vars(module) for flag in ("has_gate", "is_transposed", "is_concatenated"))
 
 
+def has_output_norm(experts: nn.Module) -> bool:
+    return getattr(experts, "has_post_expert_norm", False)  # older releases lack the flag
+
+
 def parameters_of(experts: Any) -> Tensors:
     """The projections' weights and biases."""
     projections = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
@@ -61,7 +65,7 @@ def each_request(run: Run, rows: Tensor, ids: Tensor) -> Tensor:
 
 def with_output_norm(experts: Any, run: Run, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """If the module norms each expert's output, its own code does that, and so can be trained."""
-    if not experts.has_post_expert_norm:
+    if not has_output_norm(experts):
         return run(x, ids, weights)
     outputs = each_request(run, x[:, None].expand(-1, ids.shape[1], -1), ids)
     normed: Tensor = experts._apply_post_expert_norm(outputs.flatten(0, 1), ids.flatten())

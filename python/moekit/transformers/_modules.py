@@ -15,7 +15,6 @@ from . import _interface
 class Experts(nn.Module):
     """A layer's routed experts. The model keeps its router and its shared expert."""
 
-    has_post_expert_norm = False
     _scales_sum: bool | None = None
 
     def __init__(self, layer: Layer) -> None:

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .._errors import UnsupportedError
 from .._options import Options
-from . import _adapters, _dense, _ngrams
+from . import _adapters, _dense, _ngrams, _targets, _versions
 from ._replacement import Replacement
 from ._stored import SCALE_NAMES, Catalog, StoredMatrix, not_floats
+from ._targets import Target
 
 _READ_HERE = {
     r"\.experts\.",
@@ -26,7 +28,7 @@ _READ_HERE = {
 _STAYS_IN_TORCH = re.compile(
     r"(^|\.)(visual|vision_model|vision_tower|audio_tower|weights_proj)(\.|$)"
 )
-_FLOATS = ("F32", "F16", "BF16")
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @register_quantization_config("moekit")
@@ -46,23 +48,24 @@ class Request(QuantizationConfigMixin):
 @dataclass(frozen=True)
 class _Deferred:
     stored: StoredMatrix
-    dtype: torch.dtype  # what the loader would have cast it to
+    stored_dtype: torch.dtype
+    dtype: torch.dtype  # the model's own
 
 
 @register_quantizer("moekit")
 class Quantizer(HfQuantizer):
     quantization_config: Request
-    _is_loaded = False
 
     def __init__(self, request: Request, **keywords: Any) -> None:
-        # Only for a pre-quantised model does the loader ask `get_new_dtype` about each tensor.
-        super().__init__(request, **keywords | {"pre_quantized": True})
+        # Each release has its own rule for the dtypes of a pre-quantised model's tensors.
+        super().__init__(request, **keywords | {"pre_quantized": False})
         self._deferred: dict[str, _Deferred] = {}
+        self._targets: dict[str, Target] = {}
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str], **keywords: Any
     ) -> None:
-        request = self.quantization_config
+        request, self._model = self.quantization_config, model
         self._replacement = Replacement(model, checkpoint_files, request.options)
         if request.prefetch:
             self._replacement.require_routers("prefetch")
@@ -81,44 +84,84 @@ class Quantizer(HfQuantizer):
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, *_READ_HERE}
 
-    def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype) -> torch.dtype | None:
-        """None leaves a tensor as an untouched view of its file, for `_take_over`."""
-        if self._is_loaded:  # so this is an adapter's
-            return dtype
-        key, name = converter._original_source_patterns[0], converter._original_target_patterns[0]
-        kind, is_renamed_only = param.get_dtype(), isinstance(converter, WeightRenaming)
-        if kind in _FLOATS and self._replacement.will_pack(name):
-            return None
-        is_fp8 = kind == "F8_E4M3" and is_renamed_only and len(param.get_shape()) == 2
-        if is_fp8 or (kind in _FLOATS and is_renamed_only and name in self._replaceable):
-            self._deferred[name] = _Deferred(self._catalog.find(key, is_fp8), dtype)
-            return None
-        if dtype.is_floating_point and kind not in (*_FLOATS, "F64"):
+    def update_weight_conversions(self, conversions: list[Any], *model: Any) -> list[Any]:
+        """The loader shows here how it will rename tensors, just before it reads them."""
+        self._targets = _targets.find(self._model, self._catalog.kinds, conversions)
+        state = self._model.state_dict(keep_vars=True)
+        dtypes = {name: tensor.dtype for name, tensor in state.items()}  # before any changes
+        for key, target in self._targets.items():
+            self._prepare(key, target, state[target.names[0]], dtypes[target.names[0]])
+        return conversions
+
+    def _prepare(self, key: str, target: Target, empty: torch.Tensor, dtype: torch.dtype) -> None:
+        """The loader casts to the dtype of the model's `empty` tensor. If that is the stored one, it
+        leaves an untouched view of the file."""
+        name, kind = target.names[0], self._catalog.kinds[key]
+        is_fp8 = kind == "F8_E4M3" and not target.is_converted and empty.ndim == 2
+        if dtype.is_floating_point and not is_fp8 and kind not in (*_FLOATS, "F64"):
             raise not_floats(key, kind)
-        return dtype
+        stored = torch.float8_e4m3fn if is_fp8 else _FLOATS.get(kind)
+        if stored is None:
+            return
+        if is_fp8 or (not target.is_converted and name in self._replaceable):
+            self._deferred[name] = _Deferred(self._catalog.find(key, is_fp8), stored, dtype)
+        elif not self._replacement.will_pack(name):
+            return
+        empty.data = empty.data.to(stored)
+
+    def _check_tensors_were_used(self, model: Any) -> None:
+        """An untested loader may read files in another way than `_targets` expects. It would then
+        cast FP8 weights to floats without their scales, and say nothing."""
+        expected = {name for target in self._targets.values() for name in target.names}
+        state = model.state_dict(keep_vars=True)
+        filled = {id(state[name]) for name in expected if name in state}
+        has_fp8 = "F8_E4M3" in self._catalog.kinds.values()
+        doubts = [
+            f"{name} has no known source in the checkpoint"
+            for name, parameter in model.named_parameters()
+            if has_fp8 and id(parameter) not in filled
+        ]
+        for name, deferred in self._deferred.items():
+            loaded, stored = state.get(name), deferred.stored.weights
+            if loaded is None or not loaded[:1].equal(stored.read()[:1].to(loaded.dtype)):
+                doubts.append(f"{name} did not get the values of {stored.key!r}")
+        used = {each.stored.scales.key for each in self._deferred.values() if each.stored.scales}
+        for key in self._targets:
+            for scale in (key.removesuffix("weight") + name for name in SCALE_NAMES):
+                if scale in self._catalog.kinds and not (scale in used or scale in self._targets):
+                    doubts.append(f"the scale {scale!r} was not applied")
+        if doubts:
+            raise UnsupportedError(
+                f"moekit has not been tested with transformers {transformers.__version__}, and "
+                f"after loading, {doubts[0]}; install transformers {_versions.NEWEST_TESTED[0]}."
+                f"{_versions.NEWEST_TESTED[1]}"
+            )
 
     def _take_over(self, model: Any, name: str, deferred: _Deferred) -> None:
         path, _, attribute = name.rpartition(".")
         module, stored = model.get_submodule(path), deferred.stored
-        given = self.quantization_config.options
+        given, dtype = self.quantization_config.options, getattr(module, attribute).dtype
+        if dtype == deferred.stored_dtype:  # otherwise the model keeps this one in float32
+            dtype = deferred.dtype
         if name in self._replaceable and isinstance(module, nn.Linear):
             options = Options(threads=given.get("threads"), isa=given.get("isa"))
-            model.set_submodule(path, _dense.Linear(stored, module.bias, deferred.dtype, options))
+            model.set_submodule(path, _dense.Linear(stored, module.bias, dtype, options))
         elif name in self._replaceable and stored.has_one_scale():
-            embedding = _dense.Embedding(stored, module.padding_idx, deferred.dtype)
+            embedding = _dense.Embedding(stored, module.padding_idx, dtype)
             model.set_submodule(path, embedding)
         else:
-            setattr(module, attribute, nn.Parameter(stored.dequantize().to(deferred.dtype)))
+            setattr(module, attribute, nn.Parameter(stored.dequantize().to(dtype)))
 
     def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> None:
+        if _versions.INSTALLED > _versions.NEWEST_TESTED:
+            self._check_tensors_were_used(model)
         # By identity, since a tied weight has several names and is stored under one.
         by_tensor = {id(model.get_parameter(name)): each for name, each in self._deferred.items()}
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             if id(parameter) in by_tensor:
                 self._take_over(model, name, by_tensor[id(parameter)])
         self._replacement.after_loading(self.quantization_config.prefetch)
-        del self._catalog, self._deferred, self._replacement
-        self._is_loaded = True
+        del self._catalog, self._deferred, self._model, self._replacement, self._targets
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 module.hf_quantizer = self  # so that no part saves itself without its experts

@@ -132,7 +132,7 @@ class Replacement:
         for weight in found.weights:
             owner, attribute, _ = _take_parameter(found.module, weight)
             vars(owner).pop(attribute, None)
-        has_norm = getattr(found.module, "has_post_expert_norm", False)
+        has_norm = _interface.has_output_norm(found.module)
         experts = (
             _modules.NormedExperts(layer, found.module) if has_norm else _modules.Experts(layer)
         )

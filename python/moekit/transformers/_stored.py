@@ -82,9 +82,12 @@ class Catalog:
     def __init__(self, files: Iterable[str], quantization: Mapping[str, Any] | None) -> None:
         self._block = _block_of(quantization or {})
         self._places: dict[str, Place] = {}
+        self.kinds: dict[str, str] = {}  # each tensor's dtype, as safetensors names it
         for path in map(os.path.abspath, files):
             with safe_open(path, framework="pt") as file:
-                self._places |= {key: Place(path, key) for key in file.keys()}  # noqa: SIM118
+                for key in file.keys():  # noqa: SIM118
+                    self._places[key] = Place(path, key)
+                    self.kinds[key] = file.get_slice(key).get_dtype()
         for key in self._places:
             if key.endswith(".weight_packed") and ".experts." not in key:
                 raise not_floats(key, "packed integers")
