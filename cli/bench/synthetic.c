@@ -1,7 +1,7 @@
 #include "bench/synthetic.h"
 
 #include "format/format.h"
-#include "format/matrix.h"
+#include "format/split.h"
 #include <stdlib.h>
 #include <strings.h>
 
@@ -18,6 +18,7 @@ static const struct recipe scaled_recipes[] = {
     {"gptq", MOEKIT_GPTQ4, MOEKIT_F16, 1, 128, .offsets = ZERO_POINTS},
     {"gptq-act-order", MOEKIT_GPTQ4, MOEKIT_F16, 1, 128, ZERO_POINTS, .scattered = true},
     {"awq", MOEKIT_AWQ4, MOEKIT_F16, 1, 128, .offsets = ZERO_POINTS},
+    {"nf4", MOEKIT_NF4, MOEKIT_F32, 1, 64, .offsets = NO_OFFSETS},
     {"mlx-4bit", MOEKIT_UINT4, MOEKIT_BF16, 1, 64, .offsets = MINIMUMS},
     {"mlx-8bit", MOEKIT_UINT8, MOEKIT_BF16, 1, 64, .offsets = MINIMUMS},
 };
@@ -117,11 +118,33 @@ static void fill_blocks(const struct mk_format *format, uint64_t *state, float d
                pool[i < POOL ? (uint64_t)i : mk_random_bits(state) % POOL], format->block_bytes);
 }
 
+/* Any blocks will do for a row that has a scale of its own, which is fitted to the first. */
+static void fill_scaled_rows(const moekit_matrix *matrix, uint64_t *state, float deviation) {
+    const struct mk_format *format = mk_format(matrix->weights.format);
+    moekit_format scale = format->row_scale_bytes == 2 ? MOEKIT_F16 : MOEKIT_F32;
+    moekit_matrix one_block = moekit_dense_matrix(matrix->weights.format, 1, MK_SUPERBLOCK, NULL);
+    uint8_t parts[3][MK_SUPERBLOCK];
+    uint16_t super_scales[2];
+    struct mk_row split = {parts[0], parts[1], parts[2], super_scales};
+    float weights[MK_SUPERBLOCK];
+    for (int64_t row = 0; row < matrix->rows; row++) {
+        uint8_t *bytes = (uint8_t *)mk_view_at(&matrix->weights, row, 0);
+        fill_bytes(state, bytes, matrix->weights.row_stride);
+        store_number(scale, 1, bytes);
+        mk_split_row(&one_block, &format->layout, 0, bytes, &split);
+        mk_decode_row(&format->layout, &split, NULL, MK_SUPERBLOCK, weights);
+        float squares = 1;
+        for (int i = 0; i < MK_SUPERBLOCK; i++) squares += weights[i] * weights[i];
+        store_number(scale, deviation / sqrtf(squares / MK_SUPERBLOCK), bytes);
+    }
+}
+
 static void fill_scales(const moekit_matrix *matrix, const struct recipe *recipe, float deviation,
                         uint64_t *state) {
     const struct mk_layout *layout = &mk_format(recipe->weights)->layout;
     float middle = (float)(1 << (layout->bits - 1));
     float code_deviation = layout->table || !mk_is_integer(layout) ? 3 : middle * 0.6F;
+    if (layout->exact_table) code_deviation = 0.5F;
     int64_t size = moekit_row_bytes(recipe->scales, 1);
     uint8_t *offsets = (uint8_t *)matrix->offsets.data;
     for (int64_t at = 0; at < mk_part_bytes(matrix, MK_SCALES); at += size) {
@@ -163,7 +186,8 @@ moekit_status random_matrix(const struct recipe *recipe, int64_t rows, int64_t c
 
     uint8_t *bytes = (uint8_t *)matrix->weights.data;
     float deviation = 1 / sqrtf((float)columns);
-    if (format->storage == MK_BLOCKS)
+    if (format->row_scale_bytes) fill_scaled_rows(matrix, state, deviation);
+    else if (format->storage == MK_BLOCKS)
         fill_blocks(format, state, deviation, bytes, rows * columns / format->block_weights);
     else if (mk_is_integer(&format->layout))
         fill_bytes(state, bytes, mk_part_bytes(matrix, MK_WEIGHTS));

@@ -74,6 +74,22 @@ typedef enum moekit_format {
     MOEKIT_TQ2_0 = 46,
     MOEKIT_Q1_0 = 47,
     MOEKIT_Q2_0 = 48,
+
+    /* The GGUF blocks of ik_llama.cpp. A KS or KSS row starts with a scale. */
+    MOEKIT_Q6_0 = 49,
+    MOEKIT_IQ2_K = 50,
+    MOEKIT_IQ3_K = 51,
+    MOEKIT_IQ4_K = 52,
+    MOEKIT_IQ5_K = 53,
+    MOEKIT_IQ6_K = 54,
+    MOEKIT_IQ2_KS = 55,
+    MOEKIT_IQ3_KS = 56,
+    MOEKIT_IQ4_KS = 57,
+    MOEKIT_IQ4_KSS = 58,
+    MOEKIT_IQ5_KS = 59,
+
+    /* bitsandbytes' 16 values from -1 to 1, with `scales`. A byte's high nibble comes first. */
+    MOEKIT_NF4 = 60,
 } moekit_format;
 
 /* A two-dimensional array of any alignment, which is absent if `data` is NULL. Element (i, j) lies

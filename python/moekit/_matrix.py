@@ -174,7 +174,8 @@ class Matrix:
     ) -> tuple[int, int]:
         """Adds rows of GGUF blocks or of packed bits, which may be held in any integer dtype."""
         held = array.shape[1] * array.itemsize
-        fitting = held * _LARGEST_BLOCK // _row_bytes(format, _LARGEST_BLOCK)
+        header = _row_bytes(format, 0)  # a row's own scale
+        fitting = (held - header) * _LARGEST_BLOCK // (_row_bytes(format, _LARGEST_BLOCK) - header)
         rows, columns = map(operator.index, shape or (array.shape[0], fitting))
         check_shape("weights", array.shape, (rows, None))
         needed = _row_bytes(format, columns)

@@ -36,7 +36,60 @@ static const struct {
 
 /* These types are not supported. Their names are for the message when a layer uses one. */
 static const char *const other_types[] = {
-    [9] = "Q8_1", [15] = "Q8_K", [24] = "I8", [25] = "I16", [28] = "F64",
+    [9] = "Q8_1",
+    [15] = "Q8_K",
+    [24] = "I8",
+    [25] = "I16",
+    [28] = "F64",
+    /* ik_llama.cpp's */
+    [97] = "Q8_0_X4",
+    [98] = "Q8_1_X4",
+    [99] = "Q8_2_X4",
+    [134] = "IQ1_BN",
+    [135] = "IQ2_BN",
+    [136] = "Q8_K64",
+    [142] = "IQ2_TN",
+    [143] = "IQ1_TN",
+    [147] = "Q8_K16",
+    [148] = "Q8_K32",
+    [149] = "Q8_KR8",
+    [150] = "Q8_K128",
+    [151] = "Q8_KV",
+    [153] = "IQ2_KT",
+    [154] = "IQ3_KT",
+    [155] = "IQ4_KT",
+    [157] = "IQ2_KL",
+    [158] = "IQ1_KT",
+    [202] = "Q4_0_R8",
+    [206] = "Q5_0_R4",
+    [208] = "Q8_0_R8",
+    [210] = "Q2_K_R4",
+    [211] = "Q3_K_R4",
+    [212] = "Q4_K_R4",
+    [213] = "Q5_K_R4",
+    [214] = "Q6_K_R4",
+    [216] = "IQ2_XXS_R4",
+    [217] = "IQ2_XS_R4",
+    [218] = "IQ3_XXS_R4",
+    [219] = "IQ1_S_R4",
+    [220] = "IQ4_NL_R4",
+    [221] = "IQ3_S_R4",
+    [222] = "IQ2_S_R4",
+    [223] = "IQ4_XS_R8",
+    [229] = "IQ1_M_R4",
+    [230] = "BF16_R16",
+    [233] = "Q6_0_R4",
+    [335] = "IQ2_BN_R4",
+    [337] = "IQ2_K_R4",
+    [338] = "IQ3_K_R4",
+    [339] = "IQ4_K_R4",
+    [340] = "IQ5_K_R4",
+    [344] = "IQ4_KS_R4",
+    [352] = "IQ5_KS_R4",
+    [353] = "MXFP4_R8",
+    [397] = "Q8_K_R16",
+    [398] = "Q8_KV_R8",
+    [399] = "Q8_K_R8",
 };
 
 /* A header's length is known only once it has been parsed, so it is read through a window. */
@@ -210,13 +263,14 @@ static moekit_status set_bytes(struct mk_tensor *tensor, moekit_error *error) {
      * limit for a matrix. */
     moekit_format format = (moekit_format)tensor->format;
     int64_t columns = tensor->ndim ? tensor->shape[tensor->ndim - 1] : 1;
-    int64_t rest = columns % LARGEST_BLOCK ? moekit_row_bytes(format, columns % LARGEST_BLOCK) : 0;
+    int64_t rest = moekit_row_bytes(format, columns % LARGEST_BLOCK); /* with any row scale */
     if (rest < 0)
         return mk_fail(error, MOEKIT_ERR_FORMAT,
                        "%s: tensor '%s' has rows of %" PRId64
                        " weights, which is not a whole number of %s blocks",
                        tensor->file->path, tensor->name, columns, tensor->type);
-    int64_t row_bytes = columns / LARGEST_BLOCK * moekit_row_bytes(format, LARGEST_BLOCK) + rest;
+    int64_t step = moekit_row_bytes(format, LARGEST_BLOCK) - moekit_row_bytes(format, 0);
+    int64_t row_bytes = columns / LARGEST_BLOCK * step + rest;
     tensor->bytes = tensor->elements / columns * row_bytes;
     return MOEKIT_OK;
 }

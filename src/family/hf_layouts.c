@@ -196,6 +196,9 @@ static const struct layout {
     const char *scales, *scale_types;
     void (*read)(const struct mk_reading *reading);
 } layouts[] = {
+    /* For sharding, bitsandbytes can pass its bytes off as floats. */
+    {".weight", "U8, " MK_FLOAT_TYPES, ".weight.quant_state.bitsandbytes__nf4", "U8",
+     mk_read_bitsandbytes},
     {".weight", MK_FLOAT_TYPES, NULL, NULL, read_plain},
     {"", MK_FLOAT_TYPES, NULL, NULL, read_plain},
     {".weight", "F8_E4M3", ".weight_scale_inv", ANY_SCALE_TYPES, read_fp8_blocks},
@@ -254,7 +257,8 @@ static const struct layout *recognize(struct mk_scope *scope, const char *stem) 
     for (const struct layout *layout = layouts; layout < layouts + MK_COUNT(layouts); layout++) {
         enum fit fit = fit_of(scope, stem, layout);
         if (fit == FITS_ALL) return layout;
-        if (fit <= best) continue;
+        /* Bytes alone are no sign of bitsandbytes, so a refusal does not suggest it. */
+        if (fit <= best || (fit == FITS_WEIGHTS && layout->read == mk_read_bitsandbytes)) continue;
         best = fit;
         nearest = layout;
     }

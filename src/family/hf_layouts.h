@@ -24,6 +24,7 @@ int64_t mk_group_size(const struct mk_reading *reading);
 void mk_attach_column_groups(const struct mk_reading *reading, const char *suffix);
 
 void mk_read_gptq_or_awq(const struct mk_reading *reading);
+void mk_read_bitsandbytes(const struct mk_reading *reading);
 void mk_read_colibri(const struct mk_reading *reading);
 
 #endif

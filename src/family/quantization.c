@@ -12,6 +12,7 @@ static const char *const method_names[] = {
     [MK_METHOD_GPTQ] = "gptq",
     [MK_METHOD_AWQ] = "awq",
     [MK_METHOD_AUTO_ROUND] = "auto-round",
+    [MK_METHOD_BITSANDBYTES] = "bitsandbytes",
     [MK_METHOD_UNSTATED] = NULL,
 };
 
@@ -212,6 +213,12 @@ struct mk_quantization mk_read_quantization(struct mk_scope *scope) {
     case MK_METHOD_GPTQ: read_gptq(keys, &result); break;
     case MK_METHOD_AWQ: read_awq(keys, &result); break;
     case MK_METHOD_AUTO_ROUND: read_auto_round(keys, &result); break;
+    case MK_METHOD_BITSANDBYTES:
+        if (mk_key_flag(keys, "load_in_8bit", false))
+            mk_refuse(scope, MOEKIT_ERR_UNSUPPORTED,
+                      "key 'load_in_8bit' is true, but of bitsandbytes only NF4 is supported");
+        mk_key_choice(keys, "bnb_4bit_quant_type", MK_CHOICES("nf4"));
+        break;
     case MK_METHOD_MXFP4:
     case MK_METHOD_UNSTATED: break;
     }

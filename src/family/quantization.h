@@ -14,6 +14,7 @@ enum mk_quant_method {
     MK_METHOD_GPTQ,
     MK_METHOD_AWQ,
     MK_METHOD_AUTO_ROUND, /* with GPTQ's tensors; with AWQ's, the method is AWQ */
+    MK_METHOD_BITSANDBYTES,
     MK_METHOD_UNSTATED,
 };
 

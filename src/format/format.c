@@ -4,6 +4,19 @@
 
 const int8_t mk_fp4_table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
+/* NF4's values (Dettmers et al., QLoRA), in the unit that rounds them best to bytes. */
+enum { NF4_STEPS = 124 };
+/* clang-format off */
+#define NF4_VALUES(X) \
+    X(-1.0F) X(-0.696192801F) X(-0.525073051F) X(-0.394917488F) X(-0.284441382F) X(-0.184773430F) \
+    X(-0.091050036F) X(0.0F) X(0.079580300F) X(0.160930201F) X(0.246112302F) X(0.337915242F) \
+    X(0.440709829F) X(0.562617004F) X(0.722956836F) X(1.0F)
+/* clang-format on */
+#define EXACT(value) (value) * NF4_STEPS,
+#define ROUNDED(value) (int8_t)((int)((value)*NF4_STEPS + NF4_STEPS + 0.5F) - NF4_STEPS),
+static const float nf4_exact[16] = {NF4_VALUES(EXACT)};
+static const int8_t nf4_table[16] = {NF4_VALUES(ROUNDED)};
+
 #define FORMAT(...) (&(const struct mk_format){__VA_ARGS__})
 #define FLOATS(text, kind, n)                                                                      \
     .name = (text), .storage = MK_NUMBERS, .layout = {.values = (kind), .bits = (n), .unit = 1}
@@ -43,6 +56,13 @@ static const struct mk_format *const formats[] = {
     [MOEKIT_GPTQ8] = GPTQ("GPTQ8", true, UNSIGNED_BYTES),
     [MOEKIT_GPTQ8_V2] = GPTQ("GPTQ8_V2", false, UNSIGNED_BYTES),
     [MOEKIT_AWQ4] = CODES("AWQ4", MK_ROW_WORDS, MK_PLAIN_CODES(4), .unit = 1),
+    [MOEKIT_NF4] = FORMAT(.name = "NF4", .storage = MK_BIT_STREAM, .needs_scales = true,
+                          .high_nibble_first = true,
+                          .layout = {.values = MK_SIGNED,
+                                     .bits = 4,
+                                     .table = nf4_table,
+                                     .exact_table = nf4_exact,
+                                     .unit = 1.0F / NF4_STEPS}),
     MK_GGUF_BLOCKS(BLOCKS) /* each row ends in a comma */
 };
 
@@ -72,7 +92,7 @@ int64_t moekit_row_bytes(moekit_format format, int64_t columns) {
     switch (found->storage) {
     case MK_BLOCKS:
         if (columns % found->block_weights) return -1;
-        return columns / found->block_weights * found->block_bytes;
+        return found->row_scale_bytes + columns / found->block_weights * found->block_bytes;
     case MK_COLUMN_WORDS: return mk_ceil_div(columns * found->layout.bits, 32) * 4;
     case MK_ROW_WORDS: return -1;
     default: return mk_ceil_div(columns * found->layout.bits, 8);

@@ -20,8 +20,10 @@ struct mk_format {
     enum mk_storage storage;
     bool needs_scales;
     bool zero_points_less_one; /* as GPTQ's first format stores them */
-    struct mk_layout layout;   /* a matrix's own scales and offsets add to this */
+    bool high_nibble_first;
+    struct mk_layout layout; /* a matrix's own scales and offsets add to this */
     int block_weights, block_bytes;
+    int row_scale_bytes; /* of an f16 or f32 before a row's blocks, which multiplies them all */
     void (*split)(const uint8_t *restrict block, const struct mk_row *out);
 };
 

@@ -35,10 +35,12 @@ struct mk_affine mk_group_affine(const struct mk_layout *layout, const uint8_t *
     return affine;
 }
 
-MK_INLINE void decode_as(enum mk_values values, const int8_t *table, int64_t bytes, float unit,
+MK_INLINE void decode_as(enum mk_values values, const struct mk_layout *layout, int64_t bytes,
                          struct mk_affine affine, const uint8_t *restrict codes, int64_t count,
                          float *restrict weights) {
-    const struct mk_layout kind = {.values = values, .table = table};
+    const struct mk_layout kind = {
+        .values = values, .table = layout->table, .exact_table = layout->exact_table};
+    float unit = layout->unit;
     for (int64_t i = 0; i < count; i++)
         weights[i] =
             unit * (affine.scale * (mk_code_value(&kind, codes + i * bytes) - affine.zero) +
@@ -57,7 +59,7 @@ void mk_decode_row(const struct mk_layout *layout, const struct mk_row *row, con
         /* Each type of value has its own loop, since quantising at load spends most of its time
          * here. */
 #define DECODE(values, bytes)                                                                      \
-    decode_as(values, layout->table, bytes, layout->unit, affine, row->codes + first * (bytes),    \
+    decode_as(values, layout, bytes, affine, row->codes + first * (bytes),                         \
               mk_min(run, columns - first), weights + first)
         switch (layout->values) {
         case MK_FLOAT32: DECODE(MK_FLOAT32, 4); break;

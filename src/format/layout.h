@@ -19,6 +19,9 @@ struct mk_layout {
     enum mk_values values;
     int bits;            /* of a code */
     const int8_t *table; /* 16 values by code, or NULL */
+    /* If the table's values are not whole numbers, these are the true ones, and only the integer
+     * kernels use the rounded ones. */
+    const float *exact_table;
     int largest;
     int64_t group; /* columns that share a scale */
     enum mk_scaling scaling;
@@ -80,7 +83,9 @@ static inline float mk_code_value(const struct mk_layout *layout, const uint8_t 
     case MK_FLOAT16: return mk_from_f16(mk_load_u16(code));
     case MK_BFLOAT16: return mk_from_bf16(mk_load_u16(code));
     case MK_FLOAT8: return mk_from_e4m3(*code);
-    default: return (float)(layout->table ? layout->table[*code] : (int8_t)*code);
+    default:
+        if (layout->exact_table) return layout->exact_table[*code];
+        return (float)(layout->table ? layout->table[*code] : (int8_t)*code);
     }
 }
 

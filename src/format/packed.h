@@ -37,11 +37,14 @@
     X(small_table4_32, 4, true, 32, 4)                                                             \
     X(small_table4_16, 4, true, 16, 4)
 #define MK_SIGNED_VARIANTS(X)                                                                      \
-    X(s8_32, 8, false, 32, 0) X(s8_16, 8, false, 16, 0) X(signed_table4_32, 4, true, 32, 0)
+    X(s8_32, 8, false, 32, 0)                                                                      \
+    X(s8_16, 8, false, 16, 0)                                                                      \
+    X(signed_table4_32, 4, true, 32, 0) X(signed_table4_16, 4, true, 16, 0)
 
 /* The same for two levels of scales, where the span equals the group size. */
 #define MK_TWO_LEVEL_VARIANTS(X)                                                                   \
-    MK_UNSIGNED_TWO_LEVEL_VARIANTS(X) X(sub_signed_table4_32, 4, true, 32, 0)
+    MK_UNSIGNED_TWO_LEVEL_VARIANTS(X)                                                              \
+    X(sub_signed_table4_32, 4, true, 32, 0) X(sub_s8_16, 8, false, 16, 0)
 #define MK_UNSIGNED_TWO_LEVEL_VARIANTS(X)                                                          \
     X(sub_u2_32, 2, false, 32, 8)                                                                  \
     X(sub_u2_16, 2, false, 16, 4)                                                                  \
@@ -52,7 +55,8 @@
     X(sub_small_table3_16, 3, true, 16, 4)                                                         \
     X(sub_table3_32, 3, true, 32, 1)                                                               \
     X(sub_table3_16, 3, true, 16, 1)                                                               \
-    X(sub_table4_32, 4, true, 32, 1)
+    X(sub_table4_32, 4, true, 32, 1)                                                               \
+    X(sub_table4_16, 4, true, 16, 1)
 
 struct mk_variant {
     int bits;

@@ -18,6 +18,20 @@ int64_t mk_stored_row(const moekit_matrix *matrix, int64_t row) {
     return mk_format(matrix->weights.format)->storage == MK_ROW_WORDS ? row / 8 : row;
 }
 
+/* An f16 is every super-block's d. An f32 would not fit there, so it goes into f32 group scales. */
+static void apply_row_scale(const struct mk_format *format, const uint8_t *scale, int64_t columns,
+                            const struct mk_row *out) {
+    if (format->row_scale_bytes == 2) {
+        for (int64_t i = 0; i < columns / MK_SUPERBLOCK; i++)
+            out->super_scales[2 * i] = mk_load_u16(scale);
+        return;
+    }
+    for (int64_t i = 0; i < columns / format->layout.group; i++) {
+        float product = mk_load_f32(scale) * mk_load_f32(out->scales + 4 * i);
+        memcpy(out->scales + 4 * i, &product, 4);
+    }
+}
+
 static void split_blocks(const struct mk_format *format, const uint8_t *blocks, int64_t columns,
                          struct mk_row out) {
     const struct mk_layout *layout = &format->layout;
@@ -45,18 +59,20 @@ static void gather(uint8_t *out, const uint8_t *in, int64_t stride, int64_t coun
     else gather_sized(out, in, stride, count, 1);
 }
 
-static void split_nibbles(uint8_t *restrict codes, const uint8_t *restrict bytes, int64_t count) {
+/* `first` is the lowest bit of a byte's first code. */
+MK_INLINE void split_nibbles(uint8_t *restrict codes, const uint8_t *restrict bytes, int64_t count,
+                             int first) {
     for (int64_t i = 0; i < count / 2; i++) {
-        codes[2 * i] = bytes[i] & 15;
-        codes[2 * i + 1] = bytes[i] >> 4;
+        codes[2 * i] = bytes[i] >> first & 15;
+        codes[2 * i + 1] = bytes[i] >> (4 - first) & 15;
     }
-    if (count % 2) codes[count - 1] = bytes[count / 2] & 15;
+    if (count % 2) codes[count - 1] = bytes[count / 2] >> first & 15;
 }
 
 static void split_bit_stream(uint8_t *restrict codes, const uint8_t *restrict bytes, int64_t count,
                              int bits) {
     if (bits == 4) {
-        split_nibbles(codes, bytes, count);
+        split_nibbles(codes, bytes, count, 0);
     } else if (bits == 8) {
         for (int64_t i = 0; i < count; i++) codes[i] = bytes[i] ^ 0x80;
     } else {
@@ -89,7 +105,9 @@ static void split_codes(const moekit_matrix *matrix, const struct mk_format *for
                         const uint8_t *stored, uint8_t *codes) {
     int64_t stride = matrix->weights.column_stride;
     int64_t columns = matrix->columns;
-    if (format->storage == MK_BIT_STREAM) {
+    if (format->high_nibble_first) {
+        split_nibbles(codes, stored, columns, 4);
+    } else if (format->storage == MK_BIT_STREAM) {
         split_bit_stream(codes, stored, columns, format->layout.bits);
     } else if (format->storage == MK_COLUMN_WORDS) {
         split_column_words(codes, stored, stride, columns, format->layout.bits);
@@ -118,7 +136,9 @@ static void split_scales(const moekit_matrix *matrix, const struct mk_layout *la
 void mk_split_row(const moekit_matrix *matrix, const struct mk_layout *layout, int64_t row,
                   const uint8_t *stored, const struct mk_row *out) {
     const struct mk_format *format = mk_format(matrix->weights.format);
-    if (format->storage == MK_BLOCKS) split_blocks(format, stored, matrix->columns, *out);
+    if (format->storage == MK_BLOCKS)
+        split_blocks(format, stored + format->row_scale_bytes, matrix->columns, *out);
     else split_codes(matrix, format, row, stored, out->codes);
+    if (format->row_scale_bytes) apply_row_scale(format, stored, matrix->columns, out);
     if (format->needs_scales) split_scales(matrix, layout, row, out);
 }

@@ -123,6 +123,9 @@ static void lay_out(struct job *job, struct mk_cutter *cutter, struct mk_uploade
 static moekit_status send_all(struct job *job, struct mk_uploaded *uploaded, moekit_error *error) {
     const struct mk_upload *upload = job->upload;
     if (!job->starts || !job->matrices) return mk_fail_memory(error, "the list of matrices");
+    for (int64_t i = 0; i < upload->store->count; i++)
+        if (upload->store->weights[i].source.matrix.weights.format == MOEKIT_NF4)
+            return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "NF4 weights do not run on a device");
     struct mk_cutter cutter = {0};
     lay_out(job, &cutter, uploaded);
     for (int64_t i = 0; i < upload->store->count; i++)

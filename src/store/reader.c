@@ -28,6 +28,8 @@ static void carve(struct mk_reader *reader, struct mk_arena *arena) {
         if (reader->source->places[part].file)
             view->data = mk_arena_take(arena, mk_view_extent(view, mk_part_shape(matrix, part)));
     }
+    if (reader->source->flat_scales.group)
+        matrix->scales.data = mk_arena_take(arena, mk_part_bytes(matrix, MK_SCALES));
     reader->row = reader->stored_row = mk_row_take(arena, &reader->stored_layout, matrix->columns);
     if (reader->quantizing) {
         reader->row = mk_row_take(arena, &reader->layout, matrix->columns);
@@ -79,6 +81,9 @@ static moekit_status read_small_parts(struct mk_reader *reader, moekit_error *er
                                        mk_view_extent(view, mk_part_shape(matrix, part)),
                                        (void *)view->data, error));
     }
+    if (reader->source->flat_scales.group)
+        MK_TRY(mk_read_flat_scales(&reader->source->flat_scales, matrix, reader->begin,
+                                   (float *)matrix->scales.data, error));
     reader->symmetric =
         mk_is_symmetric(matrix, reader->source->symmetry, reader->stored_row.offsets);
     if (matrix->factor.data) reader->factor *= float_at(&matrix->factor, 0);

@@ -4,7 +4,7 @@
 #include "format/quantize.h"
 
 mk_parts mk_source_parts(const struct mk_source *source) {
-    mk_parts parts = 0;
+    mk_parts parts = source->flat_scales.group ? 1U << MK_SCALES : 0;
     for (int part = 0; part < MK_PART_COUNT; part++)
         if (source->places[part].file ||
             mk_matrix_part((moekit_matrix *)&source->matrix, part)->data)
@@ -36,7 +36,12 @@ int64_t mk_source_bytes(const struct mk_source *source) {
     int64_t bytes = 0;
     for (int part = 0; part < MK_PART_COUNT; part++)
         if (mk_has_part(parts, part)) bytes += mk_part_bytes(&source->matrix, part);
-    return bytes;
+    const struct mk_flat_scales *flat = &source->flat_scales;
+    if (!flat->group) return bytes;
+    int64_t scales = mk_ceil_div(source->matrix.rows * source->matrix.columns, flat->group);
+    bytes -= mk_part_bytes(&source->matrix, MK_SCALES);
+    if (!flat->nested_group) return bytes + 4 * scales;
+    return bytes + scales + 4 * mk_ceil_div(scales, flat->nested_group);
 }
 
 int64_t mk_source_end(const struct mk_source *source) {

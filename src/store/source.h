@@ -5,21 +5,17 @@
 #include "format/matrix.h"
 #include "format/packed.h"
 #include "format/zero_points.h"
-#include "os/file.h"
+#include "store/flat_scales.h"
 
 enum { MK_PROJECTIONS = 3 }; /* the matrices of an expert */
-
-struct mk_place {
-    const struct mk_file *file; /* NULL if the part is in memory, or absent */
-    int64_t offset;             /* of the part's first element */
-};
 
 /* A part in a file has its format and strides in `matrix`, and a NULL `data`. How many bytes it
  * spans follows from the shape and the strides. A zeroed source is an absent matrix. */
 struct mk_source {
     moekit_matrix matrix;
     struct mk_place places[MK_PART_COUNT];
-    enum mk_symmetry symmetry; /* only for a matrix with zero points */
+    enum mk_symmetry symmetry;         /* only for a matrix with zero points */
+    struct mk_flat_scales flat_scales; /* if it has these, they stand for its part MK_SCALES */
     /* If `rescaled`, this multiplies every weight, as the matrix's factor does. It is for a number
      * that belongs to the model's formula, where the factor may be taken by the format. */
     bool rescaled;

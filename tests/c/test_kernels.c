@@ -63,6 +63,7 @@ struct subject {
     struct mk_pages pages;
     int64_t columns;
     float *weights, *x;
+    float *rounded_weights; /* as integer kernels see them, which differs for an exact table */
 };
 
 static void place(void *object, struct mk_arena *arena) {
@@ -81,7 +82,8 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
                           {reader.layout, ROWS, columns, reader.groups != NULL, false},
                           .columns = columns,
                           TAKE(float, ROWS *columns),
-                          TAKE(float, TOKENS *columns)};
+                          TAKE(float, TOKENS *columns),
+                          TAKE(float, ROWS *columns)};
     OK(mk_pages_carve(&s->pages, place, s, &failure));
     if (s->packed.reordered)
         mk_pack_column_order(&s->packed, reader.groups, reader.places, reader.layout.group);
@@ -93,6 +95,10 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
             memset(reader.row.scales, small_scale, columns / reader.layout.group);
         mk_decode_row(&reader.layout, &reader.row, reader.groups, columns,
                       s->weights + row * columns);
+        struct mk_layout rounded = reader.layout;
+        rounded.exact_table = NULL;
+        mk_decode_row(&rounded, &reader.row, reader.groups, columns,
+                      s->rounded_weights + row * columns);
         mk_pack_row(&s->packed, row, &reader.row, spare);
     }
     mk_reader_close(&reader);
@@ -123,13 +129,15 @@ static const float *inputs_of(const struct subject *s, const struct mk_operand *
     return x;
 }
 
-static void check_sum(const struct subject *s, const float *x, const char *isa, int64_t token,
-                      int64_t row, float got) {
+static void check_sum(const struct subject *s, const float *x, const struct mk_settings *settings,
+                      int64_t token, int64_t row, float got) {
+    const float *weights =
+        settings->precision == MOEKIT_PRECISION_FAST ? s->rounded_weights : s->weights;
     double want = 0;
     double inputs = 0;
     double largest = 0;
     for (int64_t i = 0; i < s->columns; i++) {
-        double weight = s->weights[row * s->columns + i];
+        double weight = weights[row * s->columns + i];
         want += weight * x[token * s->columns + i];
         inputs += fabsf(x[token * s->columns + i]);
         largest = fmax(largest, fabs(weight));
@@ -139,7 +147,7 @@ static void check_sum(const struct subject *s, const float *x, const char *isa, 
     if (s->columns == 1 || (row < 2 && largest == 0)) largest += 1;
     if (!(fabs(got - want) <= 2e-6 * inputs * largest + 1e-37))
         STOP("%s on %s, %" PRId64 " columns, token %" PRId64 ", row %" PRId64 ": %.9g, not %.9g",
-             s->name, isa, s->columns, token, row, got, want);
+             s->name, settings->isa, s->columns, token, row, got, want);
 }
 
 /* Between them, these counts make every shape of tile. */
@@ -168,7 +176,7 @@ static void check_subject(const struct subject *s, moekit_options options, const
         const float *x = rows.forms[MK_FORM_PAIRS] ? inputs_of(s, &operand) : s->x;
         for (int64_t row = panel * MK_PANEL; row < mk_min(ROWS, (panel + 1) * MK_PANEL); row++)
             for (int64_t t = 0; t < TOKENS; t++)
-                check_sum(s, x, settings.isa, t, row, all[t][row % MK_PANEL]);
+                check_sum(s, x, &settings, t, row, all[t][row % MK_PANEL]);
         /* Every tile shape gives the same bits. */
         for (int i = 0; counts[i]; i++) {
             operand.tokens = counts[i];

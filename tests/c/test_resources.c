@@ -132,6 +132,7 @@ static void packing_adds_at_most_a_tenth_but_for_codebooks(void **state) {
     struct recipe recipe;
     for (int i = 0; recipe_at(i, &recipe); i++) {
         if (recipe.weights >= MOEKIT_IQ1_S && recipe.weights <= MOEKIT_IQ3_S) continue;
+        if (recipe.weights >= MOEKIT_IQ2_K && recipe.weights <= MOEKIT_IQ5_KS) continue;
         struct mk_source source = {.matrix = *matrix_of(recipe.name, 512, 1024)};
         int64_t packed = mk_source_plan(&source, MOEKIT_QUANTIZE_NONE, NULL);
         /* No kernel takes codes of under 2 bits, so these are held to the size of a 2-bit type. */

@@ -146,7 +146,7 @@ static void a_layout_needs_a_kernel_variant(void **state) {
     struct mk_layout layout = mk_format(MOEKIT_Q4_K)->layout;
     layout.group = 64;
     REFUSED(place(layout), "no kernel variant takes unsigned 4-bit codes in groups of 64");
-    layout = mk_format(MOEKIT_IQ4_NL)->layout;
+    layout = mk_format(MOEKIT_IQ4_XS)->layout;
     layout.group = 16;
     REFUSED(place(layout), "signed 4-bit table entries");
 }

@@ -72,9 +72,9 @@ static const moekit_layer_spec *spec_of(const struct recipe *recipe, int64_t hid
 
 /* Only codes that index a table, and groups whose columns are scattered, have no layout. */
 static bool has_no_layout(const struct recipe *recipe) {
-    return recipe->scattered ||
+    return recipe->scattered || recipe->weights == MOEKIT_NF4 ||
            (!strncmp(recipe->name, "IQ", 2) && recipe->weights != MOEKIT_IQ3_S &&
-            recipe->weights != MOEKIT_IQ1_S);
+            recipe->weights != MOEKIT_IQ1_S && recipe->weights != MOEKIT_IQ5_KS);
 }
 
 static bool any_recipe_at(int index, struct recipe *recipe) {
@@ -109,7 +109,7 @@ static bool is_known_to_grow(const struct recipe *recipe) {
 static void layouts_are_at_most_a_tenth_larger_than_files(void **state) {
     struct recipe recipe;
     for (int i = 0; recipe_at(i, &recipe); i++) {
-        if (recipe.scattered || is_known_to_grow(&recipe)) continue;
+        if (has_no_layout(&recipe) || is_known_to_grow(&recipe)) continue;
         const moekit_layer *layer = reference_of(spec_of(&recipe, 768, 768), 0);
         struct mk_cuda_experts plan;
         assert_true(mk_cuda_plan_experts(layer, MK_ROUTED, &plan));

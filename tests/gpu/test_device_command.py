@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hf_models import QWEN3, Model
 from oracle import worst_error
 from residual_models import CASES, HIDDEN, WIDTH, add_tensors, make_model
+from test_bitsandbytes import CONFIG, nf4
 
 PROGRAM = os.environ.get("MOEKIT", str(Path(__file__).parents[2] / "build" / "moekit"))
 DEVICE = ["--device", os.environ.get("MOEKIT_DEVICE", "opencl")]
@@ -81,6 +83,13 @@ def test_refusals(tmp_path, options, status, phrase):
     done = command(*runner.words, *options)
     assert (done.returncode, phrase in done.stderr) == (status, True), done.stderr
     assert not runner.output.exists()
+
+
+def test_nf4_is_refused(tmp_path):
+    runner = Runner(tmp_path)
+    runner.words[1] = Model(QWEN3.but(CONFIG(), layout=nf4, hidden=HIDDEN)).save(tmp_path / "nf4")
+    done = command(*runner.words, *DEVICE)
+    assert (done.returncode, "NF4 weights do not run" in done.stderr) == (1, True), done.stderr
 
 
 def test_a_machine_without_an_opencl_platform(tmp_path):

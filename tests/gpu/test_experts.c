@@ -36,6 +36,7 @@ static void check_both_forms(const char *what, const moekit_layer_spec *spec,
 static void every_format_matches_the_reference(void **state) {
     struct recipe recipe;
     for (int i = 0; recipe_at(i, &recipe); i++) {
+        if (recipe.weights == MOEKIT_NF4) continue; /* test_device_command.py has its refusal */
         struct preset preset = {.hidden = 270, .intermediate_size = 75, .experts = 2, .top_k = 1};
         while (moekit_row_bytes(recipe.weights, preset.hidden) < 0 && recipe.weights != MOEKIT_AWQ4)
             preset.hidden++;

@@ -37,9 +37,23 @@
     X(MOEKIT_TQ1_0, mk_tq1_0, 34)                                                                  \
     X(MOEKIT_TQ2_0, mk_tq2_0, 35)                                                                  \
     X(MOEKIT_Q1_0, mk_q1_0, 41)                                                                    \
-    X(MOEKIT_Q2_0, mk_q2_0, 42)
+    X(MOEKIT_Q2_0, mk_q2_0, 42)                                                                    \
+    X(MOEKIT_Q6_0, mk_q6_0, 133)                                                                   \
+    X(MOEKIT_IQ2_K, mk_iq2_k, 137)                                                                 \
+    X(MOEKIT_IQ3_K, mk_iq3_k, 138)                                                                 \
+    X(MOEKIT_IQ4_K, mk_iq4_k, 139)                                                                 \
+    X(MOEKIT_IQ5_K, mk_iq5_k, 140)                                                                 \
+    X(MOEKIT_IQ6_K, mk_iq6_k, 141)                                                                 \
+    X(MOEKIT_IQ2_KS, mk_iq2_ks, 145)                                                               \
+    X(MOEKIT_IQ3_KS, mk_iq3_ks, 156)                                                               \
+    X(MOEKIT_IQ4_KS, mk_iq4_ks, 144)                                                               \
+    X(MOEKIT_IQ4_KSS, mk_iq4_kss, 146)                                                             \
+    X(MOEKIT_IQ5_KS, mk_iq5_ks, 152)
 
 #define MK_DECLARE_BLOCK(id, definition, gguf_type) extern const struct mk_format definition;
 MK_GGUF_BLOCKS(MK_DECLARE_BLOCK)
+
+/* The values of IQ4_NL and the types that grew from it. */
+extern const int8_t mk_non_linear_table[16];
 
 #endif

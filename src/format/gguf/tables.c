@@ -1,8 +1,8 @@
 /* Blocks of 4-bit codes that index a table of 16 values. */
 #include "format/gguf/blocks.h"
 
-static const int8_t non_linear[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
+const int8_t mk_non_linear_table[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                        1,    13,   25,  38,  53,  69,  89,  113};
 
 /* h scale, [16] codes */
 static void split_iq4_nl(const uint8_t *restrict block, const struct mk_row *out) {
@@ -29,7 +29,8 @@ static void split_nvfp4(const uint8_t *restrict block, const struct mk_row *out)
     mk_split_planes(out->codes, block + 4, 64, 4, 8, 0);
 }
 
-#define NON_LINEAR .values = MK_SIGNED, .bits = 4, .table = non_linear, .group = 32, .unit = 1
+#define NON_LINEAR                                                                                 \
+    .values = MK_SIGNED, .bits = 4, .table = mk_non_linear_table, .group = 32, .unit = 1
 
 const struct mk_format mk_iq4_nl =
     MK_BLOCK_FORMAT("IQ4_NL", 32, 18, split_iq4_nl, NON_LINEAR, .scaling = MK_SCALE_F16);

@@ -35,8 +35,8 @@ static void add_piece(const uint8_t *line, struct mk_piece piece, uint8_t codes[
     }
 }
 
-static void unpack_integers(const struct mk_packed *w, const uint8_t *kblock, int quad,
-                            int8_t values[MK_PANEL][MK_QUAD]) {
+static void unpack_integers(const struct mk_packed *w, const int8_t *table, const uint8_t *kblock,
+                            int quad, int8_t values[MK_PANEL][MK_QUAD]) {
     int bits = w->layout.bits;
     uint8_t codes[MK_LINE] = {0};
     if (bits == 8)
@@ -45,7 +45,6 @@ static void unpack_integers(const struct mk_packed *w, const uint8_t *kblock, in
         struct mk_piece piece = mk_code_piece(bits, quad, i);
         if (piece.width) add_piece(kblock + piece.plane * w->plane_stride, piece, codes);
     }
-    const int8_t *table = w->layout.table;
     for (int i = 0; table && i < MK_LINE; i++) codes[i] = (uint8_t)table[codes[i]];
     memcpy(values, codes, MK_LINE);
 }
@@ -64,10 +63,13 @@ MK_INLINE void widen_floats(const uint8_t *quad, enum mk_values kind, int64_t by
 static void unpack_floats(const struct mk_packed *w, const uint8_t *kblock, int quad,
                           float values[MK_QUAD][MK_PANEL]) {
     if (mk_is_integer(&w->layout)) {
+        const float *exact = w->layout.exact_table;
         int8_t integers[MK_PANEL][MK_QUAD];
-        unpack_integers(w, kblock, quad, integers);
+        unpack_integers(w, exact ? NULL : w->layout.table, kblock, quad, integers);
         for (int column = 0; column < MK_QUAD; column++)
-            for (int row = 0; row < MK_PANEL; row++) values[column][row] = integers[row][column];
+            for (int row = 0; row < MK_PANEL; row++)
+                values[column][row] =
+                    exact ? exact[integers[row][column]] : (float)integers[row][column];
         return;
     }
     const uint8_t *bytes = kblock + mk_wide_quad_offset(w->plane_stride, w->layout.bits, quad);
@@ -120,7 +122,7 @@ void mk_panel_integer_portable(const struct mk_packed *w, int64_t panel, const v
         int16_t values[MK_PANEL][SPAN];
         for (int column = 0; column < SPAN; column += MK_QUAD) {
             int8_t quad[MK_PANEL][MK_QUAD];
-            unpack_integers(w, mk_kblock_codes(w, panel, kblock),
+            unpack_integers(w, w->layout.table, mk_kblock_codes(w, panel, kblock),
                             (int)(first % MK_KBLOCK + column) / MK_QUAD, quad);
             for (int row = 0; row < MK_PANEL; row++)
                 for (int i = 0; i < MK_QUAD; i++) values[row][column + i] = (int16_t)quad[row][i];

@@ -87,6 +87,33 @@ MK_INLINE void widen_integers(int bits, const int8_t *values_by_code, const stru
     }
 }
 
+/* Each byte of a code's float is looked up in a table of its own. */
+static void widen_exactly(const float *values_by_code, const struct block *block) {
+    mk_bytes tables[4];
+    for (int byte = 0; byte < 4; byte++) {
+        int8_t bytes[16];
+        for (int i = 0; i < 16; i++) bytes[i] = (int8_t)(mk_to_bits(values_by_code[i]) >> 8 * byte);
+        tables[byte] = mk_table(bytes);
+    }
+    for (int64_t i = 0; i < block->kblocks * MK_QUADS * MK_PARTS; i++) {
+        int64_t quad = i / MK_PARTS;
+        int64_t part = i % MK_PARTS;
+        const struct terms *terms = &block->terms[quad * MK_QUAD / SPAN];
+        const uint8_t *plane =
+            block->codes + quad / MK_QUADS * MK_LINE + quad % MK_QUADS / 2 * block->plane_stride;
+        mk_words line = (mk_words)mk_load_bytes(plane + part * MK_VECTOR_BYTES);
+        mk_bytes codes = (mk_bytes)(line >> (int)(quad % 2 * 4)) & 15;
+        mk_words bits[MK_QUAD] = {0};
+        MK_UNROLL
+        for (int j = 0; j < 4 * MK_QUAD; j++)
+            bits[j / 4] |= ((mk_words)mk_look_up(tables[j % 4], codes) >> j / 4 * 8 & 255)
+                           << j % 4 * 8;
+        MK_UNROLL
+        for (int j = 0; j < MK_QUAD; j++)
+            block->weights[quad * MK_QUAD + j][part] = (mk_floats)bits[j] * terms->scales[part];
+    }
+}
+
 static void widen_block(const struct mk_layout *layout, const struct block *given) {
     const struct block copy = *given; /* a local copy cannot alias the stores */
     const struct block *block = &copy;
@@ -99,6 +126,10 @@ static void widen_block(const struct mk_layout *layout, const struct block *give
         else widen_floats(MK_FLOAT8, false, block);
         return;
     default: break;
+    }
+    if (layout->exact_table) {
+        widen_exactly(layout->exact_table, block);
+        return;
     }
     switch (layout->bits) {
     case 2: widen_integers(2, NULL, block); break;

@@ -93,6 +93,7 @@ static void set_kernels(struct mk_kernels *kernels) {
     MK_SIGNED_VARIANTS(LIST_KERNEL)
     kernels->integer[mk_variant_sub_signed_table4_32] =
         kernels->integer[mk_variant_signed_table4_32];
+    kernels->integer[mk_variant_sub_s8_16] = kernels->integer[mk_variant_s8_16];
 }
 
 #endif
