@@ -116,6 +116,7 @@ static void print_result(const struct match *match, const struct standing *stand
         moekit_layer_info info = moekit_default_layer_info();
         moekit_layer_describe(match->layers[0], &info);
         double read = (double)match->memory.bytes;
+        put_real(result, "memory_over_file", (double)info.packed_bytes / (double)info.bytes);
         put_real(result, "bandwidth", read / standings->seconds);
         put_real(result, "bandwidth_share",
                  (double)info.packed_bytes_per_token / read * standings->ratio);
@@ -184,8 +185,11 @@ static moekit_status compare_all(struct match *match, moekit_error *error) {
 
 static moekit_status open_layers(struct match *match, moekit_model *model, moekit_error *error) {
     MK_TRY(compute_exact(match, model, error));
+    /* The peers hold codebook types at the size of their files, so moekit does too. */
+    moekit_options options = moekit_default_options();
+    options.codebooks = MOEKIT_CODEBOOKS_INDICES;
     for (int i = 0; i < match->layer_count; i++) {
-        MK_TRY(moekit_model_layer(model, i, NULL, &match->layers[i], error));
+        MK_TRY(moekit_model_layer(model, i, &options, &match->layers[i], error));
         MK_TRY(moekit_layer_load(match->layers[i], error));
     }
     return MOEKIT_OK;

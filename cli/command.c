@@ -44,6 +44,8 @@ static const struct {
     [FLAG_EXACT_TAIL] = {"exact-tail", "N", "last tokens that they never change"},
     [FLAG_PRECISION] = {"precision", "P", "fast (default), f32, bf16 or reference"},
     [FLAG_QUANTIZE] = {"quantize", "Q", "int8 or int4: quantise the experts as they load"},
+    [FLAG_CODEBOOKS] = {"codebooks", "C",
+                        "hold IQ1 to IQ3 as: auto (default), indices or expanded"},
     [FLAG_THREADS] = {"threads", "N", "at most this many (default: one for each usable CPU)"},
     [FLAG_ISA] = {"isa", "NAME", "instruction set (default: the fastest); see --version"},
     [FLAG_DEVICE] = {"device", "NAME", "cpu (default), cuda or opencl; cuda:1 is the second"},
@@ -116,6 +118,8 @@ static moekit_status parse_shared_values(struct arguments *arguments, moekit_err
     options->precision = (moekit_precision)choice;
     MK_TRY(parse_choice(arguments, FLAG_QUANTIZE, mk_quantize_names, &choice, error));
     options->quantize = (moekit_quantize)choice;
+    MK_TRY(parse_choice(arguments, FLAG_CODEBOOKS, mk_codebooks_names, &choice, error));
+    options->codebooks = (moekit_codebooks)choice;
     const char *isas[16] = {0};
     for (int i = 0; i + 1 < MK_COUNT(isas); i++) isas[i] = moekit_isa_name(i);
     options->isa = given[FLAG_ISA];

@@ -39,6 +39,7 @@ enum flag {
     FLAG_EXACT_TAIL,
     FLAG_PRECISION,
     FLAG_QUANTIZE,
+    FLAG_CODEBOOKS,
     FLAG_THREADS,
     FLAG_ISA,
     FLAG_DEVICE,
@@ -48,7 +49,8 @@ enum flag {
 
 #define BIT(flag) ((uint64_t)1 << FLAG_##flag)
 #define COMPUTE_FLAGS                                                                              \
-    (BIT(PRECISION) | BIT(QUANTIZE) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE) | BIT(DEVICE_MEMORY))
+    (BIT(PRECISION) | BIT(QUANTIZE) | BIT(CODEBOOKS) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE) |     \
+     BIT(DEVICE_MEMORY))
 
 /* The flags that name files. A new one goes here too, or an output could replace its file. */
 #define INPUT_FLAGS                                                                                \

@@ -75,6 +75,15 @@ typedef enum moekit_quantize {
     MOEKIT_QUANTIZE_INT4 = 2,
 } moekit_quantize;
 
+/* How the codebook types, IQ1_S to IQ3_S, are held in memory. Both ways give the same bits. */
+typedef enum moekit_codebooks {
+    /* Expanded on a device, and for a checkpoint that has no cache and would take at most half of
+     * the available memory that way. Otherwise as indices. */
+    MOEKIT_CODEBOOKS_AUTO = 0,
+    MOEKIT_CODEBOOKS_INDICES = 1,  /* within a tenth of the stored size; not with a device */
+    MOEKIT_CODEBOOKS_EXPANDED = 2, /* 1.25 to 2 times the stored size, and less work to multiply */
+} moekit_codebooks;
+
 typedef struct moekit_cache moekit_cache;   /* see cache.h */
 typedef struct moekit_device moekit_device; /* see device.h */
 
@@ -95,6 +104,8 @@ typedef struct moekit_options {
      * all there. The CPU computes the rest, whose weights must then outlive the layer. */
     moekit_device *device;
     int64_t device_memory;
+
+    moekit_codebooks codebooks;
 } moekit_options;
 
 static inline moekit_options moekit_default_options(void) {

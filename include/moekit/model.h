@@ -62,7 +62,8 @@ MOEKIT_API int64_t moekit_model_layer_count(const moekit_model *model);
 
 MOEKIT_API bool moekit_model_is_moe_layer(const moekit_model *model, int64_t index);
 
-/* Reads no matrix: only the headers, and the few scale factors that some families store. */
+/* Reads no matrix: only the headers, and the few scale factors that some families store.
+ * Codebook types are counted as expanded. */
 MOEKIT_API moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t index,
                                                      moekit_layer_info *info, moekit_error *error);
 

@@ -52,6 +52,7 @@ bool settings_read(void) {
     /* In the order of their enums. */
     static const char *const precisions[] = {"fast", "f32", "bf16", "reference", NULL};
     static const char *const quantizes[] = {"none", "int8", "int4", NULL};
+    static const char *const forms[] = {"auto", "indices", "expanded", NULL};
     static const char *const switches[] = {"0", "1", NULL};
     const char *isas[MAX_ISAS + 1] = {0};
     int isa_count = 0;
@@ -60,15 +61,18 @@ bool settings_read(void) {
 
     int precision = choose("MOEKIT_PRECISION", precisions, MOEKIT_PRECISION_FAST);
     int quantize = choose("MOEKIT_QUANTIZE", quantizes, MOEKIT_QUANTIZE_NONE);
+    int codebooks = choose("MOEKIT_CODEBOOKS", forms, MOEKIT_CODEBOOKS_AUTO);
     int isa = choose("MOEKIT_ISA", isas, isa_count - 1);
     int dense = choose("MOEKIT_DENSE", switches, true);
     int stats = choose("MOEKIT_STATS", switches, false);
-    if (precision < 0 || quantize < 0 || isa < 0 || dense < 0 || stats < 0) return false;
+    if (precision < 0 || quantize < 0 || codebooks < 0 || isa < 0 || dense < 0 || stats < 0)
+        return false;
 
     settings = (struct settings){moekit_default_options(), precisions[precision],
                                  quantizes[quantize], dense, .stats = stats};
     settings.options.precision = precision;
     settings.options.quantize = quantize;
+    settings.options.codebooks = codebooks;
     settings.options.isa = isas[isa];
     return read_cache();
 }

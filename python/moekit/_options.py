@@ -8,12 +8,13 @@ from . import _device, _structs
 from ._cache import Cache, Path, to_bytes
 from ._errors import UnsupportedError
 from ._library import instruction_sets
-from ._structs import MAX_THREADS, Precision, Quantize, value_of
+from ._structs import MAX_THREADS, Codebooks, Precision, Quantize, value_of
 
 
 class Options(TypedDict, total=False):
     precision: Precision
     quantize: Quantize
+    codebooks: Codebooks  # how the IQ1 to IQ3 types are held in memory
     threads: int | None
     isa: str | None
     device: Any  # "cpu", "cuda", "opencl", "cuda:1" or a torch.device
@@ -99,6 +100,7 @@ def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
         cache=cache and cache._shared.handle,
         device=_device.handle_of(options.get("device", "cpu")),
         device_memory=device_memory,
+        codebooks=value_of(Codebooks, options.get("codebooks", "auto"), "codebooks"),
     )
 
 

@@ -23,6 +23,7 @@ Status = Literal[
     "ok", "argument", "io", "format", "unsupported", "limit", "memory", "device", "interrupted"
 ]
 Precision = Literal["fast", "f32", "bf16", "reference"]
+Codebooks = Literal["auto", "indices", "expanded"]
 Quantize = Literal[None, "int8", "int4"]
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "winners_softmax", "sparsemixer"]
 GroupScore = Literal["best_two", "best"]
@@ -75,6 +76,7 @@ class Options(Sized):
         ("isa", c_char_p),
         *_all(c_void_p, "cache device"),
         ("device_memory", c_int64),
+        ("codebooks", c_int),
     )
 
 

@@ -3,6 +3,7 @@
 #include "base/sized.h"
 #include "family/bare.h"
 #include "family/residual.h"
+#include "options/settings.h"
 #include "threads/fork.h"
 #include <moekit/cache.h>
 #include <pthread.h>
@@ -20,8 +21,8 @@ struct moekit_model {
     moekit_cache *cache; /* made if they do not fit in that budget */
     struct total {
         struct mk_shard shard;
-        int64_t bytes; /* of all layers; 0 until it has been needed */
-    } totals[MOEKIT_QUANTIZE_INT4 + 1];
+        int64_t bytes;                     /* of all layers; 0 until it has been needed */
+    } totals[MOEKIT_QUANTIZE_INT4 + 1][2]; /* with codebook types expanded, and as indices */
 };
 
 static void release(void *object) {
@@ -131,33 +132,36 @@ moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t ind
 
 /* A layer that cannot be described cannot be loaded, so it counts as 0. */
 static int64_t count_all_bytes(const moekit_model *model, struct mk_shard shard,
-                               moekit_quantize quantize) {
+                               moekit_quantize quantize, bool indexed) {
     int64_t bytes = 0;
     for (int64_t i = 0; i < model->catalog.layer_count; i++) {
         struct mk_description description;
         if (!model->catalog.is_moe[i] || describe(model, i, &description, NULL) != MOEKIT_OK)
             continue;
         description.shard = shard;
+        mk_description_set_indexed(&description, indexed);
         bytes = mk_min(bytes + mk_description_held_bytes(&description, quantize), INT64_MAX / 2);
         free(description.experts);
     }
     return bytes;
 }
 
-/* Says whether the model fits in the budget. Layers can differ in format, but not by much, so a
+/* Says whether the model fits in a budget. Layers can differ in format, but not by much, so a
  * model that one layer shows to be far below the budget is not counted layer by layer. */
-static bool fits(moekit_model *model, const struct mk_description *one, moekit_quantize quantize) {
+static bool fits(moekit_model *model, const struct mk_description *one, moekit_quantize quantize,
+                 bool indexed, int64_t budget) {
     enum { WIDEST_RATIO = 16 };
-    int64_t per_layer = model->budget / WIDEST_RATIO / model->catalog.layer_count;
+    int64_t per_layer = budget / WIDEST_RATIO / model->catalog.layer_count;
     if (mk_description_held_bytes(one, quantize) <= per_layer) return true;
-    struct total *total = &model->totals[quantize];
+    struct total *total = &model->totals[quantize][indexed];
     if (!total->bytes || memcmp(&total->shard, &one->shard, sizeof one->shard) != 0)
-        *total = (struct total){one->shard, count_all_bytes(model, one->shard, quantize)};
-    return total->bytes <= model->budget;
+        *total = (struct total){one->shard, count_all_bytes(model, one->shard, quantize, indexed)};
+    return total->bytes <= budget;
 }
 
-static moekit_status choose_cache(moekit_model *model, const struct mk_description *description,
-                                  moekit_options *options, moekit_error *error) {
+/* Gives the layer a cache if the model needs one, and expands codebooks if memory is plentiful. */
+static moekit_status fit_to_memory(moekit_model *model, const struct mk_description *description,
+                                   moekit_options *options, moekit_error *error) {
     if (options->cache || options->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
     if (options->device && !options->device_memory) return MOEKIT_OK; /* the host holds no expert */
     MK_TRY(mk_check_range("quantize", options->quantize, 0, MOEKIT_QUANTIZE_INT4, error));
@@ -166,7 +170,10 @@ static moekit_status choose_cache(moekit_model *model, const struct mk_descripti
     if (!model->budget)
         model->budget =
             mk_max(1, moekit_automatic_budget(0) / mk_max(1, description->shard.sharers));
-    if (!fits(model, description, options->quantize)) {
+    if (options->codebooks == MOEKIT_CODEBOOKS_AUTO && mk_description_has_codebooks(description) &&
+        fits(model, description, options->quantize, false, model->budget / 2))
+        options->codebooks = MOEKIT_CODEBOOKS_EXPANDED;
+    if (!fits(model, description, options->quantize, mk_keeps_indices(options), model->budget)) {
         moekit_cache_options sized = moekit_default_cache_options();
         sized.memory = model->budget;
         if (!model->cache) status = moekit_cache_create(&sized, &model->cache, error);
@@ -186,7 +193,7 @@ static moekit_status make_layer(moekit_model *model, int64_t index, struct mk_sh
     if (options) MK_TRY(mk_sized_read(&chosen, sizeof chosen, options, "options", error));
     MK_TRY(describe(model, index, &description, error));
     description.shard = shard;
-    moekit_status status = choose_cache(model, &description, &chosen, error);
+    moekit_status status = fit_to_memory(model, &description, &chosen, error);
     if (status == MOEKIT_OK && (!edit || edit(&description)))
         status = mk_layer_create(&description, retain(model), &chosen, layer, error);
     free(description.experts);

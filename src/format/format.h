@@ -3,7 +3,7 @@
 #ifndef MK_FORMAT_FORMAT_H
 #define MK_FORMAT_FORMAT_H
 
-#include "format/layout.h"
+#include "format/codebook.h"
 #include <moekit/matrix.h>
 
 enum mk_storage {
@@ -25,6 +25,9 @@ struct mk_format {
     int block_weights, block_bytes;
     int row_scale_bytes; /* of an f16 or f32 before a row's blocks, which multiplies them all */
     void (*split)(const uint8_t *restrict block, const struct mk_row *out);
+
+    enum mk_codebook_id codebook;
+    void (*read_indices)(const uint8_t *restrict block, struct mk_indexed_block *restrict out);
 };
 
 /* Returns NULL for a value that is not a format. */

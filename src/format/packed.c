@@ -1,5 +1,7 @@
 #include "format/packed.h"
 
+#include "format/format.h"
+
 #define ONE_LEVEL(name, ...) {__VA_ARGS__, false},
 #define TWO_LEVEL(name, ...) {__VA_ARGS__, true},
 const struct mk_variant mk_variants[] = {MK_ONE_LEVEL_VARIANTS(ONE_LEVEL)
@@ -37,6 +39,30 @@ moekit_status mk_packed_check(const struct mk_packed *packed, moekit_error *erro
                    mk_is_two_level(layout) ? "two levels" : "one level");
 }
 
+static void place_planes(struct mk_packed *packed, struct mk_arena *arena) {
+    const struct mk_layout *layout = &packed->layout;
+    int64_t last_group = (packed->kblocks * MK_KBLOCK - 1) / layout->group;
+    packed->panel_scale_bytes =
+        mk_group_place(layout, last_group).offsets + MK_PANEL * mk_offset_bytes(layout);
+    int64_t plane_bytes = packed->panels * packed->kblocks * mk_kblock_bytes(layout->bits);
+    int64_t skew = plane_bytes >= PAGE && plane_bytes % (PAGE / 2) == 0 ? PLANE_SKEW : 0;
+    packed->plane_stride = plane_bytes + skew;
+    /* The skew is reserved whether it is used or not, so that more K-blocks never need less
+     * memory. */
+    int64_t plane_room = plane_bytes + (plane_bytes >= PAGE ? PLANE_SKEW : 0);
+    packed->codes = MK_TAKE(arena, uint8_t, plane_room * mk_plane_count(layout->bits));
+    packed->scales = MK_TAKE(arena, uint8_t, packed->panels * packed->panel_scale_bytes);
+}
+
+static void place_indices(struct mk_packed *packed, struct mk_arena *arena) {
+    struct mk_codebook book = mk_codebook(packed->codebook);
+    int64_t superblocks = packed->columns / MK_SUPERBLOCK;
+    int64_t lines = packed->panels * superblocks * mk_index_lines(book).end;
+    packed->panel_scale_bytes = superblocks * (MK_D_BYTES + mk_nibble_bytes(book));
+    packed->codes = MK_TAKE(arena, uint8_t, lines * MK_LINE);
+    packed->scales = MK_TAKE(arena, uint8_t, packed->panels * packed->panel_scale_bytes);
+}
+
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
                      struct mk_arena *arena) {
     struct mk_layout layout = request->layout;
@@ -52,19 +78,11 @@ void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *req
         .variant = choose_variant(&layout),
         .factor = layout.unit,
         .reordered = reordered,
+        .codebook = request->codebook,
+        .indexed = request->indexed,
     };
-
-    int64_t last_group = (packed->kblocks * MK_KBLOCK - 1) / layout.group;
-    packed->panel_scale_bytes =
-        mk_group_place(&layout, last_group).offsets + MK_PANEL * mk_offset_bytes(&layout);
-    int64_t plane_bytes = packed->panels * packed->kblocks * mk_kblock_bytes(layout.bits);
-    int64_t skew = plane_bytes >= PAGE && plane_bytes % (PAGE / 2) == 0 ? PLANE_SKEW : 0;
-    packed->plane_stride = plane_bytes + skew;
-    /* The skew is reserved whether it is used or not, so that more K-blocks never need less
-     * memory. */
-    int64_t plane_room = plane_bytes + (plane_bytes >= PAGE ? PLANE_SKEW : 0);
-    packed->codes = MK_TAKE(arena, uint8_t, plane_room * mk_plane_count(layout.bits));
-    packed->scales = MK_TAKE(arena, uint8_t, packed->panels * packed->panel_scale_bytes);
+    if (packed->indexed) place_indices(packed, arena);
+    else place_planes(packed, arena);
     if (request->has_bias) packed->bias = MK_TAKE(arena, float, packed->panels *MK_PANEL);
     if (reordered) packed->column_order = MK_TAKE(arena, int32_t, packed->kblocks * MK_KBLOCK);
 }
@@ -73,7 +91,11 @@ void mk_pack_padding(const struct mk_packed *packed) {
     if (packed->rows % MK_PANEL == 0) return;
     int64_t panel = packed->panels - 1;
     int bits = packed->layout.bits;
-    for (int plane = 0; plane < mk_plane_count(bits); plane++)
+    if (packed->indexed) {
+        uint8_t *lines = mk_index_place(packed, panel, 0).lines;
+        memset(lines, 0, mk_index_place(packed, panel + 1, 0).lines - lines);
+    }
+    for (int plane = 0; !packed->indexed && plane < mk_plane_count(bits); plane++)
         memset((uint8_t *)mk_kblock_codes(packed, panel, 0) + plane * packed->plane_stride, 0,
                packed->kblocks * mk_kblock_bytes(bits));
     memset(packed->scales + panel * packed->panel_scale_bytes, 0, packed->panel_scale_bytes);
@@ -193,4 +215,15 @@ void mk_pack_row(const struct mk_packed *packed, int64_t index, const struct mk_
     pack_codes(packed, index, order ? spare : row->codes);
     if (packed->layout.values == MK_FLOAT8) keep_fp8_nan(packed, row);
     if (packed->layout.scaling != MK_SCALE_NONE) pack_scales(packed, index, row);
+}
+
+void mk_pack_indexed_row(const struct mk_packed *packed, int64_t index,
+                         const struct mk_format *format, const uint8_t *blocks) {
+    for (int64_t i = 0; i < packed->columns / MK_SUPERBLOCK; i++) {
+        struct mk_indexed_block block;
+        struct mk_index_place place = mk_index_place(packed, index / MK_PANEL, i);
+        format->read_indices(blocks + i * format->block_bytes, &block);
+        mk_pack_indexed_block(packed->codebook, &block, index % MK_PANEL, place.lines,
+                              place.scales);
+    }
 }

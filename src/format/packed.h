@@ -20,7 +20,7 @@
 
 #include "base/arena.h"
 #include "base/error.h"
-#include "format/layout.h"
+#include "format/codebook.h"
 
 /* The kernel variants that integer kernels are compiled for, fastest first, as X(name, bits, table,
  * span, chain). A span is the columns that are summed before a scale is applied. A chain is how
@@ -87,6 +87,11 @@ struct mk_packed {
      * of 16. */
     bool reordered;
     int32_t *column_order;
+
+    /* If a codebook type is indexed, its codes and scales are as codebook.h describes them, and the
+     * layout and the variant are those of its expanded form. No matmul kernel can read it. */
+    enum mk_codebook_id codebook;
+    bool indexed;
 };
 
 static inline int mk_plane_count(int bits) { return bits < 8 ? bits : 4; }
@@ -121,11 +126,35 @@ static inline const uint8_t *mk_kblock_codes(const struct mk_packed *w, int64_t 
     return w->codes + (panel * w->kblocks + kblock) * mk_kblock_bytes(w->layout.bits);
 }
 
+/* Where a super-block of an indexed matrix begins. */
+struct mk_index_place {
+    uint8_t *lines, *scales;
+};
+
+static inline struct mk_index_place mk_index_place(const struct mk_packed *w, int64_t panel,
+                                                   int64_t superblock) {
+    struct mk_codebook book = mk_codebook(w->codebook);
+    int64_t index = panel * (w->columns / MK_SUPERBLOCK) + superblock;
+    return (struct mk_index_place){w->codes + index * mk_index_lines(book).end * MK_LINE,
+                                   w->scales + index * (MK_D_BYTES + mk_nibble_bytes(book))};
+}
+
 /* How far ahead of their work kernels prefetch each plane. */
 enum { MK_PREFETCH_BYTES = 512 };
 
+/* Indices are one stream where other layouts have several, so it is fetched further ahead. */
+enum { MK_INDEX_PREFETCH_BYTES = 3072 };
+
 /* Prefetches the start of a panel, which a kernel's own prefetching is too late for. */
 static inline void mk_prefetch_panel(const struct mk_packed *w, int64_t panel) {
+    if (w->indexed) {
+        struct mk_index_place place = mk_index_place(w, panel, 0);
+        for (int64_t at = 0; at < MK_INDEX_PREFETCH_BYTES; at += MK_LINE)
+            __builtin_prefetch(place.lines + at);
+        for (int64_t at = 0; at < MK_PREFETCH_BYTES; at += MK_LINE)
+            __builtin_prefetch(place.scales + at);
+        return;
+    }
     for (int64_t at = 0; at < MK_PREFETCH_BYTES; at += MK_LINE) {
         __builtin_prefetch(w->scales + panel * w->panel_scale_bytes + at);
         for (int plane = 0; plane < mk_plane_count(w->layout.bits); plane++)
@@ -153,6 +182,8 @@ struct mk_pack_request {
     int64_t rows, columns;
     bool scattered; /* groups are not runs of neighbouring columns */
     bool has_bias;
+    enum mk_codebook_id codebook;
+    bool indexed; /* only with a codebook */
 };
 
 /* Fills in `packed` and takes its memory from `arena`. Setting `scattered` never makes a matrix
@@ -176,5 +207,10 @@ void mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
  * packed row's codes. */
 void mk_pack_row(const struct mk_packed *packed, int64_t index, const struct mk_row *row,
                  uint8_t *spare);
+
+/* Packs one row of an indexed matrix, straight from its stored blocks. */
+struct mk_format;
+void mk_pack_indexed_row(const struct mk_packed *packed, int64_t index,
+                         const struct mk_format *format, const uint8_t *blocks);
 
 #endif

@@ -37,10 +37,17 @@ struct mk_cpu_kernel {
     void (*begin)(void), (*end)(void);
 };
 
+/* Expands `out->kblocks` K-blocks of a panel of indexed weights, from `first` on, into the first
+ * panel of `out`. Both numbers are whole super-blocks. */
+typedef void mk_expander(const struct mk_packed *w, int64_t panel, int64_t first,
+                         const struct mk_packed *out);
+extern mk_expander *const mk_expand_portable, *const mk_expand_avx2, *const mk_expand_avx512;
+
 struct mk_kernels {
     struct mk_cpu_kernel integer[MK_VARIANT_COUNT]; /* int8 activations */
     struct mk_cpu_kernel floating;                  /* f32 activations, any layout */
     mk_packer *pack[MK_FORMS]; /* NULL for a form that this level never reads */
+    mk_expander *expand;
 
     /* totals[rows[t]] += weights[t] * sums[t], without a fused multiply-add. If `weights` is NULL,
      * they are all 1. */

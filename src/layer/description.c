@@ -1,6 +1,7 @@
 /* Checks a description, and fills in its defaults. */
 #include "layer/description.h"
 
+#include "format/format.h"
 #include "layer/routing_spec.h"
 
 const char *const mk_norm_names[MK_NORM_PLACES] = {
@@ -146,4 +147,20 @@ moekit_status mk_description_complete(struct mk_description *description, moekit
                              "the correction bias", error));
     return complete_optional(&description->token_experts, routing->vocabulary, routing->top_k, true,
                              "the table of experts by token id", error);
+}
+
+bool mk_description_has_codebooks(const struct mk_description *description) {
+    for (int64_t expert = 0; expert <= description->routing.experts; expert++)
+        for (int p = 0; p < MK_PROJECTIONS; p++) {
+            const struct mk_source *source = &description->experts[expert].projections[p];
+            if (mk_source_exists(source) && mk_format(source->matrix.weights.format)->codebook)
+                return true;
+        }
+    return false;
+}
+
+void mk_description_set_indexed(struct mk_description *description, bool indexed) {
+    for (int64_t expert = 0; expert <= description->routing.experts; expert++)
+        for (int p = 0; p < MK_PROJECTIONS; p++)
+            description->experts[expert].projections[p].indexed = indexed;
 }

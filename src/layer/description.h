@@ -115,4 +115,9 @@ moekit_status mk_spec_layer(const moekit_layer_spec *spec, struct mk_shard shard
                             const moekit_options *options, moekit_layer **layer,
                             moekit_error *error);
 
+bool mk_description_has_codebooks(const struct mk_description *description);
+
+/* Chooses how the experts' codebook types are packed and counted. Until then they are expanded. */
+void mk_description_set_indexed(struct mk_description *description, bool indexed);
+
 #endif

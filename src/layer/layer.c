@@ -131,6 +131,7 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     layer->trainable = description->trainable;
     MK_TRY(mk_settings_init_with_device(&layer->settings, options, error));
     MK_TRY(mk_description_complete(description, error));
+    mk_description_set_indexed(description, layer->settings.indexed);
     layer->info = moekit_default_layer_info();
     mk_description_summarize(description, layer->settings.quantize, &layer->info);
     layer->routing = description->routing;

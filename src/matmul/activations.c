@@ -1,5 +1,6 @@
 #include "matmul/activations.h"
 
+#include "matmul/codebooks.h"
 #include "threads/parallel.h"
 
 /* One extra cache line per row keeps neighbouring rows out of each other's cache sets. */
@@ -122,6 +123,7 @@ void mk_operand_bind(struct mk_operand *operand, const struct mk_settings *setti
                      const int32_t *indices, int64_t first, int64_t tokens, void *reorder_buffer) {
     operand->w = w;
     operand->kernel = mk_kernel_for(settings, w);
+    operand->expand = settings->kernels.expand;
     operand->round = settings->precision == MOEKIT_PRECISION_BF16;
     operand->tokens = tokens;
     enum mk_form form = operand->kernel->form;
@@ -142,7 +144,8 @@ void mk_multiply_panel(const struct mk_operand *operand, int64_t panel, mk_panel
     float *all = (float *)sums;
     float factor = w->factor;
     if (operand->kernel->begin) mk_set_up_task(operand->kernel->begin, operand->kernel->end);
-    operand->kernel->run(w, panel, operand->x, operand->tokens, sums);
+    if (w->codebook) mk_multiply_codebook(operand, panel, sums);
+    else operand->kernel->run(w, panel, operand->x, operand->tokens, sums);
     for (int64_t i = 0; factor != 1 && i < count; i++) all[i] *= factor;
     for (int64_t t = 0; w->bias && t < operand->tokens; t++)
         for (int i = 0; i < MK_PANEL; i++) sums[t][i] += w->bias[panel * MK_PANEL + i];

@@ -62,6 +62,7 @@ void mk_activations_set(const struct mk_settings *settings, const struct mk_acti
 struct mk_operand {
     const struct mk_packed *w;
     const struct mk_cpu_kernel *kernel;
+    mk_expander *expand;
     bool round;
     int64_t tokens;
     const void *x[MK_MAX_TOKENS];

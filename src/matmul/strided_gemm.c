@@ -7,6 +7,7 @@
 #include "matmul/strided_gemm.h"
 
 #include "format/matrix.h"
+#include "matmul/codebooks.h"
 #include "threads/parallel.h"
 
 enum {
@@ -35,7 +36,7 @@ _Static_assert(TRANSPOSED_ROWS *DEPTH <= ROWS * A_STRIDE &&
                "the buffer holds every block");
 
 struct job {
-    const struct mk_training_kernels *kernels;
+    const struct mk_kernels *kernels;
     bool reference;
     const struct mk_gemm *gemms;
     int threads;
@@ -83,7 +84,7 @@ static void fill_panel(const struct job *job, const struct mk_gemm *g, int64_t k
                        int64_t column, float *panel) {
     moekit_strided_view from = g->b;
     from.data = mk_view_at(&g->b, k, column);
-    job->kernels->fill_panel(&from, depth, mk_min(MK_PANEL, g->columns - column), panel);
+    job->kernels->training.fill_panel(&from, depth, mk_min(MK_PANEL, g->columns - column), panel);
 }
 
 static struct mk_lookahead strip_at(const struct mk_gemm *g, int64_t k, int64_t column) {
@@ -112,7 +113,7 @@ static struct mk_lookahead next_strip(const struct mk_gemm *g, struct block bloc
 }
 
 static void prefetch_packed(const struct mk_packed *w, int64_t panel, int64_t step) {
-    if (panel >= w->panels) return;
+    if (panel >= w->panels || w->indexed) return;
     int bits = w->layout.bits;
     int64_t kblocks = mk_min(MK_SUPER_KBLOCKS, w->kblocks - step);
     for (int plane = 0; plane < mk_plane_count(bits); plane++)
@@ -132,11 +133,11 @@ static void fill_from_packed(const struct job *job, const struct mk_packed *w, s
     for (int64_t row = 0; row < depth; row += MK_PANEL) {
         int64_t panel = (k + row) / MK_PANEL;
         prefetch_packed(w, panel + 1, step);
-        job->kernels->widen(w, panel, step, buffer->widened);
+        mk_widen(job->kernels, w, panel, step, buffer->widened);
         for (int64_t i = 0; i < block.columns; i += MK_PANEL) {
             moekit_strided_view square = mk_float_view(buffer->widened + i * MK_PANEL, 1, MK_PANEL);
-            job->kernels->fill_panel(&square, mk_min(MK_PANEL, depth - row), MK_PANEL,
-                                     buffer->b + i * depth + row * MK_PANEL);
+            job->kernels->training.fill_panel(&square, mk_min(MK_PANEL, depth - row), MK_PANEL,
+                                              buffer->b + i * depth + row * MK_PANEL);
         }
     }
 }
@@ -178,7 +179,7 @@ static void multiply_weights(const struct job *job, const struct mk_gemm *g, str
                 if (!tiles.source) fill_panel(job, g, k, tiles.depth, block.column + i, buffer->b);
             }
             tiles.c = buffer->c + i;
-            job->kernels->multiply(&tiles);
+            job->kernels->training.multiply(&tiles);
         }
     }
     finish_sums(g, block, buffer);
@@ -209,7 +210,7 @@ static void multiply_transposed(const struct job *job, const struct mk_gemm *g, 
                 copy_floats(buffer->a + i * TRANSPOSED_ROWS,
                             g->a + (k + i) * g->a_stride + block.row, block.rows);
             tiles.c = direct ? g->c + block.row * g->c_stride + block.column : buffer->c;
-            job->kernels->multiply(&tiles);
+            job->kernels->training.multiply(&tiles);
             if (!direct) write_block(g, block, add, buffer->c, WIDEST);
         }
     }
@@ -295,8 +296,7 @@ moekit_status mk_gemms(const struct mk_settings *settings, moekit_workspace *wor
     int64_t units = 0;
     for (int64_t i = 0; i < count; i++) units += units_of(&gemms[i]).count;
     if (!units) return MOEKIT_OK;
-    struct job job = {&settings->kernels.training,
-                      settings->precision == MOEKIT_PRECISION_REFERENCE, gemms,
+    struct job job = {&settings->kernels, settings->precision == MOEKIT_PRECISION_REFERENCE, gemms,
                       .threads = mk_workspace_threads(workspace, settings->threads)};
     MK_TRY(mk_pages_carve(&workspace->scratch[MK_SCRATCH_MATMUL], carve, &job, error));
     mk_parallel(job.threads, units, multiply_units, &job);

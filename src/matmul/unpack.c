@@ -1,12 +1,13 @@
 #include "matmul/unpack.h"
 
+#include "matmul/codebooks.h"
 #include "store/reader.h"
 
 /* Unpacks one super-block of one panel, from K-block `kblock` on. */
 static void unpack_superblock(const struct mk_settings *settings, const struct mk_packed *w,
                               int64_t panel, int64_t kblock, float *values) {
     _Alignas(MK_CACHE_LINE) float widened[MK_SUPERBLOCK][MK_PANEL];
-    settings->kernels.training.widen(w, panel, kblock, (float *)widened);
+    mk_widen(&settings->kernels, w, panel, kblock, (float *)widened);
     int64_t first = kblock * MK_KBLOCK;
     int64_t rows = mk_min(MK_PANEL, w->rows - panel * MK_PANEL);
     for (int64_t i = 0; i < mk_min(MK_SUPERBLOCK, w->kblocks * MK_KBLOCK - first); i++) {

@@ -50,6 +50,7 @@ static moekit_status build(moekit_linear *linear, const moekit_matrix *matrix,
     MK_TRY(mk_store_create(&linear->store, 1, error));
     MK_TRY(read_matrix(&linear->store.weights->source, matrix, error));
     linear->store.weights->quantize = linear->settings.quantize;
+    linear->store.weights->source.indexed = linear->settings.indexed;
     return mk_pack_all(&linear->settings, &linear->store, error);
 }
 

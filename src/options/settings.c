@@ -6,11 +6,15 @@
 
 const char *const mk_precision_names[] = {"fast", "f32", "bf16", "reference", NULL};
 const char *const mk_quantize_names[] = {"none", "int8", "int4", NULL};
+const char *const mk_codebooks_names[] = {"auto", "indices", "expanded", NULL};
 
 static moekit_status check_device(const moekit_options *given, moekit_error *error) {
     MK_TRY(mk_check_range("device_memory", given->device_memory, 0, INT64_MAX, error));
     if (given->device_memory && !given->device)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "a budget of device memory needs a device");
+    if (given->device && given->codebooks == MOEKIT_CODEBOOKS_INDICES)
+        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
+                       "with a device, codebooks are expanded and cannot be kept as indices");
     if (given->device && given->precision > MOEKIT_PRECISION_F32)
         return mk_fail(
             error, MOEKIT_ERR_UNSUPPORTED,
@@ -31,12 +35,14 @@ moekit_status mk_settings_init_with_device(struct mk_settings *settings,
     if (options) MK_TRY(mk_sized_read(&given, sizeof given, options, "options", error));
     MK_TRY(mk_check_range("precision", given.precision, 0, MOEKIT_PRECISION_REFERENCE, error));
     MK_TRY(mk_check_range("quantize", given.quantize, 0, MOEKIT_QUANTIZE_INT4, error));
+    MK_TRY(mk_check_range("codebooks", given.codebooks, 0, MOEKIT_CODEBOOKS_EXPANDED, error));
     MK_TRY(mk_check_range("the number of threads", given.threads, 0, MOEKIT_MAX_THREADS, error));
     MK_TRY(check_device(&given, error));
     settings->device = given.device;
     settings->device_memory = given.device_memory;
     settings->precision = given.precision;
     settings->quantize = given.quantize;
+    settings->indexed = mk_keeps_indices(&given);
     settings->cache = given.cache;
     /* This call also notices if the available CPUs have changed, so it is made either way. */
     settings->threads = mk_default_threads();

@@ -9,14 +9,20 @@ struct mk_settings {
     const char *isa;
     moekit_precision precision;
     moekit_quantize quantize;
+    bool indexed; /* the codebook types are packed as indices */
     int threads;
     moekit_cache *cache;
     moekit_device *device;
     int64_t device_memory;
 };
 
-/* These are indexed by moekit_precision and by moekit_quantize, and end with NULL. */
-extern const char *const mk_precision_names[], *const mk_quantize_names[];
+/* These are indexed by their enums, and end with NULL. */
+extern const char *const mk_precision_names[], *const mk_quantize_names[],
+                                                   *const mk_codebooks_names[];
+
+static inline bool mk_keeps_indices(const moekit_options *options) {
+    return !options->device && options->codebooks != MOEKIT_CODEBOOKS_EXPANDED;
+}
 
 /* `options` may be NULL. Refuses a device. */
 moekit_status mk_settings_init(struct mk_settings *settings, const moekit_options *options,

@@ -123,8 +123,8 @@ moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_s
     return read_small_parts(reader, error);
 }
 
-static moekit_status find_row(struct mk_reader *reader, int64_t row, const uint8_t **stored,
-                              moekit_error *error) {
+moekit_status mk_reader_find_row(struct mk_reader *reader, int64_t row, const uint8_t **stored,
+                                 moekit_error *error) {
     const moekit_strided_view *view = &reader->matrix.weights;
     const struct mk_place *place = &reader->source->places[MK_WEIGHTS];
     row = mk_stored_row(&reader->matrix, row);
@@ -146,7 +146,7 @@ static moekit_status find_row(struct mk_reader *reader, int64_t row, const uint8
 
 moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_error *error) {
     const uint8_t *stored = NULL;
-    MK_TRY(find_row(reader, row, &stored, error));
+    MK_TRY(mk_reader_find_row(reader, row, &stored, error));
     mk_split_row(&reader->matrix, &reader->stored_layout, row, stored, &reader->stored_row);
     int64_t columns = reader->matrix.columns;
     if (reader->symmetric)
@@ -185,7 +185,7 @@ static moekit_status read_index_row(struct mk_reader *reader, int64_t row, int32
                                     int32_t most, int32_t *indices, moekit_error *error) {
     const moekit_strided_view *view = &reader->matrix.weights;
     const uint8_t *stored = NULL;
-    MK_TRY(find_row(reader, row, &stored, error));
+    MK_TRY(mk_reader_find_row(reader, row, &stored, error));
     for (int64_t i = 0; i < reader->matrix.columns; i++, stored += view->column_stride) {
         int64_t index = view->format == MOEKIT_I64 ? (int64_t)mk_load_u64(stored)
                                                    : (int32_t)mk_load_u32(stored);

@@ -36,6 +36,10 @@ moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_s
                                      moekit_quantize quantize, struct mk_file_window *window,
                                      moekit_error *error);
 
+/* Finds a row's bytes as they are stored. They last until the next row is read. */
+moekit_status mk_reader_find_row(struct mk_reader *reader, int64_t row, const uint8_t **stored,
+                                 moekit_error *error);
+
 moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_error *error);
 
 /* Decodes one row to floats, with the factor applied. */

@@ -1,6 +1,7 @@
 #include "store/source.h"
 
 #include "base/sized.h"
+#include "format/format.h"
 #include "format/quantize.h"
 
 mk_parts mk_source_parts(const struct mk_source *source) {
@@ -64,12 +65,16 @@ struct mk_pack_request mk_source_request(const struct mk_source *source, moekit_
     mk_parts parts = mk_source_parts(source);
     struct mk_layout stored = mk_matrix_layout(&source->matrix, parts);
     const struct mk_layout *quantized = mk_quantized_layout(&stored, quantize);
+    enum mk_codebook_id codebook =
+        quantized ? MK_NO_CODEBOOK : mk_format(source->matrix.weights.format)->codebook;
     return (struct mk_pack_request){
         .layout = quantized ? *quantized : stored,
         .rows = source->matrix.rows,
         .columns = source->matrix.columns,
         .scattered = !quantized && mk_has_part(parts, MK_COLUMN_GROUPS),
         .has_bias = mk_has_part(parts, MK_BIAS),
+        .codebook = codebook,
+        .indexed = source->indexed && codebook != MK_NO_CODEBOOK,
     };
 }
 

@@ -14,7 +14,8 @@ enum { MK_PROJECTIONS = 3 }; /* the matrices of an expert */
 struct mk_source {
     moekit_matrix matrix;
     struct mk_place places[MK_PART_COUNT];
-    enum mk_symmetry symmetry;         /* only for a matrix with zero points */
+    enum mk_symmetry symmetry; /* only for a matrix with zero points */
+    bool indexed;              /* a codebook type is packed as indices; other types ignore it */
     struct mk_flat_scales flat_scales; /* if it has these, they stand for its part MK_SCALES */
     /* If `rescaled`, this multiplies every weight, as the matrix's factor does. It is for a number
      * that belongs to the model's formula, where the factor may be taken by the format. */

@@ -1,5 +1,6 @@
 #include "store/store.h"
 
+#include "format/format.h"
 #include "os/system.h"
 #include "store/reader.h"
 #include "threads/fork.h"
@@ -58,6 +59,20 @@ static moekit_status open_packer(struct packer *packer, struct mk_weights *weigh
     return packer->spare ? MOEKIT_OK : mk_fail_memory(error, "packing a row");
 }
 
+static moekit_status pack_row(struct packer *packer, const struct mk_packed *packed, int64_t row,
+                              moekit_error *error) {
+    struct mk_reader *reader = &packer->reader;
+    if (packed->indexed) {
+        const uint8_t *blocks = NULL;
+        MK_TRY(mk_reader_find_row(reader, row, &blocks, error));
+        mk_pack_indexed_row(packed, row, mk_format(reader->matrix.weights.format), blocks);
+    } else {
+        MK_TRY(mk_reader_split(reader, row, error));
+        mk_pack_row(packed, row, &reader->row, packer->spare);
+    }
+    return MOEKIT_OK;
+}
+
 /* Two interleaved matrices are packed row by row through one window, so their bytes are read
  * once. */
 static moekit_status pack_rows(struct packer *packers, struct mk_weights *weights, int count,
@@ -66,10 +81,8 @@ static moekit_status pack_rows(struct packer *packers, struct mk_weights *weight
     packers[0].reader.end = packers[count - 1].reader.end;
     packers[count - 1].reader.begin = packers[0].reader.begin;
     for (int64_t row = 0; row < weights->packed.rows; row++)
-        for (int i = 0; i < count; i++) {
-            MK_TRY(mk_reader_split(&packers[i].reader, row, error));
-            mk_pack_row(&weights[i].packed, row, &packers[i].reader.row, packers[i].spare);
-        }
+        for (int i = 0; i < count; i++)
+            MK_TRY(pack_row(&packers[i], &weights[i].packed, row, error));
     return MOEKIT_OK;
 }
 

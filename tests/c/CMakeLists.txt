@@ -7,7 +7,7 @@ target_link_libraries(test_support PUBLIC moekit_cli PkgConfig::cmocka)
 target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
-foreach(name activations cache cache_faults cache_files cpu division kernels layer mlp mlp_saving
+foreach(name activations cache cache_faults cache_files codebooks cpu division kernels layer mlp mlp_saving
         ops resident residual resources spec stages system threads train train_losses train_matmuls
         train_tape variants weights)
   add_executable(test_${name} test_${name}.c)
@@ -18,6 +18,7 @@ endforeach()
 target_sources(test_train PRIVATE train_support.c)
 target_sources(test_train_tape PRIVATE train_support.c)
 target_link_options(test_cache_faults PRIVATE LINKER:--wrap=pread,--wrap=munmap,--wrap=mremap)
+target_link_options(test_codebooks PRIVATE LINKER:--wrap=mk_free_memory)
 target_link_options(test_mlp_saving PRIVATE
                     LINKER:--wrap=fsync,--wrap=rename,--wrap=renameat2,--wrap=mk_safetensors_add)
 target_link_options(test_resources PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)

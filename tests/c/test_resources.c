@@ -128,12 +128,11 @@ static void any_allocation_may_fail_in_training(void **state) {
                             i < 4 ? MOEKIT_PRECISION_FAST : MOEKIT_PRECISION_REFERENCE, i / 2);
 }
 
-static void packing_adds_at_most_a_tenth_but_for_codebooks(void **state) {
+static void packing_adds_at_most_a_tenth_but_for_shifted_tables(void **state) {
     struct recipe recipe;
     for (int i = 0; recipe_at(i, &recipe); i++) {
-        if (recipe.weights >= MOEKIT_IQ1_S && recipe.weights <= MOEKIT_IQ3_S) continue;
         if (recipe.weights >= MOEKIT_IQ2_K && recipe.weights <= MOEKIT_IQ5_KS) continue;
-        struct mk_source source = {.matrix = *matrix_of(recipe.name, 512, 1024)};
+        struct mk_source source = {.matrix = *matrix_of(recipe.name, 512, 1024), .indexed = true};
         int64_t packed = mk_source_plan(&source, MOEKIT_QUANTIZE_NONE, NULL);
         /* No kernel takes codes of under 2 bits, so these are held to the size of a 2-bit type. */
         if (recipe.weights == MOEKIT_TQ1_0 || recipe.weights == MOEKIT_Q1_0)
@@ -176,7 +175,7 @@ int main(void) {
         TEST(scratch_is_bounded_and_a_warm_pass_allocates_nothing),
         TEST(any_allocation_may_fail),
         TEST(any_allocation_may_fail_in_training),
-        TEST(packing_adds_at_most_a_tenth_but_for_codebooks),
+        TEST(packing_adds_at_most_a_tenth_but_for_shifted_tables),
         TEST(a_file_that_shrinks_is_an_error_until_it_is_whole_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

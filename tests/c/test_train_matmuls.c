@@ -116,6 +116,7 @@ static void check_packed(const struct recipe *recipe, int64_t rows, int64_t colu
     struct mk_store *store = at_end(TAKE(struct mk_store, 1), release_store);
     OK(mk_store_create(store, 1, &failure));
     OK(mk_source_from_matrix(&store->weights->source, &matrix, &failure));
+    store->weights->source.indexed = true;
     OK(mk_store_reserve(store, 0, &failure));
     OK(mk_weights_load(store->weights, &failure));
     float *decoded = TAKE(float, rows *columns);

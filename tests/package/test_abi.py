@@ -16,6 +16,7 @@ ENUMS = {
     _structs.Status: ("moekit_status", "ERR_"),
     _structs.Precision: ("moekit_precision", "PRECISION_"),
     _structs.Quantize: ("moekit_quantize", "QUANTIZE_"),
+    _structs.Codebooks: ("moekit_codebooks", "CODEBOOKS_"),
     _structs.Score: ("moekit_score", "SCORE_"),
     _structs.GroupScore: ("moekit_group_rank", "GROUP_"),
     _structs.Activation: ("moekit_activation", ""),

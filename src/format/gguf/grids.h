@@ -1,5 +1,8 @@
-/* Each entry lists the levels of its weights, with the first in the lowest bits. A level is the
- * index of a value in the ascending list of those that the grid uses. */
+/* Each entry lists the levels of its weights. A level is the index of a value in the ascending list
+ * of those that the grid uses.
+ *
+ * From the lowest, an entry's nibbles belong to columns 0, 2, 1 and 3, the order that vector code
+ * sorts most quickly. With eight columns, the upper half of column j's nibble is column j + 4. */
 #ifndef MK_FORMAT_GGUF_GRIDS_H
 #define MK_FORMAT_GGUF_GRIDS_H
 

@@ -55,4 +55,5 @@ void mk_kernels_init_portable(struct mk_kernels *kernels) {
     mk_set_dot_kernels(kernels, (struct mk_cpu_kernel){mk_panel_integer_portable, .tile = 1});
     mk_training_kernels_portable(&kernels->training);
     kernels->norm = mk_norm_portable;
+    kernels->expand = mk_expand_portable;
 }

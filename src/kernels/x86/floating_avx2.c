@@ -200,4 +200,5 @@ void mk_kernels_init_avx2(struct mk_kernels *kernels) {
     kernels->training.widen = widen_run;
     kernels->training.differentiate = differentiate;
     mk_training_kernels_avx2(&kernels->training);
+    kernels->expand = mk_expand_avx2;
 }

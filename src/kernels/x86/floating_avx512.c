@@ -12,4 +12,5 @@ void mk_kernels_init_avx512(struct mk_kernels *kernels) {
     kernels->training.widen = widen_run;
     kernels->training.differentiate = differentiate;
     mk_training_kernels_avx512(&kernels->training);
+    kernels->expand = mk_expand_avx512;
 }

@@ -8,6 +8,7 @@
 #ifdef MK_SIMDE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/add.h>
+#include <simde/x86/avx512/blend.h>
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbusd.h>
@@ -17,6 +18,8 @@
 #include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
+#include <simde/x86/avx512/mov_mask.h>
+#include <simde/x86/avx512/permutex2var.h>
 #include <simde/x86/avx512/shuffle.h>
 
 /* SIMDe 0.8 lacks these. */
