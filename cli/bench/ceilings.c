@@ -5,7 +5,8 @@
 #include "os/system.h"
 #include "threads/parallel.h"
 
-enum { UNIT_BYTES = 1 << 20, STREAMS = 4, SKEW_BYTES = 576, ROUNDS = 1 << 14, TRIES = 9 };
+enum { UNIT_BYTES = 1 << 20, STREAMS = 4, SKEW_BYTES = 576, AHEAD_BYTES = 2048 };
+enum { ROUNDS = 1 << 14, TRIES = 9 };
 
 int64_t uncached_bytes(void) { return mk_max(512 << 20, 4 * mk_last_cache_bytes()); }
 
@@ -15,14 +16,17 @@ static void touch(const void *context, struct mk_range units) {
 }
 
 /* One byte of a cache line brings in all of it. The streams are offset so that they do not
- * compete for the same cache sets. */
+ * compete for the same cache sets, and prefetched as the kernels' are. */
 static void read_lines(const void *context, struct mk_range units) {
-    const volatile uint8_t *bytes = (const uint8_t *)context + units.begin * UNIT_BYTES;
+    const uint8_t *bytes = (const uint8_t *)context + units.begin * UNIT_BYTES;
     int64_t length = (units.end - units.begin) * UNIT_BYTES / STREAMS;
     for (int64_t at = 0; at < length; at += MK_CACHE_LINE)
         for (int64_t stream = 0; stream < STREAMS; stream++) {
             int64_t skewed = at + stream * SKEW_BYTES;
-            (void)bytes[stream * length + (skewed < length ? skewed : skewed - length)];
+            const uint8_t *line =
+                bytes + stream * length + (skewed < length ? skewed : skewed - length);
+            __builtin_prefetch(line + AHEAD_BYTES);
+            (void)*(const volatile uint8_t *)line;
         }
 }
 

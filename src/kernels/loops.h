@@ -20,15 +20,6 @@ MK_INLINE int mk_float_bits(enum mk_values kind) {
     return kind == MK_FLOAT8 ? 8 : 16;
 }
 
-MK_INLINE void mk_prefetch_kblock(const uint8_t *kblock, int64_t plane_stride, int bits) {
-    MK_UNROLL
-    for (int plane = 0; plane < mk_plane_count(bits); plane++) {
-        MK_UNROLL
-        for (int64_t line = 0; line < mk_kblock_bytes(bits); line += MK_LINE)
-            __builtin_prefetch(kblock + plane * plane_stride + line + MK_PREFETCH_BYTES);
-    }
-}
-
 /* Says whether the scale stays the same within each run of this many columns. */
 MK_INLINE bool mk_scales_cover(const struct mk_packed *w, int64_t columns) {
     return w->layout.group % columns == 0 || w->layout.group >= w->kblocks * MK_KBLOCK;

@@ -2,7 +2,7 @@
  *
  *     MK_UNSIGNED_DOTS      whether mk_dot() takes its weights as unsigned
  *     MK_FACTOR_BITS        how many bits of each factor mk_add_product() reads
- *     MK_GEMV_TOKENS        the most tokens on the integer GEMV path
+ *     MK_GEMV_TOKENS        the most tokens in a tile that reads packed codes
  *     MK_TILE_TOKENS        the most tokens in an integer tile
  *     MK_TILE_DOTS          the most dot products that a tile accumulates at once */
 #ifndef MK_KERNELS_VECTOR_DOTS_H

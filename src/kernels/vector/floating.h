@@ -11,6 +11,8 @@
  * to spare for that, and its multiplications hide the conversion and the stores. */
 enum { CONVERTING_TOKENS = MK_PARTS == 1 ? (int)MK_FLOAT_TOKENS : (int)MK_GEMV_FLOAT_TOKENS };
 
+enum { AHEAD_BYTES = MK_PARTS == 1 ? (int)MK_AHEAD_BYTES : (int)FLOAT_PREFETCH_BYTES };
+
 /* The compile-time parameters of a loop. */
 struct tile {
     enum mk_values kind;
@@ -58,16 +60,23 @@ MK_INLINE void multiply_tile(struct tile tile, const struct block *given, const 
         for (int i = 0; i < 2 * MK_PARTS; i++) partial[i % 2][t][i / 2] = (mk_floats){0};
     }
     int64_t fetched_bytes = tile.widened ? 0 : mk_kblock_bytes(mk_float_bits(tile.kind));
-    int64_t index = 0;
+    /* A few tokens are bound by memory. Their loop has a copy for each plane, so that each load
+     * instruction moves at a steady stride, which the CPU's own prefetcher follows. */
+    int copies = MK_PARTS == 1 && !tile.widened && tile.tokens <= MK_GEMV_FLOAT_TOKENS ? PLANES : 1;
+    int64_t first = 0;
     int64_t end = block->kblocks * PLANES;
     do {
-        const uint8_t *plane = tile.widened ? (const uint8_t *)block->weights[index * PLANE_COLUMNS]
-                                            : plane_at(tile.kind, block, index);
+        const uint8_t *plane = tile.widened ? (const uint8_t *)block->weights[first * PLANE_COLUMNS]
+                                            : plane_at(tile.kind, block, first);
         MK_UNROLL
-        for (int64_t at = 0; at < fetched_bytes; at += MK_LINE)
-            __builtin_prefetch(plane + at + FLOAT_PREFETCH_BYTES);
-        multiply_plane(tile, block, plane, index, x, partial);
-    } while (++index < end);
+        for (int i = 0; i < copies; i++, plane += block->plane_stride) {
+            MK_UNROLL
+            for (int64_t at = 0; at < fetched_bytes; at += MK_LINE)
+                __builtin_prefetch(plane + at + AHEAD_BYTES);
+            multiply_plane(tile, block, plane, first + i, x, partial);
+        }
+        first += copies;
+    } while (first < end);
     MK_UNROLL
     for (int i = 0; i < tile.tokens * MK_PARTS; i++) {
         int t = i / MK_PARTS;
@@ -116,8 +125,10 @@ static void multiply_block(const struct mk_packed *w, const struct block *block,
         done = mk_even_tile(tokens, MK_FLOAT_TOKENS);
         convert_and_multiply(w->layout.values, block, x, done, sums);
     }
-    struct mk_fetcher fetcher = {block->codes + block->kblocks * mk_kblock_bytes(w->layout.bits),
-                                 0};
+    /* The other tiles prefetch what follows the first one's prefetches. */
+    int64_t ahead = block->kblocks * mk_kblock_bytes(w->layout.bits);
+    if (MK_PARTS == 1 && done) ahead += AHEAD_BYTES;
+    struct mk_fetcher fetcher = {block->codes + ahead, 0};
     for (int64_t t = done, count = 0; t < tokens; t += count) {
         count = mk_even_tile(tokens - t, MK_FLOAT_TOKENS);
         mk_fetch_part(&fetcher, w, block->kblocks, count, tokens - done);

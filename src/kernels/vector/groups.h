@@ -56,11 +56,11 @@ MK_INLINE mk_ints as_factor(enum mk_scaling scaling, mk_ints scale) {
     return MK_FACTOR_BITS == 16 && scaling == MK_SCALE_SUB_I8 ? scale & UINT16_MAX : scale;
 }
 
-MK_INLINE const uint8_t *widen_groups(enum mk_scaling scaling, bool as_floats,
+MK_INLINE const uint8_t *widen_groups(enum mk_scaling scaling, bool as_floats, int64_t span,
                                       struct group_request request, const uint8_t *record,
                                       struct groups *restrict groups) {
     int64_t record_bytes = scaling == MK_SCALE_SUB_U8 ? 2 * MK_PANEL : MK_PANEL;
-    __builtin_prefetch(record + MK_PREFETCH_BYTES);
+    __builtin_prefetch(record + MK_AHEAD_BYTES);
     MK_UNROLL
     for (int part = 0; part < MK_PARTS; part++) {
         groups->d[part] = widen_scales(MK_SCALE_F16, record, part);
@@ -72,10 +72,10 @@ MK_INLINE const uint8_t *widen_groups(enum mk_scaling scaling, bool as_floats,
     uint16_t factor = request.offsets == WHOLE_OFFSETS ? (uint16_t)(int)-request.zero : 1;
     /* A short super-block repeats its last group. The activations there are zeros, so it adds
      * nothing. */
-    for (int64_t group = 0; group * groups->span < MK_SUPERBLOCK; group += 2) {
+    for (int64_t group = 0; group * span < MK_SUPERBLOCK; group += 2) {
         const uint8_t *records[2] = {record + mk_min(group, request.count - 1) * record_bytes,
                                      record + mk_min(group + 1, request.count - 1) * record_bytes};
-        __builtin_prefetch(records[1] + MK_PREFETCH_BYTES);
+        __builtin_prefetch(records[1] + MK_AHEAD_BYTES);
         MK_UNROLL
         for (int part = 0; part < MK_PARTS; part++) {
             mk_ints minimums[2];
@@ -93,12 +93,21 @@ MK_INLINE const uint8_t *widen_groups(enum mk_scaling scaling, bool as_floats,
     return record + request.count * record_bytes;
 }
 
+/* A shortcut for a whole super-block of Q4_K's scales, inline and with every size a constant. */
+MK_INLINE void next_byte_groups(struct mk_scale_cursor *cursor, struct groups *groups) {
+    struct group_request request = {MK_SUPER_KBLOCKS, 0, FLOAT_OFFSETS, false};
+    groups->offsets = FLOAT_OFFSETS;
+    groups->span = MK_KBLOCK;
+    cursor->record =
+        widen_groups(MK_SCALE_SUB_U8, false, MK_KBLOCK, request, cursor->record, groups);
+}
+
 static void next_groups(const struct mk_layout *layout, struct mk_scale_cursor *cursor,
                         struct group_request request, struct groups *groups) {
 #define WIDEN(scaling)                                                                             \
     (MK_FACTOR_BITS == 16 && request.as_floats                                                     \
-         ? widen_groups(scaling, true, request, cursor->record, groups)                            \
-         : widen_groups(scaling, false, request, cursor->record, groups))
+         ? widen_groups(scaling, true, layout->group, request, cursor->record, groups)             \
+         : widen_groups(scaling, false, layout->group, request, cursor->record, groups))
     groups->offsets = request.offsets;
     groups->span = layout->group;
     if (layout->scaling == MK_SCALE_SUB_I8) cursor->record = WIDEN(MK_SCALE_SUB_I8);

@@ -144,7 +144,7 @@ _Static_assert(LEAST_TILE <= MK_GEMV_TOKENS + 1, "some count of tokens has no ti
 #define DEFINE_LOOP(name, ...)                                                                     \
     static void name(struct superblock *superblock, const void *const *x, int64_t tokens,          \
                      mk_panel_sums *sums) {                                                        \
-        struct tile tile = {0, false, __VA_ARGS__, 0};                                             \
+        struct tile tile = {0, false, __VA_ARGS__, .tokens = 0};                                   \
         MK_SWITCH_TILE(tokens, LEAST_TILE, MK_TILE_TOKENS, UNPACKED_TILE)                          \
     }
 DEFINE_LOOP(gemm_terms_16, 16, JOIN_TERMS, 4)
@@ -156,24 +156,14 @@ DEFINE_LOOP(gemm_floats_16, 16, JOIN_FLOATS, 4)
 DEFINE_LOOP(gemm_floats_32, 32, JOIN_FLOATS, 8)
 DEFINE_LOOP(gemm_folded, 32, JOIN_FOLDED, 8)
 
-/* Says whether the dot products of a whole span fit in 16 bits. They do unless most of its
- * activations are near the largest. */
-static bool spans_fit(const struct superblock *superblock, int largest, const void *const *x,
-                      int64_t tokens) {
-    int peak = 0;
-    for (int64_t t = 0; t < tokens; t++)
-        peak = (int)mk_max(peak, superblock_of(superblock, x[t])->peaks[2]);
-    return 2 * peak * largest <= INT16_MAX;
-}
-
-MK_INLINE tile_loop *loop_for(struct tile tile, const struct superblock *superblock, int largest,
+MK_INLINE tile_loop *loop_for(struct tile tile, const struct superblock *superblock,
                               const void *const *x, int64_t tokens) {
     bool narrow = tile.span == 16;
     if (tile.join == JOIN_TERMS) return narrow ? gemm_terms_16 : gemm_terms_32;
     if (MK_FACTOR_BITS == 16 && tile.join == JOIN_FLOATS)
         return narrow ? gemm_floats_16 : gemm_floats_32;
     if (narrow) return gemm_integers_16;
-    return MK_FACTOR_BITS == 32 || tile.run == MK_QUADS || spans_fit(superblock, largest, x, tokens)
+    return MK_FACTOR_BITS == 32 || tile.run == MK_QUADS || spans_fit(superblock, x, tokens)
                ? gemm_integers_32
                : gemm_integers_32_in_halves;
 }
@@ -205,13 +195,13 @@ static void multiply_gemm(const struct mk_packed *w, int64_t panel, const void *
         if (MK_CELL > 1 && !folded && tile.join != JOIN_TERMS)
             spread_scales(&superblock, superblock.kblocks * MK_KBLOCK / tile.span);
 
-        struct mk_fetcher fetcher = {mk_kblock_codes(w, panel, kblock + superblock.kblocks), 0};
+        int64_t ahead = superblock.kblocks + (MK_PARTS == 1 ? MK_SUPER_KBLOCKS : 0);
+        struct mk_fetcher fetcher = {mk_kblock_codes(w, panel, kblock + ahead), 0};
         for (int64_t t = 0, count = 0; t < tokens; t += count) {
             count = mk_round_up(mk_even_tile(tokens - t, MK_TILE_TOKENS), MK_CELL);
             count = mk_min(count, tokens - t);
             mk_fetch_part(&fetcher, w, superblock.kblocks, count, tokens);
-            tile_loop *loop =
-                folded ? gemm_folded : loop_for(tile, &superblock, layout->largest, x + t, count);
+            tile_loop *loop = folded ? gemm_folded : loop_for(tile, &superblock, x + t, count);
             loop(&superblock, x + t, count, sums + t);
         }
     }

@@ -36,6 +36,7 @@ struct tile {
     enum join join;
     int run; /* quads that are summed before they are added to the totals */
     int tokens;
+    bool shares_fetching;
 };
 
 /* One super-block of a panel. The last of a row may be short. */
@@ -44,6 +45,12 @@ struct superblock {
     int64_t plane_stride;
     int64_t first_kblock, kblocks;
     mk_bytes table;
+
+    /* Several tiles on packed codes share the prefetching, so that memory is read steadily. Each
+     * starts at `fetched`, and moves on by `fetch_step` bytes for a K-block. */
+    const uint8_t *fetched;
+    int64_t fetch_step;
+
     union {
         struct terms terms[MK_SUPERBLOCK / 16];
         struct groups groups;
@@ -62,14 +69,19 @@ MK_INLINE uint8_t value_bias(const struct mk_layout *layout) {
 /* The dot product of a run of quads must fit a factor of mk_add_product(). If 16 bits hold less
  * than half a span's, joining as floats is cheaper. */
 MK_INLINE struct tile tile_for(struct mk_variant variant) {
-    struct tile tile = {variant.bits, variant.table,          variant.span,
-                        JOIN_TERMS,   variant.span / MK_QUAD, 0};
+    struct tile tile = {variant.bits, variant.table, variant.span, JOIN_TERMS,
+                        .run = variant.span / MK_QUAD};
     if (!variant.two_level) return tile;
     tile.join = JOIN_INTEGERS;
     if (MK_FACTOR_BITS == 32) return tile;
     if (variant.table || variant.bits > 4) tile.join = JOIN_FLOATS;
     else if (variant.bits > 2) tile.run = 4;
     return tile;
+}
+
+/* Q4_K and `--quantize int4` are common enough to get inline copies of the work on their scales. */
+MK_INLINE bool is_like_q4_k(struct tile tile) {
+    return MK_PARTS == 1 && tile.bits == 4 && tile.span == MK_KBLOCK && tile.join == JOIN_INTEGERS;
 }
 
 MK_INLINE void begin_panel(const struct mk_packed *w, struct superblock *superblock, int64_t tokens,
@@ -90,6 +102,10 @@ MK_INLINE void begin_superblock(struct tile tile, const struct mk_packed *w, int
     int64_t count = tile.span == MK_KBLOCK ? superblock->kblocks : 2 * superblock->kblocks;
     if (tile.join == JOIN_TERMS) {
         next_terms(&w->layout, cursor, (struct spans){tile.span, count, zero}, superblock->terms);
+        return;
+    }
+    if (is_like_q4_k(tile) && w->layout.scaling == MK_SCALE_SUB_U8 && count == MK_SUPER_KBLOCKS) {
+        next_byte_groups(cursor, &superblock->groups);
         return;
     }
     bool floats = tile.join == JOIN_FLOATS;
@@ -225,37 +241,74 @@ MK_INLINE const struct mk_q8_superblock *superblock_of(const struct superblock *
            (uint64_t)superblock->first_kblock / MK_SUPER_KBLOCKS;
 }
 
-MK_INLINE void add_offsets(const struct groups *groups, const int16_t *code_sums, int pairs,
-                           mk_ints offsets[MK_PARTS]) {
+/* Says whether the dot products of a whole span of 4-bit codes fit in 16 bits. They do unless
+ * most of its activations are near the largest. */
+MK_INLINE bool spans_fit(const struct superblock *superblock, const void *const *x,
+                         int64_t tokens) {
+    int room = INT16_MAX / 2 / 15; /* a span has two 16-bit sums, and a code is at most 15 */
+    int signs = 0;
+    for (int64_t t = 0; t < tokens; t++) signs |= room - superblock_of(superblock, x[t])->peaks[2];
+    return signs >= 0;
+}
+
+/* The scales that the end of a super-block needs. As local copies they cannot alias the stores, so
+ * they stay in registers from token to token. */
+struct ending {
+    enum offsets kind;
+    int span;
+    bool floats;
+    uint64_t index; /* of the super-block */
+    mk_floats d[MK_PARTS], m[MK_PARTS];
+    mk_shorts minimums[MK_SUPERBLOCK / 32][MK_PARTS];
+};
+
+MK_INLINE void load_ending(enum offsets kind, int span, bool floats,
+                           const struct superblock *superblock, struct ending *ending) {
+    ending->kind = kind;
+    ending->span = span;
+    ending->floats = floats;
+    ending->index = (uint64_t)superblock->first_kblock / MK_SUPER_KBLOCKS;
+    MK_UNROLL
+    for (int part = 0; part < MK_PARTS; part++) {
+        ending->d[part] = superblock->groups.d[part];
+        ending->m[part] = superblock->groups.m[part];
+        MK_UNROLL
+        for (int pair = 0; pair < MK_SUPERBLOCK / span / 2; pair++)
+            ending->minimums[pair][part] = superblock->groups.minimums[pair][part];
+    }
+}
+
+/* Applies the super-block's own scales to a token's totals, and adds them to its sums. */
+MK_INLINE void finish_token(const struct ending *ending, const struct mk_q8_superblock *token,
+                            const mk_ints totals[MK_PARTS], float *sums) {
+    const int16_t *code_sums = ending->span == 16 ? token->sums_by_16 : token->sums_by_32;
+    int pairs = ending->kind == NO_OFFSETS ? 0 : MK_SUPERBLOCK / ending->span / 2;
+    mk_ints offsets[MK_PARTS] = {0};
+    if (ending->kind == WHOLE_OFFSETS) memcpy(offsets, totals, sizeof offsets);
     MK_UNROLL
     for (int i = 0; i < pairs * MK_PARTS; i++)
         offsets[i % MK_PARTS] =
-            mk_dot_pair(offsets[i % MK_PARTS], groups->minimums[i / MK_PARTS][i % MK_PARTS],
+            mk_dot_pair(offsets[i % MK_PARTS], ending->minimums[i / MK_PARTS][i % MK_PARTS],
                         code_sums, i / MK_PARTS);
+    MK_UNROLL
+    for (int64_t part = 0; part < MK_PARTS; part++) {
+        mk_ints total = ending->kind == WHOLE_OFFSETS ? offsets[part] : totals[part];
+        mk_floats dot = ending->d[part] * (ending->floats ? (mk_floats)total : mk_to_floats(total));
+        if (ending->kind == FLOAT_OFFSETS)
+            dot = mk_fma(mk_to_floats(offsets[part]), ending->m[part], dot);
+        float *sum = sums + part * MK_LANES;
+        mk_store_floats(sum, mk_fma(dot, mk_splat(token->scale), mk_load_floats(sum)));
+    }
 }
 
-/* Applies the super-block's own scales to the totals, and adds them to the tokens' sums. */
 MK_INLINE void finish_tokens(enum offsets kind, int span, bool floats,
                              const struct superblock *superblock, const void *const *rows,
                              int64_t tokens, mk_panel_sums *sums) {
-    const struct groups *groups = &superblock->groups;
-    for (int64_t t = 0; t < tokens; t++) {
-        const struct mk_q8_superblock *token = superblock_of(superblock, rows[t]);
-        mk_ints offsets[MK_PARTS] = {0};
-        if (kind == WHOLE_OFFSETS) memcpy(offsets, superblock->totals[t], sizeof offsets);
-        if (kind != NO_OFFSETS)
-            add_offsets(groups, span == 16 ? token->sums_by_16 : token->sums_by_32,
-                        MK_SUPERBLOCK / span / 2, offsets);
-        MK_UNROLL
-        for (int64_t part = 0; part < MK_PARTS; part++) {
-            mk_ints total = kind == WHOLE_OFFSETS ? offsets[part] : superblock->totals[t][part];
-            mk_floats dot = groups->d[part] * (floats ? (mk_floats)total : mk_to_floats(total));
-            if (kind == FLOAT_OFFSETS)
-                dot = mk_fma(mk_to_floats(offsets[part]), groups->m[part], dot);
-            float *sum = sums[t] + part * MK_LANES;
-            mk_store_floats(sum, mk_fma(dot, mk_splat(token->scale), mk_load_floats(sum)));
-        }
-    }
+    struct ending ending;
+    load_ending(kind, span, floats, superblock, &ending);
+    for (int64_t t = 0; t < tokens; t++)
+        finish_token(&ending, (const struct mk_q8_superblock *)rows[t] + ending.index,
+                     superblock->totals[t], sums[t]);
 }
 
 static __attribute__((noinline)) void finish_tile(bool floats, const struct superblock *superblock,
@@ -293,8 +346,12 @@ MK_INLINE void multiply_tile(struct tile tile, struct superblock *superblock,
 
     int64_t kblocks = superblock->kblocks;
     walk.kblock = 0;
+    const uint8_t *fetched = tile.shares_fetching ? superblock->fetched : NULL;
     do {
-        if (tile.bits) mk_prefetch_kblock(walk.codes, walk.plane_stride, tile.bits);
+        if (tile.bits)
+            mk_prefetch_kblock(tile.shares_fetching ? fetched : walk.codes, walk.plane_stride,
+                               tile.bits);
+        if (tile.shares_fetching) fetched += superblock->fetch_step;
         multiply_kblock(tile, superblock, &walk, totals);
         if (tile.bits) walk.codes += mk_kblock_bytes(tile.bits);
         MK_UNROLL
@@ -303,6 +360,16 @@ MK_INLINE void multiply_tile(struct tile tile, struct superblock *superblock,
             MK_KEEP_POINTER(walk.x[t]);
         }
     } while (++walk.kblock < kblocks);
+
+    if (is_like_q4_k(tile) && superblock->groups.offsets == FLOAT_OFFSETS) {
+        struct ending ending;
+        load_ending(FLOAT_OFFSETS, tile.span, false, superblock, &ending);
+        MK_UNROLL
+        for (int t = 0; t < tile.tokens; t++)
+            finish_token(&ending, (const struct mk_q8_superblock *)rows[t] + ending.index,
+                         totals[t], sums[t]);
+        return;
+    }
 
     MK_UNROLL
     for (int i = 0; i < tile.tokens * MK_PARTS; i++) {

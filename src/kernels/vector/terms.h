@@ -73,7 +73,7 @@ MK_INLINE void widen_records(enum mk_scaling scaling, enum mk_offset offset, int
             super_scales[i][part] = widen_scales(MK_SCALE_F16, record, part);
     }
     for (int64_t i = 0; i < spans.count; i++) {
-        __builtin_prefetch(record + MK_PREFETCH_BYTES);
+        __builtin_prefetch(record + MK_AHEAD_BYTES);
         MK_UNROLL
         for (int part = 0; part < MK_PARTS; part++)
             widen_record(scaling, offset, record, part, super_scales[0][part],

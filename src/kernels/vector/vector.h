@@ -128,6 +128,19 @@ MK_INLINE int64_t mk_even_tile(int64_t left, uint32_t largest) {
     return ((uint32_t)left + tiles - 1) / tiles;
 }
 
+/* How far ahead of their work kernels prefetch each plane. AVX-512 goes through a line in half the
+ * time, on servers whose memory takes longer to answer. */
+enum { MK_AHEAD_BYTES = MK_LANES == 16 ? 2048 : MK_PREFETCH_BYTES };
+
+MK_INLINE void mk_prefetch_kblock(const uint8_t *kblock, int64_t plane_stride, int bits) {
+    MK_UNROLL
+    for (int plane = 0; plane < mk_plane_count(bits); plane++) {
+        MK_UNROLL
+        for (int64_t line = 0; line < mk_kblock_bytes(bits); line += MK_LINE)
+            __builtin_prefetch(kblock + plane * plane_stride + line + MK_AHEAD_BYTES);
+    }
+}
+
 /* While a block is multiplied by many tokens, each tile prefetches its fraction of the next block.
  * Prefetching all of it at once would stall the core. */
 struct mk_fetcher {

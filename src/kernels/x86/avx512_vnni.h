@@ -12,7 +12,7 @@ enum { MK_UNSIGNED_DOTS = 1, MK_FACTOR_BITS = 16 };
 
 /* Each token needs its own pointer to its activations, so the general registers limit a tile's
  * size. */
-enum { MK_GEMV_TOKENS = 4, MK_TILE_TOKENS = 10, MK_TILE_DOTS = 10 };
+enum { MK_GEMV_TOKENS = 10, MK_TILE_TOKENS = 10, MK_TILE_DOTS = 10 };
 
 /* sum += the dot products of `vector` with the 32-bit word at `word`. It is assembly because gcc
  * would broadcast the word with a separate instruction, and copy the sum. */

@@ -5,7 +5,7 @@
 
 static void multiply(const struct mk_packed *w, int64_t panel, const void *const *x, int64_t tokens,
                      mk_panel_sums *sums) {
-    (tokens > MK_GEMV_TOKENS ? multiply_gemm : multiply_gemv)(w, panel, x, tokens, sums);
+    (goes_direct(w, tokens) ? multiply_gemv : multiply_gemm)(w, panel, x, tokens, sums);
 }
 
 void mk_integer_kernels_avx512_vnni(struct mk_kernels *kernels) { set_kernels(kernels, multiply); }

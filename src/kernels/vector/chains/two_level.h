@@ -44,7 +44,7 @@ MK_INLINE const uint8_t *load_superblock(enum mk_scaling scaling, float zero, co
     int64_t header_bytes = mk_super_scale_count(scaling) * MK_PANEL * 2;
     MK_UNROLL
     for (int64_t at = 0; at < header_bytes + MK_SUPERBLOCK / span * record_bytes; at += MK_LINE)
-        __builtin_prefetch(record + at + MK_PREFETCH_BYTES);
+        __builtin_prefetch(record + at + MK_AHEAD_BYTES);
     for (int64_t part = 0; part < MK_PARTS; part++) {
         scales->d[part] = mk_widen_f16(mk_load_halves(record, part), part);
         if (scaling == MK_SCALE_SUB_I8) scales->m[part] = scales->d[part] * -zero;
