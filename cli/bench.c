@@ -76,7 +76,7 @@ static moekit_status measure(struct calls *calls, const struct ceilings *ceiling
     result->operations_per_second =
         2.0 * (double)(tokens * info->hidden) * (double)rows / result->seconds;
     result->memory_share = result->bytes_per_second / ceilings->bytes;
-    bool integers = calls->set.layers[0]->input_needs.forms != 0;
+    bool integers = (calls->set.layers[0]->input_needs.forms & ~(1U << MK_FORM_BF16)) != 0;
     result->arithmetic_share =
         result->operations_per_second /
         (integers ? ceilings->integer_operations : ceilings->float_operations);

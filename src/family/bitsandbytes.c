@@ -105,7 +105,7 @@ void mk_read_bitsandbytes(const struct mk_reading *r) {
     json_object *state = NULL;
     scope->status = mk_json_open_range(&json, text->file, text->offset, text->bytes, scope->error);
     if (mk_scope_ok(scope)) scope->status = mk_json_value(&json, &state, scope->error);
-    if (mk_scope_ok(scope)) read_with_state(r, (struct mk_keys){scope, state, ""});
+    if (mk_scope_ok(scope)) read_with_state(r, (struct mk_keys){scope, state, .prefix = ""});
     if (!mk_scope_ok(scope)) mk_add_context(scope->error, "in the NF4 state '%s'", text->name);
     json_object_put(state);
     mk_json_close(&json);

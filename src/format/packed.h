@@ -139,6 +139,11 @@ static inline struct mk_index_place mk_index_place(const struct mk_packed *w, in
                                    w->scales + index * (MK_D_BYTES + mk_nibble_bytes(book))};
 }
 
+/* Says whether the scale stays the same within each run of this many columns. */
+static inline bool mk_scales_cover(const struct mk_packed *w, int64_t columns) {
+    return w->layout.group % columns == 0 || w->layout.group >= w->kblocks * MK_KBLOCK;
+}
+
 /* How far ahead of their work kernels prefetch each plane. */
 enum { MK_PREFETCH_BYTES = 512 };
 

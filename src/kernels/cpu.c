@@ -8,7 +8,7 @@
 enum { FMA = 12, OSXSAVE = 27, AVX = 28, F16C = 29 };                         /* leaf 1, ecx */
 enum { AVX2 = 5, AVX512F = 16, AVX512DQ = 17, AVX512BW = 30, AVX512VL = 31 }; /* leaf 7, ebx */
 enum { AVX512_VNNI = 11 };                                                    /* leaf 7, ecx */
-enum { AVX_VNNI = 4 };                                                        /* leaf 7.1, eax */
+enum { AVX_VNNI = 4, AVX512_BF16 = 5 };                                       /* leaf 7.1, eax */
 enum { YMM_STATE = 0x06, ZMM_STATE = 0xE0 };
 
 static bool has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
@@ -25,6 +25,7 @@ unsigned mk_x86_features(struct mk_x86_registers registers) {
     if (!avx512) return features;
     features |= MK_CPU_AVX512;
     if (has_all(registers.leaf7_ecx, BIT(AVX512_VNNI))) features |= MK_CPU_AVX512_VNNI;
+    if (has_all(registers.leaf7_1_eax, BIT(AVX512_BF16))) features |= MK_CPU_BF16;
     return features;
 }
 
@@ -44,14 +45,15 @@ static unsigned detect(void) {
         __asm__ volatile("xgetbv" : "=a"(registers.saved_state) : "c"(0) : "edx");
     unsigned features = mk_x86_features(registers);
 #ifdef MK_SIMDE
-    if (features) features |= MK_CPU_AVX_VNNI | MK_CPU_AVX512 | MK_CPU_AVX512_VNNI;
+    if (features) features |= MK_CPU_AVX_VNNI | MK_CPU_AVX512 | MK_CPU_AVX512_VNNI | MK_CPU_BF16;
 #endif
     return features;
 }
 #elif defined(__aarch64__)
 static unsigned detect(void) {
     struct mk_arm_extensions has = mk_arm_extensions();
-    return (has.dotprod ? MK_CPU_DOTPROD : 0) | (has.i8mm ? MK_CPU_I8MM : 0);
+    return (has.dotprod ? MK_CPU_DOTPROD : 0) | (has.i8mm ? MK_CPU_I8MM : 0) |
+           (has.bf16 ? MK_CPU_BF16 : 0);
 }
 #else
 static unsigned detect(void) { return 0; }

@@ -11,6 +11,7 @@ enum {
     MK_CPU_DOTPROD = 8,
     MK_CPU_I8MM = 16,
     MK_CPU_AVX512_VNNI = 32,
+    MK_CPU_BF16 = 64, /* AVX512-BF16, or Arm's BF16 */
 };
 
 unsigned mk_cpu_features(void);

@@ -61,6 +61,7 @@ enum mk_form {
     MK_FORM_PAIRS,       /* struct mk_q8_pairs */
     MK_FORM_SUPERBLOCKS, /* struct mk_q8_superblock */
     MK_FORM_SUBSCALED,   /* struct mk_q8_subscaled */
+    MK_FORM_BF16,        /* each value rounded to nearest even */
     MK_FORMS
 };
 

@@ -8,6 +8,7 @@ const struct mk_form_block mk_form_blocks[MK_FORMS] = {
     [MK_FORM_PAIRS] = {1, sizeof(struct mk_q8_pairs)},
     [MK_FORM_SUPERBLOCKS] = {MK_SUPER_KBLOCKS, sizeof(struct mk_q8_superblock)},
     [MK_FORM_SUBSCALED] = {MK_SUPER_KBLOCKS, sizeof(struct mk_q8_subscaled)},
+    [MK_FORM_BF16] = {1, MK_KBLOCK * sizeof(uint16_t)},
 };
 
 void mk_set_dot_kernels(struct mk_kernels *kernels, struct mk_cpu_kernel kernel) {
@@ -23,6 +24,8 @@ struct level {
     mk_level_init *init_integer, *init; /* the integer kernels, and the others; may be NULL */
 };
 
+enum { AVX512_BF16 = MK_CPU_AVX2 | MK_CPU_AVX512 | MK_CPU_AVX512_VNNI | MK_CPU_BF16 };
+
 /* The instruction sets, slowest first. Each inherits the kernels of those whose required features
  * it has too. */
 static const struct level levels[] = {
@@ -34,9 +37,11 @@ static const struct level levels[] = {
     {"avx-vnni", MK_CPU_AVX2 | MK_CPU_AVX_VNNI, mk_integer_kernels_avx_vnni, NULL},
     {"avx512", MK_CPU_AVX2 | MK_CPU_AVX512 | MK_CPU_AVX512_VNNI, mk_integer_kernels_avx512_vnni,
      NULL},
+    {"avx512-bf16", AVX512_BF16, NULL, mk_kernels_init_avx512_bf16},
 #elif defined(__aarch64__)
     {"neon", MK_CPU_DOTPROD, mk_integer_kernels_neon, mk_kernels_init_neon},
     {"i8mm", MK_CPU_DOTPROD | MK_CPU_I8MM, mk_integer_kernels_i8mm, NULL},
+    {"i8mm-bf16", MK_CPU_DOTPROD | MK_CPU_I8MM | MK_CPU_BF16, NULL, mk_kernels_init_i8mm_bf16},
 #endif
 };
 

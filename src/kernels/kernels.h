@@ -46,6 +46,11 @@ extern mk_expander *const mk_expand_portable, *const mk_expand_avx2, *const mk_e
 struct mk_kernels {
     struct mk_cpu_kernel integer[MK_VARIANT_COUNT]; /* int8 activations */
     struct mk_cpu_kernel floating;                  /* f32 activations, any layout */
+
+    /* bf16 activations, with BF16 weights or FP8 whose groups are whole K-blocks. Its `run` is NULL
+     * on a level without BF16 dot products. */
+    struct mk_cpu_kernel bf16;
+
     mk_packer *pack[MK_FORMS]; /* NULL for a form that this level never reads */
     mk_expander *expand;
 
@@ -73,7 +78,7 @@ void mk_set_dot_kernels(struct mk_kernels *kernels, struct mk_cpu_kernel kernel)
 /* Each of these overrides the entries that one instruction set does better. */
 typedef void mk_level_init(struct mk_kernels *kernels);
 mk_level_init mk_kernels_init_portable, mk_kernels_init_avx2, mk_kernels_init_avx512;
-mk_level_init mk_kernels_init_neon;
+mk_level_init mk_kernels_init_neon, mk_kernels_init_avx512_bf16, mk_kernels_init_i8mm_bf16;
 mk_level_init mk_integer_kernels_avx2, mk_integer_kernels_avx512;
 mk_level_init mk_integer_kernels_avx_vnni, mk_integer_kernels_avx512_vnni;
 mk_level_init mk_integer_kernels_neon, mk_integer_kernels_i8mm;

@@ -20,10 +20,9 @@ MK_INLINE int mk_float_bits(enum mk_values kind) {
     return kind == MK_FLOAT8 ? 8 : 16;
 }
 
-/* Says whether the scale stays the same within each run of this many columns. */
-MK_INLINE bool mk_scales_cover(const struct mk_packed *w, int64_t columns) {
-    return w->layout.group % columns == 0 || w->layout.group >= w->kblocks * MK_KBLOCK;
-}
+/* Floats have more bytes per plane than integers do, and a core has only so many reads in flight.
+ * Prefetching them further ahead than this is slower. */
+enum { MK_FLOAT_PREFETCH_BYTES = 256 };
 
 /* A position in a panel's scales. */
 struct mk_scale_cursor {

@@ -8,12 +8,20 @@ static int64_t float_stride(int64_t kblocks) {
     return kblocks * MK_KBLOCK + MK_CACHE_LINE / sizeof(float);
 }
 
+/* bf16 precision rounds no weight, so its dot products take only those that bf16 holds exactly. */
+static bool suits_bf16_dots(const struct mk_packed *w) {
+    if (w->layout.values == MK_BFLOAT16) return w->layout.scaling == MK_SCALE_NONE;
+    return w->layout.values == MK_FLOAT8 && mk_scales_cover(w, MK_KBLOCK);
+}
+
 const struct mk_cpu_kernel *mk_kernel_for(const struct mk_settings *settings,
                                           const struct mk_packed *w) {
     const struct mk_kernels *kernels = &settings->kernels;
     /* mk_packed_check() refuses integers that have no variant before anything multiplies them. */
     if (settings->precision == MOEKIT_PRECISION_FAST && w->variant != MK_NO_VARIANT)
         return &kernels->integer[w->variant];
+    if (settings->precision == MOEKIT_PRECISION_BF16 && kernels->bf16.run && suits_bf16_dots(w))
+        return &kernels->bf16;
     return &kernels->floating;
 }
 
@@ -42,7 +50,7 @@ struct mk_activations mk_activations_take(struct mk_arena *arena, struct mk_inpu
     if (needs.floats) taken.floats = MK_TAKE(arena, float, float_stride(taken.kblocks) * rows);
     for (int form = 0; form < MK_FORMS; form++)
         if (needs.forms >> form & 1)
-            taken.forms[form] = mk_arena_take(arena, mk_form_bytes(form, taken.kblocks) * rows);
+            taken.forms[form] = mk_arena_take(arena, mk_form_stride(form, taken.kblocks) * rows);
     return taken;
 }
 

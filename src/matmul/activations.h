@@ -36,9 +36,15 @@ float *mk_activation_floats(const struct mk_activations *rows, int64_t row);
 /* Returns the bytes of one row in that form. */
 int64_t mk_form_bytes(enum mk_form form, int64_t kblocks);
 
+/* Rows of bf16 are often a power of two long. One more cache line keeps them out of each other's
+ * cache sets. */
+static inline int64_t mk_form_stride(enum mk_form form, int64_t kblocks) {
+    return mk_form_bytes(form, kblocks) + (form == MK_FORM_BF16 ? MK_CACHE_LINE : 0);
+}
+
 static inline void *mk_activation_form(const struct mk_activations *rows, enum mk_form form,
                                        int64_t row) {
-    return rows->forms[form] + row * mk_form_bytes(form, rows->kblocks);
+    return rows->forms[form] + row * mk_form_stride(form, rows->kblocks);
 }
 
 /* Zeros the padding of a row whose floats are written in place. */

@@ -17,7 +17,8 @@ static int64_t sent_bytes(const moekit_layer *layer, enum mk_form form) {
 }
 
 int64_t mk_wire_token_bytes(const moekit_layer *layer) {
-    if (layer->routed.reads_floats) return mk_wire_width(layer) * (is_bf16(layer) ? 2 : 4);
+    if (is_bf16(layer)) return mk_wire_width(layer) * 2;
+    if (layer->routed.reads_floats) return mk_wire_width(layer) * 4;
     int64_t bytes = 0;
     for (int form = 0; form < MK_FORMS; form++) bytes += sent_bytes(layer, form);
     return bytes;
@@ -43,10 +44,13 @@ void mk_wire_pack(const moekit_layer *layer, const float *x, const struct mk_act
 void mk_wire_unpack(const moekit_layer *layer, const void *token, const struct mk_activations *rows,
                     int64_t row) {
     if (is_bf16(layer)) {
-        float *floats = mk_activation_floats(rows, row);
-        for (int64_t i = 0; i < mk_wire_width(layer); i++)
-            floats[i] = mk_from_bf16(((const uint16_t *)token)[i]);
-        mk_activations_pad(rows, row);
+        for (int64_t first = 0; first < mk_wire_width(layer); first += MK_SUPERBLOCK) {
+            float run[MK_SUPERBLOCK];
+            int64_t count = mk_min(MK_SUPERBLOCK, mk_wire_width(layer) - first);
+            for (int64_t i = 0; i < count; i++)
+                run[i] = mk_from_bf16(((const uint16_t *)token)[first + i]);
+            mk_activations_write(&layer->settings, rows, row, first, count, run);
+        }
     } else if (layer->routed.reads_floats) {
         mk_activations_set(&layer->settings, rows, row, token);
     } else {

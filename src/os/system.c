@@ -266,8 +266,9 @@ bool mk_exchange_paths(const char *one, const char *other) {
 
 #ifdef __aarch64__
 struct mk_arm_extensions mk_arm_extensions(void) {
-    enum { DOTPROD = 1 << 20, I8MM = 1 << 13 }; /* which older C libraries do not name */
-    return (struct mk_arm_extensions){getauxval(AT_HWCAP) & DOTPROD, getauxval(AT_HWCAP2) & I8MM};
+    enum { DOTPROD = 1 << 20, I8MM = 1 << 13, BF16 = 1 << 14 }; /* old C libraries lack these */
+    return (struct mk_arm_extensions){getauxval(AT_HWCAP) & DOTPROD, getauxval(AT_HWCAP2) & I8MM,
+                                      getauxval(AT_HWCAP2) & BF16};
 }
 #endif
 

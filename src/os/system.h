@@ -63,7 +63,7 @@ moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_erro
 bool mk_exchange_paths(const char *one, const char *other);
 
 struct mk_arm_extensions {
-    bool dotprod, i8mm;
+    bool dotprod, i8mm, bf16;
 };
 
 /* This exists only on Arm, where a program must ask the system instead of the CPU. */

@@ -52,7 +52,8 @@ void mk_own_cpus(bool allowed[MK_LISTED_CPUS]) {
 #ifdef __aarch64__
 struct mk_arm_extensions mk_arm_extensions(void) {
     /* Every Arm Mac has dotprod, but macOS 11 has no sysctl for it. */
-    return (struct mk_arm_extensions){true, number_named("hw.optional.arm.FEAT_I8MM") != 0};
+    return (struct mk_arm_extensions){true, number_named("hw.optional.arm.FEAT_I8MM") != 0,
+                                      number_named("hw.optional.arm.FEAT_BF16") != 0};
 }
 #endif
 

@@ -3,9 +3,9 @@
 #include "support.h"
 
 /* Just the bits that the levels need, by Intel's manual. */
-static const struct mk_x86_registers everything = {0x30001000, 0xC0030020, 0x800, 0x10, 0xE6};
+static const struct mk_x86_registers everything = {0x30001000, 0xC0030020, 0x800, 0x30, 0xE6};
 
-enum { AVX512 = MK_CPU_AVX512 | MK_CPU_AVX512_VNNI };
+enum { AVX512 = MK_CPU_AVX512 | MK_CPU_AVX512_VNNI | MK_CPU_BF16 };
 enum { ALL = MK_CPU_AVX2 | MK_CPU_AVX_VNNI | AVX512 };
 
 static void each_missing_bit_takes_its_levels_away(void **state) {
@@ -21,6 +21,7 @@ static void each_missing_bit_takes_its_levels_away(void **state) {
         {{.saved_state = 1U << 2}, ALL},               /* the upper halves of ymm */
         {{.leaf7_1_eax = 1U << 4}, MK_CPU_AVX_VNNI},   /* as on Zen 4 and Ice Lake */
         {{.leaf7_ecx = 1U << 11}, MK_CPU_AVX512_VNNI}, /* VNNI, as on Skylake */
+        {{.leaf7_1_eax = 1U << 5}, MK_CPU_BF16},       /* as on Ice Lake */
         {{.leaf7_ebx = 1U << 16}, AVX512},             /* F */
         {{.leaf7_ebx = 1U << 17}, AVX512},             /* DQ */
         {{.leaf7_ebx = 1U << 30}, AVX512},             /* BW */

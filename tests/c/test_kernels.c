@@ -79,7 +79,7 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
     OK(random_matrix(recipe, ROWS, columns, &seed, &source.matrix, &failure));
     OK(mk_reader_open(&reader, &source, MOEKIT_QUANTIZE_NONE, &failure));
     *s = (struct subject){recipe->name,
-                          {reader.layout, ROWS, columns, reader.groups != NULL, false},
+                          {reader.layout, ROWS, columns, reader.groups != NULL, .has_bias = false},
                           .columns = columns,
                           TAKE(float, ROWS *columns),
                           TAKE(float, TOKENS *columns),

@@ -154,8 +154,9 @@ static void a_single_matrix_passes_gradients_back(void **state) {
 static void an_fp8_nan_reaches_its_row_only(void **state) {
     moekit_matrix *matrix = matrix_of("fp8-block", 3, 200);
     ((uint8_t *)matrix->weights.data)[200 + 150] = 0xFF;
-    for (int isa = 0; moekit_isa_name(isa); isa++) {
-        float *y = apply(matrix, options_with(MOEKIT_PRECISION_FAST, 1, moekit_isa_name(isa)),
+    for (int i = 0; moekit_isa_name(i / 2); i++) {
+        moekit_precision precision = i % 2 ? MOEKIT_PRECISION_BF16 : MOEKIT_PRECISION_FAST;
+        float *y = apply(matrix, options_with(precision, 1, moekit_isa_name(i / 2)),
                          random_floats(200, 1), 1);
         assert_true(isfinite(y[0]) && !isfinite(y[1]) && isfinite(y[2]));
     }

@@ -5,7 +5,7 @@ ARM_OPTIONS ?= --precision fast
 
 ARM := $(BUILD)/arm
 SIMDE := $(BUILD)/simde
-CPU_TESTS := test_activations test_kernels test_train_matmuls
+CPU_TESTS := test_activations test_bf16_dots test_kernels test_train_matmuls
 
 .PHONY: arm-build simde-build test-cpus test-arm test-x86 bench-loops
 

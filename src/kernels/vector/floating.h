@@ -11,7 +11,7 @@
  * to spare for that, and its multiplications hide the conversion and the stores. */
 enum { CONVERTING_TOKENS = MK_PARTS == 1 ? (int)MK_FLOAT_TOKENS : (int)MK_GEMV_FLOAT_TOKENS };
 
-enum { AHEAD_BYTES = MK_PARTS == 1 ? (int)MK_AHEAD_BYTES : (int)FLOAT_PREFETCH_BYTES };
+enum { AHEAD_BYTES = MK_PARTS == 1 ? (int)MK_AHEAD_BYTES : (int)MK_FLOAT_PREFETCH_BYTES };
 
 /* The compile-time parameters of a loop. */
 struct tile {

@@ -109,4 +109,16 @@ static void next_terms(const struct mk_layout *layout, struct mk_scale_cursor *c
     }
 }
 
+/* Loads the terms of the super-block that starts at `kblock`, one for each `span` columns. FP8 is
+ * converted divided by 256, so its scales are multiplied by that. */
+static inline void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor,
+                              int64_t kblock, uint32_t span, struct terms *terms) {
+    if (w->layout.scaling == MK_SCALE_NONE) return;
+    uint32_t columns = (uint32_t)mk_min(MK_SUPER_KBLOCKS, w->kblocks - kblock) * MK_KBLOCK;
+    int64_t count = (columns + span - 1) / span;
+    next_terms(&w->layout, cursor, (struct spans){span, count, w->layout.zero}, terms);
+    for (int64_t i = 0; w->layout.values == MK_FLOAT8 && i < count; i++)
+        for (int part = 0; part < MK_PARTS; part++) terms[i].scales[part] *= 256;
+}
+
 #endif

@@ -8,10 +8,6 @@
 enum { SPAN = 16, BLOCK_KBLOCKS = 4, PLANES = 4, PLANE_COLUMNS = MK_KBLOCK / PLANES };
 enum { BLOCK_COLUMNS = BLOCK_KBLOCKS * MK_KBLOCK };
 
-/* Floats have more bytes per plane than integers do, and a core has only so many reads in flight.
- * Prefetching further ahead than this is slower. */
-enum { FLOAT_PREFETCH_BYTES = 256 };
-
 /* A block is scaled in one of two places. If `terms` is not NULL, they decode each weight.
  * Otherwise `scales` multiply the block's sums, which saves an instruction per weight. */
 struct block {
@@ -139,17 +135,6 @@ static void widen_block(const struct mk_layout *layout, const struct block *give
     case 6: widen_integers(6, NULL, block); break;
     default: widen_integers(8, NULL, block);
     }
-}
-
-/* Loads the terms of the super-block that starts at `kblock`, one for each `span` columns. */
-static void load_terms(const struct mk_packed *w, struct mk_scale_cursor *cursor, int64_t kblock,
-                       uint32_t span, struct terms *terms) {
-    if (w->layout.scaling == MK_SCALE_NONE) return;
-    uint32_t columns = (uint32_t)mk_min(MK_SUPER_KBLOCKS, w->kblocks - kblock) * MK_KBLOCK;
-    int64_t count = (columns + span - 1) / span;
-    next_terms(&w->layout, cursor, (struct spans){span, count, w->layout.zero}, terms);
-    for (int64_t i = 0; w->layout.values == MK_FLOAT8 && i < count; i++)
-        for (int part = 0; part < MK_PARTS; part++) terms[i].scales[part] *= 256;
 }
 
 static int64_t probe_floats(int64_t rounds) {

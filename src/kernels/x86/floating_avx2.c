@@ -41,7 +41,7 @@ MK_INLINE void prefetch_span(enum mk_values kind, const struct span *span, int64
         if (quarter == ALL_QUARTERS) {
             MK_UNROLL
             for (int64_t line = 0; line < bytes; line += MK_LINE)
-                __builtin_prefetch(codes + FLOAT_PREFETCH_BYTES + line);
+                __builtin_prefetch(codes + MK_FLOAT_PREFETCH_BYTES + line);
         } else {
             MK_UNROLL
             for (int64_t line = 0; line < bytes / 4; line += MK_LINE)

@@ -11,6 +11,7 @@
 #include <simde/x86/avx512/blend.h>
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cvt.h>
+#include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
@@ -20,7 +21,9 @@
 #include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/mov_mask.h>
 #include <simde/x86/avx512/permutex2var.h>
+#include <simde/x86/avx512/permutexvar.h>
 #include <simde/x86/avx512/shuffle.h>
+#include <simde/x86/avx512/test.h>
 
 /* SIMDe 0.8 lacks these. */
 #define _mm512_cvtepi8_epi32(bytes) _mm512_cvtepi16_epi32(_mm256_cvtepi8_epi16(bytes))
