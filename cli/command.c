@@ -42,7 +42,7 @@ static const struct {
                          "lossy: skip absent experts below this weight fraction"},
     [FLAG_PROTECT] = {"protect", "P", "top picks that those two never change (default 3)"},
     [FLAG_EXACT_TAIL] = {"exact-tail", "N", "last tokens that they never change"},
-    [FLAG_PRECISION] = {"precision", "P", "fast (default), f32, bf16 or reference"},
+    [FLAG_PRECISION] = {"precision", "P", "fast (default), fine, f32, bf16 or reference"},
     [FLAG_QUANTIZE] = {"quantize", "Q", "int8 or int4: quantise the experts as they load"},
     [FLAG_CODEBOOKS] = {"codebooks", "C",
                         "hold IQ1 to IQ3 as: auto (default), indices or expanded"},

@@ -1,5 +1,7 @@
 #include "device.h"
 
+#include "options/settings.h"
+
 static bool wants_device(const struct arguments *arguments) {
     return arguments->flags[FLAG_DEVICE] && strcmp(arguments->flags[FLAG_DEVICE], "cpu") != 0;
 }
@@ -20,8 +22,8 @@ moekit_status parse_device_flags(struct arguments *arguments, moekit_error *erro
     MK_TRY(read_device(arguments, &(moekit_device_options){0}, error));
     if (arguments->processes->ranks > 1)
         return fail_usage(error, "--device runs in one process, not over MPI ranks");
-    if (arguments->options.precision > MOEKIT_PRECISION_F32)
-        return fail_usage(error, "--device computes in fast or f32 precision, not in %s",
+    if (!mk_suits_devices(arguments->options.precision))
+        return fail_usage(error, "--device computes in fine, fast or f32 precision, not in %s",
                           precision_name(arguments->options.precision));
     const char *const *flags = arguments->flags;
     if (flags[FLAG_TRACE] || flags[FLAG_REPLAY])

@@ -137,7 +137,8 @@ moekit_status calls_verify(struct calls *calls, double *worst, moekit_error *err
     static const double allowed[] = {[MOEKIT_PRECISION_FAST] = 0.05,
                                      [MOEKIT_PRECISION_F32] = 1e-4,
                                      [MOEKIT_PRECISION_BF16] = 0.05,
-                                     [MOEKIT_PRECISION_REFERENCE] = 0};
+                                     [MOEKIT_PRECISION_REFERENCE] = 0,
+                                     [MOEKIT_PRECISION_FINE] = 0.05};
     double limit = allowed[options.precision];
     MK_TRY(calls_set_tokens(calls, VERIFIED_TOKENS, error));
     calls_fill_input(calls);

@@ -67,6 +67,7 @@ typedef enum moekit_precision {
     MOEKIT_PRECISION_F32 = 1,       /* f32 activations on vector kernels */
     MOEKIT_PRECISION_BF16 = 2,      /* f32 sums with DeepSeek's bf16 rounding points */
     MOEKIT_PRECISION_REFERENCE = 3, /* slow scalar loops in double, which define the result */
+    MOEKIT_PRECISION_FINE = 4,      /* FAST, with finer activation scales for K-quants */
 } moekit_precision;
 
 typedef enum moekit_quantize {

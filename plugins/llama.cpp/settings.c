@@ -50,7 +50,7 @@ static bool read_cache(void) {
 
 bool settings_read(void) {
     /* In the order of their enums. */
-    static const char *const precisions[] = {"fast", "f32", "bf16", "reference", NULL};
+    static const char *const precisions[] = {"fast", "f32", "bf16", "reference", "fine", NULL};
     static const char *const quantizes[] = {"none", "int8", "int4", NULL};
     static const char *const forms[] = {"auto", "indices", "expanded", NULL};
     static const char *const switches[] = {"0", "1", NULL};

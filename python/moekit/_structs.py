@@ -22,7 +22,7 @@ from typing import Any, Literal, get_args
 Status = Literal[
     "ok", "argument", "io", "format", "unsupported", "limit", "memory", "device", "interrupted"
 ]
-Precision = Literal["fast", "f32", "bf16", "reference"]
+Precision = Literal["fast", "f32", "bf16", "reference", "fine"]
 Codebooks = Literal["auto", "indices", "expanded"]
 Quantize = Literal[None, "int8", "int4"]
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "winners_softmax", "sparsemixer"]

@@ -17,15 +17,20 @@ static bool variant_suits(const struct mk_variant *variant, const struct mk_layo
                         ? variant->chain == 0
                         : variant->chain * 2 * layout->largest * INT8_MAX <= INT16_MAX;
     return sums_fit && variant->bits == layout->bits && variant->table == (layout->table != NULL) &&
-           variant->two_level == mk_is_two_level(layout) &&
            (variant->two_level ? layout->group == variant->span
                                : layout->group % variant->span == 0);
 }
 
-static enum mk_variant_id choose_variant(const struct mk_layout *layout) {
+static enum mk_variant_id choose_variant(const struct mk_layout *layout, bool two_level) {
     for (int id = 0; mk_is_integer(layout) && id < MK_VARIANT_COUNT; id++)
-        if (variant_suits(&mk_variants[id], layout)) return id;
+        if (mk_variants[id].two_level == two_level && variant_suits(&mk_variants[id], layout))
+            return id;
     return MK_NO_VARIANT;
+}
+
+enum mk_variant_id mk_fine_variant(const struct mk_packed *packed) {
+    enum mk_variant_id id = choose_variant(&packed->layout, false);
+    return id == MK_NO_VARIANT ? packed->variant : id;
 }
 
 moekit_status mk_packed_check(const struct mk_packed *packed, moekit_error *error) {
@@ -75,7 +80,7 @@ void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *req
         .columns = request->columns,
         .panels = mk_ceil_div(request->rows, MK_PANEL),
         .kblocks = mk_ceil_div(reordered ? groups * layout.group : request->columns, MK_KBLOCK),
-        .variant = choose_variant(&layout),
+        .variant = choose_variant(&layout, mk_is_two_level(&layout)),
         .factor = layout.unit,
         .reordered = reordered,
         .codebook = request->codebook,

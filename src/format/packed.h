@@ -196,6 +196,11 @@ struct mk_pack_request {
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
                      struct mk_arena *arena);
 
+/* A variant for one level of scales can also take two, multiplied together, and then gives each
+ * K-block of activations a scale of its own. Returns such a variant if one fits, and otherwise the
+ * matrix's own. */
+enum mk_variant_id mk_fine_variant(const struct mk_packed *packed);
+
 /* Refuses integer weights that no kernel variant can multiply. */
 moekit_status mk_packed_check(const struct mk_packed *packed, moekit_error *error);
 

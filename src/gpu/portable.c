@@ -57,7 +57,7 @@ static void workspace(struct mk_device_pass *pass, int64_t tokens, struct mk_cut
     const struct mk_gpu_requests *requests = &pass->requests;
     const moekit_layer_info *info = &pass->layer->info;
     struct mk_portable_arrays *own = &pass->portable;
-    bool fast = pass->computes && pass->layer->settings.precision == MOEKIT_PRECISION_FAST;
+    bool fast = pass->computes && mk_quantizes_activations(pass->layer->settings.precision);
     *own = (struct mk_portable_arrays){.gemv = takes_gemv(pass, tokens)};
     enum mk_gpu_narrow form = !fast ? MK_GPU_NO_NARROW : own->gemv ? MK_GPU_INT8 : MK_GPU_BF16;
     own->input = mk_cut_rows(cutter, tokens, pass->width, form, true);

@@ -14,12 +14,17 @@ static bool suits_bf16_dots(const struct mk_packed *w) {
     return w->layout.values == MK_FLOAT8 && mk_scales_cover(w, MK_KBLOCK);
 }
 
+static enum mk_variant_id variant_for(const struct mk_settings *settings,
+                                      const struct mk_packed *w) {
+    return settings->precision == MOEKIT_PRECISION_FINE ? mk_fine_variant(w) : w->variant;
+}
+
 const struct mk_cpu_kernel *mk_kernel_for(const struct mk_settings *settings,
                                           const struct mk_packed *w) {
     const struct mk_kernels *kernels = &settings->kernels;
     /* mk_packed_check() refuses integers that have no variant before anything multiplies them. */
-    if (settings->precision == MOEKIT_PRECISION_FAST && w->variant != MK_NO_VARIANT)
-        return &kernels->integer[w->variant];
+    if (mk_quantizes_activations(settings->precision) && w->variant != MK_NO_VARIANT)
+        return &kernels->integer[variant_for(settings, w)];
     if (settings->precision == MOEKIT_PRECISION_BF16 && kernels->bf16.run && suits_bf16_dots(w))
         return &kernels->bf16;
     return &kernels->floating;
@@ -132,6 +137,7 @@ void mk_operand_bind(struct mk_operand *operand, const struct mk_settings *setti
     operand->w = w;
     operand->kernel = mk_kernel_for(settings, w);
     operand->expand = settings->kernels.expand;
+    operand->variant = variant_for(settings, w);
     operand->round = settings->precision == MOEKIT_PRECISION_BF16;
     operand->tokens = tokens;
     enum mk_form form = operand->kernel->form;
@@ -146,14 +152,26 @@ void mk_operand_bind(struct mk_operand *operand, const struct mk_settings *setti
     }
 }
 
+static void run_kernel(const struct mk_operand *operand, int64_t panel, mk_panel_sums *sums) {
+    const struct mk_packed *w = operand->w;
+    if (w->codebook) {
+        mk_multiply_codebook(operand, panel, sums);
+    } else if (operand->variant == w->variant) {
+        operand->kernel->run(w, panel, operand->x, operand->tokens, sums);
+    } else {
+        struct mk_packed relabelled = *w;
+        relabelled.variant = operand->variant;
+        operand->kernel->run(&relabelled, panel, operand->x, operand->tokens, sums);
+    }
+}
+
 void mk_multiply_panel(const struct mk_operand *operand, int64_t panel, mk_panel_sums *sums) {
     const struct mk_packed *w = operand->w;
     int64_t count = operand->tokens * MK_PANEL;
     float *all = (float *)sums;
     float factor = w->factor;
     if (operand->kernel->begin) mk_set_up_task(operand->kernel->begin, operand->kernel->end);
-    if (w->codebook) mk_multiply_codebook(operand, panel, sums);
-    else operand->kernel->run(w, panel, operand->x, operand->tokens, sums);
+    run_kernel(operand, panel, sums);
     for (int64_t i = 0; factor != 1 && i < count; i++) all[i] *= factor;
     for (int64_t t = 0; w->bias && t < operand->tokens; t++)
         for (int i = 0; i < MK_PANEL; i++) sums[t][i] += w->bias[panel * MK_PANEL + i];

@@ -69,6 +69,7 @@ struct mk_operand {
     const struct mk_packed *w;
     const struct mk_cpu_kernel *kernel;
     mk_expander *expand;
+    enum mk_variant_id variant; /* the kernel's, which in `fine` precision may not be w's */
     bool round;
     int64_t tokens;
     const void *x[MK_MAX_TOKENS];

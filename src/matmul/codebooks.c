@@ -42,6 +42,7 @@ void mk_multiply_codebook(const struct mk_operand *operand, int64_t panel, mk_pa
     for (int64_t first = 0; first < w->kblocks; first += RUN_KBLOCKS) {
         int64_t kblocks = mk_min(RUN_KBLOCKS, w->kblocks - first);
         struct mk_packed run = run_of(operand->expand, w, panel, first, kblocks, &room);
+        run.variant = operand->variant;
         if (first == 0) {
             operand->kernel->run(&run, 0, operand->x, operand->tokens, sums);
             continue;

@@ -4,7 +4,7 @@
 #include "kernels/reference.h"
 #include "threads/parallel.h"
 
-const char *const mk_precision_names[] = {"fast", "f32", "bf16", "reference", NULL};
+const char *const mk_precision_names[] = {"fast", "f32", "bf16", "reference", "fine", NULL};
 const char *const mk_quantize_names[] = {"none", "int8", "int4", NULL};
 const char *const mk_codebooks_names[] = {"auto", "indices", "expanded", NULL};
 
@@ -15,10 +15,10 @@ static moekit_status check_device(const moekit_options *given, moekit_error *err
     if (given->device && given->codebooks == MOEKIT_CODEBOOKS_INDICES)
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
                        "with a device, codebooks are expanded and cannot be kept as indices");
-    if (given->device && given->precision > MOEKIT_PRECISION_F32)
+    if (given->device && !mk_suits_devices(given->precision))
         return mk_fail(
             error, MOEKIT_ERR_UNSUPPORTED,
-            "a device computes in fast or f32 precision; bf16 and reference are the CPU's");
+            "a device computes in fine, fast or f32 precision; bf16 and reference are the CPU's");
     return MOEKIT_OK;
 }
 
@@ -33,7 +33,7 @@ moekit_status mk_settings_init_with_device(struct mk_settings *settings,
                                            const moekit_options *options, moekit_error *error) {
     moekit_options given = moekit_default_options();
     if (options) MK_TRY(mk_sized_read(&given, sizeof given, options, "options", error));
-    MK_TRY(mk_check_range("precision", given.precision, 0, MOEKIT_PRECISION_REFERENCE, error));
+    MK_TRY(mk_check_range("precision", given.precision, 0, MOEKIT_PRECISION_FINE, error));
     MK_TRY(mk_check_range("quantize", given.quantize, 0, MOEKIT_QUANTIZE_INT4, error));
     MK_TRY(mk_check_range("codebooks", given.codebooks, 0, MOEKIT_CODEBOOKS_EXPANDED, error));
     MK_TRY(mk_check_range("the number of threads", given.threads, 0, MOEKIT_MAX_THREADS, error));

@@ -20,6 +20,16 @@ struct mk_settings {
 extern const char *const mk_precision_names[], *const mk_quantize_names[],
                                                    *const mk_codebooks_names[];
 
+/* Says whether integer weights are multiplied by int8 activations. */
+static inline bool mk_quantizes_activations(moekit_precision precision) {
+    return precision == MOEKIT_PRECISION_FAST || precision == MOEKIT_PRECISION_FINE;
+}
+
+/* A device's `fast` already rounds as finely as `fine` asks for, so there they are the same. */
+static inline bool mk_suits_devices(moekit_precision precision) {
+    return precision == MOEKIT_PRECISION_F32 || mk_quantizes_activations(precision);
+}
+
 static inline bool mk_keeps_indices(const moekit_options *options) {
     return !options->device && options->codebooks != MOEKIT_CODEBOOKS_EXPANDED;
 }

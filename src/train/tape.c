@@ -78,7 +78,9 @@ static void carve(void *object, struct mk_arena *arena) {
 static moekit_status begin(moekit_tape *tape, struct mk_saved_pass saved, moekit_experts_part part,
                            const float *x, moekit_error *error) {
     const moekit_layer *layer = saved.layer;
-    saved.keeps = !tape->recompute && layer->settings.precision <= MOEKIT_PRECISION_F32;
+    moekit_precision precision = layer->settings.precision;
+    saved.keeps = !tape->recompute && precision != MOEKIT_PRECISION_BF16 &&
+                  precision != MOEKIT_PRECISION_REFERENCE;
     saved.shared = mk_part_has_shared(layer, part);
     tape->saved = saved;
     tape->wrapper = (struct mk_wrapper){layer, saved.tokens, saved.top_k,

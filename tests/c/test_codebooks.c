@@ -28,8 +28,12 @@ static float *multiply(const moekit_matrix *matrix, moekit_options options, cons
 }
 
 static void both_forms_give_the_same_bits(void **state) {
-    static const double tolerances[] = {
-        [MOEKIT_PRECISION_FAST] = 0.015, [MOEKIT_PRECISION_F32] = 2e-5};
+    static const struct {
+        moekit_precision precision;
+        double tolerance;
+    } cases[] = {{MOEKIT_PRECISION_FAST, 0.015},
+                 {MOEKIT_PRECISION_FINE, 0.015},
+                 {MOEKIT_PRECISION_F32, 2e-5}};
     float *x = random_floats((int64_t)TOKENS * COLUMNS, 1);
     struct recipe recipe;
     int types = 0;
@@ -38,11 +42,11 @@ static void both_forms_give_the_same_bits(void **state) {
         float *want =
             multiply(matrix, options_with(MOEKIT_PRECISION_REFERENCE, 1, NULL), x, TOKENS);
         for (int isa = 0; isa_under_test(isa); isa++)
-            for (moekit_precision precision = 0; precision < MK_COUNT(tolerances); precision++) {
-                moekit_options options = options_with(precision, 1, isa_under_test(isa));
+            for (int i = 0; i < MK_COUNT(cases); i++) {
+                moekit_options options = options_with(cases[i].precision, 1, isa_under_test(isa));
                 options.codebooks = MOEKIT_CODEBOOKS_EXPANDED;
                 float *expanded = multiply(matrix, options, x, TOKENS);
-                check_rows(recipe.name, expanded, want, TOKENS, ROWS, tolerances[precision]);
+                check_rows(recipe.name, expanded, want, TOKENS, ROWS, cases[i].tolerance);
                 options.codebooks = MOEKIT_CODEBOOKS_INDICES;
                 assert_memory_equal(multiply(matrix, options, x, TOKENS), expanded,
                                     sizeof(float[TOKENS][ROWS]));
@@ -139,8 +143,8 @@ static void a_checkpoint_is_expanded_only_if_memory_is_plentiful(void **state) {
         moekit_codebooks codebooks;
         bool expanded, cached;
     } cases[] = {
-        {3.5, MOEKIT_CODEBOOKS_AUTO, true, false},    {3.0, MOEKIT_CODEBOOKS_AUTO, false, false},
-        {1.1, MOEKIT_CODEBOOKS_AUTO, false, false},   {0.9, MOEKIT_CODEBOOKS_AUTO, false, true},
+        {3.5, MOEKIT_CODEBOOKS_AUTO, true, false},     {3.0, MOEKIT_CODEBOOKS_AUTO, false, false},
+        {1.1, MOEKIT_CODEBOOKS_AUTO, false, false},    {0.9, MOEKIT_CODEBOOKS_AUTO, false, true},
         {9.0, MOEKIT_CODEBOOKS_INDICES, false, false}, {1.1, MOEKIT_CODEBOOKS_EXPANDED, true, true},
     };
     const char *path = "codebooks.gguf";

@@ -6,7 +6,7 @@
 #include "os/pages.h"
 #include "store/reader.h"
 
-enum { ROWS = 21, TOKENS = 20 };
+enum { ROWS = 21, TOKENS = 23 };
 
 /* What the benchmark's recipes leave out: other code widths, scale types and group sizes. */
 static const struct recipe more_recipes[] = {
@@ -132,7 +132,7 @@ static const float *inputs_of(const struct subject *s, const struct mk_operand *
 static void check_sum(const struct subject *s, const float *x, const struct mk_settings *settings,
                       int64_t token, int64_t row, float got) {
     const float *weights =
-        settings->precision == MOEKIT_PRECISION_FAST ? s->rounded_weights : s->weights;
+        mk_quantizes_activations(settings->precision) ? s->rounded_weights : s->weights;
     double want = 0;
     double inputs = 0;
     double largest = 0;
@@ -151,7 +151,7 @@ static void check_sum(const struct subject *s, const float *x, const struct mk_s
 }
 
 /* Between them, these counts make every shape of tile. */
-static const int64_t all_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 18, 0};
+static const int64_t all_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 18, 20, 21, 0};
 static const int64_t few_counts[] = {1, 6, 0};
 
 static void check_subject(const struct subject *s, moekit_options options, const int64_t *counts) {
@@ -215,6 +215,8 @@ static void check_recipe(const struct recipe *recipe, bool covered[MK_VARIANT_CO
             const int64_t *counts = every_tile ? all_counts : few_counts;
             bool integer = mk_is_integer(&s.packed.layout);
             if (integer) check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, name), counts);
+            if (integer && mk_fine_variant(&s.packed) != s.packed.variant)
+                check_subject(&s, options_with(MOEKIT_PRECISION_FINE, 1, name), counts);
             if (has_own_float_kernel(name))
                 check_subject(&s, options_with(MOEKIT_PRECISION_F32, 1, name),
                               integer ? few_counts : counts);

@@ -88,6 +88,30 @@ static void check_every_count(const moekit_layer *layer, int64_t step) {
     }
 }
 
+static double squared_error(const moekit_layer_spec *spec, moekit_options options, const float *x,
+                            int64_t tokens) {
+    const float *got = forward(layer_of(spec, options), x, tokens);
+    options.precision = MOEKIT_PRECISION_F32;
+    const float *want = forward(layer_of(spec, options), x, tokens);
+    double sum = 0;
+    for (int64_t i = 0; i < tokens * spec->up->columns; i++) sum += pow(got[i] - want[i], 2);
+    return sum;
+}
+
+/* The error measures about two thirds of `fast`'s, so its square is under half. */
+static void fine_rounds_less_than_fast_with_k_quants(void **state) {
+    enum { TOKENS = 16 };
+    static const char *const names[] = {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"};
+    struct preset preset = {.hidden = 256, .intermediate_size = 256, .experts = 2, .top_k = 2};
+    float *x = random_floats(TOKENS * preset.hidden, 1);
+    for (int i = 0; i < MK_COUNT(names); i++) {
+        const moekit_layer_spec *spec = &weights_of(&preset, names[i])->spec;
+        double fast = squared_error(spec, options_with(MOEKIT_PRECISION_FAST, 1, NULL), x, TOKENS);
+        double fine = squared_error(spec, options_with(MOEKIT_PRECISION_FINE, 1, NULL), x, TOKENS);
+        if (!(fine < 0.7 * fast)) STOP("%s: %g in fine, %g in fast", names[i], fine, fast);
+    }
+}
+
 static void a_token_does_not_depend_on_the_others(void **state) {
     const moekit_layer_spec *spec = &weights_of(&odd, "int4-g32")->spec;
     check_every_count(layer_of(spec, options_with(MOEKIT_PRECISION_FAST, 1, NULL)), 1);
@@ -227,6 +251,7 @@ int main(void) {
         TEST(every_format_matches_the_reference),
         TEST(formats_mix_freely),
         TEST(every_activation_matches_the_reference),
+        TEST(fine_rounds_less_than_fast_with_k_quants),
         TEST(a_token_does_not_depend_on_the_others),
         TEST(the_thread_count_changes_no_bit),
         TEST(workers_follow_the_callers_floating_point_mode),

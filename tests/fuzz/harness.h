@@ -23,7 +23,7 @@ void fuzz_checkpoint(const char *path, moekit_precision precision);
 
 /* Inputs choose their own precision, so that a finding can be replayed. */
 static inline moekit_precision fuzz_precision(const uint8_t *data, size_t size) {
-    return (moekit_precision)(size ? data[size - 1] % (MOEKIT_PRECISION_REFERENCE + 1) : 0);
+    return (moekit_precision)(size ? data[size - 1] % (MOEKIT_PRECISION_FINE + 1) : 0);
 }
 
 #endif

@@ -212,6 +212,15 @@ static void threads_share_a_layer(void **state) {
     }
 }
 
+static void fine_is_the_same_as_fast(void **state) {
+    struct preset preset = {.hidden = 256, .intermediate_size = 256, .experts = 2, .top_k = 1};
+    const moekit_layer_spec *spec = &weights_of(&preset, "Q4_K")->spec;
+    float *x = random_floats(preset.hidden, 1);
+    assert_memory_equal(forward(layer_of(spec, on_device(MOEKIT_PRECISION_FINE)), x, 1),
+                        forward(layer_of(spec, on_device(MOEKIT_PRECISION_FAST)), x, 1),
+                        preset.hidden * sizeof(float));
+}
+
 static void what_a_device_cannot_do_is_refused(void **state) {
     const moekit_layer_spec *spec = &weights_of(&odd, "F16")->spec;
     moekit_layer *layer = NULL;
@@ -259,6 +268,7 @@ int run_host_tests(void) {
         TEST(activations_may_have_16_bits),
         TEST(running_out_of_memory_leaves_the_layer_usable),
         TEST(threads_share_a_layer),
+        TEST(fine_is_the_same_as_fast),
         TEST(what_a_device_cannot_do_is_refused),
     };
     return cmocka_run_group_tests_name("host", tests, NULL, NULL);

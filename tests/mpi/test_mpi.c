@@ -61,7 +61,7 @@ static void check_spec(const moekit_layer_spec *spec, moekit_options options, in
 
 static void check_precisions(const moekit_layer_spec *spec) {
     int64_t tokens = rank == 1 ? 0 : 5 + rank;
-    for (int precision = 0; precision <= MOEKIT_PRECISION_REFERENCE; precision++)
+    for (int precision = 0; precision <= MOEKIT_PRECISION_FINE; precision++)
         check_spec(spec, options_with(precision, 1 + (rank == 0), NULL), tokens);
     check_spec(spec, options_with(MOEKIT_PRECISION_FAST, 1, moekit_isa_name(0)), tokens);
 }
@@ -174,6 +174,7 @@ static void sends_a_token_once_and_in_its_smallest_form(void **state) {
     check_bytes("Q4_K", MOEKIT_PRECISION_FAST, 320, 1024);
     bool avx2 = !strcmp(best_isa(), "avx2"); /* which has forms of activations of its own */
     check_bytes("Q4_0", MOEKIT_PRECISION_FAST, avx2 ? 400 : 384, 1024);
+    check_bytes("Q4_K", MOEKIT_PRECISION_FINE, avx2 ? 400 : 384, 1024);
     check_bytes("Q8_0", MOEKIT_PRECISION_FAST, avx2 ? 640 : 384, 1024);
     check_bytes("Q8_0", MOEKIT_PRECISION_F32, 1024, 1024);
     check_bytes("Q8_0", MOEKIT_PRECISION_BF16, 512, 512);

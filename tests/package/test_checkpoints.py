@@ -23,10 +23,10 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("precision", ["f32", "fast"])
+@pytest.mark.parametrize("precision", ["f32", "fast", "fine"])
 def test_a_layer_computes_what_was_written(tmp_path, name, precision):
     """`fast` rounds activations only for quantised weights. The worst token measures 1.4%."""
-    tolerance = 0.018 if precision == "fast" and name != "hashed" else 2e-5
+    tolerance = 0.018 if precision != "f32" and name != "hashed" else 2e-5
     model = MODELS[name]()
     layer = moekit.open(model.save(tmp_path), precision=precision).layer(LAYER)
     x, token_ids = normal(TOKENS, layer.info.hidden), range(TOKENS)

@@ -41,7 +41,7 @@ def path(model, tmp_path):
         ([*RUN, "--experts", "ids.npy"], "run takes no --experts"),
         ([*RUN, "--layer", "1x"], "not '1x'"),
         ([*RUN, "--threads", "0"], "--threads wants a whole number from 1"),
-        ([*RUN, "--precision", "f64"], "there is: fast, f32, bf16, reference"),
+        ([*RUN, "--precision", "f64"], "there is: fast, f32, bf16, reference, fine"),
         ([*RUN, "--quantize", "int3"], "int3"),
         ([*RUN, "--isa", "vax"], "there is: portable"),
         ([*RUN, "--device", "tpu"], "tpu"),

@@ -22,7 +22,7 @@ static bool has_common_form(const moekit_layer *layer) {
 bool mk_cuda_supports(const moekit_layer *layer) {
     struct mk_device_layer *placed = layer->offloaded;
     if (!placed->device->cuda.usable[MK_CUDA_MMA] ||
-        layer->settings.precision != MOEKIT_PRECISION_FAST || !has_common_form(layer))
+        !mk_quantizes_activations(layer->settings.precision) || !has_common_form(layer))
         return false;
     for (int kind = 0; kind < MK_EXPERT_KINDS; kind++) {
         const struct mk_weights *router = mk_router_weights(layer, kind);

@@ -86,7 +86,7 @@ struct span {
 };
 
 static struct span span_at(const struct mk_packed *w, const void *x, int64_t first) {
-    if (mk_is_two_level(&w->layout)) {
+    if (mk_variants[w->variant].two_level) {
         const struct mk_q8_superblock *block =
             (const struct mk_q8_superblock *)x + first / MK_SUPERBLOCK;
         int sum = block->sums_by_16[first % MK_SUPERBLOCK / SPAN];

@@ -183,16 +183,18 @@ static void multiply_gemm(const struct mk_packed *w, int64_t panel, const void *
     struct tile tile = tile_for(mk_variants[w->variant]);
     struct superblock superblock;
     struct mk_scale_cursor cursor = mk_panel_scales(w, panel);
-    uint8_t taken_off = zero_taken_off(layout);
+    bool two_level = tile.join != JOIN_TERMS;
+    uint8_t taken_off = two_level ? zero_taken_off(layout) : 0;
     float zero = layout->zero + (float)(value_bias(layout) - taken_off);
     begin_panel(w, &superblock, tokens, sums);
     for (int64_t kblock = 0; kblock < w->kblocks; kblock += MK_SUPER_KBLOCKS) {
         const uint8_t *scales = cursor.record + MK_PANEL * sizeof(uint16_t);
         begin_superblock(tile, w, panel, kblock, zero, &cursor, &superblock);
-        bool folded = tokens >= FOLD_TOKENS && can_fold(layout, scales, superblock.kblocks);
+        bool folded =
+            two_level && tokens >= FOLD_TOKENS && can_fold(layout, scales, superblock.kblocks);
         if (folded) fold_superblock(layout, &superblock);
         else unpack_superblock(layout, taken_off, &superblock);
-        if (MK_CELL > 1 && !folded && tile.join != JOIN_TERMS)
+        if (MK_CELL > 1 && !folded && two_level)
             spread_scales(&superblock, superblock.kblocks * MK_KBLOCK / tile.span);
 
         int64_t ahead = superblock.kblocks + (MK_PARTS == 1 ? MK_SUPER_KBLOCKS : 0);
