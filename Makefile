@@ -6,12 +6,14 @@ CMAKE_FLAGS ?=
 # The conformance cases, which are not part of the repository.
 CONFORMANCE ?= ../shared/conformance
 
-# For `make bench`. An engine is a shared library: see bench/peer.h.
+# For `make bench`. An engine is a shared library (bench/peer.h), or moekit with an option changed,
+# such as isa=avx2. OPTIONS are moekit's own, in the same form.
 CASES ?= $(addprefix qwen3-30b-a3b:,Q4_K Q3_K+Q4_K MXFP4 Q6_K Q8_0 BF16) \
          qwen3-next:Q4_K gpt-oss-20b:MXFP4 deepseek-v4-flash:MXFP4
 TOKENS ?= 1,4,32,512
 SKEWS ?= 0,0.5
 ENGINES ?=
+OPTIONS ?=
 
 # For `make bench-kernels`.
 FORMATS ?= Q4_K,MXFP4,Q8_0,BF16
@@ -86,7 +88,7 @@ with_ggml = scripts/need build test && \
 bench: $(BUILD)/ggml/lib $(VENV)/has-chart
 	@$(call with_ggml,versus)
 	$(VENV)/bin/python bench/versus.py $(BUILD)/bench/versus $(BUILD) $(CASES) \
-	    --tokens $(TOKENS) --skews $(SKEWS) --engines $(ENGINES)
+	    --tokens $(TOKENS) --skews $(SKEWS) --options $(OPTIONS) --engines $(ENGINES)
 
 bench-streaming: $(BUILD)/ggml/lib
 	@$(call with_ggml,streaming)

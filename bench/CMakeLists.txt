@@ -1,4 +1,4 @@
-add_library(duel STATIC duel.c)
+add_library(duel STATIC choices.c duel.c)
 target_link_libraries(duel PUBLIC moekit_cli)
 
 foreach(name crowded formats gpu_tilings kernels residual)

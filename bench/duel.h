@@ -5,7 +5,7 @@
 #include "bench/timing.h"
 #include "summary.h"
 
-enum { MOST_CONTENDERS = 8, USUAL_ROUNDS = 7, MOST_ROUNDS = 25 };
+enum { MOST_CONTENDERS = 16, USUAL_ROUNDS = 7, MOST_ROUNDS = 25 };
 
 struct standing {
     double seconds; /* a call; the median of the rounds */

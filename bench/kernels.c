@@ -8,6 +8,7 @@
 #include "base/numbers.h"
 #include "bench/ceilings.h"
 #include "bench/synthetic.h"
+#include "choices.h"
 #include "difference.h"
 #include "duel.h"
 #include "matmul/activations.h"
@@ -135,6 +136,7 @@ static moekit_status make_weights(struct harness *h, const struct recipe *recipe
     uint64_t seed = 1;
     free_random_matrix(&h->weights.source.matrix);
     h->weights.loaded = false;
+    h->weights.source.indexed = true; /* so that expanding the codebook types is timed too */
     MK_TRY(random_matrix(recipe, ROWS, COLUMNS, &seed, &h->weights.source.matrix, error));
     h->copy_bytes = mk_weights_place(&h->weights, 1, h->memory.data);
     MK_TRY(mk_weights_load(&h->weights, error));
@@ -143,13 +145,6 @@ static moekit_status make_weights(struct harness *h, const struct recipe *recipe
         memcpy(h->memory.data + i * h->copy_bytes, h->memory.data, h->copy_bytes);
     h->next_copy = 0;
     return mk_matmul_reference(&h->weights, 1, x[0], MK_MAX_TOKENS, want[0], error);
-}
-
-static moekit_status find_precision(const char *name, moekit_precision *precision,
-                                    moekit_error *error) {
-    for (*precision = 0; mk_precision_names[*precision]; ++*precision)
-        if (!strcmp(name, mk_precision_names[*precision])) return MOEKIT_OK;
-    return mk_fail(error, MOEKIT_ERR_ARGUMENT, "unknown precision '%s'", name);
 }
 
 static void print_heading(const struct harness *h, const char *counts) {

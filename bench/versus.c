@@ -1,11 +1,15 @@
 /* Times moekit beside other engines on one file, in one process and on the same threads.
  *
- *     versus SCRATCH.gguf PRESET TYPE TOKENS,... SKEW,... [ENGINE.so...]
+ *     versus [OPTION=VALUE...] SCRATCH.gguf PRESET TYPE TOKENS,... SKEW,... [ENGINE...]
+ *
+ * The options are moekit's, as in choices.h. An engine is a shared library, or one more option,
+ * which stands for moekit with that option changed.
  *
  * Prints a line of JSON for each skew and token count. An engine's time is its fastest variant's.
  */
 #include "base/numbers.h"
 #include "bench/ceilings.h"
+#include "choices.h"
 #include "difference.h"
 #include "duel.h"
 #include "ggml_peer.h"
@@ -17,7 +21,15 @@
 #include <stdlib.h>
 
 enum { MOST_TOKENS = 512, COMPARED_TOKENS = 32 };
-enum { MOST_ENGINES = (MOST_CONTENDERS - 2) / PEER_MOST_VARIANTS };
+enum { MOST_SETUPS = 6, MOST_ENGINES = (MOST_CONTENDERS - MOST_SETUPS - 1) / PEER_MOST_VARIANTS };
+
+/* moekit with one set of options. All are compared with the first. */
+struct setup {
+    const char *name;
+    moekit_options options;
+    moekit_layer *layers[PEER_MOST_LAYERS];
+    double error;
+};
 
 struct rival {
     const struct peer_engine *engine;
@@ -31,11 +43,11 @@ struct match {
     struct recipe recipe;
     struct rival rivals[MOST_ENGINES];
     int rival_count;
-    moekit_layer *layers[PEER_MOST_LAYERS];
-    int layer_count;
+    struct setup setups[MOST_SETUPS];
+    int setup_count, layer_count;
     moekit_workspace *workspace;
     struct mk_pages memory; /* to measure the bandwidth on */
-    double error, skew;
+    double skew;
     int64_t tokens;
     uint64_t random;
     float *x, *y, *exact;
@@ -43,7 +55,7 @@ struct match {
 
 struct contender {
     struct match *match;
-    const struct rival *rival; /* NULL for moekit */
+    const struct rival *rival; /* NULL for moekit, whose variants are its setups */
     int variant, layer;
 };
 
@@ -62,8 +74,8 @@ static moekit_status forward(void *context, moekit_error *error) {
     const struct contender *c = context;
     const struct match *match = c->match;
     if (c->rival) return c->rival->engine->forward(c->rival->peer, c->variant, c->layer, error);
-    return moekit_forward(match->layers[c->layer], match->workspace, match->x, NULL, match->tokens,
-                          match->y, error);
+    return moekit_forward(match->setups[c->variant].layers[c->layer], match->workspace, match->x,
+                          NULL, match->tokens, match->y, error);
 }
 
 static moekit_status only_read(void *context, moekit_error *error) {
@@ -96,7 +108,31 @@ static json_object *rival_json(const struct rival *rival, const struct standing 
     return object;
 }
 
-/* The standings are moekit's, every rival's variants', and at one token the bare reading's. */
+static moekit_layer_info describe(const struct setup *setup) {
+    moekit_layer_info info = moekit_default_layer_info();
+    moekit_layer_describe(setup->layers[0], &info);
+    return info;
+}
+
+static void put_setup(json_object *object, const struct setup *setup, struct standing standing) {
+    moekit_layer_info info = describe(setup);
+    put_real(object, "ms", standing.seconds * 1e3);
+    put_real(object, "error", setup->error);
+    put_real(object, "memory_over_file", (double)info.packed_bytes / (double)info.bytes);
+}
+
+static json_object *setup_json(const struct setup *setup, struct standing standing) {
+    json_object *object = json_object_new_object();
+    put_text(object, "name", setup->name);
+    put_text(object, "build", "of this moekit");
+    put_real(object, "ratio", standing.ratio);
+    put_bool(object, "repacked", false);
+    put_setup(object, setup, standing);
+    return object;
+}
+
+/* The standings are the first setup's, every rival's variants', the other setups', and at one token
+ * the bare reading's. */
 static void print_result(const struct match *match, const struct standing *standings) {
     json_object *result = json_object_new_object();
     json_object *peers = json_object_new_array();
@@ -105,18 +141,17 @@ static void print_result(const struct match *match, const struct standing *stand
     put_integer(result, "threads", mk_default_threads());
     put_real(result, "skew", match->skew);
     put_integer(result, "tokens", match->tokens);
-    put_real(result, "ms", standings++->seconds * 1e3);
-    put_real(result, "error", match->error);
+    put_setup(result, match->setups, *standings++);
     for (const struct rival *r = match->rivals; r < match->rivals + match->rival_count; r++) {
         json_object_array_add(peers, rival_json(r, standings));
         standings += r->engine->variant_count(r->peer);
     }
+    for (int i = 1; i < match->setup_count; i++)
+        json_object_array_add(peers, setup_json(&match->setups[i], *standings++));
     json_object_object_add(result, "peers", peers);
     if (match->tokens == 1) {
-        moekit_layer_info info = moekit_default_layer_info();
-        moekit_layer_describe(match->layers[0], &info);
+        moekit_layer_info info = describe(match->setups);
         double read = (double)match->memory.bytes;
-        put_real(result, "memory_over_file", (double)info.packed_bytes / (double)info.bytes);
         put_real(result, "bandwidth", read / standings->seconds);
         put_real(result, "bandwidth_share",
                  (double)info.packed_bytes_per_token / read * standings->ratio);
@@ -134,6 +169,8 @@ static moekit_status time_count(struct match *match, int64_t tokens, moekit_erro
     for (const struct rival *r = match->rivals; r < match->rivals + match->rival_count; r++)
         for (int variant = 0; variant < r->engine->variant_count(r->peer); variant++)
             contenders[count++] = (struct contender){match, r, variant, 0};
+    for (int i = 1; i < match->setup_count; i++)
+        contenders[count++] = (struct contender){match, NULL, i, 0};
     for (int i = 0; i < count; i++)
         calls[i] = (struct timed_call){&contenders[i], next_call, forward};
     if (tokens == 1) calls[count++] = (struct timed_call){contenders, next_call, only_read};
@@ -180,18 +217,18 @@ static moekit_status compare_all(struct match *match, moekit_error *error) {
     for (struct rival *r = match->rivals; r < match->rivals + match->rival_count; r++)
         for (int variant = r->engine->variant_count(r->peer) - 1; variant >= 0; variant--)
             MK_TRY(compare((struct contender){match, r, variant, 0}, &r->error, error));
-    return compare((struct contender){.match = match}, &match->error, error);
+    for (int i = 0; i < match->setup_count; i++)
+        MK_TRY(compare((struct contender){match, NULL, i, 0}, &match->setups[i].error, error));
+    return MOEKIT_OK;
 }
 
 static moekit_status open_layers(struct match *match, moekit_model *model, moekit_error *error) {
     MK_TRY(compute_exact(match, model, error));
-    /* The peers hold codebook types at the size of their files, so moekit does too. */
-    moekit_options options = moekit_default_options();
-    options.codebooks = MOEKIT_CODEBOOKS_INDICES;
-    for (int i = 0; i < match->layer_count; i++) {
-        MK_TRY(moekit_model_layer(model, i, &options, &match->layers[i], error));
-        MK_TRY(moekit_layer_load(match->layers[i], error));
-    }
+    for (struct setup *s = match->setups; s < match->setups + match->setup_count; s++)
+        for (int i = 0; i < match->layer_count; i++) {
+            MK_TRY(moekit_model_layer(model, i, &s->options, &s->layers[i], error));
+            MK_TRY(moekit_layer_load(s->layers[i], error));
+        }
     return MOEKIT_OK;
 }
 
@@ -228,11 +265,34 @@ static moekit_status add_engine(struct match *match, const char *path, moekit_er
     return MOEKIT_OK;
 }
 
-static moekit_status play(struct match *match, char **arguments, moekit_error *error) {
+static moekit_status add_setup(struct match *match, const char *option, moekit_error *error) {
+    MK_TRY(mk_check_range("setups", match->setup_count + 1, 1, MOST_SETUPS, error));
+    struct setup *setup = &match->setups[match->setup_count++];
+    setup->name = option;
+    setup->options = match->setups[0].options;
+    return choose_option(option, &setup->options, error);
+}
+
+static bool is_option(const char *argument) {
+    return strchr(argument, '=') && !strchr(argument, '/');
+}
+
+static moekit_status play(struct match *match, int count, char **arguments, moekit_error *error) {
+    /* The peers hold codebook types at the size of their files, so moekit does too. */
+    moekit_options *options = &match->setups[0].options;
+    *options = moekit_default_options();
+    options->codebooks = MOEKIT_CODEBOOKS_INDICES;
+    for (; count > 0 && is_option(*arguments); count--)
+        MK_TRY(choose_option(*arguments++, options, error));
+    if (count < 5)
+        return mk_fail(
+            error, MOEKIT_ERR_ARGUMENT,
+            "usage: versus [OPTION=VALUE...] SCRATCH.gguf PRESET TYPE TOKENS SKEWS [ENGINE...]");
     match->path = arguments[0];
     MK_TRY(find_preset(arguments[1], &match->preset, error));
     MK_TRY(find_recipe(arguments[2], &match->recipe, error));
-    for (char **path = arguments + 5; *path; path++) MK_TRY(add_engine(match, *path, error));
+    for (char **engine = arguments + 5; *engine; engine++)
+        MK_TRY((is_option(*engine) ? add_setup : add_engine)(match, *engine, error));
     MK_TRY(open_all(match, error));
     MK_TRY(compare_all(match, error));
     for (const char *skew = arguments[4]; skew; skew = next_item(skew)) {
@@ -245,14 +305,11 @@ static moekit_status play(struct match *match, char **arguments, moekit_error *e
 
 int main(int argc, char **argv) {
     moekit_error error;
-    if (argc < 6)
-        return finish(mk_fail(&error, MOEKIT_ERR_ARGUMENT,
-                              "usage: versus SCRATCH.gguf PRESET TYPE TOKENS SKEWS [ENGINE.so...]"),
-                      &error);
-    struct match match = {.rivals = {{.engine = &ggml_engine}}, .rival_count = 1};
-    moekit_status status = play(&match, argv + 1, &error);
+    struct match match = {.rivals = {{.engine = &ggml_engine}}, .rival_count = 1, .setup_count = 1};
+    moekit_status status = play(&match, argc - 1, argv + 1, &error);
     for (int i = 0; i < match.rival_count; i++) match.rivals[i].engine->close(match.rivals[i].peer);
-    for (int i = 0; i < match.layer_count; i++) moekit_layer_free(match.layers[i]);
+    for (int s = 0; s < match.setup_count; s++)
+        for (int i = 0; i < match.layer_count; i++) moekit_layer_free(match.setups[s].layers[i]);
     if (match.layer_count) remove(match.path);
     mk_pages_free(&match.memory);
     moekit_workspace_free(match.workspace);

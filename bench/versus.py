@@ -17,7 +17,7 @@ Result = dict[str, Any]
 
 def run_case(options: argparse.Namespace, case: str) -> Iterator[Result]:
     preset, _, weights = case.partition(":")
-    command = [options.program, options.folder / "random.gguf", preset, weights]
+    command = [options.program, *options.options, options.folder / "random.gguf", preset, weights]
     command += [options.tokens, options.skews, *options.engines]
     environment = os.environ | {"OMP_PROC_BIND": "true"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
@@ -109,7 +109,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", metavar="PRESET:TYPE")
     parser.add_argument("--tokens", required=True)
     parser.add_argument("--skews", required=True)
-    parser.add_argument("--engines", nargs="*", default=[], metavar="LIBRARY")
+    parser.add_argument("--options", nargs="*", default=[], metavar="OPTION=VALUE")
+    parser.add_argument("--engines", nargs="*", default=[], metavar="LIBRARY|OPTION=VALUE")
     options = parser.parse_args()
     results = [result for case in options.cases for result in run_case(options, case)]
     text = "\n".join(report(results)) + "\n"
