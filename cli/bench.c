@@ -43,6 +43,15 @@ static moekit_status sample_bytes(struct calls *calls, double *bytes, moekit_err
     return MOEKIT_OK;
 }
 
+static double weights_per_token(const moekit_layer_info *info) {
+    double projections = info->gated ? 3 : 2;
+    int64_t width = info->latent_size ? info->latent_size : info->hidden;
+    int64_t routed = info->top_k * info->intermediate_size * width;
+    int64_t shared = info->shared_intermediate_size * info->hidden;
+    int64_t router_and_latent = (info->experts + 2 * info->latent_size) * info->hidden;
+    return projections * (double)(routed + shared) + (double)router_and_latent;
+}
+
 struct result {
     double seconds, bytes_per_second, operations_per_second;
     double memory_share, arithmetic_share;
@@ -67,14 +76,9 @@ static moekit_status measure(struct calls *calls, const struct ceilings *ceiling
     result->traffic = traffic_between(&before, &after);
     double bytes = 0;
     MK_TRY(sample_bytes(calls, &bytes, error));
-    const moekit_layer_info *info = &calls->set.info;
-    int64_t projections = info->gated ? 3 : 2;
-    int64_t rows =
-        projections * (info->top_k * info->intermediate_size + info->shared_intermediate_size) +
-        info->experts;
     result->bytes_per_second = bytes / result->seconds;
     result->operations_per_second =
-        2.0 * (double)(tokens * info->hidden) * (double)rows / result->seconds;
+        2.0 * (double)tokens * weights_per_token(&calls->set.info) / result->seconds;
     result->memory_share = result->bytes_per_second / ceilings->bytes;
     bool integers = (calls->set.layers[0]->input_needs.forms & ~(1U << MK_FORM_BF16)) != 0;
     result->arithmetic_share =
@@ -170,7 +174,7 @@ static void print_choices(void) {
     const struct preset *preset = NULL;
     for (int i = 0; (preset = preset_at(i)) != NULL; i++)
         printf("  %-19s%" PRId64 " x %" PRId64 ", %" PRId64 " of %" PRId64 " experts%s, %s\n",
-               preset->name, preset->hidden, preset->intermediate_size, preset->top_k,
+               preset->name, expert_hidden(preset), preset->intermediate_size, preset->top_k,
                preset->experts, preset->shared_intermediate_size ? " and a shared one" : "",
                preset->format);
     printf("\nFormats:");

@@ -12,7 +12,17 @@ struct preset {
     moekit_activation activation;
     float limit;
     bool shared_router;
+    bool input_norms;         /* one for the router, and one for the experts */
+    int64_t latent_size;      /* above 0 for latent projections, with a norm before the second */
+    float gate_cap, up_cap;   /* see MOEKIT_SITU */
+    const char *dense_format; /* of the shared expert and latent projections, if not the experts' */
+    const char *architecture; /* GGUF's, if the comparison with ggml runs the whole layer */
 };
+
+/* The length of a routed expert's input and output. */
+static inline int64_t expert_hidden(const struct preset *preset) {
+    return preset->latent_size ? preset->latent_size : preset->hidden;
+}
 
 /* NULL past the last. */
 const struct preset *preset_at(int index);
@@ -27,6 +37,8 @@ struct preset_weights {
     moekit_layer_spec spec;
     moekit_matrix router, shared_router, shared[3], variants[PRESET_VARIANTS][3];
     moekit_matrix *experts;
+    moekit_matrix latent_in, latent_out, gain;
+    moekit_norm norm;
 };
 
 /* Fills `weights->spec`. Free the weights whether this succeeds or not. */

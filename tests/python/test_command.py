@@ -156,6 +156,19 @@ def test_bench_prints_a_line_for_each_count(moekit, path):
         assert line["may_be_cached"]
 
 
+def test_bench_counts_operations_in_the_latent_width(moekit, tmp_path):
+    keys = {"embedding_length": 128, "moe_latent_size": 64}
+    model = gguf_models.Model(gguf_models.QWEN3.but(keys, architecture="maion-coder"))
+    model.linears("ffn_gate_inp", "F32", (8, 128))
+    model.linears("ffn_latent_down", "F32", (64, 128))
+    model.linears("ffn_latent_up", "F32", (128, 64))
+    done = moekit("bench", model.save(tmp_path), "--tokens", 1, "--seconds", 0, "--json")
+    assert (done.returncode, done.stderr) == (0, "")
+    line = json.loads(done.stdout)
+    operations = 2 * (3 * model.recipe.rule.top_k * 32 * 64 + (8 + 2 * 64) * 128)
+    assert line["gop_per_s"] * line["ms_per_layer"] * 1e6 == pytest.approx(operations, 1e-5)
+
+
 def test_a_preset_runs_and_shows_progress_on_a_terminal(moekit):
     screen, terminal = pty.openpty()
     options = ["--preset", "granite-1b", "--tokens", "1,2,3", "--seconds", "0.3"]
