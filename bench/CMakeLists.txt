@@ -12,7 +12,7 @@ target_compile_definitions(moekit_peer PRIVATE _GNU_SOURCE)
 target_compile_options(moekit_peer PRIVATE -Wno-unused-parameter)
 
 if(MOEKIT_GGML)
-  add_library(ggml_peer STATIC ggml_peer.c random_gguf.c)
+  add_library(ggml_peer STATIC ggml_layer.c ggml_peer.c random_gguf.c)
   target_include_directories(ggml_peer SYSTEM PRIVATE ${MOEKIT_GGML}/include)
   target_link_directories(ggml_peer PUBLIC ${MOEKIT_GGML}/lib)
   target_link_libraries(ggml_peer PUBLIC duel ggml-cpu ggml-base)

@@ -1,5 +1,6 @@
 #include "ggml_peer.h"
 
+#include "ggml_layer.h"
 #include "os/file.h"
 #include <fcntl.h>
 #include <ggml-alloc.h>
@@ -10,17 +11,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { ROUTER, GATE, UP, DOWN, MATRICES };
-enum { GRAPH_NODES = 128, MAX_TOP_K = 16, TRIAL_TOKENS = 512 };
+enum { TRIAL_TOKENS = 512 };
 
 typedef struct ggml_tensor tensor;
-
-struct layer {
-    tensor *weights[MATRICES];
-    struct ggml_context *context;
-    struct ggml_cgraph *graph;
-    tensor *x, *y;
-};
 
 struct variant {
     struct ggml_context *context;
@@ -36,35 +29,41 @@ struct peer {
     struct ggml_context *shapes;
     ggml_backend_t backend;
     ggml_threadpool_t pool;
-    int top_k, layers, variant_count;
+    struct layer_rule rule;
+    int layers, variant_count;
     struct variant variants[PEER_MOST_VARIANTS];
 };
 
 static struct ggml_context *context_for(size_t tensors) {
-    size_t bytes =
-        tensors * ggml_tensor_overhead() + ggml_graph_overhead_custom(GRAPH_NODES, false);
-    return ggml_init((struct ggml_init_params){.mem_size = bytes, .no_alloc = true});
+    return ggml_init(
+        (struct ggml_init_params){.mem_size = tensors * ggml_tensor_overhead(), .no_alloc = true});
 }
 
-static tensor *shape_of(const struct peer *peer, int layer, int matrix) {
-    static const char *const names[] = {"gate_inp", "gate_exps", "up_exps", "down_exps"};
+/* NULL if the layer has no such weights. */
+static tensor *shape_of(const struct peer *peer, int layer, enum weights weights) {
     char name[GGML_MAX_NAME];
-    snprintf(name, sizeof name, "blk.%d.ffn_%s.weight", layer, names[matrix]);
+    snprintf(name, sizeof name, "blk.%d.%s", layer, weights_names[weights]);
     return ggml_get_tensor(peer->shapes, name);
 }
 
 /* Asks as llama.cpp does: with a trial matmul whose weights claim to lie in such a buffer. */
-static bool takes_experts(const struct peer *peer, ggml_backend_buffer_type_t type,
-                          const tensor *shape) {
+static bool takes_matrix(const struct peer *peer, ggml_backend_buffer_type_t type,
+                         const tensor *shape) {
     struct ggml_context *context = context_for(4);
-    tensor *experts = ggml_dup_tensor(context, shape);
-    experts->buffer = ggml_backend_buft_alloc_buffer(type, 0);
-    tensor *product = ggml_mul_mat_id(
-        context, experts,
-        ggml_new_tensor_3d(context, GGML_TYPE_F32, shape->ne[0], peer->top_k, TRIAL_TOKENS),
-        ggml_new_tensor_2d(context, GGML_TYPE_I32, peer->top_k, TRIAL_TOKENS));
+    tensor *weights = ggml_dup_tensor(context, shape);
+    weights->buffer = ggml_backend_buft_alloc_buffer(type, 0);
+    int64_t columns = shape->ne[0];
+    int64_t top_k = peer->rule.top_k;
+    tensor *product =
+        shape->ne[2] == 1
+            ? ggml_mul_mat(context, weights,
+                           ggml_new_tensor_2d(context, GGML_TYPE_F32, columns, TRIAL_TOKENS))
+            : ggml_mul_mat_id(
+                  context, weights,
+                  ggml_new_tensor_3d(context, GGML_TYPE_F32, columns, top_k, TRIAL_TOKENS),
+                  ggml_new_tensor_2d(context, GGML_TYPE_I32, top_k, TRIAL_TOKENS));
     bool taken = ggml_backend_supports_op(peer->backend, product);
-    ggml_backend_buffer_free(experts->buffer);
+    ggml_backend_buffer_free(weights->buffer);
     ggml_free(context);
     return taken;
 }
@@ -85,19 +84,22 @@ static moekit_status read_tensor(const struct peer *peer, tensor *weights, moeki
     return status;
 }
 
-/* Later variants borrow from the first what their buffer type does not take. */
+/* llama.cpp puts a matrix into the first buffer type that takes it, so a variant borrows the rest
+ * from the one before. The last can then have AMX for dense matrices beside repacked experts. */
 static moekit_status add_variant(struct peer *peer, ggml_backend_buffer_type_t type,
                                  moekit_error *error) {
     struct variant *variant = &peer->variants[peer->variant_count];
     bool first = peer->variant_count == 0;
-    struct ggml_context *context = context_for((size_t)peer->layers * MATRICES);
+    struct ggml_context *context = context_for((size_t)peer->layers * WEIGHTS);
     for (int layer = 0; layer < peer->layers; layer++)
-        for (int m = 0; m < MATRICES; m++) {
+        for (int m = 0; m < WEIGHTS; m++) {
             const tensor *shape = shape_of(peer, layer, m);
-            bool own = first || (m != ROUTER && takes_experts(peer, type, shape));
+            if (!shape) continue;
+            tensor *earlier = first ? NULL : variant[-1].layers[layer].weights[m];
+            bool own = first || (m < ROUTER && earlier->buffer == peer->variants[0].buffer &&
+                                 takes_matrix(peer, type, shape));
             variant->layers[layer].weights[m] =
-                own ? ggml_set_name(ggml_dup_tensor(context, shape), shape->name)
-                    : peer->variants[0].layers[layer].weights[m];
+                own ? ggml_set_name(ggml_dup_tensor(context, shape), shape->name) : earlier;
         }
     if (!ggml_get_first_tensor(context)) {
         ggml_free(context);
@@ -131,9 +133,7 @@ static moekit_status open_header(const char *path, int threads, struct peer **op
     peer->gguf = gguf_init_from_file(
         path, (struct gguf_init_params){.no_alloc = true, .ctx = &peer->shapes});
     if (!peer->gguf) return mk_fail(error, MOEKIT_ERR_FORMAT, "ggml cannot read %s", path);
-    peer->top_k =
-        (int)gguf_get_val_u32(peer->gguf, gguf_find_key(peer->gguf, "qwen3moe.expert_used_count"));
-    MK_TRY(mk_check_range("experts per token", peer->top_k, 1, MAX_TOP_K, error));
+    MK_TRY(read_layer_rule(peer->gguf, &peer->rule, error));
     while (peer->layers < PEER_MOST_LAYERS && shape_of(peer, peer->layers, ROUTER)) peer->layers++;
 
     struct ggml_threadpool_params pool = ggml_threadpool_params_default(threads);
@@ -154,11 +154,12 @@ moekit_status open_mapped_ggml(const char *path, int threads, int advice, struct
     peer->mapping = mapping;
     struct variant *variant = &peer->variants[peer->variant_count++];
     variant->buffer = ggml_backend_cpu_buffer_from_ptr(mapping, peer->file.bytes);
-    for (int i = 0; i < peer->layers * MATRICES; i++) {
-        tensor *weights = shape_of(peer, i / MATRICES, i % MATRICES);
-        variant->layers[i / MATRICES].weights[i % MATRICES] = weights;
-        ggml_backend_tensor_alloc(variant->buffer, weights,
-                                  peer->mapping + offset_of(peer, weights));
+    for (int i = 0; i < peer->layers * WEIGHTS; i++) {
+        tensor *weights = shape_of(peer, i / WEIGHTS, i % WEIGHTS);
+        variant->layers[i / WEIGHTS].weights[i % WEIGHTS] = weights;
+        if (weights)
+            ggml_backend_tensor_alloc(variant->buffer, weights,
+                                      peer->mapping + offset_of(peer, weights));
     }
     return MOEKIT_OK;
 }
@@ -176,39 +177,6 @@ static moekit_status peer_open(const char *path, int threads, struct peer **open
     return MOEKIT_OK;
 }
 
-static void build_graph(struct layer *layer, int top_k, int64_t tokens) {
-    tensor **w = layer->weights;
-    int64_t hidden = w[ROUTER]->ne[0];
-    struct ggml_context *c = layer->context = context_for(GRAPH_NODES);
-    layer->graph = ggml_new_graph_custom(c, GRAPH_NODES, false);
-    layer->x = ggml_new_tensor_2d(c, GGML_TYPE_F32, hidden, tokens);
-    ggml_set_input(layer->x);
-
-    tensor *scores = ggml_soft_max(c, ggml_mul_mat(c, w[ROUTER], layer->x));
-    tensor *ids = ggml_argsort_top_k(c, scores, top_k);
-    tensor *chosen = ggml_get_rows(c, ggml_reshape_3d(c, scores, 1, scores->ne[0], tokens), ids);
-    chosen = ggml_reshape_2d(c, chosen, top_k, tokens);
-    chosen = ggml_div(c, chosen, ggml_clamp(c, ggml_sum_rows(c, chosen), 0x1p-14F, 1e30F));
-    chosen = ggml_reshape_3d(c, chosen, 1, top_k, tokens);
-    ggml_build_forward_expand(layer->graph, chosen);
-
-    tensor *column = ggml_reshape_3d(c, layer->x, hidden, 1, tokens);
-    tensor *up = ggml_mul_mat_id(c, w[UP], column, ids);
-    tensor *h = ggml_swiglu_split(c, ggml_mul_mat_id(c, w[GATE], column, ids), up);
-    tensor *weighed = ggml_mul(c, ggml_mul_mat_id(c, w[DOWN], h, ids), chosen);
-    ggml_build_forward_expand(layer->graph, weighed);
-
-    tensor *views[MAX_TOP_K] = {0};
-    for (int k = 0; k < top_k; k++) {
-        views[k] = ggml_view_2d(c, weighed, hidden, tokens, weighed->nb[2], k * weighed->nb[1]);
-        ggml_build_forward_expand(layer->graph, views[k]);
-    }
-    layer->y = views[0];
-    for (int k = 1; k < top_k; k++) layer->y = ggml_add(c, layer->y, views[k]);
-    ggml_set_output(layer->y);
-    ggml_build_forward_expand(layer->graph, layer->y);
-}
-
 static void free_graphs(struct variant *variant) {
     for (int i = 0; i < PEER_MOST_LAYERS; i++) ggml_free(variant->layers[i].context);
     ggml_gallocr_free(variant->allocator);
@@ -222,7 +190,7 @@ static moekit_status peer_set_tokens(struct peer *peer, int64_t tokens, moekit_e
         variant->allocator = ggml_gallocr_new(ggml_backend_cpu_buffer_type());
         bool allocated = true;
         for (int i = 0; i < peer->layers; i++) {
-            build_graph(&variant->layers[i], peer->top_k, tokens);
+            build_graph(&variant->layers[i], &peer->rule, tokens);
             allocated &= ggml_gallocr_alloc_graph(variant->allocator, variant->layers[i].graph);
         }
         if (!allocated) return mk_fail_memory(error, "ggml's activations");

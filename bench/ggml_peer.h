@@ -1,4 +1,4 @@
-/* ggml, with the graph that llama.cpp builds for an MoE layer. A variant is a buffer type. */
+/* ggml, running the graphs of ggml_layer.h. A variant is a buffer type. */
 #ifndef MK_BENCH_GGML_PEER_H
 #define MK_BENCH_GGML_PEER_H
 

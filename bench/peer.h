@@ -1,5 +1,5 @@
-/* Another engine, running the MoE layers of a qwen3moe GGUF. A shared library that exports one of
- * these as `peer_engine` can join the comparison. */
+/* Another engine, running the MoE layers of a file from random_gguf.h. A shared library that
+ * exports one of these as `peer_engine` can join the comparison. */
 #ifndef MK_BENCH_PEER_H
 #define MK_BENCH_PEER_H
 

@@ -3,7 +3,8 @@
  *     versus [OPTION=VALUE...] SCRATCH.gguf PRESET TYPE TOKENS,... SKEW,... [ENGINE...]
  *
  * The options are moekit's, as in choices.h. An engine is a shared library, or one more option,
- * which stands for moekit with that option changed.
+ * which stands for moekit with that option changed. Two more options are for calls that take
+ * seconds: rounds=N, and variant=N, which times only that variant of each library.
  *
  * Prints a line of JSON for each skew and token count. An engine's time is its fastest variant's.
  */
@@ -34,6 +35,7 @@ struct setup {
 struct rival {
     const struct peer_engine *engine;
     struct peer *peer;
+    int first_variant, variant_count; /* those that are timed */
     double error;
 };
 
@@ -45,6 +47,7 @@ struct match {
     int rival_count;
     struct setup setups[MOST_SETUPS];
     int setup_count, layer_count;
+    int rounds, only_variant; /* the second is -1 for all */
     moekit_workspace *workspace;
     struct mk_pages memory; /* to measure the bandwidth on */
     double skew;
@@ -94,7 +97,7 @@ static moekit_status set_tokens(struct match *match, int64_t tokens, moekit_erro
 
 static json_object *rival_json(const struct rival *rival, const struct standing *variants) {
     int best = 0;
-    for (int i = 1; i < rival->engine->variant_count(rival->peer); i++)
+    for (int i = 1; i < rival->variant_count; i++)
         if (variants[i].ratio < variants[best].ratio) best = i;
     char build[256];
     rival->engine->describe(build, sizeof build);
@@ -103,7 +106,7 @@ static json_object *rival_json(const struct rival *rival, const struct standing 
     put_text(object, "build", build);
     put_real(object, "ms", variants[best].seconds * 1e3);
     put_real(object, "ratio", variants[best].ratio);
-    put_bool(object, "repacked", best > 0);
+    put_bool(object, "repacked", rival->first_variant + best > 0);
     put_real(object, "error", rival->error);
     return object;
 }
@@ -144,7 +147,7 @@ static void print_result(const struct match *match, const struct standing *stand
     put_setup(result, match->setups, *standings++);
     for (const struct rival *r = match->rivals; r < match->rivals + match->rival_count; r++) {
         json_object_array_add(peers, rival_json(r, standings));
-        standings += r->engine->variant_count(r->peer);
+        standings += r->variant_count;
     }
     for (int i = 1; i < match->setup_count; i++)
         json_object_array_add(peers, setup_json(&match->setups[i], *standings++));
@@ -167,14 +170,14 @@ static moekit_status time_count(struct match *match, int64_t tokens, moekit_erro
     struct standing standings[MOST_CONTENDERS];
     int count = 1;
     for (const struct rival *r = match->rivals; r < match->rivals + match->rival_count; r++)
-        for (int variant = 0; variant < r->engine->variant_count(r->peer); variant++)
-            contenders[count++] = (struct contender){match, r, variant, 0};
+        for (int i = 0; i < r->variant_count; i++)
+            contenders[count++] = (struct contender){match, r, r->first_variant + i, 0};
     for (int i = 1; i < match->setup_count; i++)
         contenders[count++] = (struct contender){match, NULL, i, 0};
     for (int i = 0; i < count; i++)
         calls[i] = (struct timed_call){&contenders[i], next_call, forward};
     if (tokens == 1) calls[count++] = (struct timed_call){contenders, next_call, only_read};
-    MK_TRY(take_turns(calls, count, USUAL_ROUNDS, standings, error));
+    MK_TRY(take_turns(calls, count, match->rounds, standings, error));
     print_result(match, standings);
     return MOEKIT_OK;
 }
@@ -241,7 +244,7 @@ static moekit_status open_all(struct match *match, moekit_error *error) {
     match->y = match->x + MOST_TOKENS * preset->hidden;
     match->exact = match->y + MOST_TOKENS * preset->hidden;
 
-    int64_t row_bytes = moekit_row_bytes(match->recipe.weights, preset->hidden);
+    int64_t row_bytes = moekit_row_bytes(match->recipe.weights, expert_hidden(preset));
     int64_t bytes = mk_max(1, 3 * preset->experts * preset->intermediate_size * row_bytes);
     match->layer_count = (int)mk_min(PEER_MOST_LAYERS, mk_ceil_div(uncached_bytes(), bytes));
     MK_TRY(write_random_gguf(match->path, preset, &match->recipe, match->layer_count, error));
@@ -277,13 +280,45 @@ static bool is_option(const char *argument) {
     return strchr(argument, '=') && !strchr(argument, '/');
 }
 
+static moekit_status read_number(const char *option, int least, int most, int *value,
+                                 moekit_error *error) {
+    const char *text = strchr(option, '=') + 1;
+    char *end = NULL;
+    long number = strtol(text, &end, 10);
+    *value = (int)number;
+    if (end != text && !*end && number >= least && number <= most) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_ARGUMENT, "%s: give a number from %d to %d", option, least,
+                   most);
+}
+
+static moekit_status read_option(struct match *match, const char *option, moekit_error *error) {
+    if (strstr(option, "rounds=") == option)
+        return read_number(option, 1, MOST_ROUNDS, &match->rounds, error);
+    if (strstr(option, "variant=") == option)
+        return read_number(option, 0, PEER_MOST_VARIANTS - 1, &match->only_variant, error);
+    return choose_option(option, &match->setups[0].options, error);
+}
+
+static moekit_status choose_variants(struct match *match, moekit_error *error) {
+    bool all = match->only_variant < 0;
+    for (struct rival *r = match->rivals; r < match->rivals + match->rival_count; r++) {
+        int count = r->engine->variant_count(r->peer);
+        r->first_variant = all ? 0 : match->only_variant;
+        r->variant_count = all ? count : 1;
+        MK_TRY(mk_check_range("the variant", r->first_variant, 0, count - 1, error));
+    }
+    return MOEKIT_OK;
+}
+
 static moekit_status play(struct match *match, int count, char **arguments, moekit_error *error) {
     /* The peers hold codebook types at the size of their files, so moekit does too. */
     moekit_options *options = &match->setups[0].options;
     *options = moekit_default_options();
     options->codebooks = MOEKIT_CODEBOOKS_INDICES;
+    match->rounds = USUAL_ROUNDS;
+    match->only_variant = -1;
     for (; count > 0 && is_option(*arguments); count--)
-        MK_TRY(choose_option(*arguments++, options, error));
+        MK_TRY(read_option(match, *arguments++, error));
     if (count < 5)
         return mk_fail(
             error, MOEKIT_ERR_ARGUMENT,
@@ -294,6 +329,7 @@ static moekit_status play(struct match *match, int count, char **arguments, moek
     for (char **engine = arguments + 5; *engine; engine++)
         MK_TRY((is_option(*engine) ? add_setup : add_engine)(match, *engine, error));
     MK_TRY(open_all(match, error));
+    MK_TRY(choose_variants(match, error));
     MK_TRY(compare_all(match, error));
     for (const char *skew = arguments[4]; skew; skew = next_item(skew)) {
         match->skew = fmin(fmax(strtod(skew, NULL), 0), 1);
