@@ -1,6 +1,7 @@
 # The llama.cpp plug-in's commands, for the root Makefile. docs/llama.cpp.md describes them.
 LLAMA_HOST ?= conda
 LLAMA_BUILD ?= $(BUILD)/ggml/llama
+QUICK_LLAMA ?= $(BUILD)/ggml/quick/bin
 LLAMA_BENCH_FLAGS ?=
 LLAMA_TEST_FLAGS ?=
 
@@ -33,7 +34,7 @@ llama_program = $(CC) -std=c11 -D_GNU_SOURCE -O1 -Wall -Wextra -Werror \
                 $($(2)_flags) $(1) -o $(3) -pthread -L$($(2)_libraries) \
                 -Wl,-rpath,$(abspath $($(2)_libraries)) -lllama -lggml -lggml-base -lm
 
-.PHONY: llama.cpp test-llama.cpp bench-llama.cpp
+.PHONY: llama.cpp test-llama.cpp test-architectures bench-llama.cpp
 
 llama.cpp: $(if $(LLAMA_CPP),static-library)
 	$(if $(LLAMA_CPP),,$(error Name your source tree: make llama.cpp LLAMA_CPP=FOLDER))
@@ -53,6 +54,14 @@ test-llama.cpp: static-library $($(LLAMA_HOST)_needs) $(CONDA_TREE) $(BUILD)/ggm
 	LLAMA_HOST=$(LLAMA_HOST) LLAMA_PROGRAMS=$($(LLAMA_HOST)_programs) LLAMA_PLUGINS=$(PLUGIN) \
 	    $(VENV)/bin/pytest tests/llama.cpp $(LLAMA_TEST_FLAGS)
 
+test-architectures: pinned_libraries := $(QUICK_LLAMA)
+test-architectures: all static-library $(QUICK_LLAMA)/libllama.so $(VENV)/has-test
+	@$(call plugin,$(PINNED_TREE),$(PLUGIN)/pinned,)
+	@$(call llama_program,tests/llama.cpp/probe.c,pinned,$(PLUGIN)/probe)
+	LLAMA_HOST=pinned LLAMA_PROGRAMS=$(QUICK_LLAMA) LLAMA_PLUGINS=$(PLUGIN) \
+	    LLAMA_PROBE=$(PLUGIN)/probe LLAMA_TREE=$(PINNED_TREE) MOEKIT=$(BUILD)/moekit \
+	    $(VENV)/bin/pytest tests/llama.cpp/test_architectures.py $(LLAMA_TEST_FLAGS)
+
 bench-llama.cpp: static-library $(LLAMA_BUILD)/bin/llama-bench $(BUILD)/ggml/include $(VENV)/has-test
 	@scripts/need build test
 	@$(call plugin,$(PINNED_TREE),$(PLUGIN)/pinned,)
@@ -65,6 +74,12 @@ $(BUILD)/ggml/include: | $(VENV)/bin/pip
 $(BUILD)/ggml/llama/bin/llama-%: | $(VENV)/bin/pip
 	@scripts/need build peer
 	bench/build_ggml $(VENV)/bin/pip $(BUILD)/ggml $(JOBS) $(@F)
+
+$(BUILD)/ggml/quick/bin/libllama.so: | $(BUILD)/ggml/include
+	@scripts/need build peer
+	cmake -S tests/llama.cpp/quick -B $(BUILD)/ggml/quick --log-level=ERROR \
+	    -DLLAMA_CPP=$(abspath $(PINNED_TREE)) -DCMAKE_RULE_MESSAGES=OFF
+	cmake --build $(BUILD)/ggml/quick --parallel $(JOBS) --target llama
 
 $(conda_needs):
 	@scripts/need conda
