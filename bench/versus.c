@@ -3,8 +3,9 @@
  *     versus [OPTION=VALUE...] SCRATCH.gguf PRESET TYPE TOKENS,... SKEW,... [ENGINE...]
  *
  * The options are moekit's, as in choices.h. An engine is a shared library, or one more option,
- * which stands for moekit with that option changed. Two more options are for calls that take
- * seconds: rounds=N, and variant=N, which times only that variant of each library.
+ * which stands for moekit with that option changed. Three more options are for calls that take
+ * seconds: rounds=N; layers=N, the most to rotate over; and variant=N, which times only that
+ * variant of each library.
  *
  * Prints a line of JSON for each skew and token count. An engine's time is its fastest variant's.
  */
@@ -47,7 +48,8 @@ struct match {
     int rival_count;
     struct setup setups[MOST_SETUPS];
     int setup_count, layer_count;
-    int rounds, only_variant; /* the second is -1 for all */
+    int rounds, most_layers;
+    int only_variant; /* -1 for all */
     moekit_workspace *workspace;
     struct mk_pages memory; /* to measure the bandwidth on */
     double skew;
@@ -246,7 +248,7 @@ static moekit_status open_all(struct match *match, moekit_error *error) {
 
     int64_t row_bytes = moekit_row_bytes(match->recipe.weights, expert_hidden(preset));
     int64_t bytes = mk_max(1, 3 * preset->experts * preset->intermediate_size * row_bytes);
-    match->layer_count = (int)mk_min(PEER_MOST_LAYERS, mk_ceil_div(uncached_bytes(), bytes));
+    match->layer_count = (int)mk_min(match->most_layers, mk_ceil_div(uncached_bytes(), bytes));
     MK_TRY(write_random_gguf(match->path, preset, &match->recipe, match->layer_count, error));
     moekit_model *model = NULL;
     MK_TRY(moekit_model_open(match->path, &model, error));
@@ -294,6 +296,8 @@ static moekit_status read_number(const char *option, int least, int most, int *v
 static moekit_status read_option(struct match *match, const char *option, moekit_error *error) {
     if (strstr(option, "rounds=") == option)
         return read_number(option, 1, MOST_ROUNDS, &match->rounds, error);
+    if (strstr(option, "layers=") == option)
+        return read_number(option, 1, PEER_MOST_LAYERS, &match->most_layers, error);
     if (strstr(option, "variant=") == option)
         return read_number(option, 0, PEER_MOST_VARIANTS - 1, &match->only_variant, error);
     return choose_option(option, &match->setups[0].options, error);
@@ -316,6 +320,7 @@ static moekit_status play(struct match *match, int count, char **arguments, moek
     *options = moekit_default_options();
     options->codebooks = MOEKIT_CODEBOOKS_INDICES;
     match->rounds = USUAL_ROUNDS;
+    match->most_layers = PEER_MOST_LAYERS;
     match->only_variant = -1;
     for (; count > 0 && is_option(*arguments); count--)
         MK_TRY(read_option(match, *arguments++, error));
