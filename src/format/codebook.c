@@ -19,17 +19,16 @@ MK_INLINE void pack_block(struct mk_codebook book, const struct mk_indexed_block
     struct mk_index_lines lines = mk_index_lines(book);
     uint32_t pairs[MK_COUNT(block->indices) / 2];
     memcpy(pairs, block->indices, lines.pairs * sizeof *pairs);
-    for (int64_t line = 0; line < lines.high_bits; line++)
-        store_word(lane, line,
-                   (pairs[2 * line] & 0x00FF00FF) | (pairs[2 * line + 1] & 0x00FF00FF) << 8);
-
-    int64_t line = lines.high_bits;
-    for (int bit = 8; bit < book.index_bits; bit++)
-        for (int64_t first = 0; first < lines.pairs; first += 16) {
-            uint32_t word = 0;
-            for (int i = 0; i < 16; i++) word |= (pairs[first + i] >> bit & 0x00010001) << i;
-            store_word(lane, line++, word);
-        }
+    uint32_t words[MK_COUNT(pairs)] = {0};
+#pragma GCC unroll 96
+    for (int i = 0; i < lines.pairs * MK_INDEX_PIECES; i++) {
+        struct mk_index_piece piece =
+            mk_index_piece(book, i / MK_INDEX_PIECES, i % MK_INDEX_PIECES);
+        if (!piece.width) continue;
+        uint32_t mask = 0x00010001 * ((1U << piece.width) - 1);
+        words[piece.line] |= (pairs[i / MK_INDEX_PIECES] >> piece.to & mask) << piece.from;
+    }
+    for (int64_t line = 0; line < lines.signs; line++) store_word(lane, line, words[line]);
 
     if (book.signs == MK_SIGNS_BY_ENTRY) {
         uint32_t word = 0;

@@ -7,10 +7,11 @@
  *
  * The indices of a panel's super-block are a run of lines, each with one 32-bit word for each row.
  * Each 16-bit half of a word serves one entry of a neighbouring pair.
- * - The low bytes of the indices: a line for every two pairs, the first in each half's low byte.
- * - Each higher bit of the indices: a line for every 16 pairs, the first in each half's lowest bit.
- * - Signs by entry: one more such line. Signs by weight: a line for each K-block, in which byte j
- * of a word has the signs of column j of every quad, at the bits that mk_sign_bit() gives.
+ * - Indices of b bits: b lines for every 16 pairs. The first b pairs are the low bits of a line
+ * each, and the others fill the bits that are left, in the pieces that mk_index_piece() gives.
+ * - Signs by entry: one line for the 16 pairs, the first in each half's lowest bit.
+ * - Signs by weight: a line for each K-block, in which byte j of a word has the signs of column j
+ *   of every quad, at the bits that mk_sign_bit() gives.
  *
  * The super-block's scales are in the array of scales: 16 d, and then a nibble for each group and
  * row. The low nibbles are the first half of the groups. */
@@ -83,16 +84,38 @@ MK_INLINE int mk_sign_bit(struct mk_codebook book, int quad) {
 /* Where a super-block's parts begin, in lines. */
 struct mk_index_lines {
     int64_t pairs; /* of entries, in a row of the super-block */
-    int64_t high_bits, signs, end;
+    int64_t signs, end;
 };
 
 MK_INLINE struct mk_index_lines mk_index_lines(struct mk_codebook book) {
     int64_t pairs = MK_SUPERBLOCK / book.entry_columns / 2;
-    int64_t signs = pairs / 2 + (book.index_bits - 8) * pairs / 16;
+    int64_t signs = book.index_bits * pairs / 16;
     int64_t sign_lines = book.signs == MK_SIGNS_BY_GROUP   ? 0
                          : book.signs == MK_SIGNS_BY_ENTRY ? 1
                                                            : MK_SUPERBLOCK / MK_KBLOCK;
-    return (struct mk_index_lines){pairs, pairs / 2, signs, signs + sign_lines};
+    return (struct mk_index_lines){pairs, signs, signs + sign_lines};
+}
+
+/* `width` bits of an index, from its bit `to` on, which are stored in a line from bit `from` on. */
+struct mk_index_piece {
+    int line, from, width, to;
+};
+
+enum { MK_INDEX_PIECES = 3 }; /* the most that an index has; those that it lacks have no width */
+
+MK_INLINE struct mk_index_piece mk_index_piece(struct mk_codebook book, int pair, int piece) {
+    int bits = book.index_bits;
+    int first_line = pair / 16 * bits;
+    pair %= 16;
+    if (pair < bits) return (struct mk_index_piece){first_line + pair, 0, piece ? 0 : bits, 0};
+    /* Count through the spare bits of all lines, as if they were joined. */
+    int spare = 16 - bits;
+    int start = (pair - bits) * bits;
+    int line = start / spare + piece;
+    int begin = piece ? line * spare : start;
+    int width = (int)mk_min(start + bits, (int64_t)(line + 1) * spare) - begin;
+    return (struct mk_index_piece){first_line + line, bits + begin % spare, width > 0 ? width : 0,
+                                   begin - start};
 }
 
 enum { MK_D_BYTES = 2 * MK_PANEL }; /* of a panel's super-block */

@@ -1,7 +1,8 @@
 /* Expands codebook indices into the codes and scales that the other kernels read.
  * format/codebook.h describes the indices.
  *
- * The file that includes this sets VECTOR_BYTES, and defines look_up_line(). */
+ * The file that includes this sets VECTOR_BYTES. If it can look indices up in vectors, it defines
+ * look_up(), and VECTOR_INDEX_BITS as the longest index that this takes. */
 #ifndef MK_KERNELS_EXPANSION_LOOPS_H
 #define MK_KERNELS_EXPANSION_LOOPS_H
 
@@ -19,10 +20,7 @@ union line {
     uint16_t halves[LINE_ENTRIES];
 };
 
-/* Replaces each index with its entry. */
-MK_INLINE void look_up_line(struct mk_codebook book, union line *line);
-
-/* Gather instructions are no faster than this, and on some processors far slower. */
+/* On most processors gather instructions are no faster than this, and on some far slower. */
 MK_INLINE void look_up_singly(struct mk_codebook book, union line *line) {
     MK_UNROLL
     for (int64_t row = 0; row < MK_PANEL; row++) {
@@ -43,13 +41,15 @@ MK_INLINE uint32_t in_each_byte(uint32_t byte) { return byte * 0x01010101U; }
 
 MK_INLINE words indices_of(struct mk_codebook book, const uint8_t *lines, int64_t pair,
                            int64_t part) {
-    struct mk_index_lines at = mk_index_lines(book);
-    words indices = load_part(lines, pair / 2, part) >> (int)(pair % 2 * 8) & 0x00FF00FF;
+    words indices = {0};
     MK_UNROLL
-    for (int bit = 8; bit < book.index_bits; bit++) {
-        words high = load_part(lines, at.high_bits + ((bit - 8) * at.pairs + pair) / 16, part);
-        int up = bit - (int)(pair % 16);
-        indices |= (up < 0 ? high >> -up : high << up) & 0x00010001U << bit;
+    for (int i = 0; i < MK_INDEX_PIECES; i++) {
+        struct mk_index_piece piece = mk_index_piece(book, (int)pair, i);
+        if (!piece.width) continue;
+        words line = load_part(lines, piece.line, part);
+        int up = piece.to - piece.from;
+        indices |= (up < 0 ? line >> -up : line << up) & 0x00010001 * ((1U << piece.width) - 1)
+                                                             << piece.to;
     }
     return indices;
 }
@@ -61,32 +61,33 @@ MK_INLINE words by_column(words pair) {
     return pair ^ differing ^ differing << 12;
 }
 
-/* Returns a K-block's signs, as they are stored when each weight has its own. */
-MK_INLINE words signs_of(struct mk_codebook book, const uint8_t *lines, int64_t kblock,
-                         int64_t part) {
-    int64_t first = mk_index_lines(book).signs;
-    if (book.signs != MK_SIGNS_BY_ENTRY) return load_part(lines, first + kblock, part);
-    words bits = load_part(lines, first, part) >> (int)(2 * kblock);
-    words signs = {0};
+/* Moves two planes of 2-bit levels to their places among three, as MK_CODE_PIECES lays them out. */
+MK_INLINE void widen_levels(words planes[4]) {
+    planes[2] = (planes[0] >> 4 & in_each_byte(0x03)) | (planes[1] >> 1 & in_each_byte(0x18));
     MK_UNROLL
-    for (int entry = 0; entry < 4; entry++) {
-        words all = (words)((signed_words)(bits << (31 - entry / 2 - entry % 2 * 16)) >> 31);
-        signs |= all & in_each_byte(1U << mk_sign_bit(book, 2 * entry) |
-                                    1U << mk_sign_bit(book, 2 * entry + 1));
-    }
-    return signs;
+    for (int i = 0; i < 2; i++)
+        planes[i] = (planes[i] & in_each_byte(0xC3)) | (planes[i] << 1 & in_each_byte(0x18));
 }
 
-/* Makes a K-block's planes, as MK_CODE_PIECES lays them out. The levels alone are already planes of
- * 2-bit or 4-bit codes. */
-MK_INLINE void add_signs(struct mk_codebook book, words signs, words planes[4]) {
+/* An entry's sign is the top bit of both of its quads' codes. */
+MK_INLINE void add_entry_signs(words signs, int64_t kblock, words planes[4]) {
+    static const struct {
+        int plane;
+        uint32_t bits;
+    } tops[4] = {{0, 0x24}, {2, 0x44}, {1, 0x24}, {2, 0xA0}};
+    MK_UNROLL
+    for (int entry = 0; entry < 4; entry++) {
+        int bit = (int)(2 * kblock) + entry / 2 + entry % 2 * 16;
+        words all = (words)((signed_words)(signs << (31 - bit)) >> 31);
+        planes[tops[entry].plane] |= all & in_each_byte(tops[entry].bits);
+    }
+}
+
+MK_INLINE void add_weight_signs(struct mk_codebook book, words signs, words planes[4]) {
     if (book.code_bits == 3) {
-        planes[2] = (planes[0] >> 4 & in_each_byte(0x03)) | (planes[1] >> 1 & in_each_byte(0x18)) |
-                    (signs & in_each_byte(0xE4));
-        MK_UNROLL
-        for (int i = 0; i < 2; i++)
-            planes[i] = (planes[i] & in_each_byte(0xC3)) | (planes[i] << 1 & in_each_byte(0x18)) |
-                        (signs << (2 - i) & in_each_byte(0x24));
+        planes[0] |= signs << 2 & in_each_byte(0x24);
+        planes[1] |= signs << 1 & in_each_byte(0x24);
+        planes[2] |= signs & in_each_byte(0xE4);
         return;
     }
     MK_UNROLL
@@ -97,12 +98,33 @@ MK_INLINE void add_signs(struct mk_codebook book, words signs, words planes[4]) 
     }
 }
 
+MK_INLINE void store_kblock(struct mk_codebook book, const uint8_t *restrict lines, int64_t kblock,
+                            const union line *entries, uint8_t *restrict codes,
+                            int64_t plane_stride) {
+    for (int64_t part = 0; part < PARTS; part++) {
+        words planes[4];
+        MK_UNROLL
+        for (int64_t i = 0; i < mk_index_lines(book).pairs / MK_SUPER_KBLOCKS; i++)
+            planes[i] = by_column(entries[i].parts[part]);
+        /* The levels alone are already planes of 2-bit or 4-bit codes. */
+        if (book.code_bits == 3) widen_levels(planes);
+        int64_t signs = mk_index_lines(book).signs;
+        if (book.signs == MK_SIGNS_BY_ENTRY)
+            add_entry_signs(load_part(lines, signs, part), kblock, planes);
+        else if (book.signs != MK_SIGNS_BY_GROUP)
+            add_weight_signs(book, load_part(lines, signs + kblock, part), planes);
+        MK_UNROLL
+        for (int64_t i = 0; i < book.code_bits; i++)
+            memcpy(codes + i * plane_stride + kblock * MK_LINE + part * VECTOR_BYTES, &planes[i],
+                   VECTOR_BYTES);
+    }
+}
+
 /* All indices are made before any is looked up, and looked up before any is used, so that no load
  * has to wait for stores of another width. */
-MK_INLINE void expand_codes(struct mk_codebook book, const uint8_t *restrict lines,
-                            uint8_t *restrict codes, int64_t plane_stride) {
+MK_INLINE void expand_singly(struct mk_codebook book, const uint8_t *restrict lines,
+                             uint8_t *restrict codes, int64_t plane_stride) {
     int64_t pairs = mk_index_lines(book).pairs;
-    int64_t kblock_pairs = pairs / MK_SUPER_KBLOCKS;
     union line entries[MK_SUPERBLOCK / MK_QUAD / 2];
     for (int64_t part = 0; part < PARTS; part++) {
         MK_UNROLL
@@ -111,23 +133,48 @@ MK_INLINE void expand_codes(struct mk_codebook book, const uint8_t *restrict lin
     }
     for (int64_t pair = 0; pair < pairs; pair++) {
         __builtin_prefetch(lines + MK_INDEX_PREFETCH_BYTES + pair * MK_LINE);
-        look_up_line(book, &entries[pair]);
+        look_up_singly(book, &entries[pair]);
     }
     for (int64_t line = pairs; line < mk_index_lines(book).end; line++)
         __builtin_prefetch(lines + MK_INDEX_PREFETCH_BYTES + line * MK_LINE);
     for (int64_t kblock = 0; kblock < MK_SUPER_KBLOCKS; kblock++)
-        for (int64_t part = 0; part < PARTS; part++) {
-            words planes[4];
-            MK_UNROLL
-            for (int64_t i = 0; i < kblock_pairs; i++)
-                planes[i] = by_column(entries[kblock * kblock_pairs + i].parts[part]);
-            if (book.signs != MK_SIGNS_BY_GROUP)
-                add_signs(book, signs_of(book, lines, kblock, part), planes);
-            MK_UNROLL
-            for (int64_t i = 0; i < book.code_bits; i++)
-                memcpy(codes + i * plane_stride + kblock * MK_LINE + part * VECTOR_BYTES,
-                       &planes[i], VECTOR_BYTES);
-        }
+        store_kblock(book, lines, kblock, entries + kblock * pairs / MK_SUPER_KBLOCKS, codes,
+                     plane_stride);
+}
+
+#ifdef VECTOR_INDEX_BITS
+/* Returns the entries of a vector of 16-bit indices. */
+MK_INLINE words look_up(struct mk_codebook book, words indices);
+
+/* One K-block's lookups overlap with the shifts and masks of its neighbours. */
+MK_INLINE void expand_in_registers(struct mk_codebook book, const uint8_t *restrict lines,
+                                   uint8_t *restrict codes, int64_t plane_stride) {
+    struct mk_index_lines at = mk_index_lines(book);
+    int64_t pairs = at.pairs / MK_SUPER_KBLOCKS;
+    MK_UNROLL
+    for (int64_t kblock = 0; kblock < MK_SUPER_KBLOCKS; kblock++) {
+        MK_UNROLL
+        for (int64_t line = kblock; line < at.end; line += MK_SUPER_KBLOCKS)
+            __builtin_prefetch(lines + MK_INDEX_PREFETCH_BYTES + line * MK_LINE);
+        union line entries[4];
+        MK_UNROLL
+        for (int64_t i = 0; i < pairs * PARTS; i++)
+            entries[i / PARTS].parts[i % PARTS] =
+                look_up(book, indices_of(book, lines, kblock * pairs + i / PARTS, i % PARTS));
+        store_kblock(book, lines, kblock, entries, codes, plane_stride);
+    }
+}
+#endif
+
+MK_INLINE void expand_codes(struct mk_codebook book, const uint8_t *lines, uint8_t *codes,
+                            int64_t plane_stride) {
+#ifdef VECTOR_INDEX_BITS
+    if (book.index_bits <= VECTOR_INDEX_BITS) {
+        expand_in_registers(book, lines, codes, plane_stride);
+        return;
+    }
+#endif
+    expand_singly(book, lines, codes, plane_stride);
 }
 
 /* Returns the end of what it wrote. */

@@ -42,6 +42,7 @@ struct mk_cpu_kernel {
 typedef void mk_expander(const struct mk_packed *w, int64_t panel, int64_t first,
                          const struct mk_packed *out);
 extern mk_expander *const mk_expand_portable, *const mk_expand_avx2, *const mk_expand_avx512;
+extern mk_expander *const mk_expand_gathers;
 
 struct mk_kernels {
     struct mk_cpu_kernel integer[MK_VARIANT_COUNT]; /* int8 activations */
