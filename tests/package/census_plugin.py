@@ -26,8 +26,7 @@ def assert_agrees(model, wanted):
 
 
 def compare_plug_in(family, folder, model):
-    """Saves `model` in `folder`, and leaves it with moekit's experts."""
-    model.save_pretrained(folder)
+    """`folder` holds the saved `model`, which is left with moekit's experts."""
     keywords = {"auto_class": census.auto_class_of(family), "precision": "f32"}
     if family in REFUSED:
         with pytest.raises(moekit.UnsupportedError, match=f"model type '{family}'"):

@@ -1,5 +1,6 @@
 """Every MoE family in the installed transformers agrees with its own code, or is refused by name."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -11,6 +12,7 @@ import census
 import numpy as np
 import pytest
 import torch
+from census_plugin import compare_plug_in
 from support import ROOT, assert_close, normal
 
 COMMAND = os.environ.get("MOEKIT", Path(ROOT, "build/moekit"))
@@ -106,6 +108,7 @@ def test_the_census_is_whole():
 def test_family(tmp_path, family):
     folder, model = tmp_path / "saved", census.build(family)
     model.save_pretrained(folder)
+    compare_plug_in(family, folder, copy.deepcopy(model))
     if family in REFUSED:
         done = command("inspect", folder)
         assert done.returncode == 1
