@@ -3,7 +3,22 @@ set_property(TARGET moekit_shared PROPERTY VERSION)
 set_property(TARGET moekit_shared PROPERTY SOVERSION)
 set_property(TARGET moekit_shared PROPERTY SUFFIX .so)
 # The json-c inside must not meet another that the process has loaded.
-target_link_options(moekit_shared PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+target_link_options(moekit_shared PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,libjson-c.a>)
+
+# The tests' wheel links the code that another build folder has compiled already.
+if(MOEKIT_PREBUILT)
+  set(core ${MOEKIT_PREBUILT}/libmoekit_core.a)
+  file(CONFIGURE OUTPUT empty.c CONTENT "")
+  target_sources(moekit_shared PRIVATE ${PROJECT_BINARY_DIR}/empty.c)
+  set_property(TARGET moekit_shared PROPERTY LINK_LIBRARIES
+               -Wl,--whole-archive ${core} -Wl,--no-whole-archive ${dependencies} ${CMAKE_DL_LIBS})
+  set_property(TARGET moekit_command PROPERTY LINK_LIBRARIES
+               ${MOEKIT_PREBUILT}/libmoekit_cli.a ${core} ${dependencies} ${CMAKE_DL_LIBS})
+  target_include_directories(moekit_command PRIVATE cli include src)
+  target_compile_definitions(moekit_command PRIVATE
+                             $<TARGET_PROPERTY:moekit_objects,INTERFACE_COMPILE_DEFINITIONS>)
+endif()
+
 install(TARGETS moekit_shared LIBRARY DESTINATION moekit)
 install(TARGETS moekit_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
 # json-c's licence travels with its code. This is where Debian and Ubuntu keep it.

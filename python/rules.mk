@@ -8,18 +8,23 @@ WITH_PACKAGE := PYTHONPATH=$(abspath $(SITE)) $(VENV)/bin/python
 .PHONY: wheel python-package test-python
 .PHONY: bench-generate bench-perplexity bench-resident-rules bench-finetune bench-train
 
+# $(call build_wheel,FOLDER,FLAGS)
+build_wheel = rm -rf $(WHEELS) && CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) wheel --no-build-isolation \
+              --no-deps --config-settings build-dir=$(1) $(2) --wheel-dir $(WHEELS) .
+
 wheel: $(VENV)/has-wheel
 	@scripts/need build
-	@rm -rf $(WHEELS)
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) wheel --no-build-isolation --no-deps \
-	    --config-settings build-dir=$(BUILD)/wheel --wheel-dir $(WHEELS) .
+	$(call build_wheel,$(BUILD)/wheel)
 
-python-package: wheel $(VENV)/has-real-model
+# The same wheel, from the code that `make` has compiled.
+python-package: all $(VENV)/has-wheel $(VENV)/has-real-model
+	$(call build_wheel,$(BUILD)/linked-wheel,-C cmake.define.MOEKIT_PREBUILT=$(abspath $(BUILD)))
 	@rm -rf $(SITE)
 	$(PIP) install --root-user-action ignore --no-deps --target $(SITE) $(WHEELS)/*.whl
 
 test-python: python-package $(VENV)/has-test $(OLDEST)
-	MOEKIT_WHEELS=$(WHEELS) MOEKIT_OLDEST=$(OLDEST) $(WITH_PACKAGE) -m pytest tests/package
+	MOEKIT=$(BUILD)/moekit MOEKIT_WHEELS=$(WHEELS) \
+	    MOEKIT_OLDEST=$(OLDEST) $(WITH_PACKAGE) -m pytest tests/package
 
 $(OLDEST): requirements/oldest-transformers.txt | $(VENV)/bin/pip
 	@rm -rf $@ $@.partial
