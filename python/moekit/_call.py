@@ -29,6 +29,18 @@ def is_tensor(value: object) -> bool:
     return module is not None and isinstance(value, module.Tensor)
 
 
+def is_traced(value: object) -> bool:
+    """Whether torch.compile is reading this code, so that a call must become an operator."""
+    return is_tensor(value) and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    """Shares the memory of another library's array, by NumPy's own protocols or else by DLPack."""
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
 @functools.cache
 def torch_side() -> ModuleType:
     """Imports on first use. A child forked during an import would wait for it forever."""
@@ -71,8 +83,9 @@ class Call(Generic[Array]):
     """Results are tensors if `first`, the call's main argument, is one, and otherwise arrays."""
 
     def __init__(self, first: Array) -> None:
-        self.first: Any = first
         self.on_torch = is_tensor(first)
+        is_foreign = not self.on_torch and hasattr(first, "__dlpack__")
+        self.first: Any = as_array(first) if is_foreign else first
         self.leading: tuple[int, ...] = ()
         self.tokens = 1
         self._arrays: list[NDArray[Any]] = []
@@ -80,7 +93,7 @@ class Call(Generic[Array]):
 
     def _read(self, name: str, value: Any) -> NDArray[Any]:
         if not is_tensor(value):
-            return np.asarray(value)
+            return as_array(value)
         self._tensors.append(value)
         array: NDArray[Any] = torch_side().values(name, value)
         return array
@@ -150,8 +163,9 @@ class Call(Generic[Array]):
         if is_tensor(out):
             torch_side().check_out(out, self._tensors)
             array, dtype = torch_side().stored("out", out)
-        elif isinstance(out, np.ndarray):
-            array, dtype = out, out.dtype.name
+        elif hasattr(out, "__dlpack__"):
+            array = as_array(out)
+            dtype = array.dtype.name
         else:
             raise TypeError(f"out must be a NumPy array or a tensor, not {type(out).__name__}")
         if "float" not in dtype:
@@ -162,17 +176,19 @@ class Call(Generic[Array]):
 
     def result(self, array: NDArray[Any]) -> Array:
         """Returns an array to the caller, and keeps its dtype."""
-        return cast(Array, torch_side().result(array, self._tensors) if self.on_torch else array)
+        if self.on_torch:
+            return cast(Array, torch_side().result(array, self._tensors, self.first.device))
+        return cast(Array, array)
 
     def activations(self, array: NDArray[np.float32], out: Any = None) -> Array:
         """Returns activations in `out`, or without one in the dtype of the main argument."""
         if is_tensor(out):
             torch_side().fill(out, array)
         elif out is not None:
-            if array.ctypes.data != out.ctypes.data:
-                out[...] = array
+            if array.ctypes.data != (target := as_array(out)).ctypes.data:
+                target[...] = array
         elif self.on_torch:
-            out = torch_side().result(array, self._tensors).to(self.first.dtype)
+            out = torch_side().result(array, self._tensors, self.first.device, self.first.dtype)
         else:
             out = array.astype(getattr(self.first, "dtype", np.float32), copy=False)
         return cast(Array, out)

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from . import _device, _structs, _torch
+from . import _structs, _torch
 from ._call import check_shape
-from ._errors import UnsupportedError
 from ._layer_base import LayerBase
 from ._library import ResidualHandle, WorkspaceHandle, checked, library
 
@@ -41,9 +40,6 @@ class _Call:
     def __init__(
         self, layer: LayerBase, x: torch.Tensor, *trailing: int, widen: bool = False
     ) -> None:
-        where = layer._options.get("device", "cpu")
-        if x.is_cuda and _device.parse(where) != ("cuda", x.device.index):
-            raise UnsupportedError(f"the input is on {x.device}, but the layer is on {where}")
         self.layer, self.device = layer, x.device
         self.leading = tuple(x.shape[: -len(trailing)])
         self.inputs: list[torch.Tensor] = []

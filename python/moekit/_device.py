@@ -1,6 +1,7 @@
 """Devices by name. Each is opened once, and stays open."""
 
 import functools
+import sys
 from dataclasses import dataclass
 
 from . import _structs
@@ -31,9 +32,15 @@ class DeviceInfo:
 
 
 def parse(device: object) -> tuple[_structs.DeviceKind, int] | None:
-    """The kind and index of a name or a torch.device; None for the CPU."""
+    """The kind and index of a name or a torch.device; None for the CPU.
+
+    A bare "cuda" is torch's current device, which is the first until torch has started CUDA.
+    """
     if str(device) == "cpu":
         return None
+    torch = sys.modules.get("torch")
+    if str(device) == "cuda" and torch is not None and torch.cuda.is_initialized():
+        return "cuda", torch.cuda.current_device()
     options = _structs.DeviceOptions()
     try:
         checked(library.moekit_parse_device, str(device).encode().replace(b"\0", b"?"), options)

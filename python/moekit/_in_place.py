@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from . import _torch
+from ._call import is_traced
 from ._layer import Layer
 from ._layer_autograd import Tensors, places
 from ._matrix import Matrix
@@ -17,15 +18,20 @@ from ._structs import NORMS
 _READ_IN_PLACE = (torch.float32, torch.float16, torch.bfloat16)
 
 # Kept outside the modules, so that a module can still be copied, pickled and saved.
-_layers: WeakKeyDictionary[torch.nn.Module, tuple[object, Layer, Any]] = WeakKeyDictionary()
+_layers: WeakKeyDictionary[object, tuple[object, Layer, Any]] = WeakKeyDictionary()
+
+
+def check_readable(name: str, tensor: torch.Tensor) -> None:
+    _torch.check_on_cpu(name, tensor)
+    _torch.check_storage(name, tensor)
 
 
 def readable(parameters: Tensors) -> Tensors:
     """The tensors in a form that C can read. Any conversion is recorded by autograd."""
 
     def convert(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        _torch.check_on_cpu(name, tensor)
-        _torch.check_storage(name, tensor)
+        if not is_traced(tensor):  # or else the operator checks, when the tensor has memory
+            check_readable(name, tensor)
         if not tensor.is_floating_point():
             raise TypeError(f"{name} must hold floats, not {tensor.dtype}")
         tensor = tensor.resolve_neg() if tensor.dtype in _READ_IN_PLACE else tensor.float()
@@ -61,7 +67,7 @@ def matrices(tensors: Tensors) -> dict[str, Any]:
 class InPlace:
     """A module's layer, which is made again whenever a parameter has moved."""
 
-    owner: torch.nn.Module
+    owner: object  # the layer is kept as long as this lives
     keywords: dict[str, Any]  # of `Layer`
     split: Callable[[Tensors], Tensors] = dict
     correction_bias: Any = None  # replaces that of the routing rule

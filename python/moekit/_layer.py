@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from . import _device, _fork, _info, _routing, _structs
 from ._borrowed import Borrower
 from ._cache import Cache, Counters, counters_of
-from ._call import Array, Call, autograd_side, is_on_cuda, needs_gradient
+from ._call import Array, Call, autograd_side, is_on_cuda, is_traced, needs_gradient, torch_side
 from ._errors import UnsupportedError
 from ._layer_base import LayerBase
 from ._library import LayerHandle, ModelHandle, checked, library
@@ -146,7 +146,7 @@ class Layer(LayerBase):
     def _from_model(
         cls, model: Checkpoint, index: int, options: Options, bare: bool = False
     ) -> Self:
-        handle, layer, source = LayerHandle(), object.__new__(cls), model._handle
+        handle, layer, source = LayerHandle(), cls.__new__(cls), model._handle
         to_struct(options)
         cache = model._cache_for(options)
         create = library.moekit_model_bare_layer if bare else library.moekit_model_layer
@@ -168,6 +168,8 @@ class Layer(LayerBase):
         self._origin = origin
         self._cache = cache and cache._shared  # which saves its files when the last layer goes
         self._rule = Rule(self._options, struct.experts)
+        self._device = _device.parse(self._options.get("device", "cpu"))
+        self._differentiable = not (self._rule.is_on or self._device)
 
     def close(self) -> None:
         super().close()
@@ -263,26 +265,38 @@ class Layer(LayerBase):
     def _is_for_autograd(self, out: object, tape: Tape | None, *inputs: object) -> bool:
         if tape is not None and not isinstance(tape, Tape):
             raise TypeError(f"tape must be a moekit.Tape, not {type(tape).__name__}")
-        if tape is not None and (self._rule.is_on or is_on_cuda(inputs[0])):
-            raise UnsupportedError("a tape needs CPU arrays, and no resident_bonus or skip_below")
-        return (
-            out is tape is None
-            and needs_gradient(*inputs)
-            and not (self._rule.is_on or is_on_cuda(inputs[0]))
-            and not _device.parse(self._options.get("device", "cpu"))
-        )
+        if tape is not None and self._rule.is_on:
+            raise UnsupportedError("a tape cannot be combined with resident_bonus or skip_below")
+        if out is not None or tape is not None:
+            return False
+        return is_traced(inputs[0]) or (needs_gradient(*inputs) and self._differentiable)
 
     def _under_autograd(self, *inputs: Any, part: Part | None = None) -> Any:
+        if is_traced(inputs[0]):
+            from . import _layer_operator
+
+            trains = self._differentiable
+            return _layer_operator.run(self, *inputs, part=part, differentiable=trains)[0]
         side, recompute = _layer_autograd_side(), self._options.get("recompute", False)
         return side.run(side.Frozen(self), {}, *inputs, part=part, recompute=recompute)[0]
+
+    def _pass(self, settings: str, part: Part | None, *unused: object) -> Any:
+        side = _layer_autograd_side()
+        return side.Pass(side.Frozen(self), (), part, self._options.get("recompute", False))
+
+    def _stays_on_device(self, x: object, tape: Tape | None = None) -> bool:
+        return tape is None and is_on_cuda(x) and self._is_beside(x)
 
     def __call__(
         self, x: Array, token_ids: Any = None, *, out: Array | None = None, tape: Tape | None = None
     ) -> Array:
         """The whole layer, for x [..., hidden]. `token_ids` [...] are for layers that need them."""
+        return cast(Array, self._autocast(self._forward(x, token_ids, out, tape), out))
+
+    def _forward(self, x: Array, token_ids: Any, out: Array | None, tape: Tape | None) -> Array:
         if self._is_for_autograd(out, tape, x):
             return cast(Array, self._under_autograd(x, token_ids))
-        if is_on_cuda(x):
+        if self._stays_on_device(x, tape):
             return cast(Array, cuda_side().forward(self, x, token_ids, out))
         if self._rule.is_on:
             return self.experts(x, *self.route(x, token_ids), out=out)
@@ -298,24 +312,43 @@ class Layer(LayerBase):
 
     def logits(self, x: Array) -> Array:
         """The router's logits, [..., experts] in float32, before the temperature is applied."""
+        if is_traced(x):
+            from . import _operators
+
+            return cast(Array, _operators.matmul(self, x, self._info.experts))
         call = Call(x)
         rows = call.rows("x", self._info.hidden)
         logits = call.empty(self._info.experts)
         self._run(library.moekit_logits, call, rows, call.tokens, logits)
         if not needs_gradient(x) or self._info.has_router_norm:
             return call.result(logits)
-        layer = self.__copy__()
-
-        def backward(dlogits: Array) -> Array:
-            return Linear(layer.router[0], threads=layer._options.get("threads")).backward(dlogits)
-
+        backward = self.__copy__()._multiply_backward
         return cast(Array, autograd_side().with_backward(call.result(logits), x, backward))
+
+    _multiply = logits
+
+    def _multiply_backward(self, dlogits: Array) -> Array:
+        if self._info.has_router_norm:
+            raise torch_side().no_backward()
+        return Linear(self.router[0], threads=self._options.get("threads")).backward(dlogits)
+
+    def _choose(self, x: Array, token_ids: Any, bias: None) -> tuple[Array, Array]:
+        return self.route(x, token_ids)
+
+    def _choose_backward(self, x: Array, ids: Array, dweights: Array) -> Array:
+        if not self._differentiable:
+            raise torch_side().no_backward()
+        return self._multiply_backward(self.routing.backward(self.logits(x), ids, dweights))
 
     def route(self, x: Array, token_ids: Any = None) -> tuple[Array, Array]:
         """Each token's experts (int32), best first, and their weights (float32): [..., top_k]."""
+        if is_traced(x):
+            from . import _operators
+
+            return cast(tuple[Array, Array], _operators.route(self, x, token_ids, self._info.top_k))
         if self._is_for_autograd(None, None, x):
             return self.routing(self.logits(x), token_ids)
-        if is_on_cuda(x):
+        if self._stays_on_device(x):
             return cast(tuple[Array, Array], cuda_side().route(self, x, token_ids))
         call = Call(x)
         inputs = call.rows("x", self._info.hidden), call.token_ids(token_ids), call.tokens
@@ -343,14 +376,19 @@ class Layer(LayerBase):
         `ids` and `weights` are [..., top_k], and an id of -1 is skipped. With `part="shared"`,
         neither is needed.
         """
-        which = value_of(Part, part, "part")
+        return cast(Array, self._autocast(self._experts(x, ids, weights, part, out, tape), out))
+
+    def _experts(
+        self, x: Array, ids: Any, weights: Any, part: Part, out: Array | None, tape: Tape | None
+    ) -> Array:
         if part == "shared":
             ids = weights = None
         elif ids is None or weights is None:
             raise TypeError("the routed experts need ids and weights")
         if self._is_for_autograd(out, tape, x, weights):
             return cast(Array, self._under_autograd(x, ids, weights, part=part))
-        if is_on_cuda(x):
+        which = value_of(Part, part, "part")
+        if self._stays_on_device(x, tape):
             return cast(Array, cuda_side().experts(self, x, ids, weights, which, out))
         call = Call(x)
         rows = call.rows("x", self._info.hidden)

@@ -3,6 +3,7 @@
 It imports torch, so it is imported on first use.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -58,7 +59,7 @@ def places(parameters: Tensors) -> list[tuple[Any, ...]]:
 
 
 @dataclass(frozen=True)
-class _Pass:
+class Pass:
     weights: Weights
     names: tuple[str, ...]  # of the parameters
     part: Part | None  # None runs the router too, and `ids` are then token ids
@@ -75,25 +76,51 @@ class _Pass:
     def named(self, *parameters: Any) -> dict[str, Any]:
         return dict(zip(self.names, parameters, strict=True))
 
+    def record(self, anchor: Tensor, *inputs: Any) -> tuple[Tensor, Tape]:
+        """Runs with a tape, and attaches that to the storage of `anchor`, which autograd saves.
+
+        torch then frees the tape like any activation: after backward, or at once under activation
+        checkpointing.
+        """
+        tape = Tape(recompute=self.recompute)
+        y = self.run(tape, *inputs)
+        vars(anchor.untyped_storage())["_moekit_tape"] = tape, places(self.named(*inputs[3:]))
+        return y, tape
+
+    def gradients(
+        self, anchor: Tensor, inputs: Sequence[Any], needed: Sequence[bool], dy: Any, dlogits: Any
+    ) -> list[Tensor | None]:
+        """The float32 gradients of those `inputs` of `record` that are `needed`."""
+        tape, taped_places = vars(anchor.untyped_storage()).get("_moekit_tape", (None, None))
+        if taped_places != places(self.named(*inputs[3:])):  # saved-tensor hooks made copies
+            tape = Tape(recompute=self.recompute)
+            self.run(tape, *inputs)
+        gradients = [
+            torch.from_numpy(new_gradient(each.shape)) if is_needed else None
+            for each, is_needed in zip(inputs, needed, strict=True)
+        ]
+        dx, _, drouting_weights, *rest = gradients
+        trained = {name: each for name, each in self.named(*rest).items() if each is not None}
+        views = {"x": dx, "routing_weights": drouting_weights, **self.weights.split(trained)}
+        targets = {name: view.numpy() for name, view in views.items() if view is not None}
+        tape._backward(torch.zeros_like(inputs[0]) if dy is None else dy, dlogits, targets)
+        pairs = zip(gradients, inputs, strict=True)
+        return [None if gradient is None else gradient.to(of.device) for gradient, of in pairs]
+
 
 class _Taped(torch.autograd.Function):
-    """Returns y, and if it ran the router also the logits, ids and routing weights.
-
-    The tape is attached to the storage of a saved tensor rather than to the context. torch then
-    frees it like any activation: after backward, or at once under activation checkpointing.
-    """
+    """Returns y, and if it ran the router also the logits, ids and routing weights."""
 
     @staticmethod
-    def forward(context: Any, step: _Pass, *inputs: Any) -> tuple[Tensor, ...]:
-        tape, anchor = Tape(recompute=step.recompute), torch.zeros(1, device="cpu")
-        y = step.run(tape, *inputs)
-        vars(anchor.untyped_storage())["_moekit_tape"] = tape, places(step.named(*inputs[3:]))
+    def forward(context: Any, step: Pass, *inputs: Any) -> tuple[Tensor, ...]:
+        anchor = torch.zeros(1, device="cpu")
+        y, tape = step.record(anchor, *inputs)
         context.step = step
         context.save_for_backward(anchor, *inputs)
         context.set_materialize_grads(False)
         if step.part is not None:
             return (y,)
-        logits, ids, weights = map(torch.from_numpy, tape.routing())
+        logits, ids, weights = (torch.from_numpy(each).to(y.device) for each in tape.routing())
         context.mark_non_differentiable(ids, weights)
         return y, logits, ids, weights
 
@@ -102,21 +129,8 @@ class _Taped(torch.autograd.Function):
         context: Any, dy: Tensor | None, dlogits: Tensor | None = None, *unused: None
     ) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        step, (anchor, *inputs) = context.step, context.saved_tensors
-        tape, taped_places = vars(anchor.untyped_storage()).get("_moekit_tape", (None, None))
-        if taped_places != places(step.named(*inputs[3:])):  # saved-tensor hooks made copies
-            tape = Tape(recompute=step.recompute)
-            step.run(tape, *inputs)
-        gradients = [
-            torch.from_numpy(new_gradient(each.shape)) if needed else None
-            for each, needed in zip(inputs, context.needs_input_grad[1:], strict=True)
-        ]
-        dx, _, drouting_weights, *rest = gradients
-        trained = {name: each for name, each in step.named(*rest).items() if each is not None}
-        views = {"x": dx, "routing_weights": drouting_weights, **step.weights.split(trained)}
-        targets = {name: view.numpy() for name, view in views.items() if view is not None}
-        tape._backward(torch.zeros_like(inputs[0]) if dy is None else dy, dlogits, targets)
-        return None, *gradients
+        (anchor, *inputs), needed = context.saved_tensors, context.needs_input_grad[1:]
+        return None, *context.step.gradients(anchor, inputs, needed, dy, dlogits)
 
 
 def _as_tensor(value: Any) -> Tensor | None:
@@ -137,5 +151,5 @@ def run(
     """Returns the outputs of `_Taped`, or only y if nothing needs a tape."""
     inputs: tuple[Any, ...] = x, _as_tensor(ids), _as_tensor(routing_weights), *parameters.values()
     trains = _torch.needs_gradient(inputs)
-    step = _Pass(weights, tuple(parameters), part, recompute or not trains)
+    step = Pass(weights, tuple(parameters), part, recompute or not trains)
     return _Taped.apply(step, *inputs) if trains or with_routing else (step.run(None, *inputs),)

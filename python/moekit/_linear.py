@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack, cast
 
-from ._call import Array, Call, autograd_side, needs_gradient
+from ._call import Array, Call, autograd_side, is_traced, needs_gradient
 from ._library import LinearHandle, checked, library
 from ._matrix import Matrix, as_matrix
 from ._options import Options, to_struct
@@ -28,8 +28,15 @@ class Linear(Resource[LinearHandle]):
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """[..., outputs] from x [..., inputs]."""
+        return cast(Array, self._autocast(self._multiply(x, out), out))
+
+    def _multiply(self, x: Array, out: Array | None = None) -> Array:
+        if out is None and is_traced(x):
+            from . import _operators
+
+            return cast(Array, _operators.matmul(self, x, self._shape[0], cast(Any, x).dtype))
         if out is None and needs_gradient(x):
-            y = self(cast(Any, x).detach())
+            y = self._multiply(cast(Any, x).detach())
             return cast(Array, autograd_side().with_backward(y, x, self.__copy__().backward))
         call = Call(x)
         outputs, inputs = self._shape
@@ -47,6 +54,8 @@ class Linear(Resource[LinearHandle]):
         handles = self._handle, call.workspace(self._options)
         checked(library.moekit_linear_backward, *handles, rows, call.tokens, outputs, dx)
         return call.result(dx)
+
+    _multiply_backward = backward
 
     def __repr__(self) -> str:
         return f"<moekit.Linear {self._shape[0]} x {self._shape[1]}>"

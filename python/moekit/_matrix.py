@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from . import _structs
 from ._borrowed import Snapshot, check_still_valid, tensor_behind
-from ._call import check_shape, is_tensor, torch_side
+from ._call import as_array, check_shape, is_tensor, torch_side
 from ._errors import UnsupportedError
 from ._library import FORMATS, int64, library
 
@@ -38,7 +38,7 @@ def _block_counts(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, 
 
 
 def _address(value: Any) -> int:
-    return int(value.data_ptr() if is_tensor(value) else np.asarray(value).ctypes.data)
+    return int(value.data_ptr() if is_tensor(value) else as_array(value).ctypes.data)
 
 
 def _stored(name: str, value: Any, format: str | None = None) -> tuple[NDArray[Any], str]:
@@ -46,7 +46,7 @@ def _stored(name: str, value: Any, format: str | None = None) -> tuple[NDArray[A
     if is_tensor(value):
         array, dtype = torch_side().stored(name, value)
     else:
-        array = np.asarray(value)
+        array = as_array(value)
         check_still_valid(name, array)
         array, dtype = array.astype(array.dtype.newbyteorder("="), copy=False), array.dtype.name
     if dtype == "float64":
@@ -225,7 +225,7 @@ def as_row(value: Any) -> Matrix:
         return as_matrix(value)
     if is_tensor(value):
         return Matrix(torch_side().detached("a vector", value).reshape(1, -1))
-    array = np.asarray(value)
+    array = as_array(value)
     check_still_valid("a vector", array)  # before `reshape`, which may copy it
     return Matrix(array.reshape(1, -1))
 

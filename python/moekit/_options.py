@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
     device_memory: int | str | None  # a budget for each layer's experts; the CPU runs the rest
 
     recompute: bool  # under torch's autograd: keep no activations of the experts for backward
+    autocast: bool  # under torch's autocast: return activations in its dtype, as nn.Linear does
 
     # The experts' cache: one of the caller's, or one that a model makes for all its layers.
     cache: Cache | None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _structs
-from ._call import is_tensor, torch_side
+from ._call import as_array, is_tensor, torch_side
 from ._library import LayerHandle, checked, library
 from ._matrix import Matrix, as_matrix, as_row, struct_array
 from ._norm import Norm
@@ -17,7 +17,9 @@ from ._routing import Routing
 
 def as_stack(matrices: Iterable[Any]) -> Any:
     """A matrix for each expert, in a form that can be read more than once."""
-    return matrices if is_tensor(matrices) or isinstance(matrices, np.ndarray) else list(matrices)
+    if is_tensor(matrices):
+        return matrices
+    return as_array(matrices) if hasattr(matrices, "__dlpack__") else list(matrices)
 
 
 def _unstack(name: str, stack: Any) -> list[Matrix]:

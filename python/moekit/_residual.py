@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _structs
-from ._call import Array, Call, is_on_cuda
+from ._call import Array, Call, is_on_cuda, is_traced
 from ._layer import Layer, cuda_side
 from ._library import ModelHandle, ResidualHandle, checked, library
 from ._matrix import as_matrix, as_row, struct_array
@@ -106,14 +106,14 @@ class Residual(Resource[ResidualHandle]):
             checked(library.moekit_residual_create, spec, to_struct(options), handle)
             return handle, parts
 
-        residual = object.__new__(cls)
+        residual = cls.__new__(cls)
         residual._create_from([*matrices.values(), *vectors.values()], create, options)
         residual._describe()
         return residual
 
     @classmethod
     def _from_model(cls, model: ModelHandle, index: int, options: Options) -> Self:
-        handle, residual = ResidualHandle(), object.__new__(cls)
+        handle, residual = ResidualHandle(), cls.__new__(cls)
         checked(library.moekit_model_residual, model, index, to_struct(options), handle)
         residual._hold(handle, options)
         residual._describe()
@@ -152,7 +152,11 @@ class Residual(Resource[ResidualHandle]):
         """Reads the streams, runs the layer and writes its output back."""
         if not isinstance(layer, Layer):
             raise TypeError(f"layer must be a moekit.Layer, not {type(layer).__name__}")
-        if is_on_cuda(streams):
+        if out is None and is_traced(streams):
+            from . import _operators
+
+            return cast(Array, _operators.residual(self, layer, streams, token_ids))
+        if is_on_cuda(streams) and layer._is_beside(streams):
             split = self._info.streams, self._info.hidden
             result = cuda_side().around(self._handle, split, layer, streams, token_ids, out)
             return cast(Array, result)

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self
 
 from ._borrowed import Borrower, HandleType
+from ._call import is_tensor
+from ._keys import Keyed
 from ._matrix import tensors_in
 from ._options import Options
 
 
-class Resource(Generic[HandleType]):
+class Resource(Keyed, Generic[HandleType]):
     """Immutable, and safe to share between threads. Copies share the C object."""
 
     _held: HandleType | Borrower[HandleType] | None
@@ -54,6 +56,13 @@ class Resource(Generic[HandleType]):
             raise ValueError(f"this {type(self).__name__} is closed")
         return held.current() if isinstance(held, Borrower) else held
 
+    def _autocast(self, y: Any, out: object = None) -> Any:
+        if out is None and is_tensor(y) and self._options.get("autocast"):
+            from . import _torch
+
+            return _torch.autocast(y)
+        return y
+
     def close(self) -> None:
         """Frees it without waiting for its last reference to go. Calls in flight finish first."""
         self._held = None
@@ -67,7 +76,7 @@ class Resource(Generic[HandleType]):
         self.close()
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
+        twin = type(self).__new__(type(self))
         vars(twin).update(vars(self))
         return twin
 

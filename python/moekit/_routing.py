@@ -1,13 +1,14 @@
 """How logits become experts and weights."""
 
 from ctypes import POINTER, c_float, c_int32
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 
 from . import _structs
-from ._call import Array, Call, autograd_side, needs_gradient
+from ._call import Array, Call, autograd_side, is_traced, needs_gradient
+from ._keys import Keyed
 from ._library import checked, library
 from ._renamed import old_attributes
 from ._structs import GroupScore, Score, name_of, value_of
@@ -21,7 +22,7 @@ _AS_IN_C = (
 
 @old_attributes(slots="top_k", group_rank="group_score")
 @dataclass(frozen=True, eq=False)
-class Routing:
+class Routing(Keyed):
     """A routing rule: `top_k` of `experts` for each token. Its tables are copied."""
 
     experts: int
@@ -72,6 +73,17 @@ class Routing:
 
     def __call__(self, logits: Array, token_ids: Any = None) -> tuple[Array, Array]:
         """Ids (int32) and weights (float32), both [..., top_k], from logits [..., experts]."""
+        return self._choose(logits, token_ids, None)
+
+    def _choose(self, logits: Array, token_ids: Any, bias: Any) -> tuple[Array, Array]:
+        """`bias` replaces the correction bias, unless it is None."""
+        if is_traced(logits):
+            from . import _operators
+
+            routes = _operators.route(self, logits, token_ids, self.top_k, bias)
+            return cast(tuple[Array, Array], routes)
+        if bias is not None:
+            return replace(self, correction_bias=bias)(logits, token_ids)
         call = Call(logits)
         inputs = call.rows("logits", self.experts), call.token_ids(token_ids), call.tokens
         ids, weights = call.empty(self.top_k, dtype=np.int32), call.empty(self.top_k)
@@ -90,6 +102,8 @@ class Routing:
         dlogits = np.zeros_like(rows)
         checked(library.moekit_route_backward, self._struct(), *inputs, dlogits)
         return call.result(dlogits)
+
+    _choose_backward = backward
 
     def _with_backward(self, logits: Any, ids: Any, weights: Any) -> Any:
         if not needs_gradient(logits):

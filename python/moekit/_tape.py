@@ -94,7 +94,8 @@ class Tape:
         """The float32 gradients of what is `wanted`, given the gradient of the output.
 
         The names are "x", "routing_weights", those of `Layer`'s matrices, each also with "_bias",
-        and those of the norms whose gains you gave. `dlogits` is the gradient that auxiliary losses give the logits.
+        and those of the norms whose gains you gave. `dlogits` is the gradient that auxiliary losses
+        give the logits.
         """
         with self._lock:
             info, targets = self._taped_layer().info, {}

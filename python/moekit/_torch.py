@@ -17,9 +17,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def check_on_cpu(name: str, tensor: torch.Tensor) -> None:
     if not tensor.is_cpu:
-        raise UnsupportedError(
-            f"{name} is on {tensor.device}, and this call takes CPU tensors only"
-        )
+        raise UnsupportedError(f"{name} is on {tensor.device}, and must be on the CPU")
 
 
 def check_storage(name: str, tensor: torch.Tensor) -> None:
@@ -44,8 +42,12 @@ def detached(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def values(name: str, tensor: torch.Tensor) -> NDArray[Any]:
-    """The tensor as an array. Floats become float32, since NumPy lacks some of torch's dtypes."""
-    tensor = detached(name, tensor)
+    """The tensor as an array on the host. Floats become float32, since NumPy lacks some of torch's
+    dtypes."""
+    _refuse_tangent(tensor)
+    if tensor.is_meta:
+        raise UnsupportedError(f"{name} is on meta, and so has no values")
+    tensor = tensor.detach().cpu()
     array: NDArray[Any] = (tensor.float() if tensor.is_floating_point() else tensor).numpy(
         force=True
     )
@@ -70,6 +72,14 @@ def needs_gradient(values: Sequence[object]) -> bool:
     return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in values)
 
 
+def no_backward() -> NotImplementedError:
+    return NotImplementedError(
+        "this call of moekit has no backward pass. Routing and Linear have one, and so do a Layer "
+        "and its logits, route and experts, but not with resident_bonus, skip_below or a device "
+        "without a device_cache"
+    )
+
+
 class _NoBackward(torch.autograd.Function):
     """Lets inference run outside no_grad, but raises in backward instead of losing a gradient."""
 
@@ -79,11 +89,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> None:
-        raise NotImplementedError(
-            "this call of moekit has no backward pass. Routing and Linear have one, and so do a "
-            "Layer and its logits, route and experts, but not with a device, resident_bonus or "
-            "skip_below"
-        )
+        raise no_backward()
 
 
 def without_backward(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -92,8 +98,19 @@ def without_backward(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> to
     return tensor
 
 
-def result(array: NDArray[Any], inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-    return without_backward(torch.from_numpy(array), inputs)
+def result(
+    array: NDArray[Any], inputs: Sequence[torch.Tensor], device: torch.device, dtype: Any = None
+) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return without_backward(tensor.to(dtype or tensor.dtype).to(device), inputs)
+
+
+def autocast(y: torch.Tensor) -> torch.Tensor:
+    """In the dtype that one of torch's own matmuls would have given."""
+    kind = y.device.type
+    if y.dtype == torch.float64 or not torch.amp.autocast_mode.is_autocast_available(kind):
+        return y
+    return y.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else y
 
 
 def check_out(out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:

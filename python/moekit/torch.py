@@ -1,23 +1,26 @@
 """MoE layers as torch modules that can be trained, and the router's losses."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from . import _autograd, _layer_autograd, _torch, ops
+from . import _autograd, _layer_autograd, _layer_operator, _torch, ops
+from ._call import is_traced
 from ._errors import UnsupportedError
-from ._in_place import InPlace, readable
+from ._in_place import InPlace, check_readable, readable
+from ._keys import Keyed
 from ._layer import Layer
 from ._norm import Norm, named_norms
+from ._operators import operator as custom_operator
 from ._options import Options, to_struct
 from ._renamed import old_attributes
 from ._routing import Routing
-from ._structs import NORMS, Activation, Precision, value_of
+from ._structs import NORMS, Activation, Part, Precision, value_of
 
 __all__ = ["FrozenMoE", "MoE", "Routes", "balance_loss", "z_loss"]
 
@@ -57,7 +60,7 @@ def _require_tensor(x: object) -> None:
 
 
 @old_attributes(width="intermediate_size", shared_width="shared_intermediate_size")
-class MoE(_Routed):
+class MoE(_Routed, Keyed):
     """An MoE layer whose weights are ordinary parameters, which every call reads in place.
 
     With E experts and an intermediate size of I, the parameters are `router` [E, hidden], `gate`
@@ -72,7 +75,7 @@ class MoE(_Routed):
 
     # The defaults are also those of modules that were pickled without these attributes.
     latent_size = 0
-    limit_after_activation = False
+    limit_after_activation = autocast = False
     alpha = gate_cap = up_cap = 0.0
     norms: Mapping[str, Norm] = MappingProxyType({})  # without their gains
 
@@ -102,6 +105,7 @@ class MoE(_Routed):
         shared_limit: float = 0.0,
         shared_router: bool = False,
         recompute: bool = False,
+        autocast: bool = False,
         precision: Precision = "f32",
         threads: int | None = None,
         isa: str | None = None,
@@ -129,7 +133,7 @@ class MoE(_Routed):
         given = router_norm, input_norm, output_norm, shared_output_norm, sum_norm, final_norm
         norms = named_norms(given)
         self.norms = {name: replace(norm, gain=None) for name, norm in norms.items()}
-        self.recompute = recompute
+        self.recompute, self.autocast = recompute, autocast
         self.options = Options(precision=precision, threads=threads, isa=isa)
         to_struct(self.options)
         self._names: list[str] = []
@@ -167,7 +171,8 @@ class MoE(_Routed):
 
     def _tensors(self) -> dict[str, Tensor]:
         # Read as attributes, since parametrisations and `functional_call` override those.
-        return {name: each for name in self._names if (each := getattr(self, name)) is not None}
+        tensors = {name: getattr(self, name) for name in self._names}
+        return {name: each for name, each in tensors.items() if each is not None}
 
     def reset_parameters(self) -> None:
         """Each matrix starts as an nn.Linear would, and each norm with a gain of 1."""
@@ -179,26 +184,51 @@ class MoE(_Routed):
             bound = tensors[name.removesuffix("_bias")].shape[-1] ** -0.5
             nn.init.uniform_(tensor, -bound, bound)
 
-    @torch.compiler.disable
+    def _in_place(self, bias: Tensor | None) -> InPlace:
+        keywords = {name: getattr(self, name) for name in _SETTINGS} | dict(self.norms)
+        bias_values = None if bias is None else _torch.values("correction_bias", bias).copy()
+        return InPlace(self, keywords | self.options, correction_bias=bias_values)
+
+    def _pass(self, names: str, part: Part | None, bias: Any, parameters: Any) -> Any:
+        for name, parameter in zip(names.split(), parameters, strict=True):
+            check_readable(name, parameter)
+        return _layer_autograd.Pass(self._in_place(bias), (*names.split(),), part, self.recompute)
+
     def forward(self, x: Tensor, token_ids: Any = None, *, return_routes: bool = False) -> Any:
         """y in the shape and dtype of x [..., hidden]; with `return_routes`, y and its `Routes`."""
         _require_tensor(x)
-        _torch.check_on_cpu("x", x)
-        keywords = {name: getattr(self, name) for name in _SETTINGS} | dict(self.norms)
-        bias = self.correction_bias
-        bias_values = None if bias is None else _torch.values("correction_bias", bias).copy()
+        run = self._run_operators if is_traced(x) else self._run
+        y, routes = run(x, token_ids, readable(self._tensors()), return_routes)
+        y = _torch.autocast(y) if self.autocast else y
+        return (y, routes) if return_routes else y
+
+    def _run(self, x: Tensor, token_ids: Any, parameters: Any, with_routes: bool) -> Any:
         y, *routes = _layer_autograd.run(
-            InPlace(self, keywords | self.options, correction_bias=bias_values),
-            readable(self._tensors()),
+            self._in_place(self.correction_bias),
+            parameters,
             x,
             token_ids,
             recompute=self.recompute,
-            with_routing=return_routes,
+            with_routing=with_routes,
         )
-        if not return_routes:
-            return y
+        if not with_routes:
+            return y, None
         logits, ids, weights = routes
         return y, Routes(logits, ids, self.routing._with_backward(logits, ids, weights))
+
+    def _run_operators(self, x: Tensor, token_ids: Any, parameters: Any, with_routes: bool) -> Any:
+        y, logits = _layer_operator.run(
+            self,
+            x,
+            token_ids,
+            parameters=tuple(parameters.values()),
+            bias=self.correction_bias,
+            settings=" ".join(parameters),
+            logits=self.routing.experts if with_routes else 0,
+        )
+        if not with_routes:
+            return y, None
+        return y, Routes(logits, *self.routing._choose(logits, token_ids, self.correction_bias))
 
     def extra_repr(self) -> str:
         shared = (
@@ -224,16 +254,13 @@ class FrozenMoE(_Routed):
         self.router = nn.Parameter(weights)
         self.router_bias = nn.Parameter(bias) if bias.any() else None
 
-    @torch.compiler.disable
     def forward(self, x: Tensor, token_ids: Any = None, *, return_routes: bool = False) -> Any:
         """As `MoE.forward`."""
         _require_tensor(x)
         bias = None if self.router_bias is None else self.router_bias.float()
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             logits = nn.functional.linear(x.float(), self.router.float(), bias)
-        ids, weights = replace(self.routing, correction_bias=self.correction_bias)(
-            logits, token_ids
-        )
+        ids, weights = self.routing._choose(logits, token_ids, self.correction_bias)
         y = self.layer.experts(x, ids, weights)
         return (y, Routes(logits, ids, weights)) if return_routes else y
 
@@ -250,14 +277,38 @@ def _rows(layers: Layers) -> Tensor:
     return torch.cat([each.reshape(-1, each.shape[-1]) for each in listed])
 
 
-def _loss(compute: Callable[..., Any], logits: Layers, mask: Tensor | None) -> Tensor:
+def _loss_and_gradient(
+    rows: Tensor, ids: Tensor | None, top_k: int | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Of the balance loss, or of the z-loss if neither `ids` nor `top_k` is given."""
+    chosen = top_k if ids is None else ids
+    if chosen is None:
+        loss, gradient = ops.z_loss(rows.detach(), mask)
+    else:
+        loss, gradient = ops.balance_loss(rows.detach(), chosen, mask)
+    return rows.new_tensor(loss, dtype=torch.float32), gradient
+
+
+def _fake_loss(rows: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    return rows.new_empty((), dtype=torch.float32), rows.new_empty(rows.shape, dtype=torch.float32)
+
+
+_loss_operator = custom_operator("router_loss")(_loss_and_gradient)
+_loss_operator.register_fake(_fake_loss)
+_loss_operator.register_autograd(
+    lambda ctx, dloss, _: (dloss * ctx.saved_tensors[0], None, None, None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1].detach()),
+)
+
+
+def _loss(logits: Layers, ids: Tensor | None, top_k: int | None, mask: Tensor | None) -> Tensor:
     rows = _rows(logits)
     if mask is not None:
         mask = mask.flatten().repeat(1 if isinstance(logits, Tensor) else len(logits))
-    loss, gradient = compute(rows.detach(), mask=mask)
-    return _autograd.with_backward(
-        torch.tensor(loss, dtype=torch.float32), rows, torch.mul, gradient
-    )
+    if is_traced(rows):
+        return cast(Tensor, _loss_operator(rows, ids, top_k, mask)[0])
+    loss, gradient = _loss_and_gradient(rows, ids, top_k, mask)
+    return _autograd.with_backward(loss, rows, torch.mul, gradient)
 
 
 def balance_loss(logits: Layers, ids: Layers | int, mask: Tensor | None = None) -> Tensor:
@@ -266,10 +317,11 @@ def balance_loss(logits: Layers, ids: Layers | int, mask: Tensor | None = None) 
     `ids` are the chosen experts, or just top_k, which selects each token's highest logits as
     transformers does. `mask` has a value for each token of one layer, and 0 marks padding.
     """
-    chosen = ids if isinstance(ids, int) else _rows(ids)
-    return _loss(lambda rows, mask: ops.balance_loss(rows, chosen, mask), logits, mask)
+    if isinstance(ids, int):
+        return _loss(logits, None, ids, mask)
+    return _loss(logits, _rows(ids), None, mask)
 
 
 def z_loss(logits: Layers, mask: Tensor | None = None) -> Tensor:
     """ST-MoE's router z-loss: the mean of each token's squared logsumexp."""
-    return _loss(ops.z_loss, logits, mask)
+    return _loss(logits, None, None, mask)

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import hf_models
 import numpy as np
 import pytest
 import torch
@@ -111,6 +112,45 @@ def test_dense_arrays_are_not_copied(layer):
 def test_wrong_arrays(layer, x, call, exception, phrase):
     with pytest.raises(exception, match=phrase):
         call(layer, x)
+
+
+class Foreign:
+    """Another library's array, which offers nothing but DLPack."""
+
+    dtype = "its own"
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_dlpack(layer, x):
+    out, halves = np.empty_like(x), x.astype(np.float16)
+    assert np.array_equal(layer(Foreign(halves)), layer(halves))
+    assert layer.experts(Foreign(x), *map(Foreign, layer.route(x)), out=Foreign(out))
+    assert np.array_equal(out, layer(x))
+    stack, router = normal(2, 64, 64), normal(2, 64, seed=1)
+    plain, foreign = (
+        moekit.Layer(
+            **dict.fromkeys(("gate", "up", "down"), wrap(stack)),
+            router=wrap(router),
+            routing=moekit.Routing(2, 1),
+        )
+        for wrap in (np.asarray, Foreign)
+    )
+    assert np.array_equal(foreign(x), plain(x))
+
+
+def test_autocast(path, layer, x):
+    x, rule = torch.from_numpy(x).requires_grad_(), moekit.Routing(4, 2)
+    cast = moekit.open(path, autocast=True).layer(hf_models.LAYER)
+    others = moekit.Linear(x, autocast=True), moekit.torch.MoE(64, 8, rule, autocast=True)
+    for call in (cast, lambda x: cast.experts(x, *cast.route(x)), *others):
+        wanted = call(x)
+        with torch.autocast("cpu"):
+            got = call(x)
+            assert layer(x).dtype == wanted.dtype == torch.float32
+        assert torch.equal(got, wanted.bfloat16())
+        assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (got, wanted)))
 
 
 def test_tensors_that_need_a_gradient(layer, x):

@@ -1,4 +1,4 @@
-"""Every MoE family in the installed transformers agrees with its own code, or is refused by name."""
+"""Every MoE family in transformers agrees with its own code, or is refused by name."""
 
 import copy
 import dataclasses
@@ -60,7 +60,7 @@ def unusual_keys(family):
 
 
 def moe_layers(model):
-    """The decoder layers that have experts, by their number, each with the module that owns them."""
+    """The decoder layers that have experts, by number, each with the module that owns them."""
     layers = {}
     for name, module in model.named_modules():
         match = re.fullmatch(r"(.*(?:layers|blocks)\.(\d+))(\.\w+)?", name)

@@ -120,6 +120,7 @@ def test_narrow_activations(folder):
     wanted = gradients_of(exact)
     with torch.autocast("cpu"):
         under_autocast = gradients_of(cast)
+        assert logits_of(cast).dtype == logits_of(plain(folder)).dtype == torch.bfloat16
     for got in (under_autocast, gradients_of(narrow)):
         assert max(error(got[name], wanted[name]) for name in wanted) < 0.08  # measured: 0.047
 

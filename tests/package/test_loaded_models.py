@@ -80,12 +80,6 @@ def test_generate(folder, wanted, settings):
     assert torch.equal(generate(from_pretrained(folder)), generate(wanted))
 
 
-def test_compiling_leaves_moekits_calls_alone(folder, wanted):
-    for model in (from_pretrained(folder), plain(folder, experts_implementation="moekit")):
-        model.model.layers[0].mlp.compile(backend="eager")
-        assert_same_logits(model, wanted)
-
-
 @pytest.mark.parametrize("dense", ["moekit", "torch"])
 def test_casting(folder, wanted, dense):
     model = from_pretrained(folder, dense=dense)
@@ -217,7 +211,7 @@ def test_shared_weights_are_packed_once_for_each_change(mapped_folder, monkeypat
     model, wanted = plain(mapped_folder, experts_implementation="moekit"), plain(mapped_folder)
     module, packs = moekit.transformers._implementation, []
     pack = module._pack
-    monkeypatch.setattr(module, "_pack", lambda experts: packs.append(experts) or pack(experts))
+    monkeypatch.setattr(module, "_pack", lambda *given: packs.append(1) or pack(*given))
     for step in (1, 2):
         for each in (model, wanted):
             first, second = (layer.mlp.experts for layer in each.model.layers)

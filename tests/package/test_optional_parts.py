@@ -1,4 +1,4 @@
-"""Activations, latent projections, norms and routing rules reach C, and their gradients come back."""
+"""Activations, latent projections, norms and routing rules reach C, and gradients come back."""
 
 import dataclasses
 import pickle

@@ -1,4 +1,4 @@
-"""Experts that moekit has never heard of run if they compute what it can, and are refused if not."""
+"""Experts that moekit has never heard of run if they compute what it can, or are refused."""
 
 import copy
 

@@ -50,10 +50,8 @@ def identify(experts: Any, activation: _activations.Function, gated: bool) -> di
     if keywords := _activations.identify(activation, gated):
         return keywords
     parts = ", ".join(type(child).__name__ for child in experts.children())
-    raise refusal(
-        experts,
-        f"its activation{f' ({parts})' if parts else ''} is none of moekit's, with any limit or cap",
-    )
+    named = f" ({parts})" if parts else ""
+    raise refusal(experts, f"its activation{named} is none of moekit's, with any limit or cap")
 
 
 def _compare(experts: Any, parameters: Tensors, findings: Findings) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from .. import _linear
+from .. import _linear, _torch
 from .._options import Options
 from .._renamed import old_attributes
 from ._stored import StoredMatrix
@@ -87,12 +87,11 @@ class Linear(_StandIn, nn.Linear):
         self.out_features, self.in_features = matmul.shape
         self.register_parameter("bias", bias)
 
-    @torch.compiler.disable
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self.matmul is None:
             return super().forward(x)
         y = self.matmul(x)
-        return y if self.bias is None else y + self.bias
+        return _torch.autocast(y if self.bias is None else y + self.bias)
 
     def unpack(self) -> torch.Tensor:
         """Makes the weight an ordinary, frozen parameter."""

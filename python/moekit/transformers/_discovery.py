@@ -9,7 +9,7 @@ from . import _activations, _comparison, _interface
 
 NUMBERED = re.compile(r"(.*)\b(\d+)\.")  # a list of layers, and a place in it
 
-# Two classes do not use the experts interface. A row gives the activation and the intermediate size.
+# Two classes do not use the experts interface. A row gives the activation and intermediate size.
 _OUTSIDE_THE_INTERFACE: dict[str, Callable[[Any], tuple[Any, int]]] = {
     "DbrxExperts": lambda experts: (experts.mlp.activation_fn, experts.ffn_hidden_size),
     "Llama4TextExperts": lambda experts: (experts.act_fn, experts.expert_dim),

@@ -1,18 +1,25 @@
 """The torch module that stands in for a model's experts. Its weights are not parameters."""
 
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import _layer_operator
+from .._call import is_traced
 from .._errors import UnsupportedError
+from .._keys import Keyed
 from .._layer import Layer
+from .._layer_autograd import Frozen, Pass
 from .._resident import RoutingStats
+from .._structs import Part
+from .._tape import Tape
 from . import _interface
 
 
-class Experts(nn.Module):
+class Experts(nn.Module, Keyed):
     """A layer's routed experts. The model keeps its router and its shared expert."""
 
     _scales_sum: bool | None = None
@@ -23,24 +30,47 @@ class Experts(nn.Module):
         self.num_experts = layer.info.experts
         self.prefetched: Layer | None = None  # the next layer, if its reads are to start early
 
-    @torch.compiler.disable
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         x = hidden_states.flatten(0, -2)
         ids, weights = top_k_index.flatten(0, -2), top_k_weights.flatten(0, -2)
-        # Only moekit's router knows what is resident. It is not given token ids here.
-        if self.layer._rule.is_on and not self.layer.info.vocabulary:
-            ids, weights = self._route(x, weights)
-        run = partial(self.layer.experts, part="routed")
-        y = _interface.with_output_norm(self, run, x, ids, weights)
-        if self.prefetched is not None:
-            self.prefetched.prefetch_for(x)
+        if _interface.has_output_norm(self):
+            ids, weights = self._route(x, ids, weights)
+            y = _interface.with_output_norm(
+                self, partial(self.layer.experts, part="routed"), x, ids, weights
+            )
+            self._prefetch(x)
+        elif is_traced(x):
+            trains = self.layer._differentiable
+            y, _ = _layer_operator.run(self, x, ids, weights, part="routed", differentiable=trains)
+        else:
+            y = self._run(x, ids, weights, part="routed")
         return y.view(hidden_states.shape)
 
-    def _route(self, x: torch.Tensor, hosts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _run(
+        self, x: torch.Tensor, ids: Any, weights: Any, *, part: Part, tape: Tape | None = None
+    ) -> torch.Tensor:
+        y = self.layer.experts(x, *self._route(x, ids, weights), part=part, tape=tape)
+        self._prefetch(x)
+        return y
+
+    def _pass(self, settings: str, part: Part, *unused: object) -> Pass:
+        steps: Any = SimpleNamespace(experts=self._run)
+        return Pass(Frozen(steps), (), part, self.layer._options.get("recompute", False))
+
+    def _prefetch(self, x: torch.Tensor) -> None:
+        if self.prefetched is not None:
+            self.prefetched.prefetch_for(x)
+
+    def _route(
+        self, x: torch.Tensor, ids: torch.Tensor, hosts: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """moekit's weights include the routed scale, which some models apply to the sum instead.
         The `hosts` weights of the first call show which kind this is."""
+        # Only moekit's router knows what is resident. It is not given token ids here.
+        if not self.layer._rule.is_on or self.layer.info.vocabulary:
+            return ids, hosts
         scale = self.layer.info.scale
         if self._scales_sum is None and len(x):
             with torch.no_grad():

@@ -94,8 +94,8 @@ class Quantizer(HfQuantizer):
         return conversions
 
     def _prepare(self, key: str, target: Target, empty: torch.Tensor, dtype: torch.dtype) -> None:
-        """The loader casts to the dtype of the model's `empty` tensor. If that is the stored one, it
-        leaves an untouched view of the file."""
+        """The loader casts to the dtype of the model's `empty` tensor. If that is the stored one,
+        it leaves an untouched view of the file."""
         name, kind = target.names[0], self._catalog.kinds[key]
         is_fp8 = kind == "F8_E4M3" and not target.is_converted and empty.ndim == 2
         if dtype.is_floating_point and not is_fp8 and kind not in (*_FLOATS, "F64"):

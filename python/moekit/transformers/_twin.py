@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._layer_autograd import Tensors
 from ._interface import class_of
 
-_MODULE_STATE = vars(nn.Module()).keys() - {"training"}
+MODULE_STATE = vars(nn.Module()).keys() - {"training"}
 _COMPARABLE = (bool, int, float, str, type(None), list, tuple)
 _SHIFT = 67  # elements from one expert's matrix to the next
 
@@ -32,7 +32,7 @@ def settings_of(module: nn.Module) -> list[Any]:
     attributes = {
         name: value if isinstance(value, _COMPARABLE) else id(value)
         for name, value in vars(module).items()
-        if name not in _MODULE_STATE
+        if name not in MODULE_STATE
     }
     config = dict(vars(module.config)) if "config" in attributes else None
     children = [(name, settings_of(child)) for name, child in _children(module)]
