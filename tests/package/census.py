@@ -88,6 +88,7 @@ OWN_SIZES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"num_layers": LAYERS, "zero_expert_num": 8, "head_dim": 16},
     "mimo_v2_flash": {"num_key_value_heads": 1},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]},
     "qwen4_exp": {"indexer_budget": 8, "indexer_compress_ratio": 2},
     "step3p7": {"sliding_window": 8},
     "switch_transformers": {"num_layers": 2, "num_decoder_layers": 2}
@@ -161,7 +162,7 @@ def build(family, **changes):
     )
     for name, tensor in model.state_dict().items():
         if "tid2eid" in name:
-            tensor.copy_(torch.rand(len(tensor), EXPERTS).argsort()[:, :TOP_K])
+            tensor.copy_(torch.rand(len(tensor), EXPERTS).argsort()[:, : tensor.shape[1]])
         elif not tensor.is_floating_point() or "dt_" in name:
             continue
         elif name.endswith("bias"):

@@ -53,7 +53,7 @@ def test_one_on_the_routed_experts_is_refused(tmp_path, safe):
 
 
 def test_without_peft_it_is_left_out_with_a_warning(tmp_path, monkeypatch):
-    plain, _ = save_with_adapter(tmp_path, ".*shared_expert.up_proj", safe=False)
+    plain, _ = save_with_adapter(tmp_path, ".*shared_expert_gate", safe=False)
     for module in transformers.integrations.peft, transformers.models.auto.auto_factory:
         monkeypatch.setattr(module, "is_peft_available", lambda: False)
     with pytest.warns(UserWarning, match="adapter is not applied"):

@@ -64,7 +64,8 @@ def moe_layers(model):
     layers = {}
     for name, module in model.named_modules():
         match = re.fullmatch(r"(.*(?:layers|blocks)\.(\d+))(\.\w+)?", name)
-        if match and (hasattr(module, "experts") or type(module).__name__ == "JetMoeMoE"):
+        kind = type(module).__name__  # JetMoE's `experts` are those of its attention
+        if match and (kind == "JetMoeMoE" if "JetMoe" in kind else hasattr(module, "experts")):
             layers[int(match[2])] = model.get_submodule(match[1]), module
     return layers
 

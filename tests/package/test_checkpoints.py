@@ -90,8 +90,8 @@ def test_exceptions_carry_the_librarys_message(path, tmp_path):
         moekit.open(path).layer(0)
     with pytest.raises(OverflowError):
         moekit.open(path).layer(2**64 + 1)
-    with pytest.raises(moekit.UnsupportedError, match="dbrx"):
-        moekit.open(hf_models.Model(hf_models.QWEN3.but(model_type="dbrx")).save(tmp_path))
+    with pytest.raises(moekit.UnsupportedError, match="zaya"):
+        moekit.open(hf_models.Model(hf_models.QWEN3.but(model_type="zaya")).save(tmp_path))
 
 
 def test_a_file_that_shrinks_later(path, x, tmp_path):
