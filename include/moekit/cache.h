@@ -69,6 +69,11 @@ MOEKIT_API void moekit_cache_count(moekit_cache *cache, moekit_cache_counters *c
 /* The cache that holds a layer's experts, valid while the layer lives; NULL if it has none. */
 MOEKIT_API moekit_cache *moekit_layer_cache(const moekit_layer *layer);
 
+/* The counters of the layer's cache. A layer without one has its own, with an unlimited budget: a
+ * miss is then an expert's first use, and nothing counts as waiting. */
+MOEKIT_API void moekit_layer_read_counters(const moekit_layer *layer,
+                                           moekit_cache_counters *counters);
+
 /* Which experts are in memory at this moment, [experts]. */
 MOEKIT_API moekit_status moekit_layer_resident(const moekit_layer *layer, bool *resident,
                                                moekit_error *error);

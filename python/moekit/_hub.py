@@ -14,6 +14,7 @@ from ._library import ModelHandle, checked, encoded_path, library
 Value = TypeVar("Value")
 
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_OF_MODEL = re.compile(rf"({_MODEL_ID.pattern})/(.+\.gguf)")
 _FILE_ENDINGS = (".gguf", ".safetensors", ".json")
 _PART_NUMBER = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 _INDEX = "model.safetensors.index.json"
@@ -25,6 +26,18 @@ def is_model_id(path: object) -> bool:
     if not isinstance(path, str) or os.path.lexists(path):
         return False
     return bool(_MODEL_ID.fullmatch(path)) and not path.endswith(_FILE_ENDINGS)
+
+
+def split_file(path: Any, filename: str | None) -> tuple[Any, str | None]:
+    """Takes "owner/name/file.gguf" apart, unless "owner" is a folder here."""
+    match = _FILE_OF_MODEL.fullmatch(path) if isinstance(path, str) and not filename else None
+    if match is None or os.path.lexists(path.partition("/")[0]):
+        return path, filename
+    return match[1], match[2]
+
+
+def is_split(filename: str) -> bool:
+    return bool(_PART_NUMBER.search(filename)) and not filename.endswith("-of-00001.gguf")
 
 
 def download(model_id: str, subfolder: str, filename: str | None, **keywords: Any) -> Path:

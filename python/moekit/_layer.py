@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 from typing import Any, Protocol, Self, Unpack, cast
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,9 @@ class Checkpoint(Protocol):
 
     @property
     def _handle(self) -> ModelHandle: ...
+
+    @property
+    def _layers(self) -> "WeakSet[Layer]": ...
 
     def _cache_for(self, options: Options) -> Cache | None: ...
 
@@ -154,6 +158,8 @@ class Layer(LayerBase):
         layer._bare, layer._gain_shapes = bare, {}
         layer._hold(handle, options)
         layer._describe((model, index), cache)
+        with _fork.lock:
+            model._layers.add(layer)
         return layer
 
     @classmethod
@@ -206,6 +212,12 @@ class Layer(LayerBase):
         handle = self._handle
         cache = library.moekit_layer_cache(handle)
         return counters_of(cache) if cache else None
+
+    def count(self) -> Counters:
+        """The same as `counters`, but without a cache it gives the layer's own."""
+        struct = _structs.CacheCounters()
+        library.moekit_layer_read_counters(self._handle, struct)
+        return Counters(**struct.values())
 
     @property
     def routing_stats(self) -> RoutingStats:
@@ -383,7 +395,7 @@ class Layer(LayerBase):
     ) -> Array:
         if part == "shared":
             ids = weights = None
-        elif ids is None or weights is None:
+        elif part in ("all", "routed") and (ids is None or weights is None):
             raise TypeError("the routed experts need ids and weights")
         if self._is_for_autograd(out, tape, x, weights):
             return cast(Array, self._under_autograd(x, ids, weights, part=part))
@@ -456,3 +468,11 @@ class Layer(LayerBase):
             f"<moekit.Layer {info.top_k} of {info.experts} experts, "
             f"{info.hidden} x {info.intermediate_size}, {info.formats['up']}>"
         )
+
+
+def total_counters(layers: Iterable[Layer]) -> Counters:
+    """Layers that share a cache count once."""
+    parts = {library.moekit_layer_cache(layer._handle).value or layer: layer for layer in layers}
+    counted = [vars(layer.count()) for layer in parts.values()]
+    sums = {name: sum(each[name] for each in counted) for name in Counters.__annotations__}
+    return Counters(**sums | {"budget": min(sums["budget"], 2**63 - 1)})

@@ -210,6 +210,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "model_is_moe_layer": (c_bool, _model, _int),
     "layer_describe": (None, _layer, _info),
     "layer_cache": (BorrowedCache, _layer),
+    "layer_read_counters": (None, _layer, POINTER(_structs.CacheCounters)),
     "automatic_budget": (_int, _int),
     "cache_count": (None, CacheHandle, POINTER(_structs.CacheCounters)),
     "cache_free": (None, CacheHandle),

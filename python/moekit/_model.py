@@ -2,12 +2,13 @@
 
 import os
 import warnings
+import weakref
 from pathlib import Path
 from typing import Any, Unpack
 
 from . import _fork, _hub, _info, _structs
-from ._cache import Cache
-from ._layer import Layer
+from ._cache import Cache, Counters
+from ._layer import Layer, total_counters
 from ._library import ModelHandle, checked, encoded_path, int64, library
 from ._options import CacheKey, Options, cache_key, new_cache, to_struct, without_trace
 from ._residual import Residual
@@ -23,6 +24,7 @@ class Model(Resource[ModelHandle]):
         checked(library.moekit_model_open, name, handle)
         self._hold(handle, options)
         self._caches: dict[CacheKey, Cache] = {}
+        self._layers: weakref.WeakSet[Layer] = weakref.WeakSet()
         self._reserve = 0
         self.path = Path(os.fsdecode(name)).absolute()
         self.container: str = library.moekit_model_container(handle).decode()
@@ -40,6 +42,13 @@ class Model(Resource[ModelHandle]):
     def cache(self) -> Cache | None:
         """The cache that the model's options ask for, or None."""
         return self._cache_for(self._options)
+
+    @property
+    def counters(self) -> Counters:
+        """The sum over its layers that are still open, with a budget or without."""
+        with _fork.lock:
+            layers = list(self._layers)
+        return total_counters(layer for layer in layers if layer._held is not None)
 
     def _cache_for(self, options: Options) -> Cache | None:
         """Layers that ask for the same cache share it."""
@@ -126,9 +135,11 @@ def open(
 ) -> Model:
     """Opens a GGUF file, a checkpoint folder or a file in one, or a Hugging Face model id.
 
-    The options become the defaults of the model's layers.
+    An id may go on to name a GGUF file, as in "owner/name/model.gguf". The options become
+    the defaults of the model's layers.
     """
     to_struct(options)  # before a long download
+    path, filename = _hub.split_file(path, filename)
     if _hub.is_model_id(path):
         path = _hub.download(
             str(path),

@@ -111,11 +111,16 @@ static moekit_status load_all_at_once(struct mk_lease *lease, moekit_error *erro
     int64_t missing = 0;
     for (int32_t i = 0; i < lease->count; i++) {
         lease->arrivals[i] = i;
+        int64_t before = missing;
         for (int32_t p = 0; p < MK_PROJECTIONS; p++) {
             int32_t matrix = lease->demands[i].expert * MK_PROJECTIONS + p;
             if (!mk_weights_ready(&lease->store->weights[matrix]))
                 lease->missing[missing++] = matrix;
         }
+        struct mk_weights *first =
+            &lease->store->weights[lease->demands[i].expert * MK_PROJECTIONS];
+        atomic_fetch_add_explicit(missing > before ? &first->misses : &first->hits, 1,
+                                  memory_order_relaxed);
     }
     lease->released = 0;
     lease->arrival_count = lease->ready = lease->count;

@@ -1,4 +1,5 @@
 /* Loading, prefetching and pinning a layer's experts, and asking which are in memory. */
+#include "base/sized.h"
 #include "cache/cached_layer.h"
 #include "layer/layer.h"
 #include "options/workspace.h"
@@ -6,6 +7,24 @@
 
 moekit_cache *moekit_layer_cache(const moekit_layer *layer) {
     return layer && layer->cached_layer ? layer->cached_layer->cache : NULL;
+}
+
+void moekit_layer_read_counters(const moekit_layer *layer, moekit_cache_counters *counters) {
+    if (!layer || layer->cached_layer) {
+        moekit_cache_count(moekit_layer_cache(layer), counters);
+        return;
+    }
+    moekit_cache_counters own = {.budget = MOEKIT_UNLIMITED};
+    for (int64_t i = 0; i < mk_expert_matrices(layer); i++) {
+        struct mk_weights *weights = &layer->store.weights[i];
+        int64_t bytes = mk_weights_place(weights, 1, NULL);
+        own.expert_bytes += bytes;
+        own.resident_bytes += mk_weights_ready(weights) ? bytes : 0;
+        own.hits += weights->hits;
+        own.misses += weights->misses;
+        own.bytes_read += weights->bytes_read;
+    }
+    if (counters) MK_SIZED_FILL(moekit_cache_counters, counters, &own);
 }
 
 static bool packs(const moekit_layer *layer) {

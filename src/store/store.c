@@ -107,6 +107,7 @@ moekit_status mk_weights_load(struct mk_weights *weights, moekit_error *error) {
     moekit_status status =
         mk_weights_ready(weights) ? MOEKIT_OK : mk_weights_pack(weights, 1, &window, error);
     mk_unlock_against_fork(&weights->loading);
+    weights->bytes_read += window.bytes_read;
     mk_file_window_free(&window);
     return status;
 }

@@ -17,6 +17,8 @@ struct mk_weights {
     uint8_t *buffer;
     atomic_bool loaded;
     pthread_mutex_t loading;
+    /* Without a cache, which keeps its own counts. An expert's uses are in its first matrix. */
+    _Atomic int64_t hits, misses, bytes_read;
 };
 
 struct mk_store {

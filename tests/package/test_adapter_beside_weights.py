@@ -13,7 +13,7 @@ PROMPT = torch.tensor([[1, 2, 3]])
 either_form = pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "pickle"])
 
 
-def save_with_adapter(folder, targets, safe):
+def save_with_adapter(folder, targets, safe, apart=None):
     """Gives the logits without the adapter, and with it."""
     torch.manual_seed(0)
     config = transformers.Qwen2MoeConfig(
@@ -31,7 +31,8 @@ def save_with_adapter(folder, targets, safe):
     logits = model(PROMPT).logits
     lora = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
     adapted = peft.get_peft_model(model, lora)
-    adapted.save_pretrained(folder, safe_serialization=safe)
+    adapted.peft_config["default"].base_model_name_or_path = str(folder)
+    adapted.save_pretrained(apart or folder, safe_serialization=safe)
     return logits, adapted(PROMPT).logits
 
 
@@ -50,6 +51,16 @@ def test_one_on_the_routed_experts_is_refused(tmp_path, safe):
     save_with_adapter(tmp_path, "all-linear", safe)
     with pytest.raises(moekit.UnsupportedError, match=r"adapter .*layers\.0\.mlp\.experts"):
         moekit.transformers.from_pretrained(tmp_path)
+
+
+def test_a_folder_with_only_an_adapter(tmp_path):
+    _, wanted = save_with_adapter(tmp_path / "base", ["q_proj"], True, tmp_path / "adapter")
+    model = moekit.transformers.from_pretrained(tmp_path / "adapter", precision="f32")
+    assert (model(PROMPT).logits - wanted).abs().max() < 1e-4
+    assert model.moekit.path.parent == tmp_path / "base"
+    save_with_adapter(tmp_path / "base", "all-linear", True, tmp_path / "adapter")
+    with pytest.raises(moekit.UnsupportedError, match=r"adapter .*layers\.0\.mlp\.experts"):
+        moekit.transformers.from_pretrained(tmp_path / "adapter")
 
 
 def test_without_peft_it_is_left_out_with_a_warning(tmp_path, monkeypatch):

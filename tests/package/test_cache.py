@@ -37,6 +37,21 @@ def test_a_models_layers_share_its_budget(path, layer, x, slot):
     assert layer.counters is None
 
 
+def test_counters_without_a_budget(path, x):
+    plain, cached = moekit.open(path), moekit.open(path, memory="unlimited")
+    layers = [model.layer(LAYER) for model in (plain, plain, cached, cached)]
+    for layer in layers:
+        for tokens in (1, 2):
+            layer(x[:tokens])
+    got, wanted = plain.counters, cached.counters
+    assert (got.hits, got.misses, got.budget) == (wanted.hits, wanted.misses, wanted.budget)
+    assert 0 < got.resident_bytes < got.expert_bytes <= wanted.expert_bytes
+    assert got.bytes_read > 0
+    assert wanted == layers[2].count() == cached.cache.counters
+    layers[0].close()
+    assert plain.counters == layers[1].count() != got
+
+
 def test_layers_that_ask_for_the_same_budget_share_it(path, x):
     model = moekit.open(path)
     first, second = model.layer(LAYER, memory="1M"), model.layer(LAYER, memory="1M")

@@ -11,6 +11,7 @@ import hf_models
 import pytest
 import tiny_models
 from support import run_python
+from test_gguf import write
 
 COMMIT = "a" * 40
 
@@ -57,6 +58,7 @@ def endpoint(tmp_path):
     tiny_models.save(folder / "bf16", "olmoe")
     (folder / "bf16/consolidated.safetensors").write_text("the same weights in another form")
     gguf_models.Model(gguf_models.ARCHITECTURES["qwen3moe"]).save(folder, split_max_tensors=3)
+    write(folder / "bf16/whole.gguf", "qwen3moe")
     model = hf_models.Model(hf_models.QWEN3)
     model.save(model.save(folder / "both", shards=2))
     for shard in model.save(folder / "stale", shards=3).glob("*.safetensors"):
@@ -77,6 +79,7 @@ def test_model_ids(endpoint, tmp_path):
         hub = {"revision": "next", "token": "secret", "cache_dir": "cache"}
         print(moekit.open("acme/tiny", subfolder="bf16", **hub).family)
         print(moekit.open("acme/tiny", filename="model-00002-of-00002.gguf", **hub).family)
+        print(moekit.open("acme/tiny/model-00001-of-00002.gguf", **hub).family)
         print(moekit.open("acme/tiny", subfolder="bf16", local_files_only=True, **hub).family)
         with pytest.raises(FileNotFoundError, match="acme/other is not a path here"):
             moekit.open("acme/other", **hub)
@@ -87,10 +90,11 @@ def test_model_ids(endpoint, tmp_path):
         model = moekit.transformers.from_pretrained("acme/tiny", subfolder="bf16", **hub)
         print("second" in model.moekit.path.parts)
         print(model.generate(torch.tensor([[5]]), min_new_tokens=2, max_new_tokens=2).numel())
+        print(moekit.transformers.from_pretrained("acme/tiny/bf16/whole.gguf", **hub).moekit.family)
     """
     variables = {"HF_ENDPOINT": endpoint, "HF_HOME": tmp_path / "home", "HF_HUB_OFFLINE": None}
     printed = run_python(code, cwd=tmp_path, NO_PROXY="127.0.0.1", **variables)
-    assert printed.split() == ["olmoe", "qwen3moe", "olmoe", "True", "3"]
+    assert printed.split() == ["olmoe", "qwen3moe", "qwen3moe", "olmoe", "True", "3", "qwen3moe"]
     assert list(tmp_path.glob("cache/**/bf16/model-*.safetensors"))
     assert not list(tmp_path.glob("cache/**/consolidated.safetensors"))
 

@@ -1,9 +1,11 @@
 """What users do with a model: cast it, copy it, save it, and change its weights."""
 
 import copy
+import gc
 import json
 import pickle
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -88,6 +90,31 @@ def test_casting(folder, wanted, dense):
     assert worst_token_error(model, wanted) < 0.015  # measured: 0.009
     assert_same_logits(model.float(), copy.deepcopy(wanted).bfloat16().float())
     assert from_pretrained(folder, dtype="auto", dense=dense).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("dense", ["moekit", "torch"])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "qwen4_exp_text"])
+def test_packed_weights_are_counted(tmp_path, family, dense):
+    """These have tied embeddings, biases in the experts, and a table of n-grams."""
+    wanted, model = plain(save(tmp_path, family)), from_pretrained(tmp_path, dense=dense)
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(model)))
+    assert model.num_parameters() == twin.num_parameters() == wanted.num_parameters()
+    assert model.model.num_parameters() == wanted.model.num_parameters()
+    assert model.num_parameters(False, True) == wanted.num_parameters(False, True)
+    assert model.num_parameters(True) == sum(each.numel() for each in model.parameters())
+    stored = wanted.get_memory_footprint() / 2
+    assert stored < model.get_memory_footprint() < 1.4 * stored
+    model.lm_head.weight.sum()  # which makes it a parameter
+    assert model.num_parameters() == wanted.num_parameters()
+    assert from_pretrained(tmp_path, "int4").get_memory_footprint() < 0.6 * stored
+
+
+def test_a_model_goes_with_its_last_reference(folder):
+    model = from_pretrained(folder)
+    gc.collect()
+    layer = weakref.ref(model.model.layers[0].mlp.experts.layer)
+    del model
+    assert layer() is None
 
 
 def test_dense_says_what_torch_keeps(folder):

@@ -51,7 +51,8 @@ class Plain(nn.Module):
 
 
 def experts_class(normed=False, **methods):
-    flags = {"is_concatenated": False, "has_bias": True, "has_post_expert_norm": normed}
+    flags = {"is_concatenated": False, "has_bias": True}
+    flags |= {"has_post_expert_norm": True} if normed else {}  # which older releases lack
     return use_experts_implementation(type("NextMonth", (Plain,), methods), **flags)
 
 

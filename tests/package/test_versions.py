@@ -20,8 +20,9 @@ ON_THE_OLDEST = [
     "test_versions.py::test_the_installed_release_is_an_end_of_the_range",
     "test_families.py::test_quantized_checkpoint",
     "test_families.py::test_other_quantized_checkpoints_are_refused",
-    *(f"test_families.py::test_family[{name}]" for name in ("mixtral", "gpt_oss", "granitemoe")),
+    *(f"test_families.py::test_family[{name}]" for name in ("mixtral", "granitemoe")),
     "test_loaded_models.py::test_casting",
+    "test_gguf.py::test_architecture[qwen3moe]",
     "test_unknown_experts.py::test_a_new_model_type_loads[limit after]",
 ]
 
@@ -37,7 +38,9 @@ def test_the_oldest_release():
     assert (oldest / "transformers").is_dir()
     paths = os.pathsep.join([str(oldest), str(Path(moekit.__file__).parents[1])])
     tests = (f"tests/package/{test}" for test in ON_THE_OLDEST)
-    output_of(sys.executable, "-m", "pytest", *tests, cwd=ROOT, PYTHONPATH=paths)
+    # The newest hub client registers a plug-in with pytest, which the oldest lacks.
+    variables = {"PYTHONPATH": paths, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    output_of(sys.executable, "-m", "pytest", *tests, cwd=ROOT, **variables)
 
 
 def test_an_older_release_is_refused_at_import(monkeypatch):

@@ -35,6 +35,8 @@ AFTER_DENSE = GROUPED | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
 LATENT = AFTER_DENSE | {"kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}
 LATENT |= {"qk_nope_head_dim": 4, "qk_rope_head_dim": 4}
 INDEXER = {"index_head_dim": 8, "index_n_heads": 2}
+# The oldest release that is supported reads no limit from the config.
+GPT_OSS_LIMIT = 7.0 if transformers.__version__.startswith("5.17.") else 1.5
 
 FAMILIES = {
     "mixtral": ONE_WIDTH,
@@ -75,7 +77,7 @@ FAMILIES = {
         "o_lora_rank": 8,
         "o_groups": 2,
     },
-    "gpt_oss": ONE_WIDTH | {"head_dim": 16, "swiglu_limit": 1.5},
+    "gpt_oss": ONE_WIDTH | {"head_dim": 16, "swiglu_limit": GPT_OSS_LIMIT},
     "nemotron_h": GROUPED
     | {
         "layers_block_type": ["linear_attention", "moe", "full_attention", "moe"],

@@ -1,15 +1,35 @@
-"""A peft adapter that lies beside the weights, which transformers applies as it loads a model."""
+"""A peft adapter, beside the weights or by itself, which transformers applies as it loads."""
 
+import json
 import os
 import warnings
 from functools import partial
 from typing import Any
 
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    find_adapter_config_file,
+    is_peft_available,
+)
 
 from .._errors import UnsupportedError
 from ._discovery import NUMBERED
 from ._modules import Experts
+
+
+def base_of(path: str, hub: dict[str, Any]) -> str | None:
+    """The model that an adapter was trained on, or None if `path` holds no adapter."""
+    keywords = {name: value for name, value in hub.items() if name != "trust_remote_code"}
+    if (file := find_adapter_config_file(path, **keywords)) is None:
+        return None
+    if not is_peft_available():
+        raise ImportError(f"{path} holds an adapter, which needs peft: run 'pip install peft'")
+    with open(file, "rb") as text:
+        base = json.load(text).get("base_model_name_or_path")
+    if not isinstance(base, str) or not base:
+        raise ValueError(f"{file} has no base_model_name_or_path")
+    return base
 
 
 def _load(model: Any, path: str, *, load_config: Any, **keywords: Any) -> Any:
@@ -27,7 +47,7 @@ def _load(model: Any, path: str, *, load_config: Any, **keywords: Any) -> Any:
     for key in sorted(report.unexpected_keys):
         if key.startswith(layers):
             raise UnsupportedError(
-                f"the adapter beside the weights has {key!r}, but moekit's packed experts are "
+                f"the adapter has {key!r}, but moekit's packed experts are "
                 "frozen: merge the adapter, or load the model with transformers and "
                 'experts_implementation="moekit"'
             )

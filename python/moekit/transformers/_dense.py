@@ -26,7 +26,7 @@ class _Matmul(_linear.Linear):
 
     def __init__(self, stored: StoredMatrix, options: Options) -> None:
         super().__init__(stored.matrix(), **options)
-        self._stored = stored
+        self._stored, self.bytes = stored, stored.bytes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Matmul, (self._stored, self._options)
@@ -53,8 +53,9 @@ class _Weight(torch.Tensor):
 class _StandIn(nn.Module):
     like: torch.Tensor  # empty; it follows the model's casts
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, stored: StoredMatrix, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate a weight
+        self.place = stored.weights  # which tied modules share
         self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
 
     def _ordinary(self) -> nn.Module:
@@ -81,7 +82,7 @@ class Linear(_StandIn, nn.Linear):
     def __init__(
         self, stored: StoredMatrix, bias: nn.Parameter | None, dtype: torch.dtype, options: Options
     ) -> None:
-        super().__init__(dtype)
+        super().__init__(stored, dtype)
         matmul = _Matmul(stored, options)
         self.matmul: _Matmul | None = matmul
         self.out_features, self.in_features = matmul.shape
@@ -142,7 +143,7 @@ class Embedding(_StandIn):
     weight: torch.Tensor
 
     def __init__(self, stored: StoredMatrix, padding_idx: int | None, dtype: torch.dtype) -> None:
-        super().__init__(dtype)
+        super().__init__(stored, dtype)
         self.register_buffer("weight", stored.weights.read(), persistent=False)
         self.scale = 1.0 if stored.scales is None else float(stored.scales.read())
         self.num_embeddings, self.embedding_dim = self.weight.shape

@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTr
 from .. import _options
 from .._errors import UnsupportedError
 from .._structs import Quantize, value_of
-from . import _adapters
+from . import _adapters, _gguf
 from ._quantizer import Request
 from ._replacement import no_experts
 from ._stored import check_method
@@ -30,7 +30,7 @@ _ONLY: dict[str, tuple[object, ...]] = {
     "experts_implementation": (None, "moekit"),
     "use_safetensors": (None, True),
     "disable_mmap": (None, False),
-    **dict.fromkeys(("quantization_config", "gguf_file", "state_dict"), (None,)),
+    **dict.fromkeys(("quantization_config", "state_dict"), (None,)),
     **dict.fromkeys(("distributed_config", "tp_plan", "tp_size"), (None,)),
 }
 
@@ -47,6 +47,9 @@ def _read_config(path: str, hub: dict[str, Any], keywords: dict[str, Any]) -> tu
     if isinstance(given, PreTrainedConfig):
         return copy.deepcopy(given), keywords
     stated, _ = PreTrainedConfig.get_config_dict(given, **hub)
+    if not stated and (base := _adapters.base_of(given, hub)):
+        given, hub = base, {name: value for name, value in hub.items() if name != "revision"}
+        stated, _ = PreTrainedConfig.get_config_dict(given, **hub)
     if not stated:
         raise FileNotFoundError(f"{given} has no config.json")
     if stated.get("model_type") not in CONFIG_MAPPING and "auto_map" not in stated:
@@ -57,7 +60,7 @@ def _read_config(path: str, hub: dict[str, Any], keywords: dict[str, Any]) -> tu
 
 def _check_routing(config: Any, path: str, hub: dict[str, Any]) -> None:
     """With a resident rule moekit routes, and it reads config.json itself."""
-    stored = AutoConfig.from_pretrained(path, **hub).get_text_config().to_dict()
+    stored = _read_config(path, hub, {})[0].get_text_config().to_dict()
     for name, value in config.get_text_config().to_dict().items():
         if _ROUTING_KEY.search(name) and value != stored.get(name):
             raise UnsupportedError(f"a resident rule cannot be combined with an override of {name}")
@@ -73,7 +76,7 @@ def from_pretrained(
     auto_class: Any = AutoModelForCausalLM,
     **keywords: Any,
 ) -> Any:
-    """Loads a checkpoint folder or a model id, to run on the CPU. The routed experts are frozen.
+    """Loads a checkpoint folder, a GGUF file, an adapter or a model id, with frozen experts.
 
     moekit reads the routed experts from the files, and torch never holds them. With
     `dense="moekit"` the other linear layers run in moekit too, in the format that they are stored
@@ -88,13 +91,18 @@ def from_pretrained(
     value_of(Dense, dense, "dense")
     _check_keywords(keywords)
     path = os.fspath(path)
-    if os.path.isfile(path):
-        raise UnsupportedError(f"{path} is a file, and transformers needs a safetensors folder")
     if os.path.isabs(path) and not os.path.exists(path):
-        raise FileNotFoundError(f"{path}: No such directory")
+        raise FileNotFoundError(f"{path}: No such file or directory")
     dtype = keywords.pop("torch_dtype", dtype)
     hub = {name: keywords.pop(name) for name in _HUB_KEYWORDS if name in keywords}
-    config, keywords = _read_config(path, hub, keywords)
+    gguf, sizes = keywords.pop("gguf_file", None), {}
+    if gguf or path.endswith(".gguf"):
+        gguf = _gguf.find(path, gguf, hub)
+        sizes, (path, name) = _gguf.sizes_of(gguf), os.path.split(os.path.abspath(gguf))
+        hub = {"gguf_file": name}
+    elif os.path.isfile(path):
+        raise UnsupportedError(f"{path} is a file, and transformers needs a safetensors folder")
+    config, keywords = _read_config(path, hub, sizes | keywords)
     if not _EXPERTS_KEY.search(str(config.to_dict())):  # before a long download
         raise no_experts(config.model_type)
     if options.get("resident_bonus") or options.get("skip_below"):
@@ -106,16 +114,22 @@ def from_pretrained(
     ]
     stored_as = own[0] or own[1]
     check_method(stored_as)
-    request = Request(options, dense == "moekit", prefetch, stored_as)
-    loaded = auto_class.from_pretrained(
+    if gguf:
+        request: Request = _gguf.GgufRequest(options, False, prefetch, None)
+    else:
+        request = Request(options, dense == "moekit", prefetch, stored_as)
+    wants_report = keywords.pop("output_loading_info", False)
+    model, report = auto_class.from_pretrained(
         path,
         config=config,
         dtype=dtype,
         quantization_config=request,
         use_safetensors=True,
+        output_loading_info=True,
         **hub,
         **keywords,
     )
-    model = loaded[0] if keywords.get("output_loading_info") else loaded
     _adapters.finish(model, os.path.join(path, hub.get("subfolder") or ""))
-    return loaded
+    if gguf:
+        _gguf.check_report(gguf, report)
+    return (model, report) if wants_report else model

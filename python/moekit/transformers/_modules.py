@@ -22,6 +22,7 @@ from . import _interface
 class Experts(nn.Module, Keyed):
     """A layer's routed experts. The model keeps its router and its shared expert."""
 
+    parameter_count = 0  # of the weights that it stands in for
     _scales_sum: bool | None = None
 
     def __init__(self, layer: Layer) -> None:

@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._errors import UnsupportedError
 from .._options import Options
-from . import _adapters, _dense, _ngrams, _targets, _versions
+from . import _adapters, _counting, _dense, _ngrams, _targets, _versions
 from ._replacement import Replacement
 from ._stored import SCALE_NAMES, Catalog, StoredMatrix, not_floats
 from ._targets import Target
@@ -33,10 +33,12 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 @register_quantization_config("moekit")
 class Request(QuantizationConfigMixin):
+    method = "moekit"
+
     def __init__(
         self, options: Options, packs_dense: bool, prefetch: bool, stored_as: dict[str, Any] | None
     ):
-        self.quant_method = "moekit"
+        self.quant_method = self.method
         self.options, self.packs_dense, self.stored_as = options, packs_dense, stored_as
         self.prefetch = prefetch
 
@@ -52,25 +54,59 @@ class _Deferred:
     dtype: torch.dtype  # the model's own
 
 
-@register_quantizer("moekit")
-class Quantizer(HfQuantizer):
-    quantization_config: Request
+class TakesExperts:
+    """What the quantisers for safetensors and for GGUF have in common."""
 
+    _request: Request
+
+    def _take_experts(self, model: Any, files: list[str]) -> None:
+        request = self._request
+        self._replacement = Replacement(model, files, request.options)
+        if request.prefetch:
+            self._replacement.require_routers("prefetch")
+        if request.options.get("resident_bonus") or request.options.get("skip_below"):
+            self._replacement.require_routers("resident_bonus or skip_below")
+        self._replacement.before_loading(request.packs_dense)
+
+    def _finish(self, model: Any) -> None:
+        self._replacement.after_loading(self._request.prefetch)
+        del self._replacement, self._request
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                module.hf_quantizer = self  # so that no part saves itself without its experts
+        model.is_quantized = False  # which would forbid float() and half()
+        model.eval()
+        vars(model.config).pop("quantization_config", None)
+        _counting.count_packed_weights(model)
+        _adapters.intercept(model)
+
+    def is_serializable(self) -> bool:
+        logging.get_logger("transformers").warning(
+            "This model's experts are packed in moekit and are not parameters, so it cannot be "
+            "saved whole. Keep the checkpoint that it came from, and save an adapter or its "
+            "state_dict()."
+        )
+        return False
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+
+@register_quantizer("moekit")
+class Quantizer(TakesExperts, HfQuantizer):
     def __init__(self, request: Request, **keywords: Any) -> None:
         # Each release has its own rule for the dtypes of a pre-quantised model's tensors.
         super().__init__(request, **keywords | {"pre_quantized": False})
+        self._request = request
         self._deferred: dict[str, _Deferred] = {}
         self._targets: dict[str, Target] = {}
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str], **keywords: Any
     ) -> None:
-        request, self._model = self.quantization_config, model
-        self._replacement = Replacement(model, checkpoint_files, request.options)
-        if request.prefetch:
-            self._replacement.require_routers("prefetch")
-        if request.options.get("resident_bonus") or request.options.get("skip_below"):
-            self._replacement.require_routers("resident_bonus or skip_below")
+        request, self._model = self._request, model
+        self._take_experts(model, checkpoint_files)
         self._catalog = Catalog(checkpoint_files, request.stored_as)
         _ngrams.replace_tables(model, self._catalog)
         self._replaceable = {
@@ -80,7 +116,6 @@ class Quantizer(HfQuantizer):
             and type(module) in (nn.Linear, nn.Embedding)
             and not _STAYS_IN_TORCH.search(name)
         }
-        self._replacement.before_loading(request.packs_dense)
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, *_READ_HERE}
 
@@ -140,7 +175,7 @@ class Quantizer(HfQuantizer):
     def _take_over(self, model: Any, name: str, deferred: _Deferred) -> None:
         path, _, attribute = name.rpartition(".")
         module, stored = model.get_submodule(path), deferred.stored
-        given, dtype = self.quantization_config.options, getattr(module, attribute).dtype
+        given, dtype = self._request.options, getattr(module, attribute).dtype
         if dtype == deferred.stored_dtype:  # otherwise the model keeps this one in float32
             dtype = deferred.dtype
         if name in self._replaceable and isinstance(module, nn.Linear):
@@ -160,24 +195,5 @@ class Quantizer(HfQuantizer):
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             if id(parameter) in by_tensor:
                 self._take_over(model, name, by_tensor[id(parameter)])
-        self._replacement.after_loading(self.quantization_config.prefetch)
-        del self._catalog, self._deferred, self._model, self._replacement, self._targets
-        for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                module.hf_quantizer = self  # so that no part saves itself without its experts
-        model.is_quantized = False  # which would forbid float() and half()
-        model.eval()
-        del model.config.quantization_config
-        _adapters.intercept(model)
-
-    def is_serializable(self) -> bool:
-        logging.get_logger("transformers").warning(
-            "This model's experts are packed in moekit and are not parameters, so it cannot be "
-            "saved whole. Keep the checkpoint that it came from, and save an adapter or its "
-            "state_dict()."
-        )
-        return False
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
+        del self._catalog, self._deferred, self._model, self._targets
+        self._finish(model)

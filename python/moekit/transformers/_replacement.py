@@ -5,6 +5,7 @@ and moekit packs them afterwards.
 """
 
 import os
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -129,6 +130,7 @@ class Replacement:
             last = self._stand_in(name, found, layer)
 
     def _stand_in(self, name: str, found: Found, layer: Layer) -> _modules.Experts:
+        count = sum(attrgetter(weight)(found.module).numel() for weight in found.weights)
         for weight in found.weights:
             owner, attribute, _ = _take_parameter(found.module, weight)
             vars(owner).pop(attribute, None)
@@ -136,6 +138,7 @@ class Replacement:
         experts = (
             _modules.NormedExperts(layer, found.module) if has_norm else _modules.Experts(layer)
         )
+        experts.parameter_count = count
         self._model.set_submodule(name, experts)
         if type(found.module).__name__ == "Llama4TextExperts":
             from . import _llama4  # which imports that model's code

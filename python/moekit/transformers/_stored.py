@@ -55,6 +55,9 @@ class StoredMatrix:
     def dequantize(self) -> torch.Tensor:
         return torch.from_numpy(ops.dequantize(self.matrix()))
 
+    def bytes(self) -> int:
+        return sum(place.read().nbytes for place in (self.weights, self.scales) if place)
+
     def has_one_scale(self) -> bool:
         return self.scales is None or self.scales.read().numel() == 1
 
