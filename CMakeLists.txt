@@ -85,6 +85,10 @@ add_executable(moekit_command cli/main.c)
 target_link_libraries(moekit_command PRIVATE moekit_cli)
 set_target_properties(moekit_command PROPERTIES OUTPUT_NAME moekit)
 
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT MOEKIT_FUZZ)
+  add_subdirectory(plugins/llama.cpp)
+endif()
+
 if(SKBUILD)
   include(cmake/wheel.cmake)
 else()

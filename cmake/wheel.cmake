@@ -21,6 +21,9 @@ endif()
 
 install(TARGETS moekit_shared LIBRARY DESTINATION moekit)
 install(TARGETS moekit_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+if(TARGET ggml-moekit) # which installs itself
+  add_dependencies(moekit_command ggml-moekit)
+endif()
 # json-c's licence travels with its code. This is where Debian and Ubuntu keep it.
 install(FILES /usr/share/doc/libjson-c-dev/copyright OPTIONAL
         DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME LICENSE.json-c)

@@ -1,48 +1,23 @@
-cmake_minimum_required(VERSION 3.21)
-project(ggml-moekit LANGUAGES C DESCRIPTION "moekit as a back end of llama.cpp")
+# The plug-in, its launcher and the library that the launcher preloads, side by side in one folder.
+set(folder ${PROJECT_BINARY_DIR}/llama.cpp)
 
-set(LLAMA_CPP "" CACHE PATH "The source tree of the llama.cpp that will load the plug-in")
-set(GGML_VERSION "" CACHE STRING "The host's ggml version, if it is not the tree's")
-set(MOEKIT_BUILD "" CACHE PATH "A build folder of moekit to link from, in place of compiling it again")
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+file(GLOB plugin_sources CONFIGURE_DEPENDS *.c)
+add_library(ggml-moekit MODULE ${plugin_sources})
+target_include_directories(ggml-moekit PRIVATE ${PROJECT_SOURCE_DIR}/include)
+# moekit goes inside, unexported, and its private headers stay out of reach. ggml is not linked. The
+# host keeps pointers into the plug-in, so it is never unloaded.
+target_link_libraries(ggml-moekit PRIVATE $<LINK_ONLY:moekit_core> OpenMP::OpenMP_C ${CMAKE_DL_LIBS} m)
+target_link_options(ggml-moekit PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+
+add_library(moekit-preload MODULE launcher/preload.c)
+target_link_libraries(moekit-preload PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(ggml-moekit moekit-preload)
+configure_file(launcher/with-moekit ${folder}/with-moekit COPYONLY)
+
+set_target_properties(ggml-moekit moekit-preload PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder}
+                      COMPILE_DEFINITIONS _GNU_SOURCE)
+
+if(SKBUILD)
+  install(TARGETS ggml-moekit moekit-preload DESTINATION ${SKBUILD_DATA_DIR}/libexec/moekit)
+  install(PROGRAMS launcher/with-moekit DESTINATION ${SKBUILD_SCRIPTS_DIR})
 endif()
-
-set(ggml ${LLAMA_CPP}/ggml)
-if(NOT EXISTS ${ggml}/src/ggml-backend-impl.h)
-  message(FATAL_ERROR "LLAMA_CPP must name a llama.cpp source tree, but '${LLAMA_CPP}' has no "
-                      "ggml/src/ggml-backend-impl.h")
-endif()
-if(NOT GGML_VERSION)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ggml}/CMakeLists.txt)
-  file(STRINGS ${ggml}/CMakeLists.txt parts REGEX "^set\\(GGML_VERSION_(MAJOR|MINOR|PATCH) ")
-  list(TRANSFORM parts REPLACE "[^0-9]" "")
-  list(JOIN parts . GGML_VERSION)
-endif()
-
-add_subdirectory(../.. moekit EXCLUDE_FROM_ALL)
-find_package(OpenMP REQUIRED COMPONENTS C)
-set(moekit $<LINK_ONLY:moekit_core>)
-if(MOEKIT_BUILD)
-  find_package(Threads REQUIRED)
-  find_package(json-c CONFIG REQUIRED)
-  get_target_property(dependencies moekit_objects INTERFACE_LINK_LIBRARIES)
-  set(moekit ${MOEKIT_BUILD}/libmoekit_core.a ${dependencies})
-endif()
-
-file(GLOB sources CONFIGURE_DEPENDS *.c)
-add_library(ggml-moekit MODULE ${sources})
-set_target_properties(ggml-moekit PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF C_VISIBILITY_PRESET hidden)
-target_include_directories(ggml-moekit SYSTEM PRIVATE ${ggml}/include ${ggml}/src)
-target_include_directories(ggml-moekit PRIVATE ../../include)
-target_compile_definitions(ggml-moekit PRIVATE _GNU_SOURCE BUILT_FOR_GGML="${GGML_VERSION}")
-get_directory_property(library_options DIRECTORY ../.. COMPILE_OPTIONS)
-target_compile_options(ggml-moekit PRIVATE ${library_options})
-
-# moekit goes inside, unexported, and its private headers stay out of reach. ggml is not linked:
-# its symbols come from the program that loads the plug-in.
-target_link_libraries(ggml-moekit PRIVATE ${moekit} OpenMP::OpenMP_C m)
-target_link_options(ggml-moekit PRIVATE LINKER:--exclude-libs,ALL)
-
-install(TARGETS ggml-moekit DESTINATION .)
-install(PROGRAMS with-moekit DESTINATION .)

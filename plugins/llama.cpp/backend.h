@@ -2,7 +2,7 @@
 #ifndef BACKEND_H
 #define BACKEND_H
 
-#include <ggml-backend-impl.h>
+#include "host.h"
 
 /* NULL on failure. */
 ggml_backend_t backend_create(ggml_backend_dev_t device);

@@ -1,7 +1,9 @@
 #include "compute.h"
 
 #include "log.h"
+#include "offload.h"
 #include "packing.h"
+#include "resident.h"
 #include <stdlib.h>
 
 void worker_clear(struct worker *worker) {
@@ -46,7 +48,7 @@ static const float *dense_input(struct worker *worker, const struct ggml_tensor 
     return ggml_is_contiguous(x) && !overlaps ? x->data : dense_copy(worker, INPUTS, x);
 }
 
-static const float *routing_weights(struct worker *worker, const struct pattern *pattern) {
+static float *routing_weights(struct worker *worker, const struct pattern *pattern) {
     if (pattern->weights) return dense_copy(worker, WEIGHTS, pattern->weights);
     int64_t count = ggml_nelements(pattern->ids);
     float *ones = scratch_array(worker, WEIGHTS, count * sizeof *ones);
@@ -75,14 +77,40 @@ static moekit_status compute_slots(struct worker *worker, const struct pattern *
     return MOEKIT_OK;
 }
 
+/* Each slot that the GPU's cache has missed runs as a token with one expert. The layer has the down
+ * bias built in, but the host adds that later. */
+static moekit_status compute_misses(struct worker *worker, const struct pattern *pattern,
+                                    const int32_t *ids, const float *ones, moekit_error *error) {
+    int64_t slots = ggml_nelements(pattern->ids), top_k = pattern->ids->ne[0];
+    int64_t hidden = pattern->sum->ne[0];
+    float *rows = scratch_array(worker, INPUTS, slots * hidden * sizeof *rows);
+    if (!rows) return out_of_memory(error);
+    for (int64_t slot = 0; slot < slots; slot++)
+        memcpy(rows + slot * hidden, row_at(pattern->x, slot / top_k), hidden * sizeof *rows);
+    float *outputs = pattern->sum->data;
+    TRY(moekit_experts(pattern->block->layer, worker->workspace, MOEKIT_ROUTED_EXPERTS, rows, slots,
+                       ids, ones, 1, outputs, error));
+    const struct ggml_tensor *biases = pattern->form.biases[MOEKIT_DOWN];
+    for (int64_t slot = 0; biases && slot < slots; slot++)
+        for (int64_t i = 0; ids[slot] >= 0 && i < hidden; i++)
+            outputs[slot * hidden + i] -= ((const float *)biases->data)[ids[slot] * hidden + i];
+    return MOEKIT_OK;
+}
+
 moekit_status compute_fused(struct worker *worker, const struct pattern *pattern,
                             moekit_error *error) {
-    count_call(CALL_FUSED);
+    count_event(CALL_FUSED);
     TRY(pack(pattern->block->stacks[MOEKIT_DOWN], worker->threads, error));
+    measure_offload(pattern->block, worker->workspace, worker->threads);
+    int32_t *ids = dense_copy(worker, IDS, pattern->ids);
+    float *weights = routing_weights(worker, pattern);
+    if (!ids || !weights) return out_of_memory(error);
+    if (pattern->misses) return compute_misses(worker, pattern, ids, weights, error);
+    if (pattern->weights)
+        TRY(apply_skipping(pattern->block, ids, weights, pattern->ids->ne[1], pattern->ids->ne[0],
+                           error));
     const float *x = dense_input(worker, pattern->x, pattern->sum);
-    const int32_t *ids = dense_copy(worker, IDS, pattern->ids);
-    const float *weights = routing_weights(worker, pattern);
-    if (!x || !ids || !weights) return out_of_memory(error);
+    if (!x) return out_of_memory(error);
     if (pattern->x->ne[1] > 1) return compute_slots(worker, pattern, x, ids, weights, error);
     return moekit_experts(pattern->block->layer, worker->workspace, MOEKIT_ROUTED_EXPERTS, x,
                           pattern->ids->ne[1], ids, weights, pattern->ids->ne[0],
@@ -154,12 +182,24 @@ static moekit_status multiply_by_linears(struct worker *worker, const struct sor
     return MOEKIT_OK;
 }
 
+/* Before ggml 1.0, llama.cpp warms up by sending its tokens to every expert, and discards the
+ * result. For a model that streams, that would read the whole file. */
+static bool is_needless_warm_up(const struct ggml_tensor *node) {
+    const struct weights *stack = node->src[0]->extra;
+    int64_t experts = stack->tensor->ne[2], top_k = stack->block->top_k;
+    return stack->model->streams && node->src[2]->ne[0] == experts && top_k && top_k < experts;
+}
+
 moekit_status compute_expert_matmul(struct worker *worker, const struct ggml_tensor *node,
                                     moekit_error *error) {
-    count_call(CALL_UNFUSED);
+    count_event(CALL_UNFUSED);
     struct weights *stack = node->src[0]->extra;
     struct sorted sorted;
     TRY(pack(stack, worker->threads, error));
+    if (is_needless_warm_up(node)) {
+        memset(node->data, 0, ggml_nbytes(node));
+        return MOEKIT_OK;
+    }
     TRY(sort_rows(worker, node, &sorted, error));
     if (stack->linears) return multiply_by_linears(worker, &sorted, stack, error);
     for (int p = 0; p < PROJECTIONS; p++)
@@ -170,7 +210,7 @@ moekit_status compute_expert_matmul(struct worker *worker, const struct ggml_ten
 
 moekit_status compute_dense_matmul(struct worker *worker, const struct ggml_tensor *node,
                                    moekit_error *error) {
-    count_call(CALL_DENSE);
+    count_event(CALL_DENSE);
     struct weights *weights = node->src[0]->extra;
     TRY(pack(weights, worker->threads, error));
     const float *x = dense_input(worker, node->src[1], node);

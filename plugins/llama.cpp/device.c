@@ -1,11 +1,12 @@
 /* The entry point, and the device that ggml sees. */
-#include "abi.h"
 #include "backend.h"
 #include "buffer.h"
-#include "log.h"
+#include "gpus.h"
+#include "host_cpu.h"
+#include "progress.h"
 #include "settings.h"
-#include "streaming.h"
 #include "supported_ops.h"
+#include "trials.h"
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -30,9 +31,13 @@ static enum ggml_backend_dev_type get_type(ggml_backend_dev_t device) {
     return GGML_BACKEND_DEVICE_TYPE_ACCEL;
 }
 
+/* A pipeline over several GPUs needs both capabilities of every device but the CPU. Work here has
+ * ended when its call returns, and where a device makes no event the scheduler does without. */
 static void get_props(ggml_backend_dev_t device, struct ggml_backend_dev_props *props) {
-    *props = (struct ggml_backend_dev_props){
-        .name = get_name(device), .description = get_description(device), .type = get_type(device)};
+    *props = (struct ggml_backend_dev_props){.name = get_name(device),
+                                             .description = get_description(device),
+                                             .type = get_type(device),
+                                             .caps = {.async = true, .events = true}};
 }
 
 static ggml_backend_t init_backend(ggml_backend_dev_t device, const char *parameters) {
@@ -40,15 +45,21 @@ static ggml_backend_t init_backend(ggml_backend_dev_t device, const char *parame
 }
 
 static ggml_backend_buffer_type_t get_buffer_type(ggml_backend_dev_t device) {
-    return device == &listed ? &weights_buffer_type : ggml_backend_cpu_buffer_type();
+    if (device == &listed) {
+        gpus_survey();
+        return &weights_buffer_type;
+    }
+    ggml_backend_buffer_type_t pinned = gpu_pinned_type(); /* which the CPU's are beside a GPU */
+    return pinned ? pinned : ggml_backend_cpu_buffer_type();
 }
 
 static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *node) {
+    trials_note(node);
     return supports_node(node);
 }
 
 static bool supports_buft(ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {
-    return type == &weights_buffer_type || ggml_backend_buft_is_host(type);
+    return is_our_buffer_type(type) || ggml_backend_buft_is_host(type);
 }
 
 static const char *get_registry_name(ggml_backend_reg_t self) { return "moekit"; }
@@ -61,10 +72,10 @@ static void *get_proc_address(ggml_backend_reg_t self, const char *name) {
     return strcmp(name, "ggml_backend_set_n_threads") == 0 ? (void *)backend_set_threads : NULL;
 }
 
-static void load(void) {
-    if (!abi_matches() || !settings_read()) return;
-    if (settings.stats) atexit(log_call_counts);
-    atexit(finish_cache);
+static void load(const void *caller) {
+    if (!host_connect(caller) || !settings_read() || !progress_start()) return;
+    atexit(progress_finish);
+    host_cpu_attach();
     listed = twin = (struct ggml_backend_device){.iface = {.get_name = get_name,
                                                            .get_description = get_description,
                                                            .get_memory = get_memory,
@@ -75,8 +86,8 @@ static void load(void) {
                                                            .supports_op = supports_op,
                                                            .supports_buft = supports_buft},
                                                  .reg = &registry};
-    weights_buffer_type.device = &listed;
-    registry = (struct ggml_backend_reg){.api_version = GGML_BACKEND_API_VERSION,
+    buffer_types_make(&listed);
+    registry = (struct ggml_backend_reg){.api_version = host_api_version(),
                                          .iface = {.get_name = get_registry_name,
                                                    .get_device_count = get_device_count,
                                                    .get_device = get_device,
@@ -85,7 +96,11 @@ static void load(void) {
 
 /* Hosts call this any number of times. NULL declines. */
 MOEKIT_API ggml_backend_reg_t ggml_backend_init(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load);
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static bool tried;
+    pthread_mutex_lock(&lock);
+    if (!tried) load(__builtin_return_address(0));
+    tried = true;
+    pthread_mutex_unlock(&lock);
     return registry.api_version ? &registry : NULL;
 }

@@ -24,9 +24,12 @@ static inline moekit_status out_of_memory(moekit_error *error) {
     return MOEKIT_ERR_MEMORY;
 }
 
-enum call { CALL_FUSED, CALL_UNFUSED, CALL_DENSE, CALL_KINDS };
+/* Calls of moekit, and picks of experts that the resident rules have changed. */
+enum event { CALL_FUSED, CALL_UNFUSED, CALL_DENSE, PICK_REPLACED, PICK_SKIPPED, EVENT_KINDS };
 
-void count_call(enum call kind);
-void log_call_counts(void);
+void count_event(enum event kind);
+long long event_count(enum event kind);
+const char *event_name(enum event kind);
+void log_events(void);
 
 #endif

@@ -45,9 +45,34 @@ bool mappings_alias(const void *first, const void *second) {
     return locate(first, &a) && locate(second, &b) && same_file(&a, &b) && a.offset == b.offset;
 }
 
+/* The list, if the address is in a file. */
+static FILE *list_for(const void *address, struct mapping *place) {
+    return locate(address, place) ? fopen("/proc/self/maps", "re") : NULL;
+}
+
+bool mappings_has_other(const void *start) {
+    struct mapping place, mapping;
+    FILE *list = list_for(start, &place);
+    if (!list) return false;
+    bool found = false;
+    while (!found && next_mapping(list, &mapping))
+        found = same_file(&place, &mapping) && mapping.start != place.start;
+    fclose(list);
+    return found;
+}
+
+void mappings_advise(const void *address, int advice) {
+    struct mapping place, mapping;
+    FILE *list = list_for(address, &place);
+    if (!list) return;
+    while (next_mapping(list, &mapping))
+        if (same_file(&place, &mapping)) madvise(mapping.start, mapping.bytes, advice);
+    fclose(list);
+}
+
 void mappings_drop(const void *data, size_t bytes) {
     struct mapping place, mapping;
-    FILE *list = locate(data, &place) ? fopen("/proc/self/maps", "re") : NULL;
+    FILE *list = list_for(data, &place);
     if (!list) return;
     uint64_t page = sysconf(_SC_PAGESIZE);
     uint64_t first = (place.offset + page - 1) / page * page;

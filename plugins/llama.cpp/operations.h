@@ -3,13 +3,13 @@
 #ifndef OPERATIONS_H
 #define OPERATIONS_H
 
-#include <ggml.h>
+#include "host.h"
 
 /* clang-format off */
 #define OPERATIONS(X)                                                                              \
-    X(NONE) X(ADD) X(ADD_ID) X(CLAMP) X(CONT) X(DIV) X(GET_ROWS) X(GLU) X(LOG) X(MUL) X(MUL_MAT)   \
-    X(MUL_MAT_ID) X(PERMUTE) X(POOL_1D) X(REPEAT) X(RESHAPE) X(RMS_NORM) X(SCALE) X(SQR)           \
-    X(TRANSPOSE) X(UNARY) X(VIEW)
+    X(NONE) X(ADD) X(ADD_ID) X(ARGSORT) X(CLAMP) X(CONT) X(DIV) X(GET_ROWS) X(GLU) X(LOG) X(MUL)   \
+    X(MUL_MAT) X(MUL_MAT_ID) X(PERMUTE) X(POOL_1D) X(REPEAT) X(RESHAPE) X(RMS_NORM) X(SCALE)       \
+    X(SQR) X(TRANSPOSE) X(UNARY) X(VIEW)
 
 #define UNARY_OPERATIONS(X) X(EXP) X(GELU) X(RELU) X(SIGMOID) X(SILU) X(TANH)
 /* clang-format on */

@@ -2,8 +2,8 @@
 
 #include "mappings.h"
 #include <dirent.h>
-#include <gguf.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -84,6 +84,15 @@ int64_t gguf_files_bytes(const struct gguf_file *files) {
     return bytes;
 }
 
+bool gguf_files_mapped_by_host(const struct gguf_file *files) {
+    while (files && !mappings_has_other(files->data)) files = files->next;
+    return files != NULL;
+}
+
+void gguf_files_read_ahead(const struct gguf_file *files) {
+    for (; files; files = files->next) mappings_advise(files->data, MADV_NORMAL);
+}
+
 void gguf_files_close(struct gguf_file *files) {
     for (struct gguf_file *next; files; files = next) {
         next = files->next;
@@ -100,7 +109,7 @@ struct origin origin_find(const struct gguf_file *files, const struct ggml_tenso
             int64_t offset = file->entries[i].offset;
             if (strcmp(file->entries[i].name, tensor->name) != 0) continue;
             if (offset < 0 || bytes > file->bytes - offset) continue;
-            struct origin origin = {file->path, offset, bytes, file->data + offset, file};
+            struct origin origin = {file->path, offset, bytes, file->data + offset, file, false};
             bool same = mappings_alias(data, origin.data) || memcmp(data, origin.data, bytes) == 0;
             origin_release(&origin);
             if (same) return origin;
@@ -119,5 +128,5 @@ moekit_status origin_check(const struct origin *origin, moekit_error *error) {
 }
 
 void origin_release(const struct origin *origin) {
-    if (origin->data) mappings_drop(origin->data, origin->bytes);
+    if (origin->data && !origin->stays) mappings_drop(origin->data, origin->bytes);
 }

@@ -3,7 +3,7 @@
 #ifndef ORIGIN_H
 #define ORIGIN_H
 
-#include <ggml.h>
+#include "host.h"
 #include <moekit/base.h>
 
 struct origin {
@@ -11,6 +11,7 @@ struct origin {
     int64_t offset, bytes;
     const uint8_t *data; /* in the plug-in's own mapping of the file; NULL if there is no origin */
     const struct gguf_file *file;
+    bool stays; /* a GPU reads it, so its pages are not dropped */
 };
 
 /* A list of mapped GGUF files, which must outlive the origins found in it. NULL is empty. */
@@ -19,6 +20,13 @@ struct gguf_file;
 /* The GGUF files that the process has open now. */
 struct gguf_file *gguf_files_open(void);
 int64_t gguf_files_bytes(const struct gguf_file *files);
+
+/* Whether the host has mapped any of them, which it does before it allocates buffers. */
+bool gguf_files_mapped_by_host(const struct gguf_file *files);
+
+/* Undoes a host's advice that it will read them at random. */
+void gguf_files_read_ahead(const struct gguf_file *files);
+
 void gguf_files_close(struct gguf_file *files);
 
 /* Where a file has a tensor of this name whose bytes equal `data`. */

@@ -65,9 +65,8 @@ static moekit_matrix stored_matrix(const struct weights *weights, int64_t index,
     return matrix;
 }
 
-/* With its factor and bias. */
-static moekit_matrix expert_matrix(const struct block *block, moekit_projection projection,
-                                   int64_t expert) {
+moekit_matrix expert_matrix(const struct block *block, moekit_projection projection,
+                            int64_t expert) {
     const struct weights *stack = block->stacks[projection];
     const int64_t *shape = stack->tensor->ne;
     int64_t first_row = projection_first_row(stack, projection);

@@ -13,6 +13,11 @@ static bool uses_ids(struct pattern *pattern, node_t ids) {
     return pattern->ids == ids;
 }
 
+/* In the GPU cache's misses, biases and scales are looked up by the ids that have no -1. */
+static bool looks_up_by(struct pattern *pattern, node_t ids) {
+    return pattern->misses || uses_ids(pattern, ids);
+}
+
 /* Some models divide a matmul's input by a number and multiply its result by the same, to keep
  * within half precision. Both cancel. */
 static bool match_rescaling(struct pattern *pattern, node_t divisor, struct matmul *matmul) {
@@ -28,7 +33,7 @@ static bool match_matmul(struct pattern *pattern, node_t node, struct matmul *ma
     node_t divisor = NULL;
     if (op_of(node) == OP_ADD_ID) {
         matmul->biases = node->src[1];
-        if (!is_constant(matmul->biases) || !uses_ids(pattern, node->src[2])) return false;
+        if (!is_constant(matmul->biases) || !looks_up_by(pattern, node->src[2])) return false;
         node = take(&pattern->taken, node);
     }
     if (op_of(node) == OP_MUL && is_unary(node->src[1], UNARY_EXP)) {
@@ -39,7 +44,7 @@ static bool match_matmul(struct pattern *pattern, node_t node, struct matmul *ma
     if (op_of(node) == OP_MUL) {
         node_t lookup = node->src[1];
         if (op_of(lookup) != OP_GET_ROWS || !is_scale_lookup(lookup) ||
-            !uses_ids(pattern, lookup->src[1]))
+            !looks_up_by(pattern, lookup->src[1]))
             return false;
         matmul->scales = take(&pattern->taken, take(&pattern->taken, lookup))->src[0];
         node = take(&pattern->taken, node);
@@ -122,7 +127,7 @@ bool pattern_match(node_t sum, struct pattern *pattern) {
  * must be there, and none may be an output of the graph. */
 static bool covers_exactly(const struct pattern *pattern, struct ggml_cgraph *graph, int first,
                            int last) {
-    node_t partial_sum = pattern->sum;
+    node_t partial_sum = pattern->misses ? NULL : pattern->sum;
     int found = 0;
     for (int i = last; i >= first; i--) {
         node_t node = ggml_graph_node(graph, i);
@@ -141,4 +146,35 @@ int pattern_find(struct ggml_cgraph *graph, int first, struct pattern *pattern) 
             pattern->terms == pattern->ids->ne[0])
             return covers_exactly(pattern, graph, first, last) ? last : -1;
     return -1;
+}
+
+/* The cache's table has an expert's own number if the CPU is to compute it, and else -1. */
+static bool are_missed_ids(node_t ids) {
+    return op_of(ids) == OP_RESHAPE && op_of(ids->src[0]) == OP_GET_ROWS &&
+           op_of(ids->src[0]->src[0]) == OP_NONE && ids->src[0]->src[0]->ne[0] == 1;
+}
+
+static bool match_misses(node_t outputs, struct pattern *pattern) {
+    *pattern = (struct pattern){.sum = outputs, .misses = true};
+    return match_experts(pattern, outputs) && are_missed_ids(pattern->ids) &&
+           pattern->x->ne[1] == 1 && !pattern->form.biases[MOEKIT_DOWN] &&
+           !pattern->form.output_gain;
+}
+
+/* From the end, since a scale after the last matmul is part of the pattern. */
+int pattern_find_misses(struct ggml_cgraph *graph, int first, struct pattern *pattern) {
+    if (!are_missed_ids(ggml_graph_node(graph, first)->src[2])) return -1;
+    for (int last = ggml_graph_n_nodes(graph) - 1; last > first; last--)
+        if (match_misses(ggml_graph_node(graph, last), pattern) &&
+            covers_exactly(pattern, graph, first, last))
+            return last;
+    return -1;
+}
+
+bool pattern_match_merged_misses(node_t node, struct pattern *pattern) {
+    if (op_of(node) != OP_ADD_ID || op_of(node->src[0]) != OP_ADD || !is_constant(node->src[1]) ||
+        !match_misses(node->src[0]->src[1], pattern))
+        return false;
+    pattern->form.biases[MOEKIT_DOWN] = node->src[1];
+    return node->src[1]->ne[1] == pattern->block->stacks[MOEKIT_DOWN]->tensor->ne[2];
 }

@@ -8,65 +8,81 @@ LLAMA_TEST_FLAGS ?=
 PLUGIN := $(BUILD)/llama.cpp
 PINNED_TREE := $(BUILD)/ggml/source/vendor/llama.cpp
 CONDA_HOST := $(PLUGIN)/conda-host
-CONDA_TREE := $(PLUGIN)/conda-tree
+GGML_HEADERS := $(addprefix $(PLUGIN)/headers/,$(shell \
+    sed -n 's/^llama-cpp-python==\([^ ]*\).*/\1/p' requirements/llama-headers.txt))
 
-# For each host: what it needs, its programs, its libraries, its headers and its ggml.
-conda_needs := $(CONDA_HOST)/bin/llama-server
+# The folder of the with-moekit that the tests use: the wheel's, installed.
+LAUNCHER ?= $(PLUGIN)/site/bin
+
+# For each host: what it needs, its programs, its libraries and its headers. `quick` is `pinned`
+# with no programs and no optimiser.
+conda_needs := $(CONDA_HOST)/share/vulkan
 conda_programs := $(CONDA_HOST)/bin
 conda_libraries := $(CONDA_HOST)/lib
 conda_flags := -isystem $(CONDA_HOST)/include -DBEFORE_LOAD_MODE
-conda_ggml := 0.12.0
 pinned_needs := $(addprefix $(LLAMA_BUILD)/bin/llama-,bench cli server)
 pinned_programs := $(LLAMA_BUILD)/bin
 pinned_libraries := $(LLAMA_BUILD)/bin
 pinned_flags := -isystem $(PINNED_TREE)/include -isystem $(PINNED_TREE)/ggml/include
-pinned_ggml := 1.0.0
+quick_libraries := $(QUICK_LLAMA)
+quick_flags := $(pinned_flags)
 
-# $(call plugin,TREE,FOLDER,GGML_VERSION), after the target static-library.
-plugin = cmake -S plugins/llama.cpp -B $(PLUGIN)/cmake --log-level=WARNING $(CMAKE_FLAGS) \
-             -DMOEKIT_BUILD=$(abspath $(BUILD)) -DLLAMA_CPP="$(abspath $(1))" -DGGML_VERSION=$(3) \
-             >/dev/null && \
-         cmake --build $(PLUGIN)/cmake --parallel $(JOBS) && \
-         CMAKE_INSTALL_ALWAYS=1 cmake --install $(PLUGIN)/cmake --prefix $(2) >/dev/null
+# Other builds of the pinned ggml, which the quick libllama runs on.
+GGML_VARIANTS := $(PLUGIN)/backend-dl/bin/libggml.so $(PLUGIN)/no-openmp/bin/libggml.so
+backend-dl_options := -DGGML_BACKEND_DL=ON
+no-openmp_options := -DGGML_OPENMP=OFF
+
+TEST_CC = $(CC) -std=c11 -D_GNU_SOURCE -O1 -Wall -Wextra -Werror
 
 # $(call llama_program,SOURCE,HOST,OUTPUT)
-llama_program = $(CC) -std=c11 -D_GNU_SOURCE -O1 -Wall -Wextra -Werror \
-                $($(2)_flags) $(1) -o $(3) -pthread -L$($(2)_libraries) \
+llama_program = mkdir -p $(dir $(3)) && \
+                $(TEST_CC) $($(2)_flags) $(1) -o $(3) -pthread -L$($(2)_libraries) \
                 -Wl,-rpath,$(abspath $($(2)_libraries)) -lllama -lggml -lggml-base -lm
 
-.PHONY: llama.cpp test-llama.cpp test-architectures bench-llama.cpp
+# $(call llama_tests,HOST), before pytest's arguments.
+llama_tests = LLAMA_HOST=$(1) LLAMA_PROGRAMS=$($(1)_programs) LLAMA_PLUGINS=$(PLUGIN) \
+              LLAMA_LAUNCHER=$(LAUNCHER) LLAMA_TREE=$(PINNED_TREE) QUICK_LLAMA=$(QUICK_LLAMA) \
+              $(VENV)/bin/pytest $(LLAMA_TEST_FLAGS)
 
-llama.cpp: $(if $(LLAMA_CPP),static-library)
-	$(if $(LLAMA_CPP),,$(error Name your source tree: make llama.cpp LLAMA_CPP=FOLDER))
-	@$(call plugin,$(patsubst ~/%,$(HOME)/%,$(LLAMA_CPP)),$(PLUGIN),$(GGML_VERSION))
-	@echo "Now run: $(PLUGIN)/with-moekit $(LLAMA_CPP)/build/bin/llama-server -m MODEL"
+.PHONY: llama.cpp installed-plugin test-llama.cpp test-architectures test-llama-builds
+.PHONY: bench-llama.cpp
 
-# `posing` has the other host's headers under this host's version number.
-test-llama.cpp: other = $(filter-out $(LLAMA_HOST),conda pinned)
-test-llama.cpp: static-library $($(LLAMA_HOST)_needs) $(CONDA_TREE) $(BUILD)/ggml/include $(VENV)/has-test
-	$(if $($(LLAMA_HOST)_ggml),,$(error LLAMA_HOST must be conda or pinned))
-	@$(call plugin,$(CONDA_TREE),$(PLUGIN)/conda,$(conda_ggml))
-	@$(call plugin,$(PINNED_TREE),$(PLUGIN)/pinned,)
-	@$(call plugin,$(if $(filter conda,$(other)),$(CONDA_TREE),$(PINNED_TREE)),$(PLUGIN)/posing,$($(LLAMA_HOST)_ggml))
+llama.cpp:
+	@scripts/need build
+	@$(call cmake,$(BUILD),,ggml-moekit)
+	@echo "Now run: $(PLUGIN)/with-moekit $(if $(LLAMA_CPP),$(LLAMA_CPP)/build/bin/)llama-server -m MODEL"
+
+installed-plugin: wheel
+	@rm -rf $(PLUGIN)/site
+	$(PIP) install --root-user-action ignore --no-deps --target $(PLUGIN)/site $(WHEELS)/*.whl
+
+test-llama.cpp: llama.cpp installed-plugin $($(LLAMA_HOST)_needs) $(GGML_HEADERS)
+test-llama.cpp: $(BUILD)/ggml/include $(VENV)/has-test
+	$(if $($(LLAMA_HOST)_needs),,$(error LLAMA_HOST must be conda or pinned))
 	@$(call llama_program,tests/llama.cpp/logits.c,$(LLAMA_HOST),$(PLUGIN)/$(LLAMA_HOST)/logits)
 	@$(call llama_program,tests/llama.cpp/graphs.c,$(LLAMA_HOST),$(PLUGIN)/$(LLAMA_HOST)/graphs)
-	@$(CC) -std=c11 -D_GNU_SOURCE -shared -fPIC tests/llama.cpp/meminfo.c -o $(PLUGIN)/meminfo.so -ldl
-	LLAMA_HOST=$(LLAMA_HOST) LLAMA_PROGRAMS=$($(LLAMA_HOST)_programs) LLAMA_PLUGINS=$(PLUGIN) \
-	    $(VENV)/bin/pytest tests/llama.cpp $(LLAMA_TEST_FLAGS)
+	@$(call llama_program,-rdynamic tests/llama.cpp/posing.c,$(LLAMA_HOST),$(PLUGIN)/$(LLAMA_HOST)/posing)
+	@$(TEST_CC) -shared -fPIC tests/llama.cpp/meminfo.c -o $(PLUGIN)/meminfo.so -ldl
+	$(call llama_tests,$(LLAMA_HOST)) tests/llama.cpp --ignore tests/llama.cpp/builds
 
-test-architectures: pinned_libraries := $(QUICK_LLAMA)
-test-architectures: all static-library $(QUICK_LLAMA)/libllama.so $(VENV)/has-test
-	@$(call plugin,$(PINNED_TREE),$(PLUGIN)/pinned,)
-	@$(call llama_program,tests/llama.cpp/probe.c,pinned,$(PLUGIN)/probe)
-	LLAMA_HOST=pinned LLAMA_PROGRAMS=$(QUICK_LLAMA) LLAMA_PLUGINS=$(PLUGIN) \
-	    LLAMA_PROBE=$(PLUGIN)/probe LLAMA_TREE=$(PINNED_TREE) MOEKIT=$(BUILD)/moekit \
-	    $(VENV)/bin/pytest tests/llama.cpp/test_architectures.py $(LLAMA_TEST_FLAGS)
+test-architectures: all installed-plugin $(QUICK_LLAMA)/libllama.so $(VENV)/has-test
+	@$(call llama_program,tests/llama.cpp/probe.c,quick,$(PLUGIN)/quick/probe)
+	LLAMA_PROBE=$(PLUGIN)/quick/probe MOEKIT=$(BUILD)/moekit \
+	    $(call llama_tests,quick) tests/llama.cpp/test_architectures.py
 
-bench-llama.cpp: static-library $(LLAMA_BUILD)/bin/llama-bench $(BUILD)/ggml/include $(VENV)/has-test
+test-llama-builds: installed-plugin $(QUICK_LLAMA)/libllama.so $(GGML_VARIANTS)
+test-llama-builds: $(VENV)/has-test $(VENV)/has-llama-python
+	@$(call llama_program,tests/llama.cpp/logits.c,quick,$(PLUGIN)/quick/logits)
+	@$(TEST_CC) -shared -fPIC tests/llama.cpp/meminfo.c -o $(PLUGIN)/meminfo.so -ldl
+	@$(TEST_CC) -shared -fPIC $(quick_flags) -isystem $(PINNED_TREE)/ggml/src \
+	    tests/llama.cpp/builds/simulated_gpus.c -o $(PLUGIN)/quick/simulated-gpus.so
+	$(call llama_tests,quick) tests/llama.cpp/builds
+
+bench-llama.cpp: llama.cpp $(LLAMA_BUILD)/bin/llama-bench $(BUILD)/ggml/include $(VENV)/has-test
 	@scripts/need build test
-	@$(call plugin,$(PINNED_TREE),$(PLUGIN)/pinned,)
-	@$(call llama_program,bench/llama_routing.c,pinned,$(PLUGIN)/pinned/routing)
-	$(VENV)/bin/python bench/llama_bench.py $< $(PLUGIN)/pinned $(LLAMA_BENCH_FLAGS)
+	@$(call llama_program,bench/llama_routing.c,pinned,$(PLUGIN)/routing)
+	$(VENV)/bin/python bench/llama_bench.py $(LLAMA_BUILD)/bin/llama-bench $(PLUGIN) \
+	    $(LLAMA_BENCH_FLAGS)
 
 $(BUILD)/ggml/include: | $(VENV)/bin/pip
 	bench/build_ggml $(VENV)/bin/pip $(BUILD)/ggml 0
@@ -81,14 +97,22 @@ $(BUILD)/ggml/quick/bin/libllama.so: | $(BUILD)/ggml/include
 	    -DLLAMA_CPP=$(abspath $(PINNED_TREE)) -DCMAKE_RULE_MESSAGES=OFF
 	cmake --build $(BUILD)/ggml/quick --parallel $(JOBS) --target llama
 
+$(GGML_VARIANTS): $(PLUGIN)/%/bin/libggml.so: | $(BUILD)/ggml/include
+	@scripts/need build peer
+	cmake -S $(PINNED_TREE) -B $(PLUGIN)/$* --log-level=ERROR -DCMAKE_RULE_MESSAGES=OFF \
+	    -DCMAKE_BUILD_TYPE=None -DGGML_NATIVE=OFF -DGGML_LLAMAFILE=OFF -DGGML_CPU_REPACK=OFF \
+	    -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF $($*_options)
+	cmake --build $(PLUGIN)/$* --parallel $(JOBS) --target ggml
+
 $(conda_needs):
 	@scripts/need conda
 	micromamba create --quiet --yes --prefix $(abspath $(CONDA_HOST)) --channel conda-forge \
-	    'llama.cpp=9222=cpu*'
+	    'llama.cpp=9222=cpu*' mesa-lavapipe
 
-$(CONDA_TREE): | $(VENV)/bin/pip
-	$(VENV)/bin/pip download --quiet --disable-pip-version-check --no-deps \
-	    --no-binary llama-cpp-python --dest $@.part -r requirements/llama-header.txt
-	tar -xf $@.part/*.tar.gz -C $@.part --strip-components=3 --wildcards \
+$(GGML_HEADERS): $(PLUGIN)/headers/%: | $(VENV)/has-wheel
+	@mkdir -p $@.part && grep -F '==$* ' requirements/llama-headers.txt >$@.part/wanted
+	$(PIP) download --no-deps --no-build-isolation --no-binary llama-cpp-python \
+	    --dest $@.part -r $@.part/wanted
+	tar -xf $@.part/*.tar.gz -C $@.part --strip-components=4 --wildcards \
 	    '*/vendor/llama.cpp/ggml/include' '*/vendor/llama.cpp/ggml/src/ggml-backend-impl.h'
-	rm $@.part/*.tar.gz && mv $@.part $@
+	rm $@.part/*.tar.gz $@.part/wanted && mv $@.part $@

@@ -28,6 +28,50 @@ static int choose(const char *variable, const char *const *names, int unset) {
     return -1;
 }
 
+/* Leaves `number` as it is if the variable is unset. */
+static bool read_number(const char *variable, double least, double most, const char *wanted,
+                        double *number) {
+    const char *value = text_of(variable);
+    if (!value) return true;
+    char *end;
+    *number = strtod(value, &end);
+    if (end != value && !*end && *number >= least && *number <= most) return true;
+    log_line("not loaded: %s is '%s', but must be %s", variable, value, wanted);
+    return false;
+}
+
+static bool read_count(const char *variable, int64_t *count) {
+    const char *value = text_of(variable);
+    if (!value) return true;
+    char *end;
+    *count = strtoll(value, &end, 10);
+    if (end != value && !*end && *count >= 0) return true;
+    log_line("not loaded: %s is '%s', but must be a whole number, 0 or more", variable, value);
+    return false;
+}
+
+static bool read_offload(void) {
+    const char *value = text_of("MOEKIT_OFFLOAD");
+    bool never = value && strcmp(value, "never") == 0;
+    settings.offload = never ? OFFLOAD_NEVER : OFFLOAD_AUTO;
+    return never || (value && strcmp(value, "auto") == 0) ||
+           read_number("MOEKIT_OFFLOAD", 0, INT32_MAX,
+                       "auto, never, or a number of tokens for each expert", &settings.offload);
+}
+
+static bool read_rule(void) {
+    moekit_resident_rule *rule = &settings.rule;
+    *rule = moekit_default_resident_rule();
+    double bonus = 0, skip_below = 0;
+    bool valid = read_number("MOEKIT_RESIDENT_BONUS", 0, INT32_MAX, "0 or more", &bonus) &&
+                 read_number("MOEKIT_SKIP_BELOW", 0, 1, "a fraction from 0 to 1", &skip_below) &&
+                 read_count("MOEKIT_PROTECT", &rule->protect) &&
+                 read_count("MOEKIT_EXACT_TAIL", &rule->exact_tail);
+    rule->bonus = (float)bonus;
+    rule->skip_below = (float)skip_below;
+    return valid;
+}
+
 /* A trial cache finds a bad file now, before a long load. */
 static bool read_cache(void) {
     const char *memory = text_of("MOEKIT_MEMORY");
@@ -54,6 +98,7 @@ bool settings_read(void) {
     static const char *const quantizes[] = {"none", "int8", "int4", NULL};
     static const char *const forms[] = {"auto", "indices", "expanded", NULL};
     static const char *const switches[] = {"0", "1", NULL};
+    static const char *const denses[] = {"0", "1", "auto", NULL};
     const char *isas[MAX_ISAS + 1] = {0};
     int isa_count = 0;
     for (; isa_count < MAX_ISAS && moekit_isa_name(isa_count); isa_count++)
@@ -63,16 +108,28 @@ bool settings_read(void) {
     int quantize = choose("MOEKIT_QUANTIZE", quantizes, MOEKIT_QUANTIZE_NONE);
     int codebooks = choose("MOEKIT_CODEBOOKS", forms, MOEKIT_CODEBOOKS_AUTO);
     int isa = choose("MOEKIT_ISA", isas, isa_count - 1);
-    int dense = choose("MOEKIT_DENSE", switches, true);
+    int dense = choose("MOEKIT_DENSE", denses, DENSE_AUTO);
+    int gpu = choose("MOEKIT_GPU", switches, true);
     int stats = choose("MOEKIT_STATS", switches, false);
-    if (precision < 0 || quantize < 0 || codebooks < 0 || isa < 0 || dense < 0 || stats < 0)
+    if (precision < 0 || quantize < 0 || codebooks < 0 || isa < 0 || dense < 0 || gpu < 0 ||
+        stats < 0)
         return false;
 
-    settings = (struct settings){moekit_default_options(), precisions[precision],
-                                 quantizes[quantize], dense, .stats = stats};
+    settings = (struct settings){moekit_default_options(),
+                                 precisions[precision],
+                                 quantizes[quantize],
+                                 dense,
+                                 .stats = stats,
+                                 .gpu = gpu,
+                                 .counters = text_of("MOEKIT_COUNTERS"),
+                                 .save_seconds = 10};
     settings.options.precision = precision;
     settings.options.quantize = quantize;
     settings.options.codebooks = codebooks;
     settings.options.isa = isas[isa];
-    return read_cache();
+    bool valid = read_offload() && read_rule() && read_cache() &&
+                 read_number("MOEKIT_SAVE_EVERY", 0.01, 86400, "from 0.01 to 86400 seconds",
+                             &settings.save_seconds);
+    settings.stands_aside = isa_count == 1 && !text_of("MOEKIT_ISA") && !settings.wants_cache;
+    return valid;
 }

@@ -1,5 +1,6 @@
 #include "streaming.h"
 
+#include "gpus.h"
 #include "log.h"
 #include "settings.h"
 
@@ -12,8 +13,9 @@ static moekit_cache_counters counters_of(moekit_cache *counted) {
     return counters;
 }
 
-/* The weights other than the experts. The system counts their mapped pages as free. */
+/* The weights in RAM other than the experts. The system counts their mapped pages as free. */
 static int64_t other_bytes(const struct model *model) {
+    if (has_gpu()) return model->other_bytes;
     int64_t bytes = gguf_files_bytes(model->files);
     for (const struct weights *weights = model->weights; weights; weights = weights->next)
         if (is_stack(weights->role)) bytes -= weights->origin.bytes;
@@ -74,6 +76,12 @@ moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec
     TRY(share_cache(model, error));
     options.cache = cache;
     return moekit_layer_create(&spec, &options, &block->layer, error);
+}
+
+bool count_cache(moekit_cache_counters *counters) {
+    moekit_cache *counted = cache;
+    if (counted) *counters = counters_of(counted);
+    return counted != NULL;
 }
 
 void save_cache(void) {

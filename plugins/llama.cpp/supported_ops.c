@@ -1,8 +1,10 @@
 #include "supported_ops.h"
 
 #include "buffer.h"
+#include "offload.h"
 #include "packing.h"
 #include "pattern.h"
+#include "resident.h"
 
 bool is_dense_matmul(const struct ggml_tensor *node) {
     return op_of(node) == OP_MUL_MAT && is_in_our_buffer(node->src[0]) &&
@@ -29,13 +31,16 @@ static bool follows_experts(const struct ggml_tensor *node) {
         }
         if (node->src[1] && is_in_our_buffer(node->src[1])) return false;
     }
-    return true;
+    return !is_left_to_host(node);
 }
 
 bool supports_node(const struct ggml_tensor *node) {
     /* The scheduler aborts unless some back end accepts the weight tensors themselves. */
     if (is_view(node)) return is_in_our_buffer(node);
-    if (is_dense_matmul(node) || is_scale_lookup(node)) return true;
+    if (is_dense_matmul(node)) return !is_left_to_host(node);
+    if (is_scale_lookup(node) || takes_bonus(node)) return true;
+    struct pattern pattern;
+    if (pattern_match_merged_misses(node, &pattern)) offer_form(pattern.block, &pattern.form);
     if (is_expert_matmul(node)) note_top_k(node); /* a context schedules before it warms up */
     int64_t terms;
     const struct ggml_tensor *by_slot = summed_tensor(node, &terms);
@@ -43,7 +48,6 @@ bool supports_node(const struct ggml_tensor *node) {
 
     /* A context schedules its whole graph before it computes any. Later, a callback or an adapter
      * may cut the graph, and the layer must be made from the first matmul alone. */
-    struct pattern pattern;
     if (pattern_match(node, &pattern)) offer_form(pattern.block, &pattern.form);
     return terms > 1 && follows_experts(by_slot); /* a lone slot's copy is the host's */
 }

@@ -3,7 +3,7 @@
 #ifndef SUPPORTED_OPS_H
 #define SUPPORTED_OPS_H
 
-#include <ggml.h>
+#include "host.h"
 
 /* Whether a node multiplies by a dense matrix that the plug-in holds. */
 bool is_dense_matmul(const struct ggml_tensor *node);

@@ -6,6 +6,7 @@
 #include <moekit/moekit.h>
 #include <moekit/ops.h>
 #include <pthread.h>
+#include <stdatomic.h>
 
 enum { PROJECTIONS = MOEKIT_DOWN + 1 };
 
@@ -51,10 +52,11 @@ struct block {
 struct weights {
     struct weights *next;
     struct model *model;
-    const struct ggml_tensor *tensor;
+    struct ggml_tensor *tensor;
+    void *room; /* its place in the buffer */
     enum role role;
     moekit_format format;
-    struct origin origin; /* without one, the bytes are at tensor->data */
+    struct origin origin; /* without one, the bytes are in `room` */
     struct block *block;  /* NULL for a dense matrix */
 
     /* For a dense matrix, and for a stack whose block lacks the others that make a layer. */
@@ -62,13 +64,29 @@ struct weights {
     int64_t linear_count;
 };
 
+/* Which forms of a model's experts are in memory: see holding.h. */
+enum holding { HOLD_PACKED, HOLD_BOTH, HOLD_STORED };
+
 struct model {
     struct weights *weights;
     struct block *blocks;
     struct gguf_file *files;
+    enum holding holding;
+    int64_t other_bytes; /* of the other weights in RAM, as far as the loader has tried them */
+    _Atomic double break_even; /* tokens an expert from which the GPU is faster; 0 until measured */
+    atomic_bool measured;
     bool streams;         /* its remaining layers have turned out not to fit */
     pthread_mutex_t lock; /* for forms, top_k and packing: contexts share a model */
 };
+
+/* Whether moekit has the tensor's type, and which format that is. */
+bool find_format(const struct ggml_tensor *tensor, moekit_format *format);
+
+/* What follows "blk.N." in a tensor's name, or NULL. */
+const char *name_in_block(const struct ggml_tensor *tensor, int64_t *number);
+
+/* Unless the user says, dense matrices stay with a host that has faster code for them. */
+bool takes_dense(void);
 
 /* From the name, type and shape alone, so it can be asked before a tensor has data. */
 enum role role_of(const struct ggml_tensor *tensor);
@@ -86,7 +104,7 @@ static inline int64_t projection_first_row(const struct weights *stack,
 }
 
 static inline const uint8_t *stored_bytes(const struct weights *weights) {
-    return weights->origin.data ? weights->origin.data : weights->tensor->data;
+    return weights->origin.data ? weights->origin.data : weights->room;
 }
 
 /* Registers a tensor that has a role. Returns false when out of memory. */

@@ -12,8 +12,9 @@ from whole_models import TOKENS
 NAME = os.environ["LLAMA_HOST"]
 PROGRAMS = Path(os.environ["LLAMA_PROGRAMS"]).resolve()
 PLUGINS = Path(os.environ["LLAMA_PLUGINS"]).resolve()
-OWN = PLUGINS / NAME
-OTHER = PLUGINS / {"conda": "pinned", "pinned": "conda"}[NAME]
+BUILT = PLUGINS / NAME  # the tests' own programs
+OWN = Path(os.environ["LLAMA_LAUNCHER"]).resolve()  # the folder of with-moekit
+TREE = Path(os.environ["LLAMA_TREE"]).resolve()  # the pinned llama.cpp's source
 
 # logits.c decodes ten batches. In one of them, the second of the two layers has no tokens.
 LAYER_CALLS = 10 * 2 - 1
@@ -59,22 +60,33 @@ class Result:
         """A line of /proc/self/status at some moment, such as running.VmRSS."""
         return int(re.findall(rf"{name}:\s*(\d+)", self.output)[-1])
 
+    def buffers(self):
+        """The MiB of weights in each type of buffer, after a run with --verbose."""
+        found = re.findall(r"(\S+) model buffer size = *(\S+) MiB", self.log)
+        return {name: float(size) for name, size in found}
+
     def matmuls(self):
         return np.array(re.findall(r"matmul (\S+)", self.output), float)
 
 
 def logits(model, *arguments, plugin=OWN, **settings):
     output = model.with_name("logits.bin")
-    done = run(OWN / "logits", output, model, *arguments, plugin=plugin, **settings)
+    done = run(BUILT / "logits", output, model, *arguments, plugin=plugin, **settings)
     assert done.returncode == 0, done.stderr
     values = np.fromfile(output, np.float32).reshape(-1, len(TOKENS))
     return Result(values, calls(done.stderr), done.stdout, done.stderr)
 
 
-def plain(model, *arguments):
-    result = logits(model, *arguments, plugin=None)
+def plain(model, *arguments, **settings):
+    result = logits(model, *arguments, plugin=None, **settings)
     assert result.calls is None
     return result
+
+
+def with_free_memory(folder, kib):
+    """The settings under which a program finds that much memory free."""
+    (folder / "meminfo").write_text(f"MemAvailable: {kib} kB\n")
+    return {"LD_PRELOAD": str(PLUGINS / "meminfo.so"), "MEMINFO": str(folder / "meminfo")}
 
 
 def errors(got, want):

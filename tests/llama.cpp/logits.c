@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 /* The older host lacks the successor of llama_batch. */
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
@@ -14,10 +15,10 @@
 enum { PROMPT = 24, SILENT = 8, SINGLES = 8, ROWS = PROMPT + SINGLES, MAX_CONTEXTS = 8 };
 
 static struct {
-    const char *lora, *watch, *override;
-    int contexts, threads, batch_threads;
-    bool no_mmap, mlock, drop_lora;
-} options = {.contexts = 1, .threads = 2, .batch_threads = 2};
+    const char *lora, *watch, *override, *on_cpu;
+    int contexts, threads, batch_threads, gpu_layers, cache_kib;
+    bool no_mmap, mlock, drop_lora, verbose, polling_pool;
+} options = {.contexts = 1, .threads = 2, .batch_threads = 2, .gpu_layers = 99};
 
 struct run {
     struct llama_context *context;
@@ -34,7 +35,7 @@ static void require(bool condition, const char *what) {
 
 static void print_errors(enum ggml_log_level level, const char *text, void *unused) {
     (void)unused;
-    if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
+    if (level == GGML_LOG_LEVEL_ERROR || options.verbose) fputs(text, stderr);
 }
 
 /* Cuts the graph after each node of one kind, as llama-imatrix does, and prints its size. */
@@ -101,7 +102,12 @@ static struct llama_model *load(const char *path) {
         overrides[0].pattern = options.override;
         overrides[0].buft = ggml_backend_dev_buffer_type(ggml_backend_dev_by_name("moekit"));
         parameters.tensor_buft_overrides = overrides;
+    } else if (options.on_cpu) {
+        overrides[0].pattern = options.on_cpu;
+        overrides[0].buft = ggml_backend_cpu_buffer_type();
+        parameters.tensor_buft_overrides = overrides;
     }
+    parameters.n_gpu_layers = options.gpu_layers;
     struct llama_model *model = llama_model_load_from_file(path, parameters);
     require(model, "load the model");
     return model;
@@ -116,12 +122,32 @@ static struct run prepare(struct llama_model *model, struct llama_adapter_lora *
     parameters.type_k = parameters.type_v = GGML_TYPE_F32;
     parameters.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     if (options.watch) parameters.cb_eval = watch;
+#ifndef BEFORE_LOAD_MODE
+    parameters.moe_cache_size = (size_t)options.cache_kib << 10;
+    parameters.moe_cache_cpu_share = 0.5F;
+#endif
     struct run run = {.context = llama_init_from_model(model, parameters),
                       .vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model))};
     run.logits = malloc(sizeof(float) * ROWS * run.vocabulary);
     require(run.context && run.logits, "make a context");
     if (lora) llama_set_adapters_lora(run.context, &lora, 1, &(float){1});
     return run;
+}
+
+/* Gives a context the pool of threads that --poll 100 makes. It is never freed. */
+static void attach_polling_pool(struct llama_context *context) {
+    struct ggml_threadpool *(*new_pool)(struct ggml_threadpool_params *) =
+        ggml_backend_reg_get_proc_address(ggml_backend_reg_by_name("CPU"), "ggml_threadpool_new");
+    struct ggml_threadpool_params parameters = ggml_threadpool_params_default(options.threads);
+    parameters.poll = 100;
+    llama_attach_threadpool(context, new_pool(&parameters), NULL);
+}
+
+/* The CPU time that the other threads use while this one sleeps. */
+static void print_idle_seconds(void) {
+    clock_t start = clock();
+    nanosleep(&(struct timespec){.tv_nsec = 300000000}, NULL);
+    printf("idle %f\n", (double)(clock() - start) / CLOCKS_PER_SEC);
 }
 
 static void run_model(const char *path, FILE *output) {
@@ -133,10 +159,12 @@ static void run_model(const char *path, FILE *output) {
     int count = options.contexts;
     require(count >= 1 && count <= MAX_CONTEXTS, "make that many contexts");
     for (int i = 0; i < count; i++) runs[i] = prepare(model, lora);
+    if (options.polling_pool) attach_polling_pool(runs[0].context);
     for (int i = 1; i < count; i++)
         require(!pthread_create(&runs[i].thread, NULL, decode_all, &runs[i]), "start a thread");
     decode_all(&runs[0]);
     for (int i = 1; i < count; i++) pthread_join(runs[i].thread, NULL);
+    if (options.polling_pool) print_idle_seconds();
     print_status("running");
     for (int i = 0; i < count; i++) {
         fwrite(runs[i].logits, sizeof(float) * runs[i].vocabulary, ROWS, output);
@@ -148,12 +176,21 @@ static void run_model(const char *path, FILE *output) {
 }
 
 int main(int argc, char **argv) {
-    static const struct option names[] = {
-        {"lora", required_argument, NULL, 'l'},     {"drop-lora", no_argument, NULL, 'd'},
-        {"watch", required_argument, NULL, 'w'},    {"contexts", required_argument, NULL, 'c'},
-        {"threads", required_argument, NULL, 't'},  {"batch-threads", required_argument, NULL, 'b'},
-        {"no-mmap", no_argument, NULL, 'n'},        {"mlock", no_argument, NULL, 'm'},
-        {"override", required_argument, NULL, 'o'}, {0}};
+    static const struct option names[] = {{"lora", required_argument, NULL, 'l'},
+                                          {"drop-lora", no_argument, NULL, 'd'},
+                                          {"watch", required_argument, NULL, 'w'},
+                                          {"contexts", required_argument, NULL, 'c'},
+                                          {"threads", required_argument, NULL, 't'},
+                                          {"batch-threads", required_argument, NULL, 'b'},
+                                          {"no-mmap", no_argument, NULL, 'n'},
+                                          {"mlock", no_argument, NULL, 'm'},
+                                          {"override", required_argument, NULL, 'o'},
+                                          {"on-cpu", required_argument, NULL, 'u'},
+                                          {"gpu-layers", required_argument, NULL, 'g'},
+                                          {"cache-kib", required_argument, NULL, 'k'},
+                                          {"verbose", no_argument, NULL, 'v'},
+                                          {"polling-pool", no_argument, NULL, 'p'},
+                                          {0}};
     for (int option; (option = getopt_long(argc, argv, "", names, NULL)) != -1;) {
         switch (option) {
         case 'l': options.lora = optarg; break;
@@ -163,6 +200,11 @@ int main(int argc, char **argv) {
         case 'c': options.contexts = (int)strtol(optarg, NULL, 10); break;
         case 't': options.threads = (int)strtol(optarg, NULL, 10); break;
         case 'b': options.batch_threads = (int)strtol(optarg, NULL, 10); break;
+        case 'g': options.gpu_layers = (int)strtol(optarg, NULL, 10); break;
+        case 'k': options.cache_kib = (int)strtol(optarg, NULL, 10); break;
+        case 'u': options.on_cpu = optarg; break;
+        case 'v': options.verbose = true; break;
+        case 'p': options.polling_pool = true; break;
         case 'n': options.no_mmap = true; break;
         case 'm': options.mlock = true; break;
         default: return 2;
@@ -172,6 +214,7 @@ int main(int argc, char **argv) {
     llama_log_set(print_errors, NULL);
     ggml_backend_load_all();
     llama_backend_init();
+    if (options.verbose) puts(llama_print_system_info());
     print_status("started");
     FILE *output = fopen(argv[optind], "wb");
     require(output, "open the output");

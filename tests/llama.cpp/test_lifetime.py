@@ -64,7 +64,7 @@ def test_another_open_file_with_the_same_names_is_not_mistaken(tmp_path, qwen3, 
     other = Model(QWEN3.but(seed=1)).save(tmp_path / "other")
     output = tmp_path / "logits.bin"
     script = 'other=$1; shift; exec "$@" 3<"$other" 9<"$other"'
-    done = host.run("sh", "-c", script, "-", other, host.OWN / "logits", output, qwen3, *mode)
+    done = host.run("sh", "-c", script, "-", other, host.BUILT / "logits", output, qwen3, *mode)
     assert host.calls(done.stderr)["fused"] > 0
     got = np.fromfile(output, np.float32)
     np.testing.assert_array_equal(got, logits(qwen3).logits.ravel())
@@ -99,7 +99,7 @@ def test_tensors_that_an_override_sends_in_vain_go_back(tmp_path):
 
 
 def test_ggml_alone():
-    done = host.run(host.OWN / "graphs")
+    done = host.run(host.BUILT / "graphs")
     assert done.returncode == 0, done.stderr
     assert host.calls(done.stderr)["unfused"] == 5
     assert done.stderr.count("held twice") == 1

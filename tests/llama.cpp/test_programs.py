@@ -1,71 +1,15 @@
-"""The launcher, the settings and the ABI check, in llama.cpp's own programs."""
+"""The plug-in and its settings, in llama.cpp's own programs."""
 
-import http.client
-import json
 import re
-import signal
-import subprocess
-import time
-from contextlib import contextmanager
 
 import gguf
 import host
 import numpy as np
 import pytest
-from host import PROGRAMS, assert_exact, assert_fused, calls, logits, plain
-from whole_models import GPT_OSS, QWEN3, Model, with_every_expert
+from host import PROGRAMS, assert_fused, calls, logits, plain
+from whole_models import GPT_OSS, QWEN3, TOKENS, Model, with_every_expert
 
 CLI = [PROGRAMS / "llama-cli", "--single-turn", "--prompt", "hi", "-n", "4", "--ignore-eos"]
-
-
-def request(port, method, path, body=None):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-    connection.request(method, path, body and json.dumps(body))
-    response = connection.getresponse()
-    return response.status, json.load(response)
-
-
-@contextmanager
-def server(model, log, plugin):
-    """Yields the port, which the server picks itself."""
-    arguments = ["-m", model, "--host", "127.0.0.1", "--port", "0", "-t", "2"]
-    with log.open("w") as stream:
-        process = subprocess.Popen(
-            host.command(PROGRAMS / "llama-server", *arguments, plugin=plugin),
-            env=host.environment(MOEKIT_STATS="1"),
-            stdout=stream,
-            stderr=stream,
-        )
-    try:
-        deadline = time.monotonic() + 60
-        while not (
-            (found := re.search(r"listening on http://127.0.0.1:(\d+)\s", log.read_text()))
-            and request(int(found[1]), "GET", "/health")[0] == 200
-        ):
-            assert process.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
-            time.sleep(0.05)
-        yield int(found[1])
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 0
-    finally:
-        process.kill()
-        process.wait()
-
-
-def test_the_server_answers_as_the_plain_one_does(tmp_path, qwen3):
-    body = {"prompt": "Hello", "n_predict": 12, "temperature": 0, "ignore_eos": True}
-    answers = []
-    for plugin in [None, host.OWN]:
-        with server(qwen3, tmp_path / "log", plugin) as port:
-            status, answer = request(port, "POST", "/completion", body)
-        assert (status, answer["tokens_predicted"]) == (200, 12)
-        answers.append(answer["content"])
-    log = (tmp_path / "log").read_text()
-    assert answers[0] == answers[1] != ""
-    assert calls(log)["fused"] >= 2 * 12
-    assert log.count("moekit: active") == 1
-    assert "no experts" not in log
 
 
 @pytest.mark.parametrize("option", [(), ("--cpu-moe",), ("-ot", "exps=moekit")], ids=str)
@@ -107,27 +51,15 @@ def test_the_benchmark_program(qwen3):
     assert calls(done.stderr) == {"fused": 2 * 4, "unfused": 0, "dense": 0}
 
 
-@pytest.mark.parametrize(
-    ("plugin", "difference"),
-    [(host.OTHER, "the version"), (host.PLUGINS / "posing", "the buffer type struct")],
-    ids=["version", "layout"],
-)
-def test_a_plugin_for_another_host_declines(qwen3, plugin, difference):
-    result = logits(qwen3, plugin=plugin)
-    assert re.search(f"moekit: not loaded: it was built for .* {difference} differs", result.log)
-    assert result.calls is None
-    assert_exact(result, plain(qwen3))
-
-    launched = host.run(*CLI, "-m", qwen3, plugin=plugin)
-    assert launched.returncode == 1
-    assert "moekit: not loaded" in launched.stderr
+CHOICES = ["PRECISION", "QUANTIZE", "ISA", "DENSE", "STATS", "GPU"]
+NUMBERS = ["OFFLOAD", "SKIP_BELOW", "RESIDENT_BONUS", "PROTECT", "SAVE_EVERY"]
 
 
-@pytest.mark.parametrize("name", ["PRECISION", "QUANTIZE", "ISA", "DENSE", "STATS"])
+@pytest.mark.parametrize("name", CHOICES + NUMBERS)
 def test_bad_settings_are_refused(qwen3, name):
     done = host.run(*CLI, "-m", qwen3, **{f"MOEKIT_{name}": "best"})
     assert done.returncode == 1
-    assert f"moekit: not loaded: MOEKIT_{name} is 'best', but must be one of: " in done.stderr
+    assert f"moekit: not loaded: MOEKIT_{name} is 'best', but must be " in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -162,6 +94,17 @@ def test_counts_are_printed_only_on_request(qwen3):
     assert logits(qwen3, MOEKIT_STATS="0").log.count("moekit:") == 1
 
 
-def test_the_launcher_needs_a_program():
-    done = subprocess.run([host.OWN / "with-moekit"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr[:6]) == (2, "usage:")
+def test_dense_matrices_stay_with_the_host_if_the_kernels_are_portable(tmp_path):
+    model = Model(QWEN3.but(dense_type="Q8_0")).save(tmp_path)
+    assert logits(model, MOEKIT_ISA="portable").calls["dense"] == 0
+    assert logits(model, MOEKIT_ISA="portable", MOEKIT_DENSE="1").calls["dense"] > 0
+
+
+@pytest.mark.parametrize("option", [(), ("--override=.",)], ids=str)
+def test_an_output_matrix_that_is_also_the_embedding(tmp_path, option):
+    model = Model(with_every_expert(QWEN3))
+    del model.tensors["output.weight"]
+    model.matrix("token_embd", "Q8_0", len(TOKENS), QWEN3.hidden)
+    result = logits(model.save(tmp_path / "stored"), *option, MOEKIT_PRECISION="f32")
+    assert result.calls["dense"] == 9  # one batch of the ten asks for no logits
+    host.assert_exact(result, plain(model.save(tmp_path / "floats", as_floats=True)))

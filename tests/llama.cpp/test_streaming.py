@@ -35,13 +35,9 @@ def test_the_process_keeps_to_the_budget(tmp_path):
 
 
 def test_experts_stream_unasked_only_if_they_do_not_fit(tmp_path):
-    model, meminfo = Model(LARGE).save(tmp_path), tmp_path / "meminfo"
-
-    def with_free(kib):
-        meminfo.write_text(f"MemAvailable: {kib} kB\n")
-        return logits(model, LD_PRELOAD=str(host.PLUGINS / "meminfo.so"), MEMINFO=str(meminfo))
-
-    streamed, whole = with_free(EXPERT_KIB // 2), with_free(2 * EXPERT_KIB)
+    model = Model(LARGE).save(tmp_path)
+    streamed = logits(model, **host.with_free_memory(tmp_path, EXPERT_KIB // 2))
+    whole = logits(model, **host.with_free_memory(tmp_path, 2 * EXPERT_KIB))
     np.testing.assert_array_equal(streamed.logits, whole.logits)
     assert "experts have a budget" in streamed.log
     assert "experts have a budget" not in whole.log
@@ -90,6 +86,49 @@ def test_a_warm_up_through_every_expert_does_not_skew_the_count(tmp_path):
     ],
 )
 def test_bad_settings_are_told(tmp_path, qwen3, variable, value, phrase):
-    done = host.run(host.OWN / "logits", tmp_path / "logits.bin", qwen3, **{variable: value})
+    done = host.run(host.BUILT / "logits", tmp_path / "logits.bin", qwen3, **{variable: value})
     assert phrase in done.stderr
     assert done.returncode > 0 or host.calls(done.stderr) is None
+
+
+def test_under_a_budget_the_start_reads_little(tmp_path):
+    """With the warm-up, which in the older host goes through every expert."""
+    model, budget = Model(LARGE.but(top_k=1)).save(tmp_path), EXPERT_KIB // 4
+    program = [host.PROGRAMS / "llama-completion", "-m", model, "-p", "a", "-n", "0", "-no-cnv"]
+
+    def peak_kib(**settings):
+        done = host.run("time", "-f", "peak=%M", *program, **settings)
+        assert done.returncode == 0, done.stderr
+        return int(done.stderr.rpartition("peak=")[2]), done.stderr
+
+    peak, log = peak_kib(MOEKIT_MEMORY=f"{budget}K")
+    assert int(re.search(r"bytes_read=(\d+)", log)[1]) <= budget * 1024
+    assert peak < peak_kib()[0] - 0.6 * EXPERT_KIB  # a host that reads its mapping has all of it
+
+
+def picks(result):
+    found = re.search(r"picks: replaced=(\d+) skipped=(\d+)", result.log)
+    return tuple(map(int, found.groups())) if found else (0, 0)
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "deepseek2", "gpt-oss"])
+@pytest.mark.parametrize(
+    "rule", [{"MOEKIT_RESIDENT_BONUS": "3"}, {"MOEKIT_SKIP_BELOW": "0.3"}], ids=str
+)
+def test_the_resident_rules_save_reads(tmp_path, name, rule):
+    model, tight = Model(FAMILIES[name]).save(tmp_path), {"MOEKIT_MEMORY": "256K"}
+    exact, lossy = logits(model, **tight), logits(model, **tight, **rule, MOEKIT_PROTECT="1")
+    assert_fused(lossy)
+    assert [count > 0 for count in picks(lossy)] == [
+        "MOEKIT_RESIDENT_BONUS" in rule,
+        "MOEKIT_SKIP_BELOW" in rule,
+    ]
+    assert counters(lossy)["misses"] < counters(exact)["misses"]
+    assert 0 < np.median(host.errors(lossy, exact)[-8:]) < 0.7
+
+    # With every pick protected, every token in the tail or every expert resident, nothing changes.
+    tail = {"MOEKIT_PROTECT": "1", "MOEKIT_EXACT_TAIL": "24"}
+    for idle in [tight, tight | tail, {"MOEKIT_PROTECT": "1"}]:
+        result = logits(model, **idle, **rule)
+        assert picks(result) == (0, 0)
+        host.assert_exact(result, exact)

@@ -84,6 +84,9 @@ class Model:
                 parts = [self.attention, self.dense_mlp]
             elif recipe.architecture == "nemotron_h_moe":  # whose layers are of one kind each
                 parts = [[self.mamba, self.attention, self.experts][min(layer, 2)]]
+            elif recipe.architecture == "qwen35moe":  # whose last layer drafts tokens
+                parts = [self.gated_attention if layer else self.delta_net, self.experts]
+                parts += [self.draft_head] * (layer == recipe.layers - 1)
             elif recipe.architecture == "deepseek2":
                 parts = [self.latent_attention, self.experts]
             else:
@@ -135,6 +138,33 @@ class Model:
         self.matrix(f"{block}attn_k_b", kind, HEADS, LATENT, head)
         self.matrix(f"{block}attn_v_b", kind, HEADS, head, LATENT)
         self.matrix(f"{block}attn_output", kind, hidden, HEADS * head)
+
+    def gated_attention(self, block):
+        self.attention(block)
+        self.matrix(f"{block}attn_q", "F32", 2 * self.recipe.hidden, self.recipe.hidden)
+
+    def delta_net(self, block):
+        hidden, taps = self.recipe.hidden, 4
+        self.keys |= {
+            "ssm.conv_kernel": taps,
+            "ssm.inner_size": hidden,
+            "ssm.state_size": hidden // HEADS,
+            "ssm.time_step_rank": HEADS,
+            "ssm.group_count": HEADS,
+        }
+        rows = {"attn_qkv": 3 * hidden, "attn_gate": hidden, "ssm_out": hidden}
+        for name, count in (rows | {"ssm_alpha": HEADS, "ssm_beta": HEADS}).items():
+            self.matrix(block + name, "F32", count, hidden)
+        self.matrix(f"{block}ssm_conv1d", "F32", 3 * hidden, taps)
+        self.floats(f"{block}ssm_dt.bias", np.zeros(HEADS))
+        self.floats(f"{block}ssm_a", -np.ones(HEADS))
+        self.floats(f"{block}ssm_norm.weight", np.ones(hidden // HEADS))
+
+    def draft_head(self, block):
+        hidden = self.recipe.hidden
+        self.matrix(f"{block}nextn.eh_proj", "F32", hidden, 2 * hidden)
+        for name in ["enorm", "hnorm"]:
+            self.floats(f"{block}nextn.{name}.weight", np.ones(hidden))
 
     def dense_mlp(self, block):
         hidden, intermediate, kind = (
@@ -191,7 +221,7 @@ class Model:
                 self.floats(f"{stem}.bias", self.rng.normal(size=(experts, shape[0])) * size)
         if recipe.architecture == "gpt-oss":
             self.floats(f"{block}ffn_gate_inp.bias", self.rng.normal(size=experts) / 4)
-        if recipe.architecture == "qwen2moe":
+        if recipe.architecture in ("qwen2moe", "qwen35moe"):
             self.floats(f"{block}ffn_gate_inp_shexp.weight", self.rng.normal(size=hidden) / 8)
         if recipe.architecture in ("deepseek2", "nemotron_h_moe"):
             self.floats(f"{block}exp_probs_b.bias", self.rng.normal(size=experts) / 8)
@@ -300,3 +330,18 @@ PINNED_HOST_ONLY = {"limit-on-gate", "rescaled"}
 
 # ggml looks GELU up in a table of halves, so this is not exact.
 GELU = Recipe("grok", norms=("attn_norm", "attn_output_norm", "ffn_norm", "layer_output_norm"))
+
+# Two layers, and a third for multi-token prediction.
+MTP = Recipe(
+    "qwen35moe",
+    {
+        "nextn_predict_layers": 1,
+        "full_attention_interval": 2,
+        "expert_shared_feed_forward_length": 32,
+        "rope.dimension_sections": [8, 4, 4, 0],
+    },
+    norms=("attn_norm", "post_attention_norm"),
+    head_norms=True,
+    layers=3,
+    shared=True,
+)
