@@ -1,4 +1,4 @@
-"""Times one build of llama-bench with and without the plug-in, in turns."""
+"""Times llama-bench with and without the plug-in, and ik_llama.cpp's if given, in turns."""
 
 import argparse
 import json
@@ -7,21 +7,17 @@ import re
 import statistics
 import subprocess
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import llama_model
 import numpy as np
 
 PROMPT, GENERATED = 512, 128
-PLAIN = {"plain, repacked": "1", "plain, not repacked": "0"}  # and the value of --repack
+TESTS = [f"pp{PROMPT}", f"tg{GENERATED}"]
+PLUGIN, PLAIN, IK = "plug-in", "plain", "ik_llama.cpp"
 
-
-@dataclass
-class Timing:
-    prompt: float  # tokens a second
-    generation: float
-    peak_megabytes: float
+# Tokens a second in each round, by test, side and settings.
+Rates = dict[str, dict[str, dict[str, list[float]]]]
 
 
 def check_routing(probe: Path, model: Path) -> None:
@@ -39,35 +35,59 @@ def check_routing(probe: Path, model: Path) -> None:
         raise SystemExit("The routing is degenerate.")
 
 
-def time_once(command: list[str], settings: dict[str, str]) -> Timing:
-    environment = os.environ | {"OMP_PROC_BIND": "true", "MOEKIT_STATS": "1"} | settings
-    done = subprocess.run(
-        ["time", "-f", "peak=%M", *command], env=environment, capture_output=True, text=True
-    )
+def commands(options: argparse.Namespace) -> list[tuple[str, list[str], str]]:
+    """Each side's program, with each of the settings that may be its best."""
+    both = options.flash_attn == "both"
+    ours = [options.program, "-lm", options.load_mode]
+    ours += ["-fa", "on,off" if both else options.flash_attn]
+    found = [(PLUGIN, [str(options.plugin / "with-moekit"), *ours], "")]
+    found += [(PLAIN, ours, f"--repack {repack}") for repack in "10"]
+    if options.ik:
+        theirs = [options.ik, "-mmp", str(int(options.load_mode == "mmap"))]
+        theirs += ["-fa", "1,0" if both else str(int(options.flash_attn == "on"))]
+        found += [(IK, theirs, settings) for settings in options.ik_settings]
+    return found
+
+
+def time_once(side: str, command: list[str], settings: str, rates: Rates) -> None:
+    environment = os.environ | {"OMP_PROC_BIND": "true", "MOEKIT_STATS": "1"}
+    timed = ["time", "-f", "peak=%M", *command, *settings.split()]
+    done = subprocess.run(timed, env=environment, capture_output=True, text=True)
     fused = re.search(r"calls: fused=[1-9]\d* unfused=0 ", done.stderr)
-    if done.returncode or bool(fused) != bool(settings):
+    if done.returncode or bool(fused) != (side == PLUGIN):
         raise SystemExit(f"The run failed, or the wrong code ran the experts:\n{done.stderr}")
-    prompt, generation = (test["avg_ts"] for test in json.loads(done.stdout))
-    return Timing(prompt, generation, int(done.stderr.rpartition("peak=")[2]) * 1024 / 1e6)
+    megabytes = int(done.stderr.rpartition("peak=")[2]) * 1024 / 1e6
+    for result in json.loads(done.stdout[done.stdout.index("[\n") :]):
+        test = TESTS[result["n_gen"] > 0]
+        name = f"{settings} -fa {int(result['flash_attn'])}".strip()
+        rates[test].setdefault(side, {}).setdefault(name, []).append(result["avg_ts"])
+        print(f"{side} {name}: {test} {result['avg_ts']:.1f}, peak {megabytes:.0f} MB", flush=True)
 
 
-def cell(rates: dict[str, list[float]], name: str) -> str:
-    """The median rate; and for the plug-in, its rounds' ratios to the faster plain side."""
-    text = f"{statistics.median(rates[name]):.0f}"
-    if name in PLAIN:
+def cell(sides: dict[str, dict[str, list[float]]], side: str) -> str:
+    """The median rate at the side's best settings; for a peer, the plug-in's ratios to that."""
+
+    def best(name: str) -> tuple[str, list[float]]:
+        return max(sides[name].items(), key=lambda item: statistics.median(item[1]))
+
+    settings, rates = best(side)
+    text = f"{statistics.median(rates):.0f} (`{settings}`)"
+    if side == PLUGIN:
         return text
-    best = max((rates[side] for side in PLAIN), key=statistics.median)
-    ratios = [ours / theirs for ours, theirs in zip(rates[name], best, strict=True)]
-    return f"{text} = **{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+    ratios = [ours / theirs for ours, theirs in zip(best(PLUGIN)[1], rates, strict=True)]
+    return f"{text}: **{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def report(timings: dict[str, list[Timing]]) -> None:
-    prompt = {name: [t.prompt for t in rounds] for name, rounds in timings.items()}
-    generation = {name: [t.generation for t in rounds] for name, rounds in timings.items()}
-    print(f"\n| | pp{PROMPT} | tg{GENERATED} | peak MB |\n| --- | --- | --- | --- |")
-    for name, rounds in timings.items():
-        peak = max(t.peak_megabytes for t in rounds)
-        print(f"| {name} | {cell(prompt, name)} | {cell(generation, name)} | {peak:.0f} |")
+def compare(options: argparse.Namespace, model: Path) -> None:
+    shared = ["-m", str(model), "-p", str(PROMPT), "-n", str(GENERATED), "-r", "1", "-o", "json"]
+    shared += ["-t", str(options.threads)] if options.threads else []
+    rates: Rates = {test: {} for test in TESTS}
+    for turn in range(options.rounds):
+        for side, command, settings in commands(options)[:: -1 if turn % 2 else 1]:
+            time_once(side, command + shared, settings, rates)
+    print(f"\n| | {' | '.join(TESTS)} |\n| --- | --- | --- |")
+    for side in rates[TESTS[0]]:
+        print(f"| {side} | {' | '.join(cell(rates[test], side) for test in TESTS)} |")
 
 
 def main() -> None:
@@ -78,14 +98,16 @@ def main() -> None:
     parser.add_argument("--type", choices=llama_model.SCALES, default="Q4_K")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, help="default: llama-bench's, one for each core")
-    parser.add_argument("--flash-attn", choices=["on", "off"], default="on")
+    parser.add_argument("--flash-attn", choices=["on", "off", "both"], default="both")
     parser.add_argument("--load-mode", choices=["mmap", "none"], default="none")
+    parser.add_argument("--model", type=Path, help="a GGUF file, in place of the random model")
+    parser.add_argument("--ik", help="ik_llama.cpp's llama-bench")
+    parser.add_argument("--ik-settings", nargs="+", default=["-rtr 0", "-rtr 1"], metavar="FLAGS")
     options = parser.parse_args()
 
-    library = {"GGML_BACKEND_PATH": str(options.plugin.resolve() / "libggml-moekit.so")}
-    sides: dict[str, dict[str, str]] = {name: {} for name in PLAIN}
-    sides |= {"plug-in": library, "plug-in, experts only": library | {"MOEKIT_DENSE": "0"}}
-    timings: dict[str, list[Timing]] = {name: [] for name in sides}
+    if options.model:
+        compare(options, options.model)
+        return
     with tempfile.TemporaryDirectory(dir=options.plugin) as folder:
         model = Path(folder) / "model.gguf"
         llama_model.write(model, options.layers, options.type)
@@ -95,15 +117,7 @@ def main() -> None:
             f"{llama_model.vocabulary(options.layers)}, {model.stat().st_size / 1e6:.0f} MB."
         )
         check_routing(options.plugin / "routing", model)
-        command = [options.program, "-m", str(model), "-p", str(PROMPT), "-n", str(GENERATED)]
-        command += ["-fa", options.flash_attn, "-lm", options.load_mode, "-r", "1", "-o", "json"]
-        command += ["-t", str(options.threads)] if options.threads else []
-        for turn in range(options.rounds):
-            for name in list(sides)[:: -1 if turn % 2 else 1]:
-                timing = time_once([*command, "--repack", PLAIN.get(name, "1")], sides[name])
-                timings[name].append(timing)
-                print(f"{name}: {timing.prompt:.0f} and {timing.generation:.1f}", flush=True)
-    report(timings)
+        compare(options, model)
 
 
 if __name__ == "__main__":
