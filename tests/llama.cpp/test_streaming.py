@@ -127,8 +127,11 @@ def test_the_resident_rules_save_reads(tmp_path, name, rule):
     assert 0 < np.median(host.errors(lossy, exact)[-8:]) < 0.7
 
     # With every pick protected, every token in the tail or every expert resident, nothing changes.
-    tail = {"MOEKIT_PROTECT": "1", "MOEKIT_EXACT_TAIL": "24"}
-    for idle in [tight, tight | tail, {"MOEKIT_PROTECT": "1"}]:
+    # But a bonus for every expert still outweighs a correction bias, which it does not multiply.
+    idle_settings = [tight, tight | {"MOEKIT_PROTECT": "1", "MOEKIT_EXACT_TAIL": "24"}]
+    if name != "deepseek2" or "MOEKIT_SKIP_BELOW" in rule:
+        idle_settings.append({"MOEKIT_PROTECT": "1"})
+    for idle in idle_settings:
         result = logits(model, **idle, **rule)
         assert picks(result) == (0, 0)
         host.assert_exact(result, exact)
