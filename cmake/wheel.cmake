@@ -14,6 +14,9 @@ if(MOEKIT_PREBUILT)
                -Wl,--whole-archive ${core} -Wl,--no-whole-archive ${dependencies} ${CMAKE_DL_LIBS})
   set_property(TARGET moekit_command PROPERTY LINK_LIBRARIES
                ${MOEKIT_PREBUILT}/libmoekit_cli.a ${core} ${dependencies} ${CMAKE_DL_LIBS})
+  if(TARGET ggml-moekit)
+    set_property(TARGET ggml-moekit PROPERTY LINK_LIBRARIES ${core} ${dependencies} ${CMAKE_DL_LIBS})
+  endif()
   target_include_directories(moekit_command PRIVATE cli include src)
   target_compile_definitions(moekit_command PRIVATE
                              $<TARGET_PROPERTY:moekit_objects,INTERFACE_COMPILE_DEFINITIONS>)

@@ -5,7 +5,7 @@ OLDEST := $(BUILD)/oldest-transformers
 PIP := $(VENV)/bin/pip --quiet --disable-pip-version-check
 WITH_PACKAGE := PYTHONPATH=$(abspath $(SITE)) $(VENV)/bin/python
 
-.PHONY: wheel python-package test-python
+.PHONY: wheel linked-wheel python-package test-python
 .PHONY: bench-generate bench-perplexity bench-resident-rules bench-finetune bench-train
 
 # $(call build_wheel,FOLDER,FLAGS)
@@ -17,8 +17,10 @@ wheel: $(VENV)/has-wheel
 	$(call build_wheel,$(BUILD)/wheel)
 
 # The same wheel, from the code that `make` has compiled.
-python-package: all $(VENV)/has-wheel $(VENV)/has-real-model
+linked-wheel: all $(VENV)/has-wheel
 	$(call build_wheel,$(BUILD)/linked-wheel,-C cmake.define.MOEKIT_PREBUILT=$(abspath $(BUILD)))
+
+python-package: linked-wheel $(VENV)/has-real-model
 	@rm -rf $(SITE)
 	$(PIP) install --root-user-action ignore --no-deps --target $(SITE) $(WHEELS)/*.whl
 

@@ -52,7 +52,7 @@ llama.cpp:
 	@$(call cmake,$(BUILD),,ggml-moekit)
 	@echo "Now run: $(PLUGIN)/with-moekit $(if $(LLAMA_CPP),$(LLAMA_CPP)/build/bin/)llama-server -m MODEL"
 
-installed-plugin: wheel
+installed-plugin: linked-wheel
 	@rm -rf $(PLUGIN)/site
 	$(PIP) install --root-user-action ignore --no-deps --target $(PLUGIN)/site $(WHEELS)/*.whl
 
