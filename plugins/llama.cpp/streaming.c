@@ -49,6 +49,39 @@ static bool must_stream(const struct model *model, const struct block *block) {
     return needed > (double)moekit_automatic_budget(other_bytes(model));
 }
 
+static int64_t packed_bytes_of(const moekit_layer *layer) {
+    moekit_layer_info info = moekit_default_layer_info();
+    moekit_layer_describe(layer, &info);
+    return info.packed_bytes;
+}
+
+/* Expanding at most doubles the experts, and they should then take at most half of the budget. */
+static bool has_room_to_expand(const struct model *model) {
+    int64_t stored = 0;
+    for (const struct weights *weights = model->weights; weights; weights = weights->next)
+        if (is_stack(weights->role)) stored += (int64_t)ggml_nbytes(weights->tensor);
+    return 2 * stored <= moekit_automatic_budget(other_bytes(model)) / 2;
+}
+
+/* Replaces the block's layer, which is not loaded yet, if memory is plentiful. moekit cannot judge
+ * that for a caller's own matrices, since it sees one layer at a time. */
+static moekit_status choose_codebooks(struct model *model, struct block *block,
+                                      const moekit_layer_spec *spec, moekit_options options,
+                                      moekit_error *error) {
+    if (options.codebooks != MOEKIT_CODEBOOKS_AUTO) return MOEKIT_OK;
+    if (!model->expands && !has_room_to_expand(model)) return MOEKIT_OK;
+    int64_t as_indices = packed_bytes_of(block->layer);
+    moekit_layer_free(block->layer);
+    block->layer = NULL;
+    options.codebooks = MOEKIT_CODEBOOKS_EXPANDED;
+    TRY(moekit_layer_create(spec, &options, &block->layer, error));
+    if (model->expands || packed_bytes_of(block->layer) == as_indices) return MOEKIT_OK;
+    model->expands = true;
+    log_line("memory is plentiful, so IQ1 to IQ3 experts are expanded for speed. "
+             "MOEKIT_CODEBOOKS=indices keeps them at about their stored size");
+    return MOEKIT_OK;
+}
+
 moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec,
                                      moekit_options options, moekit_error *error) {
     struct model *model = block->stacks[MOEKIT_DOWN]->model;
@@ -56,7 +89,10 @@ moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec
     if (!model->streams && !settings.wants_cache) {
         TRY(moekit_layer_create(&spec, &options, &block->layer, error));
         model->streams = must_stream(model, block);
-        if (!model->streams) return moekit_layer_load(block->layer, error);
+        if (!model->streams) {
+            TRY(choose_codebooks(model, block, &spec, options, error));
+            return moekit_layer_load(block->layer, error);
+        }
         moekit_layer_free(block->layer);
         block->layer = NULL;
     }

@@ -75,6 +75,7 @@ struct model {
     int64_t other_bytes; /* of the other weights in RAM, as far as the loader has tried them */
     _Atomic double break_even; /* tokens an expert from which the GPU is faster; 0 until measured */
     atomic_bool measured;
+    bool expands;         /* its codebook types are expanded, because there was room */
     bool streams;         /* its remaining layers have turned out not to fit */
     pthread_mutex_t lock; /* for forms, top_k and packing: contexts share a model */
 };

@@ -62,6 +62,19 @@ def test_types(tmp_path, types):
     assert_exact(result, plain(model.save(tmp_path / "floats", as_floats=True)))
 
 
+def test_codebooks_are_expanded_only_if_memory_is_plentiful(tmp_path):
+    model = Model(WIDE.but(types=("IQ2_XXS", "IQ1_M", "IQ3_XXS"))).save(tmp_path)
+    plentiful = logits(model)
+    assert plentiful.log.count("expanded for speed") == 1
+    # Beside the other weights, this is three times the 440 KiB of experts.
+    scarce = host.with_free_memory(tmp_path, model.stat().st_size // 1024 + 2 * 440)
+    for settings in (scarce, {"MOEKIT_CODEBOOKS": "indices"}, {"MOEKIT_CODEBOOKS": "expanded"}):
+        result = logits(model, **settings)
+        assert "expanded for speed" not in result.log
+        assert "have a budget" not in result.log
+        assert np.array_equal(result.logits, plentiful.logits)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_callback_on_every_node_sees_the_hosts_matmuls(tmp_path, name):
     model = Model(family(name)).save(tmp_path)

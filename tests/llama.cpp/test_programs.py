@@ -51,7 +51,7 @@ def test_the_benchmark_program(qwen3):
     assert calls(done.stderr) == {"fused": 2 * 4, "unfused": 0, "dense": 0}
 
 
-CHOICES = ["PRECISION", "QUANTIZE", "ISA", "DENSE", "STATS", "GPU"]
+CHOICES = ["PRECISION", "QUANTIZE", "CODEBOOKS", "ISA", "DENSE", "STATS", "GPU"]
 NUMBERS = ["OFFLOAD", "SKIP_BELOW", "RESIDENT_BONUS", "PROTECT", "SAVE_EVERY"]
 
 

@@ -33,6 +33,15 @@ def test_a_layer_computes_what_was_written(tmp_path, name, precision):
     assert_close(layer(x, token_ids), model.layer(x, token_ids), tolerance)
 
 
+def test_codebooks_change_the_size_and_no_bit(tmp_path):
+    recipe = gguf_models.Recipe(hidden=256, intermediate_size=256, types=("IQ2_XXS",) * 3)
+    model = moekit.open(gguf_models.Model(recipe).save(tmp_path))
+    small, large = (model.layer(LAYER, codebooks=form) for form in ("indices", "expanded"))
+    assert small.info.packed_bytes < 1.1 * small.info.bytes < large.info.packed_bytes
+    x = normal(TOKENS, recipe.hidden)
+    assert np.array_equal(small(x), large(x))
+
+
 def test_description(path):
     model = moekit.open(path)
     assert (model.family, model.container, model.path) == ("deepseek_v3", "safetensors", path)

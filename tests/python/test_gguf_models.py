@@ -78,3 +78,14 @@ def test_types_and_sizes_matter_only_where_the_layer_uses_them(moekit, tmp_path)
     model.tensors["wide"] = (np.zeros(1_048_577, np.float16), None)
     model.tensors["empty"] = (np.zeros((0, 4), np.float32), None)
     moekit.check(model.save(tmp_path), model.layer)
+
+
+def test_both_forms_of_codebooks_give_the_same_bits(moekit, tmp_path):
+    recipe = QWEN3.but(hidden=256, intermediate_size=256, types=("IQ2_XXS", "IQ1_M", "IQ3_XXS"))
+    path = Model(recipe).save(tmp_path)
+    moekit.write_input(recipe.hidden)
+    outputs = set()
+    for form in ("auto", "indices", "expanded"):
+        assert moekit.run(path, "--codebooks", form).returncode == 0
+        outputs.add(moekit.output.read_bytes())
+    assert len(outputs) == 1
