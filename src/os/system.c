@@ -264,6 +264,16 @@ bool mk_exchange_paths(const char *one, const char *other) {
     return renameat2(AT_FDCWD, one, AT_FDCWD, other, RENAME_EXCHANGE) == 0;
 }
 
+/* Linux refuses before 5.16, and if a thread's signal stack has no room for the tiles. */
+bool mk_request_tiles(void) {
+#ifdef __x86_64__
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; /* old kernel headers lack these */
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return false;
+#endif
+}
+
 #ifdef __aarch64__
 struct mk_arm_extensions mk_arm_extensions(void) {
     enum { DOTPROD = 1 << 20, I8MM = 1 << 13, BF16 = 1 << 14 }; /* old C libraries lack these */

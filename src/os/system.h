@@ -69,6 +69,10 @@ struct mk_arm_extensions {
 /* This exists only on Arm, where a program must ask the system instead of the CPU. */
 struct mk_arm_extensions mk_arm_extensions(void);
 
+/* Returns whether the system lets this process use AMX's tiles. Asking affects every thread: from
+ * then on, Linux refuses signal stacks that have no room for the tiles. */
+bool mk_request_tiles(void);
+
 enum { MK_DISK_BLOCK = 4096 };
 
 /* Reads without the page cache. `offset`, `bytes` and `out` must be multiples of MK_DISK_BLOCK.

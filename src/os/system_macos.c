@@ -49,6 +49,8 @@ void mk_own_cpus(bool allowed[MK_LISTED_CPUS]) {
         allowed[cpu] = cpu < count;
 }
 
+bool mk_request_tiles(void) { return false; }
+
 #ifdef __aarch64__
 struct mk_arm_extensions mk_arm_extensions(void) {
     /* Every Arm Mac has dotprod, but macOS 11 has no sysctl for it. */
