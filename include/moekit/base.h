@@ -85,8 +85,9 @@ typedef enum moekit_codebooks {
     MOEKIT_CODEBOOKS_EXPANDED = 2, /* 1.25 to 2 times the stored size, and less work to multiply */
 } moekit_codebooks;
 
-typedef struct moekit_cache moekit_cache;   /* see cache.h */
-typedef struct moekit_device moekit_device; /* see device.h */
+typedef struct moekit_cache moekit_cache;               /* see cache.h */
+typedef struct moekit_device moekit_device;             /* see device.h */
+typedef struct moekit_device_cache moekit_device_cache; /* see device_cache.h */
 
 typedef struct moekit_options {
     size_t size;
@@ -107,6 +108,10 @@ typedef struct moekit_options {
     int64_t device_memory;
 
     moekit_codebooks codebooks;
+
+    /* A cache on `device` that holds the routed experts of many layers, in place of
+     * `device_memory`, or NULL. */
+    moekit_device_cache *device_cache;
 } moekit_options;
 
 static inline moekit_options moekit_default_options(void) {

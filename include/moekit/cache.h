@@ -90,8 +90,9 @@ MOEKIT_API moekit_status moekit_layer_prefetch_for(const moekit_layer *layer,
                                                    const int32_t *token_ids, int64_t tokens,
                                                    moekit_error *error);
 
-/* Waits for the reads that prefetching or a profile has started for this layer. Until its next
- * call, the cache then leaves alone any memory that the layer's weights were given in. */
+/* Waits for the reads that prefetching or a profile has started for this layer, and for a device
+ * cache's uploads. Until its next call, the cache then leaves alone any memory that the layer's
+ * weights were given in. */
 MOEKIT_API moekit_status moekit_layer_wait(const moekit_layer *layer, moekit_error *error);
 
 /* Loads these experts and keeps them until they are unpinned. It pins none of them if that would

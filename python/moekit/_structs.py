@@ -77,6 +77,7 @@ class Options(Sized):
         *_all(c_void_p, "cache device"),
         ("device_memory", c_int64),
         ("codebooks", c_int),
+        ("device_cache", c_void_p),
     )
 
 

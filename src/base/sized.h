@@ -22,6 +22,7 @@ void mk_sized_fill(void *theirs, const void *ours, size_t size, size_t first_siz
 /* These structs' sizes in the release that introduced them. The numbers must never change. */
 enum {
     mk_first_size_moekit_cache_counters = 88,
+    mk_first_size_moekit_device_cache_counters = 104,
     mk_first_size_moekit_device_info = 216,
     mk_first_size_moekit_family_info = 56,
     mk_first_size_moekit_layer_info = 168,

@@ -1,16 +1,21 @@
 /* The size of a cache: parsed from a user's text, or chosen from the machine's free memory. */
+#include "cache/budget.h"
+
 #include "base/numbers.h"
 #include "os/system.h"
 #include <ctype.h>
 #include <moekit/cache.h>
 #include <strings.h>
 
-int64_t moekit_automatic_budget(int64_t reserve) {
-    int64_t left = mk_free_memory("");
+int64_t mk_budget_within(int64_t left, int64_t reserve) {
     /* If the host's own needs do not fit either, it has to page. The cache still gets an eighth. */
     left = mk_max(left - mk_max(reserve, 0), left / 8);
     int64_t margin = mk_max(left / 8, mk_min(left / 3, (int64_t)1 << 30));
     return mk_max(1, left - margin);
+}
+
+int64_t moekit_automatic_budget(int64_t reserve) {
+    return mk_budget_within(mk_free_memory(""), reserve);
 }
 
 /* strtod() would follow the host's locale, and take hexadecimal and exponents. */

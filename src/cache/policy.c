@@ -72,10 +72,11 @@ static void find_weakest(struct mk_usage *usage) {
     }
 }
 
-/* The expected turns until the layer's weakest expert is used. Once a layer is overdue this grows
- * again, so that the experts of a model that has gone idle are evicted. */
-static double time_to_next_use(const struct mk_policy *policy, const struct mk_usage *usage) {
-    double p = chance(usage, usage->weakest);
+/* Once a layer is overdue this grows again, so that the experts of a model that has gone idle are
+ * evicted. */
+double mk_policy_time_to_use(const struct mk_policy *policy, const struct mk_usage *usage,
+                             int64_t expert) {
+    double p = chance(usage, expert);
     if (p > 1) return -p;
     double sweep = (double)policy->layer_count;
     return fabs(sweep - (double)(policy->turn - usage->last_turn)) + sweep * (1 / p - 1);
@@ -87,8 +88,10 @@ struct mk_usage *mk_policy_victim(struct mk_policy *policy) {
     for (struct mk_usage *usage = LIST_FIRST(&policy->layers); usage;
          usage = LIST_NEXT(usage, link)) {
         if (usage->stale) find_weakest(usage);
-        if (usage->weakest < 0 || time_to_next_use(policy, usage) <= latest) continue;
-        latest = time_to_next_use(policy, usage);
+        if (usage->weakest < 0) continue;
+        double time = mk_policy_time_to_use(policy, usage, usage->weakest);
+        if (time <= latest) continue;
+        latest = time;
         victim = usage;
     }
     return victim;

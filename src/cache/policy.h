@@ -60,6 +60,10 @@ static inline void mk_usage_set_priority(struct mk_usage *usage, int64_t expert,
     usage->priorities[expert] = (uint8_t)priority;
 }
 
+/* The expected number of turns until the expert is used. */
+double mk_policy_time_to_use(const struct mk_policy *policy, const struct mk_usage *usage,
+                             int64_t expert);
+
 /* The layer whose `weakest` should be evicted, or NULL if every expert is MK_UNEVICTABLE. */
 struct mk_usage *mk_policy_victim(struct mk_policy *policy);
 

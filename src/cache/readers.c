@@ -2,8 +2,8 @@
 
 #include "cache/entry.h"
 #include "os/system.h"
+#include "threads/background.h"
 #include "threads/parallel.h"
-#include <signal.h>
 #include <stdlib.h>
 
 /* A disk needs several requests at once to be busy, and a large machine can pack with more. */
@@ -94,20 +94,11 @@ static void *serve(void *context) {
 
 /* Returns the error number that stopped it short of `count`, or 0. */
 static int create_threads(struct mk_readers *readers, int count) {
-    pthread_attr_t attributes;
-    int fault = pthread_attr_init(&attributes);
-    if (fault) return fault;
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    sigset_t all;
-    sigset_t callers;
-    sigfillset(&all); /* signals are for the host's own threads */
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    int fault = 0;
     while (!fault && readers->count < count) {
-        fault = pthread_create(&readers->threads[readers->count], &attributes, serve, readers);
+        fault = mk_start_background(&readers->threads[readers->count], STACK_BYTES, serve, readers);
         readers->count += !fault;
     }
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
-    pthread_attr_destroy(&attributes);
     return fault;
 }
 

@@ -123,7 +123,8 @@ static moekit_status run_chunk(void *context, moekit_error *error) {
     struct stage *stage = context;
     struct mk_pass *pass = &stage->pass;
     MK_TRY((stage->reference ? run_reference : run_fused)(stage, error));
-    if (pass->layer->cached_layer)
+    /* A layer on a device records its calls itself, with the experts that the device took. */
+    if (pass->layer->cached_layer && !pass->layer->offloaded)
         mk_cached_layer_trace(pass->layer->cached_layer,
                               (struct mk_trace_call){.tokens = mk_pass_tokens(pass),
                                                      .top_k = pass->io.top_k,

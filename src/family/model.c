@@ -163,7 +163,8 @@ static bool fits(moekit_model *model, const struct mk_description *one, moekit_q
 static moekit_status fit_to_memory(moekit_model *model, const struct mk_description *description,
                                    moekit_options *options, moekit_error *error) {
     if (options->cache || options->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
-    if (options->device && !options->device_memory) return MOEKIT_OK; /* the host holds no expert */
+    if (options->device && !options->device_memory && !options->device_cache)
+        return MOEKIT_OK; /* the host holds no expert */
     MK_TRY(mk_check_range("quantize", options->quantize, 0, MOEKIT_QUANTIZE_INT4, error));
     moekit_status status = MOEKIT_OK;
     mk_lock_against_fork(&model->lock);

@@ -7,6 +7,29 @@
 #include "gpu/placement.h"
 #include "gpu/routing.h"
 
+/* What a layer needs of a device cache, in bytes. */
+struct mk_slot_sizes {
+    int64_t slot;    /* for each routed expert that it holds */
+    int64_t table;   /* which tells kernels where those are */
+    int64_t block;   /* of an expert on its way there, as mk_gather_matrices() lays it out */
+    int64_t staging; /* on the device, while a slot is filled */
+};
+
+/* A layer's table, and the slots that it shares with other layers, later in the same buffer. */
+struct mk_slot_view {
+    moekit_device_array table, slots;
+    int64_t slot_bytes;
+};
+
+struct mk_slot_fill {
+    struct mk_stream on;
+    struct mk_slot_view view;
+    int32_t expert, slot;
+    uint8_t *block; /* pinned; the back end may overwrite it */
+    int64_t block_bytes;
+    moekit_device_array staging;
+};
+
 /* One call of a layer's experts on its device, a chunk of tokens at a time. */
 struct mk_device_pass {
     const moekit_layer *layer;
@@ -30,6 +53,10 @@ struct mk_device_pass {
 
     /* The device's sums and the CPU's, if they do not go straight to the caller. */
     moekit_device_array summed, addend;
+
+    /* With a device cache: where the routed experts are, and room for the ids of some of them. */
+    struct mk_slot_view slots;
+    moekit_device_array wave_ids;
 
     /* The back end's own arrays. */
     union {
@@ -63,12 +90,19 @@ struct mk_backend {
      * x, and fills `ids` and `routing_weights` unless they are given. */
     moekit_status (*route)(struct mk_device_pass *pass, moekit_error *error);
     moekit_status (*run)(const struct mk_device_pass *pass, moekit_error *error);
+
+    /* For a device cache. The second puts an expert in a slot, then enters it in the layer's table,
+     * and returns when both are done. */
+    struct mk_slot_sizes (*slot_sizes)(const moekit_layer *layer);
+    moekit_status (*fill_slot)(const moekit_layer *layer, const struct mk_slot_fill *fill,
+                               moekit_error *error);
 };
 
 extern const struct mk_backend mk_cuda_backend, mk_portable_backend;
 
 static inline moekit_device_array mk_pass_weights(const struct mk_device_pass *pass) {
-    return pass->layer->offloaded->weights.buffer.array;
+    return pass->slots.table.memory ? pass->slots.table
+                                    : pass->layer->offloaded->weights.buffer.array;
 }
 
 static inline bool mk_pass_has_shared(const struct mk_device_pass *pass) {
@@ -78,6 +112,19 @@ static inline bool mk_pass_has_shared(const struct mk_device_pass *pass) {
 /* Whether the CPU computes some of its experts. */
 static inline bool mk_pass_is_split(const struct mk_device_pass *pass) {
     return pass->computes && pass->requests.top_k && pass->layer->offloaded->split;
+}
+
+static inline bool mk_pass_is_cached(const struct mk_device_pass *pass) {
+    return mk_pass_is_split(pass) && pass->layer->offloaded->member;
+}
+
+/* The largest block that one of the layer's routed experts makes. */
+static inline int64_t mk_largest_block(const moekit_layer *layer) {
+    int64_t bytes = 0;
+    for (int64_t e = 0; e < mk_stored_experts(layer); e++)
+        bytes =
+            mk_max(bytes, mk_gather_matrices(mk_expert_weights(layer, e, 0), MK_PROJECTIONS, NULL));
+    return bytes;
 }
 
 /* The routing weights multiply either the experts' inputs or their outputs. The other is absent. */

@@ -34,6 +34,7 @@ typedef struct CUlaunchConfig_st mk_cu_launch;
     X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                                   \
     X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                          \
     X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                    \
+    X(CU_STREAM_NON_BLOCKING, 1)                                                                   \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                           \
     X(CU_STREAM_CAPTURE_STATUS_NONE, 0)
 
@@ -56,8 +57,13 @@ typedef struct CUlaunchConfig_st mk_cu_launch;
     X(unsigned, cuFuncSetAttribute, mk_cu_function, unsigned, int)                                 \
     X(unsigned, cuMemAlloc_v2, mk_cu_address *, size_t)                                            \
     X(unsigned, cuMemFree_v2, mk_cu_address)                                                       \
+    X(unsigned, cuMemGetInfo_v2, size_t *, size_t *)                                               \
+    X(unsigned, cuMemAllocHost_v2, void **, size_t)                                                \
+    X(unsigned, cuMemFreeHost, void *)                                                             \
     X(unsigned, cuMemcpyHtoDAsync_v2, mk_cu_address, const void *, size_t, mk_cu_stream)           \
     X(unsigned, cuMemcpyDtoHAsync_v2, void *, mk_cu_address, size_t, mk_cu_stream)                 \
+    X(unsigned, cuStreamCreate, mk_cu_stream *, unsigned)                                          \
+    X(unsigned, cuStreamDestroy_v2, mk_cu_stream)                                                  \
     X(unsigned, cuStreamSynchronize, mk_cu_stream)                                                 \
     X(unsigned, cuStreamIsCapturing, mk_cu_stream, unsigned *)                                     \
     X(unsigned, cuThreadExchangeStreamCaptureMode, unsigned *)                                     \

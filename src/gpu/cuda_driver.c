@@ -148,37 +148,77 @@ static mk_cu_address address_of(moekit_device_array array) {
     return (uintptr_t)array.memory + array.offset;
 }
 
-/* Allocating or freeing would spoil a graph that another stream is capturing, unless this thread's
- * capture mode is relaxed meanwhile. Freeing waits for the device by itself. */
+/* Allocating, freeing or waiting would spoil a graph that another stream is capturing, unless this
+ * thread's capture mode is relaxed meanwhile. `mode` keeps the one that it had. */
+static moekit_status enter_relaxed(const struct cuda *cuda, unsigned *mode, moekit_error *error) {
+    *mode = MK_CU_STREAM_CAPTURE_MODE_RELAXED;
+    MK_TRY(enter(cuda, error));
+    moekit_status status = CALL(cuThreadExchangeStreamCaptureMode, mode);
+    return status == MOEKIT_OK ? status : leave(cuda, status, error);
+}
+
+static moekit_status leave_relaxed(const struct cuda *cuda, unsigned mode, moekit_status status,
+                                   moekit_error *error) {
+    cuda->api.cuThreadExchangeStreamCaptureMode(&mode);
+    return leave(cuda, status, error);
+}
+
+/* Freeing waits for the device by itself. */
 static void release(void *state, void *memory) {
     const struct cuda *cuda = state;
-    if (enter(cuda, NULL) != MOEKIT_OK) return;
-    unsigned mode = MK_CU_STREAM_CAPTURE_MODE_RELAXED;
-    bool relaxed = !cuda->api.cuThreadExchangeStreamCaptureMode(&mode);
+    unsigned mode = 0;
+    if (enter_relaxed(cuda, &mode, NULL) != MOEKIT_OK) return;
     cuda->api.cuMemFree_v2((uintptr_t)memory);
-    if (relaxed) cuda->api.cuThreadExchangeStreamCaptureMode(&mode);
-    leave(cuda, MOEKIT_OK, NULL);
+    leave_relaxed(cuda, mode, MOEKIT_OK, NULL);
 }
 
 static moekit_status allocate(void *state, int64_t bytes, void **memory, moekit_error *error) {
     const struct cuda *cuda = state;
     mk_cu_address address = 0;
-    unsigned mode = MK_CU_STREAM_CAPTURE_MODE_RELAXED;
-    MK_TRY(enter(cuda, error));
-    moekit_status status = CALL(cuThreadExchangeStreamCaptureMode, &mode);
-    if (status == MOEKIT_OK) {
-        status = CALL(cuMemAlloc_v2, &address, bytes);
-        cuda->api.cuThreadExchangeStreamCaptureMode(&mode);
-    }
-    MK_TRY(leave(cuda, status, error));
+    unsigned mode = 0;
+    MK_TRY(enter_relaxed(cuda, &mode, error));
+    MK_TRY(leave_relaxed(cuda, mode, CALL(cuMemAlloc_v2, &address, bytes), error));
     memcpy(memory, &address, sizeof address);
     return MOEKIT_OK;
 }
 
+static moekit_status free_memory(void *state, int64_t *bytes, moekit_error *error) {
+    const struct cuda *cuda = state;
+    size_t left = 0;
+    MK_TRY(enter(cuda, error));
+    MK_TRY(leave(cuda, CALL(cuMemGetInfo_v2, &left, &(size_t){0}), error));
+    *bytes = (int64_t)left;
+    return MOEKIT_OK;
+}
+
+static moekit_status open_lane(void *state, int64_t bytes, struct mk_lane *lane,
+                               moekit_error *error) {
+    const struct cuda *cuda = state;
+    mk_cu_stream stream = NULL;
+    unsigned mode = 0;
+    MK_TRY(enter_relaxed(cuda, &mode, error));
+    moekit_status status = CALL(cuStreamCreate, &stream, MK_CU_STREAM_NON_BLOCKING);
+    if (status == MOEKIT_OK) {
+        lane->stream = stream;
+        status = CALL(cuMemAllocHost_v2, &lane->pinned, bytes);
+    }
+    return leave_relaxed(cuda, mode, status, error);
+}
+
+static void close_lane(void *state, const struct mk_lane *lane) {
+    const struct cuda *cuda = state;
+    unsigned mode = 0;
+    if (enter_relaxed(cuda, &mode, NULL) != MOEKIT_OK) return;
+    if (lane->pinned) cuda->api.cuMemFreeHost(lane->pinned);
+    cuda->api.cuStreamDestroy_v2(lane->stream);
+    leave_relaxed(cuda, mode, MOEKIT_OK, NULL);
+}
+
 static moekit_status wait_for(void *state, void *stream, moekit_error *error) {
     const struct cuda *cuda = state;
-    MK_TRY(enter(cuda, error));
-    return leave(cuda, CALL(cuStreamSynchronize, stream), error);
+    unsigned mode = 0;
+    MK_TRY(enter_relaxed(cuda, &mode, error));
+    return leave_relaxed(cuda, mode, CALL(cuStreamSynchronize, stream), error);
 }
 
 static moekit_status upload(void *state, void *stream, moekit_device_array to, const void *from,
@@ -231,6 +271,6 @@ static moekit_status is_capturing(void *state, void *stream, bool *capturing, mo
     return MOEKIT_OK;
 }
 
-const struct mk_driver mk_cuda_driver = {open_device, close_device, allocate, release,
-                                         upload,      download,     launch,   wait_for,
-                                         NULL,        is_capturing};
+const struct mk_driver mk_cuda_driver = {
+    open_device, close_device, allocate,   release, upload,       download,   launch,
+    wait_for,    open_lane,    close_lane, NULL,    is_capturing, free_memory};

@@ -107,6 +107,14 @@ void mk_buffer_free(moekit_device *device, struct mk_buffer *buffer) {
     *buffer = (struct mk_buffer){0};
 }
 
+moekit_status mk_device_free_memory(moekit_device *device, int64_t *bytes, moekit_error *error) {
+    *bytes = device->info.memory - device->held_bytes;
+    if (device->driver->free_memory)
+        MK_TRY(device->driver->free_memory(device->state, bytes, error));
+    *bytes = mk_max(0, mk_min(*bytes, device->memory_limit - device->held_bytes));
+    return MOEKIT_OK;
+}
+
 moekit_device_array mk_cut(struct mk_cutter *cutter, int64_t bytes) {
     moekit_device_array piece = bytes ? mk_array_at(cutter->whole, cutter->used) : MK_NO_ARRAY;
     cutter->used += mk_round_up(bytes, ALIGNMENT);

@@ -55,6 +55,9 @@ moekit_status mk_buffer_create(moekit_device *device, struct mk_buffer *buffer, 
                                const char *what, moekit_error *error);
 void mk_buffer_free(moekit_device *device, struct mk_buffer *buffer);
 
+/* What could still be allocated. OpenCL cannot tell what other programs hold. */
+moekit_status mk_device_free_memory(moekit_device *device, int64_t *bytes, moekit_error *error);
+
 /* Cuts a buffer into aligned arrays. With no buffer it only adds up their sizes. */
 struct mk_cutter {
     moekit_device_array whole;

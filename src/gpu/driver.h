@@ -52,6 +52,12 @@ struct mk_gpu_properties {
     int shared_bytes; /* the most that a block can have */
 };
 
+/* A stream that waits for no other, and pinned memory to upload from. */
+struct mk_lane {
+    void *stream, *pinned;
+    void *buffer; /* OpenCL's handle of the pinned memory */
+};
+
 /* Any thread may call any of these. Copies have ended when they return. */
 struct mk_driver {
     /* Fills in the name, context and memory. Close the state whether this succeeds or not. */
@@ -69,9 +75,15 @@ struct mk_driver {
                             moekit_error *error);
     moekit_status (*wait)(void *state, void *stream, moekit_error *error);
 
-    /* These two may be NULL. The first starts what is queued. */
+    /* Close a zeroed lane if this has given it a stream, whether it then succeeded or not. */
+    moekit_status (*open_lane)(void *state, int64_t bytes, struct mk_lane *lane,
+                               moekit_error *error);
+    void (*close_lane)(void *state, const struct mk_lane *lane);
+
+    /* These three may be NULL. The first starts what is queued. */
     moekit_status (*submit)(void *state, void *stream, moekit_error *error);
     moekit_status (*is_capturing)(void *state, void *stream, bool *capturing, moekit_error *error);
+    moekit_status (*free_memory)(void *state, int64_t *bytes, moekit_error *error);
 };
 
 extern const struct mk_driver mk_cuda_driver, mk_opencl_driver;

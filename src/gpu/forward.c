@@ -110,7 +110,7 @@ static moekit_status run(struct forward *f, moekit_error *error) {
     const moekit_device_call *call = &f->call;
     bool computes = call->y.memory || call->residual;
     f->split = computes && call->top_k && layer->offloaded->split;
-    f->wraps = computes && layer->wrapped;
+    f->wraps = computes && (layer->wrapped || layer->offloaded->member);
     f->wrapper.routed = call->part != MOEKIT_SHARED_EXPERT;
     f->wrapper.shared = mk_part_has_shared(layer, call->part);
     pass->computes = computes && !f->wraps;
@@ -122,12 +122,17 @@ static moekit_status run(struct forward *f, moekit_error *error) {
     pass->requests = (struct mk_gpu_requests){
         0, (int32_t)call->top_k, (int32_t)call->top_k + shared, (int32_t)layer->info.experts};
     list_arguments(f);
+    if (pass->routing) MK_TRY(mk_list_cached_experts(pass, error));
     bool capturing = false;
     MK_TRY(mk_is_capturing(pass->on, &capturing, error));
     if (capturing) MK_TRY(check_capture(f, error));
     MK_TRY(mk_upload_layer(layer, error));
     int64_t chunk = mk_device_chunk(cut, f, call->tokens);
-    MK_TRY(mk_device_carve(pass->workspace, pass->on, capturing, cut, f, chunk, error));
+    moekit_status status =
+        mk_device_carve(pass->workspace, pass->on, capturing, cut, f, chunk, error);
+    if (mk_made_way(layer, status))
+        status = mk_device_carve(pass->workspace, pass->on, capturing, cut, f, chunk, error);
+    MK_TRY(status);
     for (int64_t done = 0; done < call->tokens; done += chunk)
         MK_TRY(run_chunk(f, done, mk_min(chunk, call->tokens - done), error));
     return MOEKIT_OK;
@@ -151,8 +156,9 @@ moekit_status moekit_device_forward(const moekit_layer *layer, moekit_workspace 
 moekit_status moekit_device_open(const moekit_device_options *options, moekit_device **device,
                                  moekit_error *error) {
     static const struct mk_offload offload = {
-        mk_adopt_layer, mk_adopt_residual, mk_release_layer,      mk_release_residual,
-        mk_load_layer,  mk_device_holds,   moekit_device_forward, mk_read_host_streams};
+        mk_adopt_layer,      mk_adopt_residual,     mk_release_layer,
+        mk_release_residual, mk_load_layer,         mk_await_uploads,
+        mk_device_holds,     moekit_device_forward, mk_read_host_streams};
     MK_TRY(mk_device_open(options, &offload, device, error));
     moekit_status status = mk_cuda_start(*device, error);
     if (status == MOEKIT_OK) return MOEKIT_OK;

@@ -31,7 +31,10 @@ typedef struct _cl_event *mk_cl_event;
     X(CL_DEVICE_NAME, 0x102B)                                                                      \
     X(CL_CONTEXT_DEVICES, 0x1081)                                                                  \
     X(CL_PROGRAM_BUILD_LOG, 0x1183)                                                                \
-    X(CL_MEM_READ_WRITE, 1)
+    X(CL_MEM_READ_WRITE, 1)                                                                        \
+    X(CL_MEM_ALLOC_HOST_PTR, 16)                                                                   \
+    X(CL_MAP_READ, 1)                                                                              \
+    X(CL_MAP_WRITE, 2)
 
 #define MK_OPENCL_FUNCTIONS(X)                                                                     \
     X(int, clGetPlatformIDs, unsigned, mk_cl_platform *, unsigned *)                               \
@@ -59,6 +62,10 @@ typedef struct _cl_event *mk_cl_event;
       const void *, unsigned, const mk_cl_event *, mk_cl_event *)                                  \
     X(int, clEnqueueReadBuffer, mk_cl_queue, mk_cl_memory, unsigned, size_t, size_t, void *,       \
       unsigned, const mk_cl_event *, mk_cl_event *)                                                \
+    X(void *, clEnqueueMapBuffer, mk_cl_queue, mk_cl_memory, unsigned, uint64_t, size_t, size_t,   \
+      unsigned, const mk_cl_event *, mk_cl_event *, int *)                                         \
+    X(int, clEnqueueUnmapMemObject, mk_cl_queue, mk_cl_memory, void *, unsigned,                   \
+      const mk_cl_event *, mk_cl_event *)                                                          \
     X(int, clEnqueueNDRangeKernel, mk_cl_queue, mk_cl_kernel, unsigned, const size_t *,            \
       const size_t *, const size_t *, unsigned, const mk_cl_event *, mk_cl_event *)                \
     X(int, clFlush, mk_cl_queue)                                                                   \

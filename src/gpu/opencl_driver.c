@@ -171,6 +171,28 @@ static void release(void *state, void *memory) {
     ((const struct opencl *)state)->api.clReleaseMemObject(memory);
 }
 
+/* A buffer that the driver allocates on the host, and that stays mapped, is OpenCL's pinned memory.
+ */
+static moekit_status open_lane(void *state, int64_t bytes, struct mk_lane *lane,
+                               moekit_error *error) {
+    const struct opencl *cl = state;
+    CREATE(lane->stream, clCreateCommandQueue, cl->context, cl->device, 0);
+    CREATE(lane->buffer, clCreateBuffer, cl->context,
+           MK_CL_MEM_READ_WRITE | MK_CL_MEM_ALLOC_HOST_PTR, bytes, NULL);
+    CREATE(lane->pinned, clEnqueueMapBuffer, lane->stream, lane->buffer, true,
+           MK_CL_MAP_READ | MK_CL_MAP_WRITE, 0, bytes, 0, NULL, NULL);
+    return MOEKIT_OK;
+}
+
+static void close_lane(void *state, const struct mk_lane *lane) {
+    const struct opencl *cl = state;
+    if (lane->pinned)
+        cl->api.clEnqueueUnmapMemObject(lane->stream, lane->buffer, lane->pinned, 0, NULL, NULL);
+    cl->api.clFinish(lane->stream);
+    if (lane->buffer) cl->api.clReleaseMemObject(lane->buffer);
+    cl->api.clReleaseCommandQueue(lane->stream);
+}
+
 static mk_cl_queue queue_of(const struct opencl *cl, void *stream) {
     return stream ? stream : cl->queue;
 }
@@ -224,5 +246,6 @@ static moekit_status launch(void *state, void *stream, const struct mk_launch *l
     return status;
 }
 
-const struct mk_driver mk_opencl_driver = {open_device, close_device, allocate, release, upload,
-                                           download,    launch,       wait_for, submit,  NULL};
+const struct mk_driver mk_opencl_driver = {
+    open_device, close_device, allocate,   release, upload, download, launch,
+    wait_for,    open_lane,    close_lane, submit,  NULL,   NULL};

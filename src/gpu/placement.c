@@ -1,7 +1,7 @@
 #include "gpu/placement.h"
 
 #include "cache/cache.h"
-#include "gpu/backend.h"
+#include "gpu/cache/cache.h"
 #include "threads/parallel.h"
 #include <stdlib.h>
 
@@ -68,22 +68,40 @@ moekit_status mk_adopt_layer(moekit_layer *layer, moekit_error *error) {
     if (!placed) return mk_fail_memory(error, "a layer");
     *placed = (struct mk_device_layer){mk_device_retain(layer->settings.device),
                                        PTHREAD_MUTEX_INITIALIZER,
-                                       .on_device = malloc(layer->info.experts),
+                                       .on_device = calloc(layer->info.experts, 1),
                                        .uses = calloc(layer->info.experts, sizeof *placed->uses)};
     if (!placed->on_device || !placed->uses) return mk_fail_memory(error, "the list of experts");
     placed->backend = backend_for(layer);
     MK_TRY(count_profiled_uses(layer, error));
-    return choose(layer, NULL, error);
+    if (!layer->settings.device_cache) return choose(layer, NULL, error);
+    placed->split = true;
+    return mk_member_create(layer, &placed->member, error);
 }
 
 void mk_release_layer(moekit_layer *layer) {
     struct mk_device_layer *placed = layer->offloaded;
+    mk_member_free(placed->member);
     mk_buffer_free(placed->device, &placed->weights.buffer);
     moekit_device_close(placed->device);
     pthread_mutex_destroy(&placed->loading);
     free(placed->on_device);
     free(placed->uses);
     free(placed);
+}
+
+bool mk_made_way(const moekit_layer *layer, moekit_status status) {
+    moekit_device_cache *cache = layer->settings.device_cache;
+    return status == MOEKIT_ERR_MEMORY && cache && mk_device_cache_make_way(cache);
+}
+
+bool mk_device_holds(const moekit_layer *layer, int64_t expert) {
+    const struct mk_device_layer *placed = layer->offloaded;
+    return placed->member ? mk_member_holds(placed->member, expert) : placed->on_device[expert];
+}
+
+moekit_status mk_await_uploads(const moekit_layer *layer, moekit_error *error) {
+    struct mk_member *member = layer->offloaded->member;
+    return member ? mk_member_wait(member, error) : MOEKIT_OK;
 }
 
 moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
@@ -110,6 +128,7 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
     pthread_mutex_lock(&placed->loading);
     moekit_status status =
         placed->loaded ? MOEKIT_OK : placed->backend->pack(layer, &upload, error);
+    if (mk_made_way(layer, status)) status = placed->backend->pack(layer, &upload, error);
     placed->loaded = status == MOEKIT_OK;
     pthread_mutex_unlock(&placed->loading);
     return status;
@@ -118,7 +137,7 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error) {
 static moekit_status load_on_host(const void *context, struct mk_range range, moekit_error *error) {
     const moekit_layer *layer = context;
     for (int64_t i = range.begin; i < range.end; i++)
-        if (!mk_device_holds(layer, i / MK_PROJECTIONS))
+        if (!layer->offloaded->on_device[i / MK_PROJECTIONS])
             MK_TRY(mk_weights_load(&layer->store.weights[i], error));
     return MOEKIT_OK;
 }
@@ -134,6 +153,9 @@ moekit_status moekit_device_place(moekit_layer *layer, const int64_t *uses, moek
     MK_REQUIRE(layer, error);
     struct mk_device_layer *placed = layer->offloaded;
     if (!placed) return mk_fail(error, MOEKIT_ERR_ARGUMENT, "this layer is not on a device");
+    if (placed->member)
+        return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
+                       "a device cache places its layers' experts itself");
     if (!placed->split) return MOEKIT_OK;
     MK_TRY(choose(layer, uses, error));
     placed->loaded = false;

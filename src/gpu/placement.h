@@ -18,7 +18,9 @@ struct mk_device_layer {
     const struct mk_backend *backend;
     bool *on_device;       /* [experts] */
     bool split;            /* the CPU computes some experts */
-    _Atomic int64_t *uses; /* [experts], counted while it is split */
+    _Atomic int64_t *uses; /* [experts], from a profile, and counted under a budget of its own */
+    struct mk_member
+        *member; /* if a device cache holds its routed experts; none is `on_device` then */
 
     /* The portable back end's: all experts' codes have 4 bits, in groups of whole K-blocks. */
     bool four_bits;
@@ -34,8 +36,12 @@ moekit_status mk_upload_layer(const moekit_layer *layer, moekit_error *error);
 /* The same, and loads the CPU's experts unless a cache has them. */
 moekit_status mk_load_layer(const moekit_layer *layer, moekit_error *error);
 
-static inline bool mk_device_holds(const moekit_layer *layer, int64_t expert) {
-    return layer->offloaded->on_device[expert];
-}
+/* If `status` is a lack of memory, empties the layer's device cache, and says to try again. */
+bool mk_made_way(const moekit_layer *layer, moekit_status status);
+
+bool mk_device_holds(const moekit_layer *layer, int64_t expert);
+
+/* Waits for the uploads that a device cache has started for the layer. */
+moekit_status mk_await_uploads(const moekit_layer *layer, moekit_error *error);
 
 #endif

@@ -182,4 +182,31 @@ static moekit_status run(const struct mk_device_pass *pass, moekit_error *error)
     return MOEKIT_OK;
 }
 
-const struct mk_backend mk_portable_backend = {supports, expert_bytes, pack, workspace, route, run};
+/* A slot holds an expert's block as it is. The table is like the one that a layer's own buffer
+ * begins with. */
+static struct mk_slot_sizes slot_sizes(const moekit_layer *layer) {
+    int64_t block = mk_largest_block(layer);
+    return (struct mk_slot_sizes){
+        block, mk_expert_matrices(layer) * (int64_t)sizeof(struct mk_gpu_matrix), block, 0};
+}
+
+static moekit_status fill_slot(const moekit_layer *layer, const struct mk_slot_fill *fill,
+                               moekit_error *error) {
+    (void)layer;
+    struct mk_stream on = fill->on;
+    moekit_device_array slot = mk_array_at(fill->view.slots, fill->slot * fill->view.slot_bytes);
+    MK_TRY(moekit_device_upload(on.device, on.stream, slot, fill->block, fill->block_bytes, error));
+    struct mk_gpu_matrix *matrices = (struct mk_gpu_matrix *)fill->block;
+    for (struct mk_gpu_matrix *m = matrices; m < matrices + MK_PROJECTIONS; m++) {
+        int64_t *parts[] = {&m->codes, &m->scales, &m->bias, &m->order};
+        for (int i = 0; i < MK_COUNT(parts); i++)
+            if (*parts[i]) *parts[i] += slot.offset - fill->view.table.offset;
+    }
+    int64_t bytes = MK_PROJECTIONS * sizeof *matrices;
+    return moekit_device_upload(on.device, on.stream,
+                                mk_array_at(fill->view.table, fill->expert * bytes), matrices,
+                                bytes, error);
+}
+
+const struct mk_backend mk_portable_backend = {supports, expert_bytes, pack,       workspace,
+                                               route,    run,          slot_sizes, fill_slot};

@@ -48,6 +48,28 @@ static moekit_status add_changes(const struct mk_device_pass *pass,
     return MOEKIT_OK;
 }
 
+struct listing {
+    int64_t experts;
+    bool *resident;
+};
+
+static void carve_listing(void *object, struct mk_arena *arena) {
+    struct listing *listing = object;
+    listing->resident = MK_TAKE(arena, bool, listing->experts);
+}
+
+moekit_status mk_list_cached_experts(const struct mk_device_pass *pass, moekit_error *error) {
+    const moekit_layer *layer = pass->layer;
+    moekit_resident_rule *rule = &pass->routing->rule;
+    if (!layer->offloaded->member || rule->resident || !mk_rule_acts(&layer->routing, rule))
+        return MOEKIT_OK;
+    struct listing listing = {.experts = layer->info.experts};
+    MK_TRY(mk_pages_carve(&pass->workspace->scratch[MK_SCRATCH_RESIDENT], carve_listing, &listing,
+                          error));
+    rule->resident = listing.resident;
+    return moekit_layer_resident(layer, listing.resident, error);
+}
+
 struct mk_gpu_route mk_route_rule(const struct mk_device_pass *pass) {
     const moekit_routing *plain = &pass->layer->routing;
     const moekit_resident_rule *rule = &pass->routing->rule;

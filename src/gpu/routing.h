@@ -18,6 +18,9 @@ struct mk_device_routing {
 
 void mk_cut_routing(const struct mk_device_pass *pass, int64_t tokens, struct mk_cutter *cutter);
 
+/* Gives a rule that has no list of resident experts those that a device cache holds now. */
+moekit_status mk_list_cached_experts(const struct mk_device_pass *pass, moekit_error *error);
+
 /* The layer's rule and the call's, as kernels read them. */
 struct mk_gpu_route mk_route_rule(const struct mk_device_pass *pass);
 

@@ -12,7 +12,8 @@ struct job {
     struct mk_gpu_matrix *matrices;
 };
 
-struct mk_gpu_matrix mk_describe_matrix(const struct mk_weights *weights, int64_t start) {
+/* For kernels, a packed matrix whose buffer lies `start` bytes into theirs. */
+static struct mk_gpu_matrix describe(const struct mk_weights *weights, int64_t start) {
     const struct mk_packed *w = &weights->packed;
     const struct mk_layout *layout = &w->layout;
     struct mk_scale_place first = mk_group_place(layout, 0);
@@ -44,11 +45,35 @@ struct mk_gpu_matrix mk_describe_matrix(const struct mk_weights *weights, int64_
     return matrix;
 }
 
-moekit_status mk_upload_matrix(moekit_device *device, moekit_device_array to,
-                               const struct mk_weights *weights, moekit_error *error) {
-    int64_t bytes = mk_source_plan(&weights->source, weights->quantize, NULL);
-    MK_UNPOISON(weights->buffer, bytes); /* the gaps between its parts go too */
-    return moekit_device_upload(device, NULL, to, weights->buffer, bytes, error);
+static int64_t bytes_of(const struct mk_weights *weights) {
+    return mk_source_plan(&weights->source, weights->quantize, NULL);
+}
+
+moekit_status mk_check_uploadable(const struct mk_store *store, moekit_error *error) {
+    for (const struct mk_weights *w = store->weights; w < store->weights + store->count; w++) {
+        if (w->source.matrix.weights.format == MOEKIT_NF4)
+            return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "NF4 weights do not run on a device");
+        if (bytes_of(w) > INT32_MAX)
+            return mk_fail(error, MOEKIT_ERR_LIMIT, "a matrix on a device must be under 2 GiB");
+    }
+    return MOEKIT_OK;
+}
+
+int64_t mk_gather_matrices(const struct mk_weights *weights, int count, uint8_t *block) {
+    struct mk_gpu_matrix matrices[MK_PROJECTIONS] = {{0}};
+    struct mk_cutter cutter = {0};
+    mk_cut(&cutter, sizeof matrices);
+    for (int i = 0; i < count; i++) {
+        int64_t bytes = bytes_of(&weights[i]);
+        if (block && bytes) {
+            matrices[i] = describe(&weights[i], cutter.used);
+            MK_UNPOISON(weights[i].buffer, bytes); /* the gaps between its parts go too */
+            memcpy(block + cutter.used, weights[i].buffer, bytes);
+        }
+        mk_cut(&cutter, bytes);
+    }
+    if (block) memcpy(block, matrices, sizeof matrices);
+    return cutter.used;
 }
 
 void mk_cut_tables(const struct mk_upload *upload, struct mk_cutter *cutter,
@@ -92,9 +117,10 @@ static moekit_status send_matrix(const struct job *job, int64_t index, struct mk
         MK_TRY(mk_pack_copies(weights, 1, &copy, pages, error));
         weights = &copy;
     }
-    job->matrices[index] = mk_describe_matrix(weights, job->starts[index]);
-    return mk_upload_matrix(job->device, mk_array_at(job->whole, job->starts[index]), weights,
-                            error);
+    job->matrices[index] = describe(weights, job->starts[index]);
+    MK_UNPOISON(weights->buffer, bytes_of(weights)); /* the gaps between its parts go too */
+    return moekit_device_upload(job->device, NULL, mk_array_at(job->whole, job->starts[index]),
+                                weights->buffer, bytes_of(weights), error);
 }
 
 static moekit_status send_range(const void *context, struct mk_range range, moekit_error *error) {
@@ -115,7 +141,7 @@ static void lay_out(struct job *job, struct mk_cutter *cutter, struct mk_uploade
         const struct mk_weights *weights = &upload->store->weights[i];
         job->starts[i] = cutter->used;
         if (i >= upload->experts * MK_PROJECTIONS || upload->on_device[i / MK_PROJECTIONS])
-            mk_cut(cutter, mk_source_plan(&weights->source, weights->quantize, NULL));
+            mk_cut(cutter, bytes_of(weights));
     }
     job->starts[upload->store->count] = cutter->used;
 }
@@ -123,14 +149,9 @@ static void lay_out(struct job *job, struct mk_cutter *cutter, struct mk_uploade
 static moekit_status send_all(struct job *job, struct mk_uploaded *uploaded, moekit_error *error) {
     const struct mk_upload *upload = job->upload;
     if (!job->starts || !job->matrices) return mk_fail_memory(error, "the list of matrices");
-    for (int64_t i = 0; i < upload->store->count; i++)
-        if (upload->store->weights[i].source.matrix.weights.format == MOEKIT_NF4)
-            return mk_fail(error, MOEKIT_ERR_UNSUPPORTED, "NF4 weights do not run on a device");
+    MK_TRY(mk_check_uploadable(upload->store, error));
     struct mk_cutter cutter = {0};
     lay_out(job, &cutter, uploaded);
-    for (int64_t i = 0; i < upload->store->count; i++)
-        if (job->starts[i + 1] - job->starts[i] > INT32_MAX)
-            return mk_fail(error, MOEKIT_ERR_LIMIT, "a matrix on a device must be under 2 GiB");
     MK_TRY(mk_buffer_create(job->device, &uploaded->buffer, cutter.used, upload->what, error));
     job->whole = uploaded->buffer.array;
     lay_out(job, &(struct mk_cutter){.whole = job->whole}, uploaded);

@@ -25,11 +25,13 @@ struct mk_uploaded {
     moekit_device_array tables[MK_MAX_TABLES];
 };
 
-/* For kernels, a packed matrix whose buffer lies `start` bytes into theirs. */
-struct mk_gpu_matrix mk_describe_matrix(const struct mk_weights *weights, int64_t start);
+/* Refuses a store with a matrix that no kernel can read. */
+moekit_status mk_check_uploadable(const struct mk_store *store, moekit_error *error);
 
-moekit_status mk_upload_matrix(moekit_device *device, moekit_device_array to,
-                               const struct mk_weights *weights, moekit_error *error);
+/* Copies up to an expert's packed matrices into one block, which begins with their struct
+ * mk_gpu_matrix. Returns the block's size. With NULL it only measures, and they need not be packed.
+ */
+int64_t mk_gather_matrices(const struct mk_weights *weights, int count, uint8_t *block);
 
 void mk_cut_tables(const struct mk_upload *upload, struct mk_cutter *cutter,
                    struct mk_uploaded *uploaded);

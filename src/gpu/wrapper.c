@@ -1,5 +1,6 @@
 #include "gpu/wrapper.h"
 
+#include "gpu/cache/waves.h"
 #include "gpu/norm.h"
 
 /* A call for a shared expert that the layer lacks still runs a pass, whose sums are zeros. */
@@ -69,6 +70,7 @@ static moekit_status run_kind(struct mk_device_wrapper *w, const struct mk_devic
     pass->x_type = input.type;
     pass->ids = outer->ids;
     pass->routing_weights = outer->routing_weights;
+    if (mk_pass_is_cached(pass)) return mk_run_waves(pass, w->sums[kind], error);
     MK_TRY(pass->layer->offloaded->backend->route(pass, error));
     return mk_run_pass(pass, &(struct mk_destination){.y = w->sums[kind]}, error);
 }

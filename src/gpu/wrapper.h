@@ -1,5 +1,6 @@
 /* The steps of experts/wrapper.h on a device. The call's own pass only routes. Each kind of expert
- * then has a pass to itself, since they differ in their input, their width or what follows them. */
+ * then has a pass to itself, since they differ in their input, their width or what follows them.
+ * A layer in a device cache goes this way too, because its routed experts lie in another buffer. */
 #ifndef MK_GPU_WRAPPER_H
 #define MK_GPU_WRAPPER_H
 

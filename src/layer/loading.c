@@ -82,6 +82,7 @@ moekit_status moekit_layer_prefetch(const moekit_layer *layer, const int32_t *id
 
 moekit_status moekit_layer_wait(const moekit_layer *layer, moekit_error *error) {
     MK_REQUIRE(layer, error);
+    if (layer->offloaded) MK_TRY(mk_layer_offload(layer)->wait(layer, error));
     return layer->cached_layer ? mk_cached_layer_wait(layer->cached_layer, error) : MOEKIT_OK;
 }
 

@@ -14,6 +14,7 @@ struct mk_offload {
     void (*release_residual)(moekit_residual *residual);
 
     moekit_status (*load)(const moekit_layer *layer, moekit_error *error);
+    moekit_status (*wait)(const moekit_layer *layer, moekit_error *error);
     bool (*holds)(const moekit_layer *layer, int64_t expert);
     moekit_status (*forward)(const moekit_layer *layer, moekit_workspace *workspace,
                              const moekit_device_call *call, moekit_error *error);

@@ -10,8 +10,10 @@ const char *const mk_codebooks_names[] = {"auto", "indices", "expanded", NULL};
 
 static moekit_status check_device(const moekit_options *given, moekit_error *error) {
     MK_TRY(mk_check_range("device_memory", given->device_memory, 0, INT64_MAX, error));
-    if (given->device_memory && !given->device)
+    if ((given->device_memory || given->device_cache) && !given->device)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "a budget of device memory needs a device");
+    if (given->device_memory && given->device_cache)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT, "give either device_memory or a device cache");
     if (given->device && given->codebooks == MOEKIT_CODEBOOKS_INDICES)
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
                        "with a device, codebooks are expanded and cannot be kept as indices");
@@ -40,6 +42,7 @@ moekit_status mk_settings_init_with_device(struct mk_settings *settings,
     MK_TRY(check_device(&given, error));
     settings->device = given.device;
     settings->device_memory = given.device_memory;
+    settings->device_cache = given.device_cache;
     settings->precision = given.precision;
     settings->quantize = given.quantize;
     settings->indexed = mk_keeps_indices(&given);

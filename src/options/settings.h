@@ -14,6 +14,7 @@ struct mk_settings {
     moekit_cache *cache;
     moekit_device *device;
     int64_t device_memory;
+    moekit_device_cache *device_cache;
 };
 
 /* These are indexed by their enums, and end with NULL. */

@@ -10,7 +10,8 @@ function(add_gpu_test group name)
 endfunction()
 
 add_library(device_tests OBJECT EXCLUDE_FROM_ALL main.c device_support.c test_experts.c
-            test_routing.c test_residual.c test_host.c test_cuda_kernels.c)
+            test_routing.c test_residual.c test_host.c test_cuda_kernels.c cached_model.c test_cache.c
+            test_cache_faults.c test_cache_overlap.c)
 target_include_directories(device_tests PRIVATE ../c)
 target_link_libraries(device_tests PRIVATE test_support)
 add_gpu_test(gpu_tests test_device $<TARGET_OBJECTS:device_tests> opencl_declarations.c)

@@ -34,5 +34,8 @@ int run_routing_tests(void);
 int run_residual_tests(void);
 int run_host_tests(void);
 int run_cuda_kernel_tests(void);
+int run_cache_tests(void);
+int run_cache_overlap_tests(void);
+int run_cache_fault_tests(void);
 
 #endif

@@ -13,7 +13,8 @@ int main(int argc, char **argv) {
     thorough = !strstr(counters().name, "emulated") || getenv("MOEKIT_THOROUGH");
     if (argc > 2) cmocka_set_test_filter(argv[2]);
     int failed = run_expert_tests() + run_routing_tests() + run_residual_tests() +
-                 run_host_tests() + run_cuda_kernel_tests();
+                 run_host_tests() + run_cuda_kernel_tests() + run_cache_tests() +
+                 run_cache_overlap_tests() + run_cache_fault_tests();
     int64_t held = counters().held_bytes;
     if (held) fprintf(stderr, "%" PRId64 " bytes of device memory were never freed\n", held);
     moekit_device_close(device);

@@ -133,6 +133,10 @@ static void describe_chunk(struct mk_device_pass *pass) {
     c->shared_logits = mk_cuda_address(pass->shared_logits);
     c->first_logit = pass->routing ? 0 : c->shape.experts;
     c->last_logit = c->shape.experts + (c->shared_logits != NULL);
+    if (pass->slots.table.memory) {
+        mk_cuda_use_slots(pass->layer, &pass->slots, &c->kinds[MK_ROUTED]);
+        c->device_index = mk_cuda_address(pass->slots.table);
+    }
     for (int kind = 0; kind < MK_CUDA_KINDS && !takes_gemv(pass); kind++)
         c->kinds[kind].max_tiles = max_tiles(pass, kind, c->shape.tokens);
     if (!pass->routing) return;
@@ -206,7 +210,6 @@ static moekit_status launch_gemm(const struct mk_device_pass *pass, int kind, bo
         .input_columns = down ? e->columns : c->padded_hidden,
         .output_columns = down ? c->padded_hidden : e->columns,
         .lists = down || kind == MK_SHARED ? NULL : c->lists,
-        .list_capacity = c->list_capacity,
         .tiles = e->tiles,
         .max_tiles = e->max_tiles,
         .tile_tokens = e->tile_tokens,
@@ -246,6 +249,7 @@ static moekit_status run(const struct mk_device_pass *pass, moekit_error *error)
     c.y = mk_cuda_address(pass->sums);
     c.y_type = pass->sums_type;
     MK_TRY(takes_gemv(pass) ? run_gemv(pass, &c, error) : run_gemm(pass, &c, error));
+    if (pass->uncounted) return MOEKIT_OK;
     _Atomic int64_t *counters[] = {&device->mma_gemv_tokens, &device->mma_gemm_tokens,
                                    &device->wgmma_tokens};
     *counters[pass->cuda.tilings[c.shape.top_k ? MK_ROUTED : MK_SHARED].form] += c.shape.tokens;
@@ -254,4 +258,5 @@ static moekit_status run(const struct mk_device_pass *pass, moekit_error *error)
 }
 
 const struct mk_backend mk_cuda_backend = {
-    mk_cuda_supports, mk_cuda_expert_bytes, mk_cuda_pack, workspace, route, run};
+    mk_cuda_supports,   mk_cuda_expert_bytes, mk_cuda_pack, workspace, route, run,
+    mk_cuda_slot_sizes, mk_cuda_fill_slot};

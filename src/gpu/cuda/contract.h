@@ -117,13 +117,15 @@ struct mk_cuda_router {
     int32_t term_count;
 };
 
-/* `expert` counts those on the device. If it is -1, the weight is 0, or NaN for a wrong id. */
+/* A GEMV's `expert` counts those on the device, and a GEMM's is the id. If it is -1, the weight is
+ * 0, or NaN for a wrong id. */
 struct mk_cuda_request {
     int32_t expert;
     float weight;
 };
 
-/* `count` requests of an expert, from `first` on in its list. They take the rows from `row` on. */
+/* `count` requests of an expert, from `first` on in the lists. They take the rows from `row` on.
+ * `expert` counts those on the device. */
 struct mk_cuda_tile {
     int32_t expert, first, count, row;
 };
@@ -183,7 +185,6 @@ struct mk_cuda_gemm {
     uint16_t *output;
     int32_t input_columns, output_columns;
     const int32_t *lists; /* which rows of the input to gather; NULL for the tile's own */
-    int32_t list_capacity;
     const struct mk_cuda_tile *tiles;
     int32_t max_tiles, tile_tokens;
     int32_t stages, stage_bytes;

@@ -31,7 +31,7 @@ CUDA_KERNEL(MK_CUDA_TOKEN_THREADS, 8) gemm_dispatch(ARGUMENTS mk_cuda_call c) {
     if (block_index() >= routing_blocks) {
         const mk_cuda_experts &shared = c.kinds[MK_CUDA_SHARED];
         if (block_index() == routing_blocks && thread_index() == 0 && shared.tiles)
-            write_tiles(shared.tiles, shared.tile_tokens, 0, c.shape.tokens, 0);
+            write_tiles(shared.tiles, shared.tile_tokens, 0, c.shape.tokens, 0, 0);
         round_input(c, block_index() - routing_blocks, true);
         return;
     }

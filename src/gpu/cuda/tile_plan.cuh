@@ -5,11 +5,12 @@
 #include "gpu/cuda/common.cuh"
 
 /* Splits an expert's requests evenly, so that 130 make two tiles of about 65, not 128 and 2. */
-INLINE void write_tiles(mk_cuda_tile *tiles, int tile_tokens, int expert, int count, int row) {
+INLINE void write_tiles(mk_cuda_tile *tiles, int tile_tokens, int expert, int count, int list,
+                        int row) {
     int grain = tile_tokens % 16 ? 8 : 16;
     NO_UNROLL for (int first = 0, left = ceil_div(count, tile_tokens); left > 0; left--) {
         int height = min(count - first, ceil_div(count - first, left * grain) * grain);
-        *tiles++ = {expert, first, height, row + first};
+        *tiles++ = {expert, list + first, height, row + first};
         first += height;
     }
 }
@@ -47,7 +48,9 @@ INLINE void plan_tiles(const mk_cuda_call &c) {
     int2 tile = block_prefix_sum(tiles, room[1]);
     NO_UNROLL for (int expert = first; expert < last; expert++) {
         int count = run == 1 ? rows : c.first_rows[expert];
-        write_tiles(routed.tiles + tile.x, routed.tile_tokens, expert, count, row);
+        int index = count && c.device_index ? c.device_index[expert] : expert;
+        write_tiles(routed.tiles + tile.x, routed.tile_tokens, index, count,
+                    expert * c.list_capacity, row);
         c.first_rows[expert] = row;
         row += count;
         tile.x += ceil_div(count, routed.tile_tokens);

@@ -32,11 +32,10 @@ template <int N, int THREADS> struct TokenCopier {
     METHOD TokenCopier(const mk_cuda_gemm &g, const mk_cuda_tile &tile, int thread)
         : from(g.input + thread % 8 * 8),
           place(thread / 8 * SLICE_BYTES + (thread ^ thread / 8) % 8 * 16) {
-        int64_t list = (int64_t)tile.expert * g.list_capacity + tile.first;
         UNROLL for (int i = 0; i < TURNS; i++) {
             int t = thread / 8 + i * AT_ONCE;
             offsets[i] = t >= tile.count ? -1
-                         : g.lists       ? load_coherent(g.lists + list + t)
+                         : g.lists       ? load_coherent(g.lists + tile.first + t)
                                          : tile.row + t;
         }
         UNROLL for (int &offset : offsets) offset *= g.input_columns;

@@ -139,6 +139,8 @@ INLINE void write_request(const mk_cuda_call &c, int token, int slot, Choice cho
                    : valid || choice.id == EMPTY_SLOT ? 0
                                                       : NOT_A_NUMBER;
     int request = token * c.shape.per_token + slot;
+    if (c.lists && expert >= 0)
+        expert = choice.id; /* a cache has more slots than there are lists */
     c.requests[request] = {expert, weight};
     if (!c.lists || expert < 0) return;
     int position = c.positions[request] = atomic_add(c.counts + expert * MK_CUDA_COUNT_STRIDE, 1);

@@ -45,64 +45,55 @@ struct job {
     const moekit_layer *layer;
     struct mk_stream on;
     int32_t *device_index; /* on the host; the shared expert's is last */
+    struct mk_pages block; /* which is copied to `staging` */
     struct mk_buffer staging;
     pthread_mutex_t staging_lock;
 };
 
-/* Copies up to an expert's matrices, and their descriptions before them. Without a staging buffer
- * it only measures them. */
 static moekit_status stage(const struct job *job, const struct mk_weights *weights, int count,
-                           struct mk_cutter *cutter, moekit_error *error) {
-    struct mk_gpu_matrix matrices[MK_PROJECTIONS] = {{0}};
-    moekit_device_array descriptions = mk_cut(cutter, sizeof matrices);
-    for (int i = 0; i < count; i++) {
-        int64_t bytes = mk_source_plan(&weights[i].source, weights[i].quantize, NULL);
-        if (bytes > INT32_MAX)
-            return mk_fail(error, MOEKIT_ERR_LIMIT, "a matrix on a device must be under 2 GiB");
-        moekit_device_array to = mk_cut(cutter, bytes);
-        if (!to.memory) continue;
-        matrices[i] = mk_describe_matrix(&weights[i], to.offset);
-        MK_TRY(mk_upload_matrix(job->on.device, to, &weights[i], error));
-    }
-    if (!descriptions.memory) return MOEKIT_OK;
-    return moekit_device_upload(job->on.device, NULL, descriptions, matrices, sizeof matrices,
+                           moekit_error *error) {
+    int64_t bytes = mk_gather_matrices(weights, count, job->block.data);
+    return moekit_device_upload(job->on.device, NULL, job->staging.array, job->block.data, bytes,
                                 error);
 }
 
 static moekit_status create_staging(struct job *job, moekit_error *error) {
     const struct mk_store *store = &job->layer->store;
     int64_t bytes = 0;
-    for (int64_t i = 0; i < store->count; i += MK_PROJECTIONS) {
-        struct mk_cutter cutter = {0};
-        MK_TRY(stage(job, &store->weights[i], (int)mk_min(MK_PROJECTIONS, store->count - i),
-                     &cutter, error));
-        bytes = mk_max(bytes, cutter.used);
-    }
+    for (int64_t i = 0; i < store->count; i += MK_PROJECTIONS)
+        bytes =
+            mk_max(bytes, mk_gather_matrices(&store->weights[i],
+                                             (int)mk_min(MK_PROJECTIONS, store->count - i), NULL));
+    MK_TRY(mk_pages_create(&job->block, bytes, "weights on their way to the device", error));
     return mk_buffer_create(job->on.device, &job->staging, bytes, "repacking a layer", error);
 }
 
-static moekit_status launch_pack(const struct job *job, const struct mk_cuda_pack *pack,
+static moekit_status launch_pack(struct mk_stream on, const struct mk_cuda_pack *pack,
                                  moekit_error *error) {
     int64_t blocks = pack->to.row_tiles * MK_CUDA_PANELS / (MK_CUDA_TOKEN_THREADS / MK_GPU_LANES);
-    return mk_launch(job->on,
+    return mk_launch(on,
                      (struct mk_launch){mk_kernel_pack_matrix, blocks, pack, sizeof *pack,
                                         .threads = MK_CUDA_TOKEN_THREADS},
                      error);
 }
 
-static moekit_status repack_expert(const struct job *job, int64_t expert,
-                                   const struct mk_weights *packed, moekit_error *error) {
-    const struct mk_cuda_experts *to =
-        &job->layer->offloaded->cuda.kinds[expert == job->layer->info.experts];
-    const uint8_t *source = mk_cuda_address(job->staging.array);
-    int32_t index = job->device_index[expert];
+/* Makes the expert in `staging` number `index` of `to`. */
+static moekit_status repack(struct mk_stream on, moekit_device_array staging,
+                            const struct mk_cuda_experts *to, int32_t index, moekit_error *error) {
+    const uint8_t *source = mk_cuda_address(staging);
     struct mk_cuda_pack up = {
         source, to->up.gated ? MOEKIT_GATE : MOEKIT_UP, MOEKIT_UP, to->up, index, true};
     struct mk_cuda_pack down = {source, MOEKIT_DOWN, MOEKIT_DOWN, to->down, index, false};
-    MK_TRY(stage(job, packed, MK_PROJECTIONS, &(struct mk_cutter){.whole = job->staging.array},
-                 error));
-    MK_TRY(launch_pack(job, &up, error));
-    return launch_pack(job, &down, error);
+    MK_TRY(launch_pack(on, &up, error));
+    return launch_pack(on, &down, error);
+}
+
+static moekit_status repack_expert(const struct job *job, int64_t expert,
+                                   const struct mk_weights *packed, moekit_error *error) {
+    MK_TRY(stage(job, packed, MK_PROJECTIONS, error));
+    return repack(job->on, job->staging.array,
+                  &job->layer->offloaded->cuda.kinds[expert == job->layer->info.experts],
+                  job->device_index[expert], error);
 }
 
 /* Threads pack side by side, and take turns at the staging buffer. All use one stream, so a copy to
@@ -128,8 +119,7 @@ static moekit_status send_routers(const struct job *job, moekit_error *error) {
     const moekit_layer *layer = job->layer;
     const struct mk_weights *routers = mk_router_weights(layer, MK_ROUTED);
     int32_t experts = (int32_t)layer->info.experts;
-    MK_TRY(stage(job, routers, MK_EXPERT_KINDS, &(struct mk_cutter){.whole = job->staging.array},
-                 error));
+    MK_TRY(stage(job, routers, MK_EXPERT_KINDS, error));
     for (int kind = 0; kind < MK_EXPERT_KINDS; kind++) {
         struct mk_cuda_pack_router pack = {
             mk_cuda_address(job->staging.array),
@@ -189,6 +179,7 @@ static moekit_status send_all(struct job *job, const struct mk_upload *upload,
     moekit_device *device = job->on.device;
     int64_t experts = layer->info.experts;
     if (!job->device_index) return mk_fail_memory(error, "the list of experts");
+    MK_TRY(mk_check_uploadable(&layer->store, error));
     int32_t held = 0;
     for (int64_t e = 0; e < experts; e++) job->device_index[e] = upload->on_device[e] ? held++ : -1;
     job->device_index[experts] = layer->info.shared_intermediate_size ? 0 : -1;
@@ -217,7 +208,36 @@ moekit_status mk_cuda_pack(const moekit_layer *layer, const struct mk_upload *up
     moekit_status status = send_all(&job, upload, error);
     if (status != MOEKIT_OK) mk_buffer_free(placed->device, &placed->weights.buffer);
     mk_buffer_free(placed->device, &job.staging);
+    mk_pages_free(&job.block);
     pthread_mutex_destroy(&job.staging_lock);
     free(job.device_index);
     return status;
+}
+
+/* A layer's table gives each expert's slot. */
+struct mk_slot_sizes mk_cuda_slot_sizes(const moekit_layer *layer) {
+    int64_t block = mk_largest_block(layer);
+    return (struct mk_slot_sizes){mk_cuda_expert_bytes(layer, 0), layer->info.experts * 4, block,
+                                  block};
+}
+
+void mk_cuda_use_slots(const moekit_layer *layer, const struct mk_slot_view *view,
+                       struct mk_cuda_experts *routed) {
+    routed->up.data = mk_cuda_address(view->slots);
+    routed->down.data = routed->up.data + layer->offloaded->cuda.kinds[MK_ROUTED].up.expert_bytes;
+    routed->up.expert_bytes = routed->down.expert_bytes = view->slot_bytes;
+}
+
+moekit_status mk_cuda_fill_slot(const moekit_layer *layer, const struct mk_slot_fill *fill,
+                                moekit_error *error) {
+    struct mk_stream on = fill->on;
+    struct mk_cuda_experts routed = layer->offloaded->cuda.kinds[MK_ROUTED];
+    mk_cuda_use_slots(layer, &fill->view, &routed);
+    MK_TRY(moekit_device_upload(on.device, on.stream, fill->staging, fill->block, fill->block_bytes,
+                                error));
+    MK_TRY(repack(on, fill->staging, &routed, fill->slot, error));
+    memcpy(fill->block, &fill->slot, 4);
+    return moekit_device_upload(on.device, on.stream,
+                                mk_array_at(fill->view.table, (int64_t)fill->expert * 4),
+                                fill->block, 4, error);
 }

@@ -180,6 +180,31 @@ unsigned cuMemFree_v2(mk_cu_address address) {
     return failed;
 }
 
+unsigned cuMemGetInfo_v2(size_t *left, size_t *total) {
+    MAY_FAIL();
+    *left = *total = (size_t)80 << 30;
+    return expect(has_context);
+}
+
+unsigned cuMemAllocHost_v2(void **memory, size_t bytes) {
+    return cuMemAlloc_v2((mk_cu_address *)memory, bytes);
+}
+
+unsigned cuMemFreeHost(void *memory) { return cuMemFree_v2((uintptr_t)memory); }
+
+/* The emulator runs all streams as one. */
+unsigned cuStreamCreate(mk_cu_stream *stream, unsigned flags) {
+    MAY_FAIL();
+    mock.buffers++;
+    *stream = (mk_cu_stream)&mock;
+    return expect(has_context && flags == MK_CU_STREAM_NON_BLOCKING);
+}
+
+unsigned cuStreamDestroy_v2(mk_cu_stream stream) {
+    mock.buffers--;
+    return expect(has_context && stream == (mk_cu_stream)&mock);
+}
+
 unsigned cuMemcpyHtoDAsync_v2(mk_cu_address to, const void *from, size_t bytes,
                               mk_cu_stream stream) {
     MAY_FAIL();
