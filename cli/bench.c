@@ -2,6 +2,7 @@
 #include "bench/streaming.h"
 #include "bench/timing.h"
 #include "bench/traffic.h"
+#include "device.h"
 #include "json.h"
 #include "layer/layer.h"
 #include "progress.h"
@@ -56,6 +57,7 @@ struct result {
     double seconds, bytes_per_second, operations_per_second;
     double memory_share, arithmetic_share;
     struct traffic traffic;
+    double device_hit_rate, uploaded_bytes; /* with a device cache; the second is of a mean call */
 };
 
 static bool is_distributed(const struct calls *calls) { return calls->set.processes->ranks > 1; }
@@ -65,13 +67,25 @@ static bool has_ceilings(const struct calls *calls) {
     return !is_distributed(calls) && !calls->caching.options.device;
 }
 
+static int64_t device_tokens(const struct calls *calls) {
+    moekit_device_info info = device_info(calls->caching.options.device);
+    return info.gemv_tokens + info.gemm_tokens;
+}
+
 static moekit_status measure(struct calls *calls, const struct ceilings *ceilings, int64_t tokens,
                              struct result *result, moekit_error *error) {
     MK_TRY(calls_set_tokens(calls, tokens, error));
     struct summed_counters before = calls_totals(calls);
     struct timed_call call = {calls, calls_advance, calls_forward};
     MK_TRY(time_calls(&call, calls->plan.seconds / 10, &result->seconds, error)); /* warms up */
+    moekit_device_cache_counters warm = device_cache_counters(calls->caching.options.device_cache);
+    int64_t warm_tokens = device_tokens(calls);
     MK_TRY(time_calls(&call, calls->plan.seconds, &result->seconds, error));
+    moekit_device_cache_counters now = device_cache_counters(calls->caching.options.device_cache);
+    result->device_hit_rate = (double)(now.hits - warm.hits) /
+                              (double)mk_max(1, now.hits + now.misses - warm.hits - warm.misses);
+    result->uploaded_bytes = (double)(now.bytes_uploaded - warm.bytes_uploaded) * (double)tokens /
+                             (double)mk_max(1, device_tokens(calls) - warm_tokens);
     struct summed_counters after = calls_totals(calls);
     result->traffic = traffic_between(&before, &after);
     double bytes = 0;
@@ -114,6 +128,9 @@ static void print_row(const struct calls *calls, const struct result *result) {
         printf("   %3.0f%% of %s",
                100 * (arithmetic ? result->arithmetic_share : result->memory_share),
                arithmetic ? "arithmetic" : "memory");
+    else if (calls->caching.options.device_cache)
+        printf("   %3.0f%% hits, %.1f GB/s uploaded", 100 * result->device_hit_rate,
+               result->uploaded_bytes / result->seconds / 1e9);
     putchar('\n');
 }
 
@@ -126,6 +143,10 @@ static void print_json_row(const struct calls *calls, const struct result *resul
     put_real(object, "memory_share", result->memory_share);
     put_real(object, "arithmetic_share", result->arithmetic_share);
     put_bool(object, "may_be_cached", fits_in_cache(calls));
+    if (calls->caching.options.device_cache) {
+        put_real(object, "device_hit_rate", result->device_hit_rate);
+        put_real(object, "uploaded_bytes_per_call", result->uploaded_bytes);
+    }
     if (is_distributed(calls)) put_traffic(object, result->traffic, calls->tokens);
     print_json(object);
 }

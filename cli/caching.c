@@ -8,14 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static moekit_status parse_memory(const struct arguments *arguments, int64_t *bytes,
-                                  moekit_error *error) {
-    const char *text = arguments->flags[FLAG_MEMORY];
-    moekit_status status = text ? moekit_parse_memory(text, bytes, error) : MOEKIT_OK;
-    if (status != MOEKIT_OK) mk_add_context(error, "--memory");
-    return status;
-}
-
 static moekit_status parse_rule(const struct arguments *arguments, moekit_resident_rule *rule,
                                 moekit_error *error) {
     const char *const *flags = arguments->flags;
@@ -40,7 +32,7 @@ moekit_status check_caching_flags(const struct arguments *arguments, moekit_erro
         return fail_usage(
             error, "--%s is about one cache, and each rank has its own: use it with one process",
             flags[FLAG_TRACE] ? "trace" : "profile");
-    MK_TRY(parse_memory(arguments, &(int64_t){0}, error));
+    MK_TRY(parse_size(arguments, FLAG_MEMORY, true, &(int64_t){0}, error));
     return parse_rule(arguments, &(moekit_resident_rule){0}, error);
 }
 
@@ -49,7 +41,7 @@ moekit_status read_cache_options(const struct arguments *arguments, moekit_cache
     *options = moekit_default_cache_options();
     options->profile = arguments->flags[FLAG_PROFILE];
     options->trace = arguments->flags[FLAG_TRACE];
-    return parse_memory(arguments, &options->memory, error);
+    return parse_size(arguments, FLAG_MEMORY, true, &options->memory, error);
 }
 
 moekit_status caching_open(struct caching *caching, const struct arguments *arguments,

@@ -5,18 +5,22 @@
 #include "options/settings.h"
 #include <errno.h>
 #include <getopt.h>
+#include <moekit/cache.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 static const struct {
     const char *name, *value, *help;
+    /* It cannot be shortened. Every new flag is so, or it could make an abbreviation that a
+     * released script uses ambiguous. */
+    bool whole;
 } flags[FLAG_COUNT] = {
     [FLAG_LAYER] = {"layer", "N", "the layer, counted from 0 with the dense ones"},
     [FLAG_INPUT] = {"input", "X.npy", "activations: floats of shape [..., hidden]"},
     [FLAG_OUTPUT] = {"output", "Y.npy", "the result: float32, of the input's shape"},
     [FLAG_AGAINST] = {"against", "THEIRS.npy", "your engine's output for the same input"},
     [FLAG_EXPERTS] = {"experts", "IDS.npy", "the experts that your engine chose, [tokens, K]"},
-    [FLAG_WEIGHTS] = {"routing-weights", "W.npy", "their routing weights, in the same order"},
+    [FLAG_WEIGHTS] = {"routing-weights", "W.npy", "their routing weights, in the same order", true},
     [FLAG_EXPERTS_OUT] = {"experts-out", "IDS.npy", "the chosen experts: int32 [tokens, K]"},
     [FLAG_WEIGHTS_OUT] = {"weights-out", "W.npy", "their routing weights: float32 [tokens, K]"},
     [FLAG_TOKEN_IDS] = {"token-ids", "T.npy", "token ids, for layers that route by them"},
@@ -44,13 +48,24 @@ static const struct {
     [FLAG_EXACT_TAIL] = {"exact-tail", "N", "last tokens that they never change"},
     [FLAG_PRECISION] = {"precision", "P", "fast (default), fine, f32, bf16 or reference"},
     [FLAG_QUANTIZE] = {"quantize", "Q", "int8 or int4: quantise the experts as they load"},
-    [FLAG_CODEBOOKS] = {"codebooks", "C",
-                        "hold IQ1 to IQ3 as: auto (default), indices or expanded"},
+    [FLAG_CODEBOOKS] = {"codebooks", "C", "hold IQ1 to IQ3 as: auto (default), indices or expanded",
+                        true},
     [FLAG_THREADS] = {"threads", "N", "at most this many (default: one for each usable CPU)"},
     [FLAG_ISA] = {"isa", "NAME", "instruction set (default: the fastest); see --version"},
     [FLAG_DEVICE] = {"device", "NAME", "cpu (default), cuda or opencl; cuda:1 is the second"},
     [FLAG_DEVICE_MEMORY] = {"device-memory", "2G",
                             "a layer's budget there; the CPU computes the rest"},
+    [FLAG_DEVICE_CACHE] = {"device-cache", "6G", "or one budget there for all layers, or auto",
+                           true},
+    [FLAG_FIXED_PLACEMENT] = {"fixed-placement", NULL,
+                              "never change that cache, so that bits repeat", true},
+    [FLAG_UPLOAD_TOKENS] = {"upload-tokens", "N",
+                            "a prompt uploads experts with this many (default: measure)", true},
+    [FLAG_DEVICE_SPEED] = {"device-speed", "900", "GB/s of that GPU's memory", true},
+    [FLAG_BUS_SPEED] = {"bus-speed", "25", "GB/s from the host to it", true},
+    [FLAG_RAM_SPEED] = {"ram-speed", "60", "GB/s at which the CPU reads", true},
+    [FLAG_DISK_SPEED] = {"disk-speed", "3.5", "GB/s of the disk, for what --memory leaves there",
+                         true},
 };
 
 const char *flag_name(enum flag flag) { return flags[flag].name; }
@@ -88,6 +103,16 @@ moekit_status parse_real(const struct arguments *arguments, enum flag flag, doub
     if (end > text && !*end && *value >= least && *value <= most) return MOEKIT_OK;
     return fail_usage(error, "--%s wants a number from %g to %g, not '%s'", flags[flag].name, least,
                       most, text);
+}
+
+moekit_status parse_size(const struct arguments *arguments, enum flag flag, bool has_automatic,
+                         int64_t *bytes, moekit_error *error) {
+    if (!arguments->flags[flag]) return MOEKIT_OK;
+    moekit_status status = moekit_parse_memory(arguments->flags[flag], bytes, error);
+    if (status == MOEKIT_OK && !*bytes && !has_automatic)
+        status = fail_usage(error, "it has no automatic size");
+    if (status != MOEKIT_OK) mk_add_context(error, "--%s", flags[flag].name);
+    return status;
 }
 
 /* Gives 0 if the flag is absent. */
@@ -141,13 +166,22 @@ static moekit_status take_operand(const struct command *command, struct argument
     return MOEKIT_OK;
 }
 
+static bool is_spelled_out(const char *name, int argc, char **argv) {
+    for (int i = 1; i < argc; i++)
+        if (!strncmp(argv[i], "--", 2) && strcspn(argv[i] + 2, "=") == strlen(name) &&
+            !strncmp(argv[i] + 2, name, strlen(name)))
+            return true;
+    return false;
+}
+
 static moekit_status read_flags(const struct command *command, int argc, char **argv,
                                 struct arguments *arguments, bool *help, moekit_error *error) {
     /* All flags are listed, or another command's would pass as short for one of this one's. */
     struct option table[FLAG_COUNT + 2] = {{"help", no_argument, NULL, 'h'}};
-    for (int flag = 0; flag < FLAG_COUNT; flag++)
-        table[flag + 1] = (struct option){flags[flag].name, flags[flag].value != NULL, NULL,
-                                          FIRST_FLAG_CODE + flag};
+    for (int flag = 0, listed = 1; flag < FLAG_COUNT; flag++)
+        if (!flags[flag].whole || is_spelled_out(flags[flag].name, argc, argv))
+            table[listed++] = (struct option){flags[flag].name, flags[flag].value != NULL, NULL,
+                                              FIRST_FLAG_CODE + flag};
     for (int code = 0; (code = getopt_long(argc, argv, "-:h", table, NULL)) != -1;) {
         int flag = code - FIRST_FLAG_CODE;
         if (code == 'h') *help = true;
@@ -176,6 +210,6 @@ moekit_status parse_arguments(const struct command *command, const struct proces
         if (command->required >> flag & 1 && !arguments->flags[flag])
             return fail_usage(error, "--%s is missing", flags[flag].name);
     MK_TRY(parse_shared_values(arguments, error));
-    MK_TRY(parse_device_flags(arguments, error));
+    if (command->optional & BIT(DEVICE)) MK_TRY(parse_device_flags(arguments, error));
     return command->check ? command->check(arguments, error) : MOEKIT_OK;
 }

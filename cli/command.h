@@ -44,13 +44,20 @@ enum flag {
     FLAG_ISA,
     FLAG_DEVICE,
     FLAG_DEVICE_MEMORY,
+    FLAG_DEVICE_CACHE,
+    FLAG_FIXED_PLACEMENT,
+    FLAG_UPLOAD_TOKENS,
+    FLAG_DEVICE_SPEED,
+    FLAG_BUS_SPEED,
+    FLAG_RAM_SPEED,
+    FLAG_DISK_SPEED,
     FLAG_COUNT
 };
 
 #define BIT(flag) ((uint64_t)1 << FLAG_##flag)
 #define COMPUTE_FLAGS                                                                              \
     (BIT(PRECISION) | BIT(QUANTIZE) | BIT(CODEBOOKS) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE) |     \
-     BIT(DEVICE_MEMORY))
+     BIT(DEVICE_MEMORY) | BIT(DEVICE_CACHE) | BIT(FIXED_PLACEMENT) | BIT(UPLOAD_TOKENS))
 
 /* The flags that name files. A new one goes here too, or an output could replace its file. */
 #define INPUT_FLAGS                                                                                \
@@ -102,6 +109,10 @@ moekit_status parse_integer(enum flag flag, const char *text, int64_t least, int
 /* Leaves `value` as it is if the flag was not given. */
 moekit_status parse_real(const struct arguments *arguments, enum flag flag, double least,
                          double most, double *value, moekit_error *error);
+
+/* The same for a size of memory. "auto" gives 0, if the flag `has_automatic`. */
+moekit_status parse_size(const struct arguments *arguments, enum flag flag, bool has_automatic,
+                         int64_t *bytes, moekit_error *error);
 
 const char *flag_name(enum flag flag);
 const char *precision_name(moekit_precision precision);

@@ -11,16 +11,35 @@
 
 static moekit_status parse_budget(const struct arguments *arguments, int64_t *budget,
                                   moekit_error *error) {
-    const char *text = arguments->flags[FLAG_MEMORY];
-    if (!text) return MOEKIT_OK;
-    moekit_status status = moekit_parse_memory(text, budget, error);
-    if (status != MOEKIT_OK) mk_add_context(error, "--memory");
-    else if (!*budget) *budget = moekit_automatic_budget(0);
-    return status;
+    MK_TRY(parse_size(arguments, FLAG_MEMORY, true, budget, error));
+    if (arguments->flags[FLAG_MEMORY] && !*budget) *budget = moekit_automatic_budget(0);
+    return MOEKIT_OK;
+}
+
+/* The speeds default to those of a desktop with a large gaming card, PCIe 4, DDR5 and an SSD. */
+static moekit_status parse_machine(const struct arguments *arguments, struct machine *machine,
+                                   moekit_error *error) {
+    *machine = (struct machine){.gb_per_second = {[MK_DEVICE] = 900, [MK_BUS] = 25, [MK_CPU] = 60},
+                                .disk_gb_per_second = 3.5};
+    MK_TRY(parse_budget(arguments, &machine->ram_budget, error));
+    MK_TRY(parse_size(arguments, FLAG_DEVICE_CACHE, false, &machine->device_budget, error));
+    const struct {
+        enum flag flag;
+        double *value;
+    } speeds[] = {{FLAG_DEVICE_SPEED, &machine->gb_per_second[MK_DEVICE]},
+                  {FLAG_BUS_SPEED, &machine->gb_per_second[MK_BUS]},
+                  {FLAG_RAM_SPEED, &machine->gb_per_second[MK_CPU]},
+                  {FLAG_DISK_SPEED, &machine->disk_gb_per_second}};
+    for (int i = 0; i < MK_COUNT(speeds); i++) {
+        if (arguments->flags[speeds[i].flag] && !machine->device_budget)
+            return fail_usage(error, "--%s needs --device-cache", flag_name(speeds[i].flag));
+        MK_TRY(parse_real(arguments, speeds[i].flag, 0.001, 1e6, speeds[i].value, error));
+    }
+    return MOEKIT_OK;
 }
 
 static moekit_status check(const struct arguments *arguments, moekit_error *error) {
-    return parse_budget(arguments, &(int64_t){0}, error);
+    return parse_machine(arguments, &(struct machine){0}, error);
 }
 
 /* For the caller to free; NULL if memory is short. */
@@ -72,7 +91,7 @@ static moekit_status make_report(struct report *report, const struct arguments *
     report->options = (struct report_options){.trace = arguments->model,
                                               .exact = arguments->flags[FLAG_EXACT],
                                               .threads = threads ? threads : mk_default_threads()};
-    MK_TRY(parse_budget(arguments, &report->options.budget, error));
+    MK_TRY(parse_machine(arguments, &report->options.machine, error));
     MK_TRY(locate_page(arguments, page, error));
     MK_TRY(analyse(&report->analysis, &report->options, error));
     progress_clear();
@@ -101,9 +120,13 @@ const struct command report_command = {
         "Runs a trace through a simulated cache at a range of budgets. Prints the memory that\n"
         "each hit rate needs, beside the optimal policy, LFU and LRU, and writes a page with\n"
         "those curves and each expert's load. --trace of 'run' and 'bench' records a trace.",
-    .optional = BIT(OUTPUT) | BIT(MEMORY) | BIT(EXACT) | BIT(JSON) | BIT(THREADS),
+    .optional = BIT(OUTPUT) | BIT(MEMORY) | BIT(EXACT) | BIT(JSON) | BIT(THREADS) |
+                BIT(DEVICE_CACHE) | BIT(DEVICE_SPEED) | BIT(BUS_SPEED) | BIT(RAM_SPEED) |
+                BIT(DISK_SPEED),
     .own_help = {[FLAG_OUTPUT] = {"PAGE.html", "the page (default: beside the trace)"},
-                 [FLAG_MEMORY] = {"8G", "a budget to give the figures for, as well"}},
+                 [FLAG_MEMORY] = {"8G", "a budget to give the figures for, as well"},
+                 [FLAG_DEVICE_CACHE] = {"6G",
+                                        "predict the speed with this much of a GPU for experts"}},
     .check = check,
     .run = run,
 };

@@ -99,6 +99,7 @@ static void print_run_counters(const struct run *run) {
         fprintf(stderr, "ranks: %d, which sent %" PRId64 " bytes for %" PRId64 " tokens\n",
                 processes->ranks, totals.bytes_sent, totals.tokens);
     print_device_counters(stderr, run->caching.options.device);
+    print_device_cache_counters(stderr, run->caching.options.device_cache);
     if (caching_has_rule(&run->caching)) print_routing_stats(stderr, &run->caching.routing_stats);
 }
 

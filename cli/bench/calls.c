@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "bench/timing.h"
+#include "device.h"
 #include "difference.h"
 #include <stdio.h>
 
@@ -148,8 +149,7 @@ moekit_status calls_verify(struct calls *calls, double *worst, moekit_error *err
                                       input_bytes(calls), error));
         MK_TRY(calls_route(calls, error));
     }
-    options.device = NULL;
-    options.device_memory = 0;
+    options = without_device(options);
     options.precision = MOEKIT_PRECISION_REFERENCE;
     options.cache = NULL;
     moekit_layer *reference = NULL;

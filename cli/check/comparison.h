@@ -3,6 +3,7 @@
 #define MK_CLI_CHECK_COMPARISON_H
 
 #include "check/factor.h"
+#include "device.h"
 #include "job.h"
 #include "os/pages.h"
 
@@ -53,10 +54,7 @@ static inline const float *logits_of(const struct comparison *comparison, int64_
 
 /* For the layers that make mistakes: a device has no separate stages. */
 static inline moekit_options cpu_options(const struct comparison *comparison) {
-    moekit_options options = comparison->options;
-    options.device = NULL;
-    options.device_memory = 0;
-    return options;
+    return without_device(comparison->options);
 }
 
 /* Whether `id` is among a token's experts. */

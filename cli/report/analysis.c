@@ -83,9 +83,9 @@ static moekit_status simulate_all(struct analysis *analysis, const struct worklo
     analysis->targets = targets;
     analysis->point_count += TARGET_COUNT;
     for (int i = 0; i < TARGET_COUNT; i++) targets[i].target_percent = target_percents[i];
-    if (options->budget) {
+    if (options->machine.ram_budget) {
         analysis->asked = &analysis->points[analysis->point_count];
-        analysis->points[analysis->point_count++].budget = options->budget;
+        analysis->points[analysis->point_count++].budget = options->machine.ram_budget;
     }
     atomic_int done = 0;
     struct job job = {analysis,      workload,
@@ -111,10 +111,13 @@ static moekit_status analyse_recording(struct analysis *analysis,
                                        const struct report_options *options, moekit_error *error) {
     const struct load *load = &analysis->load;
     MK_TRY(load_count(&analysis->load, recording, error));
-    if (options->budget && options->budget < load->largest_bytes)
+    if (options->machine.ram_budget && options->machine.ram_budget < load->largest_bytes)
         return mk_fail(error, MOEKIT_ERR_LIMIT,
                        "a memory budget of %" PRId64 " bytes is too small: an expert takes %s",
-                       options->budget, memory_text(load->largest_bytes).text);
+                       options->machine.ram_budget, memory_text(load->largest_bytes).text);
+    analysis->tiers.machine = options->machine;
+    if (options->machine.device_budget)
+        MK_TRY(tiers_predict(&analysis->tiers, recording, load, error));
     if (!load_repeats(load)) return MOEKIT_OK;
     struct workload workload;
     moekit_status status = workload_make(&workload, recording, load, options->exact, error);

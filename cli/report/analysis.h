@@ -3,6 +3,7 @@
 #define MK_CLI_REPORT_ANALYSIS_H
 
 #include "report/simulation.h"
+#include "report/tiers.h"
 
 enum { MOST_CURVE_STEPS = 20, FINER_STEPS = 2, TARGET_COUNT = 4 };
 
@@ -22,11 +23,13 @@ struct analysis {
     int point_count, curve_count;
     int64_t curve_step;
     const struct point *targets, *asked; /* or NULL */
+
+    struct tiers tiers; /* if its machine has a device budget */
 };
 
 struct report_options {
     const char *trace;
-    int64_t budget; /* or 0 */
+    struct machine machine;
     bool exact;
     int threads;
 };

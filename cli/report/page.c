@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "report/text.h"
+#include "report/tier_text.h"
 
 extern const char asset_report_html[], asset_style_css[], asset_heat_map_js[];
 
@@ -30,6 +31,10 @@ static void write_page_caveats(FILE *stream, const struct page *page) {
     write_caveats(stream, page->analysis, "<p class='note'>", "</p>\n");
 }
 
+static void write_page_tiers(FILE *stream, const struct page *page) {
+    write_tiers(stream, &page->analysis->tiers, true);
+}
+
 static void write_targets(FILE *stream, const struct page *page) {
     for (int i = 0; i < TARGET_COUNT; i++) {
         if (i) fputs(i + 1 == TARGET_COUNT ? " and " : ", ", stream);
@@ -51,6 +56,7 @@ static const struct part {
     {"trace", .write = write_trace_name},
     {"overview", .write = write_page_overview},
     {"caveats", .write = write_page_caveats},
+    {"tiers", .write = write_page_tiers},
     {"targets", .write = write_targets},
     {"disk_heads", .write = write_disk_heads},
     {"policy_heads", .write = write_policy_heads},
@@ -83,6 +89,7 @@ static bool holds(const struct page *page, const char *condition) {
         bool holds;
     } conditions[] = {
         {"simulated", page->analysis->point_count > 0},
+        {"device", page->analysis->tiers.tokens > 0},
         {"every_cell", load->expert_places - load->layer_count <= MOST_CELLS},
         {"few_experts", load->most_experts <= MOST_EXPERTS_BY_ID},
         {"many_experts", load->most_experts > MOST_EXPERTS_BY_ID},

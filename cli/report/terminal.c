@@ -2,6 +2,7 @@
 
 #include "json.h"
 #include "report/text.h"
+#include "report/tier_text.h"
 
 static void print_advice(const struct analysis *analysis) {
     printf("\n%71s\n%-9s%11s%10s%14s", "tokens/s, by disk GB/s", "for", "memory", "hit rate",
@@ -45,6 +46,7 @@ void print_report(const struct analysis *analysis, const char *trace, const char
     }
     putchar('\n');
     write_caveats(stdout, analysis, "", "\n");
+    if (analysis->tiers.tokens) write_tiers(stdout, &analysis->tiers, false);
     printf("Wrote %s\n", printable(page).text);
 }
 
@@ -114,6 +116,8 @@ void print_json_report(const struct analysis *analysis, const char *trace, const
     json_object_object_add(object, "targets", json_points(load, analysis->targets, TARGET_COUNT));
     json_object_object_add(object, "curve",
                            json_points(load, analysis->points, analysis->curve_count));
+    json_object_object_add(object, "tiers",
+                           analysis->tiers.tokens ? json_tiers(&analysis->tiers) : NULL);
     json_object *layers = json_object_new_array();
     for (int64_t i = 0; i < load->layer_count; i++)
         json_object_array_add(layers, json_layer(&load->layers[i]));

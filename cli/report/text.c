@@ -73,12 +73,15 @@ struct short_text read_text(const struct outcome *outcome) {
                : text_of("none");
 }
 
+struct short_text rate_text(double rate) {
+    if (rate >= 9.95) return count_text(llround(fmin(rate, 1e15)));
+    return text_of(rate >= 0.995 ? "%.1f" : "%.2f", rate);
+}
+
 struct short_text speed_text(const struct outcome *outcome, const struct disk *disk) {
     double speed = tokens_per_second(outcome, disk);
     if (isinf(speed)) return text_of("any");
-    if (speed >= 1e4) return text_of("10,000+");
-    if (speed >= 9.95) return count_text(llround(speed));
-    return text_of(speed >= 0.995 ? "%.1f" : "%.2f", speed);
+    return speed >= 1e4 ? text_of("10,000+") : rate_text(speed);
 }
 
 struct short_text purpose_text(const struct point *point) {

@@ -33,6 +33,7 @@ int64_t round_memory_up(int64_t bytes);
 
 struct short_text count_text(int64_t count);  /* "12,345" */
 struct short_text percent_text(double share); /* only 1 is "100%" */
+struct short_text rate_text(double rate);     /* to two digits at least */
 struct short_text read_text(const struct outcome *outcome);
 struct short_text speed_text(const struct outcome *outcome, const struct disk *disk);
 

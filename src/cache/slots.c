@@ -49,6 +49,15 @@ void mk_slots_remove(struct mk_slots *slots, struct mk_slot_layer *layer) {
     free(layer->entries);
 }
 
+int64_t mk_slots_divide(const struct mk_slots *slots, int64_t slot_bytes, int64_t *budget,
+                        int64_t *wanted) {
+    double fitting = (double)*budget * (double)slots->experts / (double)*wanted;
+    int64_t count = mk_min((int64_t)fmin(fitting, (double)slots->experts), *budget / slot_bytes);
+    *wanted -= slots->experts * slot_bytes;
+    *budget -= count * slot_bytes;
+    return count;
+}
+
 /* The window needs two slots, so that one fills while the other is multiplied. It is at most an
  * eighth of a larger cache, so that a prompt leaves the rest to decoding. */
 static int64_t window_for(int64_t count, int64_t experts) {

@@ -43,6 +43,12 @@ moekit_status mk_slots_add(struct mk_slots *slots, struct mk_slot_layer *layer, 
 /* None of its experts may be held or filling. */
 void mk_slots_remove(struct mk_slots *slots, struct mk_slot_layer *layer);
 
+/* Returns how many slots these layers get of a `budget` that is for experts of `wanted` bytes in
+ * all, and takes their part out of both. Each size of expert thus gets the same fraction, and what
+ * rounding leaves goes to the next. */
+int64_t mk_slots_divide(const struct mk_slots *slots, int64_t slot_bytes, int64_t *budget,
+                        int64_t *wanted);
+
 /* Starts again with `count` free slots. What the policy has learnt stays. A count of 0 frees the
  * list of slots, and cannot fail. */
 moekit_status mk_slots_reset(struct mk_slots *slots, int64_t count, moekit_error *error);

@@ -83,8 +83,9 @@ static void faults_leave_the_cache_whole(void **state) {
             try_tokens(&model, PROMPT, &more);
             assert_int_equal(more, 0);
             const struct mk_slots *slots = &model.layers[0]->offloaded->member->pool->slots;
-            assert_int_equal(
-                slots->free_count + __builtin_popcount(cached_experts(model.layers[0])), slots->count);
+            assert_int_equal(slots->free_count +
+                                 __builtin_popcount(cached_experts(model.layers[0])),
+                             slots->count);
         }
         assert_true(failures > 0);
         assert_true(cache_counters(&model).failed_uploads > 0);

@@ -66,6 +66,19 @@ def test_a_profile_puts_the_most_used_experts_on_the_device(tmp_path):
         assert runner.matches(device_options=split)[1] == np.sort(uses)[:-held].sum() < first
 
 
+def test_a_device_cache_takes_a_profile_and_leaves_a_whole_trace(tmp_path):
+    runner = Runner(tmp_path)
+    assert command(*runner.words, "--experts-out", tmp_path / "ids.npy").returncode == 0
+    ids = np.load(tmp_path / "ids.npy")
+    cached = ["--device-cache", "30K", "--fixed-placement", "--profile", tmp_path / "profile"]
+    first = runner.matches(device_options=[*cached, "--trace", tmp_path / "trace"])[1]
+    assert json.loads((tmp_path / "trace").read_text().splitlines()[-1])["ids"] == list(ids.flat)
+    uses = np.bincount(ids.ravel())
+    held = list(uses.sum() - np.cumsum(uses)).index(first) + 1
+    assert runner.matches(device_options=cached)[1] == np.sort(uses)[:-held].sum() < first
+    assert runner.matches(device_options=["--device-cache", "auto"]) == (TOKENS, 0)
+
+
 @pytest.mark.parametrize(
     ("options", "status", "phrase"),
     [
@@ -75,6 +88,11 @@ def test_a_profile_puts_the_most_used_experts_on_the_device(tmp_path):
         ([*DEVICE, "--device-memory", "much"], 2, "much"),
         ([*DEVICE, "--precision", "bf16"], 2, "fast or f32"),
         ([*DEVICE, "--memory", "1G"], 2, "need --device-memory"),
+        (["--device-cache", "1G"], 2, "needs --device"),
+        ([*DEVICE, "--device-cache", "1G", "--device-memory", "1G"], 2, "either"),
+        ([*DEVICE, "--device-cache", "auto", "--fixed-placement"], 2, "no automatic size"),
+        ([*DEVICE, "--upload-tokens", "4"], 2, "need --device-cache"),
+        (["--device-", "1G"], 2, "--device-memory needs"),  # newer flags leave it unambiguous
         ([*DEVICE, "--trace", "t"], 2, "without --device"),
     ],
 )
@@ -99,11 +117,12 @@ def test_a_machine_without_an_opencl_platform(tmp_path):
     assert (done.returncode, "this machine has 0" in done.stderr) == (1, True), done.stderr
 
 
-@pytest.mark.parametrize("budget", [[], ["--device-memory", "60K"]])
+@pytest.mark.parametrize("budget", [[], ["--device-memory", "60K"], ["--device-cache", "60K"]])
 def test_bench_verifies_and_names_the_device(tmp_path, budget):
     options = ["--layer", 1, "--tokens", "1,12", "--seconds", 0, "--verify", "--json"]
     done = command("bench", Runner(tmp_path).model, *options, *DEVICE, *budget)
     assert done.returncode == 0, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert [row["tokens"] for row in rows] == [1, 12]
+    assert all(("device_hit_rate" in row) == ("--device-cache" in budget) for row in rows)
     assert all(row["device"] != "cpu" and 0 < row["error"] < 0.02 for row in rows)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from oracle import worst_error
+from traces import text_of
 
 os.environ.setdefault("OMP_DYNAMIC", "false")  # the threads that a test asks for all run
 
@@ -82,3 +83,20 @@ class Command:
 @pytest.fixture
 def moekit(tmp_path):
     return Command(tmp_path / "run")
+
+
+@pytest.fixture
+def trace(tmp_path):
+    (tmp_path / "traces").mkdir()
+    return tmp_path / "traces" / "t.jsonl"
+
+
+@pytest.fixture
+def report(moekit, trace):
+    def run(records, *options):
+        trace.write_bytes(records if isinstance(records, bytes) else text_of(records).encode())
+        done = moekit("report", trace, "--json", "--threads", 1, *options)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run

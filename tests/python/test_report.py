@@ -14,59 +14,13 @@ import pytest
 from conftest import LAYER
 from hf_models import FAMILIES, Model
 from installation import ROOT
+from traces import SIZE, call, layer, skewed, skewed_calls, text_of
 
 ASSETS = ROOT / "cli/report/assets"
-SIZE = 4096
-HEADING = {"format": "moekit-trace", "version": 1}
 POLICIES = ("moekit", "optimal", "lfu", "lru")
 
 
-def layer(index, experts, size=SIZE, shared=0):
-    """As stored, an expert is half its size in memory."""
-    sizes = {"bytes": size, "shared_bytes": shared}
-    stored = {"file_bytes": size // 2, "shared_file_bytes": shared // 2}
-    return {"index": index, "experts": experts, **sizes, **stored}
-
-
-def call(layer, ids, tokens=1, shared=False):
-    return {"layer": layer, "tokens": tokens, "shared": shared, "ids": ids}
-
-
-def skewed_calls(layers, experts, top_k, sweeps, tokens=1, shared=False, seed=0):
-    rng = np.random.default_rng(seed)
-    liking = rng.normal(size=(layers, 1, experts))
-    scores = liking + rng.gumbel(size=(sweeps, layers, tokens, experts))
-    ids = np.argsort(-scores)[..., :top_k].reshape(sweeps * layers, -1).tolist()
-    return [call(i % layers, picks, tokens, shared) for i, picks in enumerate(ids)]
-
-
-def skewed(layers, experts, *rest, **options):
-    declared = [layer(i, experts) for i in range(layers)]
-    return declared + skewed_calls(layers, experts, *rest, **options)
-
-
-def text_of(records):
-    return "".join(f"{json.dumps(record)}\n" for record in [HEADING, *records])
-
-
 SMALL = skewed(3, 8, 2, 40)
-
-
-@pytest.fixture
-def trace(tmp_path):
-    (tmp_path / "traces").mkdir()
-    return tmp_path / "traces" / "t.jsonl"
-
-
-@pytest.fixture
-def report(moekit, trace):
-    def run(records, *options):
-        trace.write_bytes(records if isinstance(records, bytes) else text_of(records).encode())
-        done = moekit("report", trace, "--json", "--threads", 1, *options)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    return run
 
 
 def requests_of(records):

@@ -111,15 +111,11 @@ static moekit_status start_uploaders(moekit_device_cache *cache, mk_transfer_end
     return mk_uploaders_start(cache->device, most, ended, &cache->uploaders, error);
 }
 
-/* Every pool gets the same fraction of its experts. What rounding leaves goes to the next one. */
 static moekit_status make_pools(moekit_device_cache *cache, int64_t budget,
                                 mk_transfer_ended *ended, moekit_error *error) {
     int64_t wanted = cache->counters.expert_bytes;
     for (struct mk_pool *pool = LIST_FIRST(&cache->pools); pool; pool = LIST_NEXT(pool, link)) {
-        int64_t experts = pool->slots.experts;
-        int64_t count = mk_min(experts, budget * experts / wanted);
-        wanted -= experts * pool->slot_bytes;
-        budget -= count * pool->slot_bytes;
+        int64_t count = mk_slots_divide(&pool->slots, pool->slot_bytes, &budget, &wanted);
         if (!count) continue;
         if (!cache->uploaders) MK_TRY(start_uploaders(cache, ended, error));
         MK_TRY(make_pool(cache, pool, count, error));
