@@ -33,9 +33,10 @@ MOEKIT_API moekit_status moekit_tape_create(bool recompute, moekit_tape **tape,
 MOEKIT_API int64_t moekit_tape_bytes(const moekit_tape *tape);
 MOEKIT_API void moekit_tape_free(moekit_tape *tape);
 
-/* Gives the same bits as moekit_forward(), and fills the tape. The layer must be on the CPU and not
- * spread over MPI ranks. Layers with `weight_on_input`, identity experts, sparsemixer or a
- * `logit_cap` are refused. After a failure the tape is empty. */
+/* Gives the same bits as moekit_forward(), and fills the tape. The layer must not be
+ * spread over MPI ranks, and not be on a device unless it has a device cache. Such a layer's taped
+ * passes run on the CPU, and give the CPU's bits. Layers with `weight_on_input`, identity experts,
+ * sparsemixer or a `logit_cap` are refused. After a failure the tape is empty. */
 MOEKIT_API moekit_status moekit_tape_forward(const moekit_layer *layer, moekit_workspace *workspace,
                                              moekit_tape *tape, const float *x,
                                              const int32_t *token_ids, int64_t tokens, float *y,

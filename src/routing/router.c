@@ -78,7 +78,9 @@ static moekit_status run(struct job *job, moekit_workspace *workspace,
     MK_REQUIRE_IF(job->tokens, ids, error);
     MK_REQUIRE_IF(job->tokens, weights, error);
     MK_TRY(mk_check_token_ids(job->routing, job->token_ids, job->tokens, error));
-    if (layer && layer->offloaded) return route_on_device(job, workspace, routing_stats, error);
+    /* A tape keeps the logits, and its whole pass runs on the CPU. */
+    if (layer && layer->offloaded && !job->kept_logits)
+        return route_on_device(job, workspace, routing_stats, error);
     moekit_routing_stats total = moekit_default_routing_stats();
     if (routing_stats)
         MK_TRY(mk_sized_read(&total, sizeof total, routing_stats, "routing_stats", error));

@@ -29,9 +29,10 @@ void moekit_tape_free(moekit_tape *tape) {
 
 moekit_status mk_check_trainable(const moekit_layer *layer, moekit_error *error) {
     MK_REQUIRE(layer, error);
-    if (layer->offloaded)
+    if (layer->offloaded && !layer->settings.device_cache)
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
-                       "a layer on a device has no backward pass: train on the CPU");
+                       "a layer on a device has no backward pass: train on the CPU, or give it a "
+                       "device cache");
     if (layer->shard.parts > 1)
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
                        "a layer that is spread over ranks has no backward pass");
@@ -109,7 +110,7 @@ static moekit_status finish(moekit_tape *tape, moekit_workspace *workspace, floa
     MK_TRY(r->keeps ? mk_forward_in_segments(r, workspace, io.y, error)
                     : mk_experts_on_cpu(layer, workspace, &io, error));
     if (layer->wrapped) MK_TRY(mk_wrapper_end(&tape->wrapper, workspace, y, error));
-    if (r->keeps && r->tokens && layer->cached_layer)
+    if ((r->keeps || layer->offloaded) && r->tokens && layer->cached_layer)
         mk_cached_layer_trace(layer->cached_layer,
                               (struct mk_trace_call){0, r->tokens, r->top_k, r->ids, r->shared});
     tape->layer_identity = layer->identity;

@@ -46,9 +46,10 @@ test-gpu-sanitized:
 	@scripts/need build test gpu emulated-cuda
 	@$(call sanitized,emulated_tests gpu_tests)
 	for tests in 'every_activation*' 'every_layout*' 'skewed*' 'activations*' 'token_ids*' \
-	    'the_gated*' 'running_out*'; do \
+	    'the_gated*' 'running_out*' 'overlap*'; do \
 	    $(BUILD)/sanitized/tests/gpu/test_emulated cuda "$$tests" || exit; done
-	ASAN_OPTIONS=detect_leaks=0:use_sigaltstack=0 $(BUILD)/sanitized/tests/gpu/test_device $(DEVICE) 'the_*'
+	for tests in 'the_*' 'cache*' 'faults*'; do ASAN_OPTIONS=detect_leaks=0:use_sigaltstack=0 \
+	    $(BUILD)/sanitized/tests/gpu/test_device $(DEVICE) "$$tests" || exit; done
 
 test-cuda-code: all $(VENV)/has-test $(BUILD)/cuda-tools
 	PATH=$(abspath $(BUILD))/cuda-tools/bin:$$PATH MOEKIT_BUILD=$(BUILD) $(VENV)/bin/pytest tests/gpu/test_cuda_code.py

@@ -128,6 +128,29 @@ static void cache_makes_a_token_with_a_wrong_id_nan(void **state) {
     for (int64_t t = 0; t < PROMPT; t++) assert_int_equal(isnan(y[t * CACHED_HIDDEN]) != 0, t == 1);
 }
 
+static void release_tape(void *tape) { moekit_tape_free(tape); }
+
+static void cache_leaves_training_to_the_cpu(void **state) {
+    const moekit_layer_spec *spec = &weights_of(&odd, "int4-g32")->spec;
+    moekit_options options[] = {options_with(MOEKIT_PRECISION_FAST, 2, NULL),
+                                on_device(MOEKIT_PRECISION_FAST)};
+    options[1].device_cache = device_cache_of((moekit_device_cache_options){0});
+    int64_t count = PROMPT * odd.hidden;
+    float *x = random_floats(count, 1);
+    float *dx[2];
+    for (int side = 0; side < 2; side++) {
+        const moekit_layer *layer = layer_of(spec, options[side]);
+        moekit_tape *tape = NULL;
+        OK(moekit_tape_create(false, &tape, &failure));
+        at_end(tape, release_tape);
+        float *y = forward(layer, x, PROMPT);
+        OK(moekit_tape_forward(layer, workspace, tape, x, NULL, PROMPT, y, &failure));
+        moekit_gradients gradients = {sizeof gradients, .x = dx[side] = TAKE(float, count)};
+        OK(moekit_backward(layer, workspace, tape, y, NULL, PROMPT, &gradients, &failure));
+    }
+    assert_memory_equal(dx[1], dx[0], count * sizeof(float));
+}
+
 static void cache_refuses_what_it_cannot_do(void **state) {
     moekit_device_cache *cache = NULL;
     moekit_device_cache_options wrong = {sizeof wrong, .fixed = true};
@@ -159,6 +182,7 @@ int run_cache_tests(void) {
         TEST(cache_with_a_fixed_placement_repeats_its_bits),
         TEST(cache_tells_a_rule_what_is_resident),
         TEST(cache_makes_a_token_with_a_wrong_id_nan),
+        TEST(cache_leaves_training_to_the_cpu),
         TEST(cache_refuses_what_it_cannot_do),
     };
     return cmocka_run_group_tests_name("device cache", tests, NULL, NULL);
