@@ -43,10 +43,11 @@ set(dependencies OpenMP::OpenMP_C Threads::Threads ${json} m)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER sources EXCLUDE REGEX "/src/mpi/[^/]*$")
+# Of the systems' folders in src/os, only this system's are built.
 if(APPLE)
-  list(FILTER sources EXCLUDE REGEX "/src/os/system.c$")
+  list(FILTER sources EXCLUDE REGEX "/src/os/(linux|windows)/")
 else()
-  list(FILTER sources EXCLUDE REGEX "/src/os/system_macos.c$")
+  list(FILTER sources EXCLUDE REGEX "/src/os/(macos|windows)/")
 endif()
 include(cmake/kernels.cmake)
 

@@ -2,12 +2,11 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
-#include "os/system.h"
+#include "os/process.h"
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 int launched_ranks(void) {
     /* Slurm counts the tasks of every job, so its count stands only where it offers PMIx. */
@@ -24,10 +23,10 @@ int launched_ranks(void) {
 
 int hand_over_to_mpi(char **argv) {
     static const char sibling[] = "moekit-mpi";
-    char path[PATH_MAX + sizeof sibling] = "";
-    const char *slash = mk_program_path(path) ? strrchr(path, '/') : NULL;
-    memcpy(path + (slash ? slash + 1 - path : 0), sibling, sizeof sibling);
-    if (slash) execv(path, argv);
+    char path[MK_PATH_MAX + sizeof sibling] = "";
+    bool found = mk_program_path(path);
+    memcpy(path + (found ? mk_base_name(path) - path : 0), sibling, sizeof sibling);
+    if (found) mk_replace_program(path, argv);
     moekit_error error;
     mk_set_error(&error, MOEKIT_ERR_UNSUPPORTED, "cannot start %s: %s", path, strerror(errno));
     fprintf(stderr,

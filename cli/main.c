@@ -4,12 +4,12 @@
 #include "device.h"
 #include "launcher.h"
 #include "mpi/world.h"
+#include "os/process.h"
 #include "overwrites.h"
 #include "progress.h"
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 static const struct command *const commands[] = {&run_command,    &inspect_command,
                                                  &bench_command,  &check_command,
@@ -54,7 +54,7 @@ static bool looks_like_model_id(const char *model) {
     for (int i = 0; i < MK_COUNT(endings); i++)
         if (mk_has_suffix(name, endings[i])) return false;
     snprintf(owner, sizeof owner, "%.*s", (int)length, model);
-    return *name && !name[strspn(name, WORD)] && access(owner, F_OK) != 0;
+    return *name && !name[strspn(name, WORD)] && !mk_path_exists(owner);
 }
 
 static int run(const struct command *command, const struct process_group *processes, int argc,
@@ -112,6 +112,7 @@ static int run_program(const struct process_group *processes, int argc, char **a
 }
 
 int main(int argc, char **argv) {
+    mk_prepare_program(&argc, &argv);
 #ifdef MK_WITH_MPI
     return run_on_all_ranks(run_program, argc, argv);
 #else

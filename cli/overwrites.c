@@ -4,17 +4,6 @@
 #include "checkpoint/paths.h"
 #include "os/atomic_file.h"
 #include "os/file.h"
-#include <dirent.h>
-#include <libgen.h>
-#include <sys/stat.h>
-
-/* False if either does not exist. */
-static bool same_file(const char *one, const char *other) {
-    struct stat a;
-    struct stat b;
-    return stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
-           a.st_ino == b.st_ino;
-}
 
 /* What an output would replace. */
 enum contents {
@@ -26,8 +15,8 @@ enum contents {
 
 /* By the first bytes, since a model's files may have any name. */
 static enum contents contents_of(const char *path) {
-    struct stat facts;
-    if (stat(path, &facts) != 0 || !S_ISREG(facts.st_mode) || !facts.st_size)
+    struct mk_file_info info;
+    if (!mk_path_info(path, &info) || info.kind != MK_REGULAR_FILE || !info.bytes)
         return NOTHING_TO_LOSE;
     struct mk_file file;
     if (mk_file_open(&file, path, NULL) != MOEKIT_OK) return OTHER_CONTENTS;
@@ -40,39 +29,33 @@ static enum contents contents_of(const char *path) {
     uint64_t header_bytes = 0; /* safetensors has no magic number: a length, and then JSON */
     memcpy(&header_bytes, start, sizeof header_bytes);
     bool safetensors =
-        header_bytes < (uint64_t)facts.st_size && start[8] && strchr("{ \t\r\n", start[8]);
+        header_bytes < (uint64_t)info.bytes && start[8] && strchr("{ \t\r\n", start[8]);
     if (safetensors || !memcmp(start, "GGUF", 4)) return MODEL_WEIGHTS;
     bool ours = !memcmp(start, "\x93NUMPY", 6) || strstr(start, "\"moekit-trace\"") ||
                 strstr(start, "\"moekit-profile\"");
     return ours ? EARLIER_OUTPUT : OTHER_CONTENTS;
 }
 
-static void parent_of(const char *path, struct mk_path *parent) {
-    struct mk_path copy;
-    snprintf(copy.text, sizeof copy.text, "%.*s", (int)sizeof copy.text - 1, path);
-    snprintf(parent->text, sizeof parent->text, "%s", dirname(copy.text));
-}
-
 /* False for a GGUF file, whose neighbours are no part of it. */
 static bool find_checkpoint_folder(const char *model, struct mk_path *folder) {
-    struct stat facts;
-    if (stat(model, &facts) != 0) return false;
-    if (S_ISDIR(facts.st_mode)) return mk_path_format(folder, NULL, "%s", model) == MOEKIT_OK;
-    parent_of(model, folder);
+    struct mk_file_info info;
+    if (!mk_path_info(model, &info)) return false;
+    if (info.kind == MK_FOLDER) return mk_path_format(folder, NULL, "%s", model) == MOEKIT_OK;
+    mk_parent_folder(model, folder->text);
     return mk_has_suffix(model, ".safetensors") || mk_has_suffix(model, ".json");
 }
 
 /* In a Hugging Face cache, a folder's entries are links to files that lie elsewhere. */
 static bool folder_holds_file(const char *folder, const char *path) {
-    DIR *entries = opendir(folder);
-    if (!entries) return false;
+    struct mk_folder_entries entries;
+    if (!mk_list_folder(folder, &entries)) return false;
     bool found = false;
-    for (struct dirent *entry = NULL; !found && (entry = readdir(entries));) {
+    for (int i = 0; !found && i < entries.count; i++) {
         struct mk_path member;
-        found = mk_path_format(&member, NULL, "%s/%s", folder, entry->d_name) == MOEKIT_OK &&
-                same_file(member.text, path);
+        found = mk_path_format(&member, NULL, "%s/%s", folder, entries.names[i]) == MOEKIT_OK &&
+                mk_same_file(member.text, path);
     }
-    closedir(entries);
+    mk_folder_entries_free(&entries);
     return found;
 }
 
@@ -84,9 +67,9 @@ static bool belongs_to_checkpoint(const struct mk_atomic_file *output, enum cont
     if (!find_checkpoint_folder(model, &folder)) return false;
     if (contents == OTHER_CONTENTS) return folder_holds_file(folder.text, output->name);
     struct mk_path parent;
-    parent_of(output->path, &parent);
-    return same_file(parent.text, folder.text) && (mk_has_suffix(output->path, ".safetensors") ||
-                                                   mk_has_suffix(output->path, ".index.json"));
+    mk_parent_folder(output->path, parent.text);
+    return mk_same_file(parent.text, folder.text) && (mk_has_suffix(output->path, ".safetensors") ||
+                                                      mk_has_suffix(output->path, ".index.json"));
 }
 
 static moekit_status refuse(enum flag flag, const char *path, const char *what,
@@ -105,14 +88,14 @@ static moekit_status spare_inputs(const struct command *command, const struct ar
     if (operand && !command->operand && belongs_to_checkpoint(output, contents, operand))
         return refuse(flag, output->name, "part of the checkpoint, or named like one", error);
     if (contents == NOTHING_TO_LOSE) return MOEKIT_OK;
-    if (operand && same_file(output->name, operand))
+    if (operand && mk_same_file(output->name, operand))
         return refuse(flag, output->name, command->operand ? "the trace itself" : "the model",
                       error);
     for (enum flag input = 0; input < FLAG_COUNT; input++) {
         const char *path = INPUT_FLAGS >> input & 1 ? arguments->flags[input] : NULL;
         /* A script may chain layers in one file. The input is read whole before it is replaced. */
         bool in_place = flag == FLAG_OUTPUT && input == FLAG_INPUT && !output->direct;
-        if (!path || in_place || !same_file(output->name, path)) continue;
+        if (!path || in_place || !mk_same_file(output->name, path)) continue;
         char what[64];
         snprintf(what, sizeof what, "the file that --%s reads", flag_name(input));
         return refuse(flag, output->name, what, error);
@@ -128,7 +111,7 @@ static bool locate(const struct arguments *arguments, enum flag flag,
 
 /* A device or a pipe takes one output after another, and loses neither. */
 static bool collide(const struct mk_atomic_file *a, const struct mk_atomic_file *b) {
-    return !a->direct && (!strcmp(a->path, b->path) || same_file(a->name, b->name));
+    return !a->direct && (!strcmp(a->path, b->path) || mk_same_file(a->name, b->name));
 }
 
 moekit_status refuse_overwrites(const struct command *command, const struct arguments *arguments,

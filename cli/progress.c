@@ -1,10 +1,10 @@
 #include "progress.h"
 
 #include "os/clock.h"
+#include "os/process.h"
 #include <inttypes.h>
 #include <stdbool.h>
 #include <stdio.h>
-#include <unistd.h>
 
 static const double quiet_seconds = 0.25;
 static double next_time;
@@ -15,7 +15,7 @@ void progress_show(const char *what, int64_t done, int64_t total) {
     if (next_time == 0) next_time = now + quiet_seconds;
     if (now < next_time) return;
     next_time = now + quiet_seconds;
-    if (!isatty(STDERR_FILENO)) return;
+    if (!mk_is_terminal(stderr)) return;
     fprintf(stderr, "\r%s: %" PRId64 " of %" PRId64 "\033[K", what, done, total);
     shown = true;
 }

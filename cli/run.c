@@ -6,12 +6,12 @@
 #include "mlp.h"
 #include "mlp/open.h"
 #include "os/clock.h"
+#include "os/process.h"
 #include "outputs.h"
 #include "progress.h"
 #include "summary.h"
 #include <moekit/residual.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 struct run {
     struct caching caching;
@@ -78,7 +78,7 @@ static moekit_status run_chunks(struct run *run, moekit_error *error) {
      * cache or a resident rule, where their size changes what is read, and so what is resident. */
     bool plain = !moekit_layer_cache(job->layer) && !caching_has_rule(&run->caching);
     plain &= !job->layer->offloaded; /* nor on a device, where it picks the kernels */
-    int64_t chunk = plain && isatty(STDERR_FILENO) ? 1 : most;
+    int64_t chunk = plain && mk_is_terminal(stderr) ? 1 : most;
     for (int64_t done = 0; done < job->tokens;) {
         progress_show("tokens", done, job->tokens);
         double start = mk_seconds_now();

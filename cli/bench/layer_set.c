@@ -6,9 +6,9 @@
 #include "json.h"
 #include "layer/layer.h"
 #include "model.h"
+#include "os/system.h"
 #include "progress.h"
 #include "summary.h"
-#include <unistd.h>
 
 moekit_status find_preset_and_recipe(const struct arguments *arguments,
                                      const struct preset **preset, struct recipe *recipe,
@@ -53,7 +53,7 @@ static moekit_status add_layer(struct layer_set *set, int64_t index, const moeki
     set->layers[set->count++] = layer;
     set->packed_bytes += info.packed_bytes;
     if (moekit_layer_cache(layer)) return MOEKIT_OK;
-    int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    int64_t memory = mk_total_memory();
     int64_t needed = info.packed_bytes / set->processes->machines;
     if (needed > memory / 10 * 9)
         return mk_fail(error, MOEKIT_ERR_MEMORY, "one layer needs %s, and this machine has %s",

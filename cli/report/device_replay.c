@@ -8,7 +8,7 @@ static struct replayed_pool *pool_for(struct device_replay *replay, int64_t byte
     while (pool < replay->pools + replay->pool_count && pool->slot_bytes != bytes) pool++;
     if (pool < replay->pools + replay->pool_count) return pool;
     replay->pool_count++;
-    *pool = (struct replayed_pool){.slot_bytes = bytes, .lru = TAILQ_HEAD_INITIALIZER(pool->lru)};
+    *pool = (struct replayed_pool){.slot_bytes = bytes};
     return pool;
 }
 
@@ -69,17 +69,17 @@ void device_replay_begin(struct device_replay *replay, const struct mk_trace_cal
 
 /* LRU uploads every miss, however many there are. */
 static void touch(struct replayed_pool *pool, struct replayed_expert *expert) {
-    if (expert->in_lru) TAILQ_REMOVE(&pool->lru, expert, link);
+    if (expert->in_lru) MK_LIST_REMOVE(&pool->lru, expert);
     pool->lru_count += !expert->in_lru;
     expert->in_lru = true;
-    TAILQ_INSERT_TAIL(&pool->lru, expert, link);
+    MK_LIST_APPEND(&pool->lru, expert);
 }
 
 static void drop_oldest(struct replayed_pool *pool) {
     for (; pool->lru_count > pool->slots.count; pool->lru_count--) {
-        struct replayed_expert *oldest = TAILQ_FIRST(&pool->lru);
+        struct replayed_expert *oldest = pool->lru.first;
         oldest->in_lru = false;
-        TAILQ_REMOVE(&pool->lru, oldest, link);
+        MK_LIST_REMOVE(&pool->lru, oldest);
     }
 }
 

@@ -11,13 +11,15 @@ struct replayed_expert {
     int32_t tokens; /* of the call in hand; 0 between calls */
     int32_t picks;  /* in the calls before device_replay_fix() */
     bool fixed, in_lru;
-    TAILQ_ENTRY(replayed_expert) link;
+    MK_LIST_LINKS(replayed_expert);
 };
 
 struct replayed_pool {
     struct mk_slots slots;
     int64_t slot_bytes, lru_count;
-    TAILQ_HEAD(, replayed_expert) lru; /* oldest first */
+    struct {
+        MK_LIST(replayed_expert);
+    } lru; /* oldest first */
 };
 
 struct replayed_layer {

@@ -3,6 +3,7 @@
 #include "report/page.h"
 
 #include "base/numbers.h"
+#include "os/paths.h"
 #include "report/text.h"
 #include "report/tier_text.h"
 
@@ -16,8 +17,7 @@ enum { MOST_EXPERTS_BY_ID = 128 };
 
 /* A page gets passed on, so it names the trace without its folders. */
 static void write_trace_name(FILE *stream, const struct page *page) {
-    const char *slash = strrchr(page->trace, '/');
-    struct printable name = printable(slash ? slash + 1 : page->trace);
+    struct printable name = printable(mk_base_name(page->trace));
     for (const char *text = name.text; *text; text++)
         if (strchr("&<>\"'", *text)) fprintf(stream, "&#%d;", *text);
         else fputc(*text, stream);

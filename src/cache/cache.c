@@ -4,8 +4,8 @@
 #include "base/sanitizer.h"
 #include "base/sized.h"
 #include "cache/readers.h"
+#include "os/process.h"
 #include <stdlib.h>
-#include <unistd.h>
 
 static moekit_status build(moekit_cache *cache, const moekit_cache_options *given,
                            moekit_error *error) {
@@ -35,11 +35,9 @@ moekit_status moekit_cache_create(const moekit_cache_options *options, moekit_ca
                            .work = PTHREAD_COND_INITIALIZER,
                            .changed = PTHREAD_COND_INITIALIZER,
                            .saving = PTHREAD_MUTEX_INITIALIZER,
-                           .process = getpid(),
+                           .process = mk_process_id(),
                            .references = 1,
-                           .counters = moekit_default_cache_counters(),
-                           .urgent = TAILQ_HEAD_INITIALIZER(made->urgent),
-                           .background = TAILQ_HEAD_INITIALIZER(made->background)};
+                           .counters = moekit_default_cache_counters()};
     moekit_status status = build(made, options, error);
     if (status == MOEKIT_OK) *cache = made;
     else moekit_cache_free(made);
@@ -47,7 +45,7 @@ moekit_status moekit_cache_create(const moekit_cache_options *options, moekit_ca
 }
 
 static moekit_status check_process(const moekit_cache *cache, moekit_error *error) {
-    if (cache->process == getpid()) return MOEKIT_OK;
+    if (cache->process == mk_process_id()) return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
                    "an expert cache does not survive a fork: open the model in the child");
 }

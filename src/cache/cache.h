@@ -8,11 +8,12 @@
 #include "cache/trace.h"
 #include "store/store.h"
 #include <moekit/cache.h>
-#include <sys/types.h>
 
 enum mk_residence { MK_ABSENT, MK_LOADING, MK_RESIDENT, MK_FAILED };
 
-TAILQ_HEAD(mk_queue, mk_entry);
+struct mk_queue {
+    MK_LIST(mk_entry);
+};
 
 /* One expert in the cache. */
 struct mk_entry {
@@ -27,7 +28,7 @@ struct mk_entry {
 
     /* The rest is valid while it is loading. */
     struct mk_queue *queue; /* NULL once readers have taken all its matrices */
-    TAILQ_ENTRY(mk_entry) link;
+    MK_LIST_LINKS(mk_entry);
     int next_matrix; /* the first that no reader has taken */
     int reading;     /* readers at work on it */
     bool failed;
@@ -50,7 +51,7 @@ struct moekit_cache {
     pthread_mutex_t lock;
     pthread_cond_t work;    /* signalled when a queue has work for the readers */
     pthread_cond_t changed; /* signalled when a load has ended, or an expert can be evicted */
-    pid_t process;          /* which created it */
+    int process;            /* which created it */
     int64_t references;     /* the caller's, and one for each cached layer */
     moekit_cache_counters counters;
     atomic_bool streaming; /* whether its experts do not all fit */

@@ -2,11 +2,10 @@
 
 #include "cache/entry.h"
 #include "cache/readers.h"
+#include "os/process.h"
 #include "os/system.h"
 #include "threads/interrupt.h"
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 static void count_expert_bytes(moekit_cache *cache, int64_t more) {
     cache->counters.expert_bytes += more;
@@ -34,11 +33,11 @@ static struct mk_layer_origin origin_of(const struct mk_weights *weights, int64_
     for (int64_t i = 0; i < (experts + 1) * MK_PROJECTIONS; i++) {
         const struct mk_source *source = &weights[i].source;
         const struct mk_place *place = &source->places[MK_WEIGHTS];
-        struct stat facts;
         if (!mk_source_exists(source)) continue;
-        if (!place->file || fstat(place->file->descriptor, &facts) != 0)
+        if (!place->file)
             return (struct mk_layer_origin){.position = (uintptr_t)source->matrix.weights.data};
-        return (struct mk_layer_origin){facts.st_dev, facts.st_ino, place->offset};
+        return (struct mk_layer_origin){place->file->id.device, place->file->id.number,
+                                        place->offset};
     }
     return (struct mk_layer_origin){0};
 }
@@ -127,7 +126,8 @@ void mk_cached_layer_free(struct mk_cached_layer *cached_layer) {
 void mk_cached_layer_trace(const struct mk_cached_layer *cached_layer, struct mk_trace_call call) {
     call.layer = cached_layer->number_in_trace;
     moekit_cache *cache = cached_layer->cache;
-    if (cache->trace.spool && cache->process == getpid()) mk_trace_call(&cache->trace, &call);
+    if (cache->trace.spool && cache->process == mk_process_id())
+        mk_trace_call(&cache->trace, &call);
 }
 
 /* Waits until an entry that the caller holds has loaded, and releases the hold. Returns `status` if
@@ -213,8 +213,7 @@ moekit_status mk_cached_layer_prefetch(struct mk_cached_layer *cached_layer, con
 
 static moekit_status check_room_to_pin(const moekit_cache *cache, moekit_error *error) {
     int64_t largest = 0;
-    for (struct mk_usage *usage = LIST_FIRST(&cache->policy.layers); usage;
-         usage = LIST_NEXT(usage, link))
+    for (struct mk_usage *usage = cache->policy.layers.first; usage; usage = usage->next)
         largest = mk_max(largest, ((struct mk_cached_layer *)usage)->largest);
     int64_t needed = mk_min(cache->counters.pinned_bytes + largest, cache->counters.expert_bytes);
     if (needed <= cache->counters.budget) return MOEKIT_OK;

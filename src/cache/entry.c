@@ -45,9 +45,9 @@ static bool make_room(moekit_cache *cache, int64_t bytes, enum mk_eviction_prior
 }
 
 static void enqueue(struct mk_entry *entry, struct mk_queue *queue) {
-    if (entry->queue) TAILQ_REMOVE(entry->queue, entry, link);
+    if (entry->queue) MK_LIST_REMOVE(entry->queue, entry);
     entry->queue = queue;
-    TAILQ_INSERT_TAIL(queue, entry, link);
+    MK_LIST_APPEND(queue, entry);
 }
 
 void mk_entry_fetch(struct mk_entry *entry, struct mk_queue *queue,
@@ -72,7 +72,7 @@ void mk_entry_start_reading(struct mk_entry *entry) {
 }
 
 void mk_entry_dequeue(struct mk_entry *entry) {
-    if (entry->queue) TAILQ_REMOVE(entry->queue, entry, link);
+    if (entry->queue) MK_LIST_REMOVE(entry->queue, entry);
     entry->queue = NULL;
     if (entry->reading) return;
     bool whole = entry->next_matrix == MK_PROJECTIONS && !entry->failed;

@@ -19,13 +19,13 @@ moekit_status mk_policy_add(struct mk_policy *policy, struct mk_usage *usage, in
                                .priorities = (uint8_t *)(frequencies + experts),
                                .last_turn = policy->turn++,
                                .weakest = -1};
-    LIST_INSERT_HEAD(&policy->layers, usage, link);
+    MK_LIST_PREPEND(&policy->layers, usage);
     policy->layer_count++;
     return MOEKIT_OK;
 }
 
 void mk_policy_remove(struct mk_policy *policy, struct mk_usage *usage) {
-    LIST_REMOVE(usage, link);
+    MK_LIST_REMOVE(&policy->layers, usage);
     policy->layer_count--;
     free(usage->frequencies);
 }
@@ -85,8 +85,7 @@ double mk_policy_time_to_use(const struct mk_policy *policy, const struct mk_usa
 struct mk_usage *mk_policy_victim(struct mk_policy *policy) {
     struct mk_usage *victim = NULL;
     double latest = -INFINITY;
-    for (struct mk_usage *usage = LIST_FIRST(&policy->layers); usage;
-         usage = LIST_NEXT(usage, link)) {
+    for (struct mk_usage *usage = policy->layers.first; usage; usage = usage->next) {
         if (usage->stale) find_weakest(usage);
         if (usage->weakest < 0) continue;
         double time = mk_policy_time_to_use(policy, usage, usage->weakest);

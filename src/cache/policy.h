@@ -9,7 +9,7 @@
 #define MK_CACHE_POLICY_H
 
 #include "base/error.h"
-#include <sys/queue.h>
+#include "base/list.h"
 
 /* Of the evictable experts in a layer, those later in this list are kept longer. */
 enum mk_eviction_priority {
@@ -28,12 +28,14 @@ struct mk_usage {
     int64_t last_turn;
     int64_t weakest; /* the expert that this layer would evict, or -1 */
     bool stale;      /* whether `weakest` must be found again */
-    LIST_ENTRY(mk_usage) link;
+    MK_LIST_LINKS(mk_usage);
 };
 
 /* A zeroed one is empty. */
 struct mk_policy {
-    LIST_HEAD(, mk_usage) layers;
+    struct {
+        MK_LIST(mk_usage);
+    } layers;
     int64_t layer_count, turn;
 };
 

@@ -5,7 +5,6 @@
 #include "os/atomic_file.h"
 #include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 static const char format[] = "moekit-profile";
 enum { VERSION = 1 };
@@ -105,7 +104,8 @@ static void choose_warm(const struct mk_profile *profile, int64_t budget) {
 
 static moekit_status read_if_it_exists(struct mk_profile *profile, const char *path,
                                        moekit_error *error) {
-    if (access(path, F_OK) != 0 && errno == ENOENT) return MOEKIT_OK;
+    struct mk_file_info info;
+    if (!mk_path_info(path, &info) && errno == ENOENT) return MOEKIT_OK;
     return mk_records_read(path, format, VERSION, read_layer, profile, error);
 }
 

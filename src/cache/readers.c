@@ -1,8 +1,8 @@
 #include "cache/readers.h"
 
 #include "cache/entry.h"
+#include "os/process.h"
 #include "os/system.h"
-#include "threads/background.h"
 #include "threads/parallel.h"
 #include <stdlib.h>
 
@@ -69,8 +69,8 @@ static void read_next_matrix(moekit_cache *cache, struct mk_entry *entry,
 
 /* Passes over the entries whose buffer another reader is still mapping. */
 static struct mk_entry *next_in(const struct mk_queue *queue) {
-    struct mk_entry *entry = TAILQ_FIRST(queue);
-    while (entry && !mk_entry_is_mapped(entry) && entry->reading) entry = TAILQ_NEXT(entry, link);
+    struct mk_entry *entry = queue->first;
+    while (entry && !mk_entry_is_mapped(entry) && entry->reading) entry = entry->next;
     return entry;
 }
 

@@ -71,8 +71,7 @@ moekit_status mk_slots_reset(struct mk_slots *slots, int64_t count, moekit_error
     slots->window = window_for(count, slots->experts);
     int64_t shared_out = count - slots->window;
     int64_t before = 0;
-    for (struct mk_usage *usage = LIST_FIRST(&slots->policy.layers); usage;
-         usage = LIST_NEXT(usage, link)) {
+    for (struct mk_usage *usage = slots->policy.layers.first; usage; usage = usage->next) {
         struct mk_slot_layer *layer = (struct mk_slot_layer *)usage;
         evict_all(slots, layer);
         /* Rounding the running total, not each share, leaves no slot over. */

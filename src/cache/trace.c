@@ -5,7 +5,6 @@
 #include "os/atomic_file.h"
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 static const char format[] = "moekit-trace";
 enum { VERSION = 1, MOST_LAYERS = 4096, MOST_TOKENS = 1 << 20 };
@@ -18,8 +17,8 @@ struct mk_declared_layer {
 /* A slip in the arguments must not destroy a checkpoint, an input or a profile. */
 static moekit_status locate(struct mk_atomic_file *file, const char *path, moekit_error *error) {
     MK_TRY(mk_atomic_file_locate(file, path, error));
-    struct stat facts;
-    if (file->direct || stat(path, &facts) != 0 || !facts.st_size) return MOEKIT_OK;
+    struct mk_file_info info;
+    if (file->direct || !mk_path_info(path, &info) || !info.bytes) return MOEKIT_OK;
     moekit_status status = mk_records_check_format(path, format, error);
     if (status != MOEKIT_ERR_FORMAT) return status;
     return mk_fail(error, MOEKIT_ERR_ARGUMENT,
@@ -79,11 +78,11 @@ void mk_trace_call(struct mk_trace *trace, const struct mk_trace_call *call) {
 static bool copy_spool(FILE *stream, const void *context) {
     FILE *spool = ((const struct mk_trace *)context)->spool;
     errno = ENOSPC; /* the likely cause of an earlier failure */
-    if (ferror(spool) || fseek(spool, 0, SEEK_SET) != 0) return false;
+    if (ferror(spool) || fseeko(spool, 0, SEEK_SET) != 0) return false;
     char buffer[1 << 14];
     for (size_t got = 0; (got = fread(buffer, 1, sizeof buffer, spool)) > 0;)
         fwrite(buffer, 1, got, stream);
-    return fseek(spool, 0, SEEK_END) == 0 && !ferror(spool);
+    return fseeko(spool, 0, SEEK_END) == 0 && !ferror(spool);
 }
 
 moekit_status mk_trace_save(struct mk_trace *trace, moekit_error *error) {

@@ -6,7 +6,6 @@
 #include "checkpoint/gguf.h"
 #include "checkpoint/paths.h"
 #include <stdlib.h>
-#include <sys/stat.h>
 
 /* The content decides before the name does, since Ollama and others keep GGUF files under names of
  * their own. */
@@ -29,20 +28,17 @@ static moekit_status open_from_file(struct mk_checkpoint *checkpoint, const char
     mk_file_close(&file);
     MK_TRY(status);
     if (checkpoint->container == MK_GGUF) return mk_gguf_open(checkpoint, path, error);
-    const char *slash = strrchr(path, '/');
-    const char *name = slash ? slash + 1 : path;
+    const char *name = mk_base_name(path);
     struct mk_path folder;
     MK_TRY(mk_path_format(&folder, error, "%.*s", (int)(name - path), path));
-    return mk_folder_open(checkpoint, slash ? folder.text : "./", name, error);
+    return mk_folder_open(checkpoint, name > path ? folder.text : "./", name, error);
 }
 
 moekit_status mk_checkpoint_open(struct mk_checkpoint *checkpoint, const char *path,
                                  moekit_error *error) {
-    struct stat facts;
-    if (stat(path, &facts) != 0 || !S_ISDIR(facts.st_mode))
-        return open_from_file(checkpoint, path, error);
+    if (!mk_path_is_folder(path)) return open_from_file(checkpoint, path, error);
     struct mk_path folder;
-    MK_TRY(mk_path_format(&folder, error, "%s%s", path, mk_has_suffix(path, "/") ? "" : "/"));
+    MK_TRY(mk_path_format(&folder, error, "%s%s", path, *mk_base_name(path) ? "/" : ""));
     checkpoint->container = MK_SAFETENSORS;
     return mk_folder_open(checkpoint, folder.text, "", error);
 }

@@ -4,7 +4,6 @@
 #include "checkpoint/adapter.h"
 #include "checkpoint/paths.h"
 #include "checkpoint/safetensors.h"
-#include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
 
@@ -32,17 +31,13 @@ static moekit_status list_shard(struct listing *listing, const char *name, moeki
     return mk_json_set(listing->shards, name, json_object_new_boolean(true), error);
 }
 
-static bool stays_in_folder(const char *name) {
-    return name[0] && name[0] != '/' && strncmp(name, "../", 3) != 0 && !strstr(name, "/../");
-}
-
 static moekit_status visit_weight(struct mk_json *json, const char *tensor, void *listing,
                                   moekit_error *error) {
     json_object *value;
     MK_TRY(mk_json_value(json, &value, error));
     const char *name = mk_json_string(value);
     moekit_status status;
-    if (name && stays_in_folder(name)) status = list_shard(listing, name, error);
+    if (name && mk_stays_in_folder(name)) status = list_shard(listing, name, error);
     else
         status = mk_fail(error, MOEKIT_ERR_FORMAT,
                          "%s: weight_map puts tensor '%.255s' in '%.255s', which is not the name "
@@ -92,7 +87,10 @@ static moekit_status list_with_siblings(struct listing *listing, const char *nam
     return MOEKIT_OK;
 }
 
-static moekit_status fail_no_weights(const char *folder, struct dirent *const *entries, int count,
+/* macOS leaves a ._NAME beside each file that it copies to another file system. */
+static bool is_visible(const char *name) { return name[0] != '.'; }
+
+static moekit_status fail_no_weights(const char *folder, struct mk_folder_entries entries,
                                      moekit_error *error) {
     static const char PICKLE[] = "is a PyTorch pickle, which must be converted first";
     static const struct {
@@ -106,38 +104,39 @@ static moekit_status fail_no_weights(const char *folder, struct dirent *const *e
         {".pth", PICKLE},
     };
     for (int64_t kind = 0; kind < MK_COUNT(lookalikes); kind++)
-        for (int i = 0; i < count; i++)
-            if (mk_has_suffix(entries[i]->d_name, lookalikes[kind].suffix))
+        for (int i = 0; i < entries.count; i++)
+            if (is_visible(entries.names[i]) &&
+                mk_has_suffix(entries.names[i], lookalikes[kind].suffix))
                 return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
                                "%s: the folder has no safetensors file of a model; '%s' %s", folder,
-                               entries[i]->d_name, lookalikes[kind].advice);
+                               entries.names[i], lookalikes[kind].advice);
     return mk_fail(error, MOEKIT_ERR_IO, "%s: the folder has no safetensors file", folder);
 }
 
-/* macOS leaves a ._NAME beside each file that it copies to another file system. */
-static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
-
-/* Sorts shorter names first, so that file 2 comes before file 10. Only glibc has versionsort(). */
-static int by_number(const struct dirent **one, const struct dirent **other) {
-    int longer = (int)strlen((*one)->d_name) - (int)strlen((*other)->d_name);
-    return longer ? longer : strcmp((*one)->d_name, (*other)->d_name);
+/* Sorts shorter names first, so that file 2 comes before file 10. */
+static int by_number(const void *first, const void *second) {
+    const char *one = *(char *const *)first;
+    const char *other = *(char *const *)second;
+    int longer = (int)strlen(one) - (int)strlen(other);
+    return longer ? longer : strcmp(one, other);
 }
 
 /* Lists the safetensors files whose names begin with `start`. */
 static moekit_status list_all(struct listing *listing, const char *start, moekit_error *error) {
-    struct dirent **entries;
-    int count = scandir(listing->folder, &entries, is_visible, by_number);
-    if (count < 0) return mk_fail(error, MOEKIT_ERR_IO, "%s: %s", listing->folder, strerror(errno));
+    struct mk_folder_entries entries;
+    if (!mk_list_folder(listing->folder, &entries))
+        return mk_fail(error, MOEKIT_ERR_IO, "%s: %s", listing->folder, strerror(errno));
+    if (entries.count) qsort(entries.names, entries.count, sizeof *entries.names, by_number);
     moekit_status status = MOEKIT_OK;
-    for (int i = 0; i < count && status == MOEKIT_OK; i++)
-        if (mk_has_suffix(entries[i]->d_name, ".safetensors") &&
-            strncmp(entries[i]->d_name, start, strlen(start)) == 0 &&
-            strcmp(entries[i]->d_name, MK_ADAPTER_WEIGHTS) != 0)
-            status = list_with_siblings(listing, entries[i]->d_name, error);
+    for (int i = 0; i < entries.count && status == MOEKIT_OK; i++) {
+        const char *name = entries.names[i];
+        if (is_visible(name) && mk_has_suffix(name, ".safetensors") &&
+            strncmp(name, start, strlen(start)) == 0 && strcmp(name, MK_ADAPTER_WEIGHTS) != 0)
+            status = list_with_siblings(listing, name, error);
+    }
     if (status == MOEKIT_OK && json_object_object_length(listing->shards) == 0)
-        status = fail_no_weights(listing->folder, entries, count, error);
-    for (int i = 0; i < count; i++) free(entries[i]);
-    free(entries);
+        status = fail_no_weights(listing->folder, entries, error);
+    mk_folder_entries_free(&entries);
     return status;
 }
 
@@ -218,7 +217,7 @@ static moekit_status apply_configs_choice(const json_object *config, const char 
     json_object *value = mk_json_member(config, "transformers_weights");
     *chosen = value ? mk_json_string(value) : "";
     if (!value ||
-        (*chosen && stays_in_folder(*chosen) &&
+        (*chosen && mk_stays_in_folder(*chosen) &&
          (mk_has_suffix(*chosen, ".safetensors") || mk_has_suffix(*chosen, ".index.json"))))
         return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_FORMAT,

@@ -4,10 +4,10 @@
 #define MK_CHECKPOINT_PATHS_H
 
 #include "base/error.h"
-#include <limits.h>
+#include "os/paths.h"
 
 struct mk_path {
-    char text[PATH_MAX];
+    char text[MK_PATH_MAX];
 };
 
 MK_PRINTF(3)

@@ -2,6 +2,7 @@
 #include "base/numbers.h"
 #include "gpu/cuda_api.h"
 #include "gpu/driver.h"
+#include "os/process.h"
 #include <limits.h>
 #include <stdlib.h>
 
@@ -110,7 +111,7 @@ static moekit_status open_device(const moekit_device_options *options, void **st
         return mk_fail(error, MOEKIT_ERR_DEVICE, "this moekit was built without CUDA's nvcc");
     struct cuda *cuda = *state = calloc(1, sizeof *cuda);
     if (!cuda) return mk_fail_memory(error, "a device");
-    MK_TRY(mk_load_api("CUDA", "libcuda.so.1", names, MK_COUNT(names), &cuda->api, error));
+    MK_TRY(mk_load_api("CUDA", mk_cuda_library, names, MK_COUNT(names), &cuda->api, error));
     MK_TRY(CALL(cuInit, 0));
     int count = 0;
     MK_TRY(CALL(cuDeviceGetCount, &count));

@@ -1,6 +1,5 @@
 #include "gpu/driver.h"
-
-#include <dlfcn.h>
+#include "os/process.h"
 
 #define KERNEL_NAME(name) #name,
 #define GEMM_NAMES(name, ...)                                                                      \
@@ -13,11 +12,12 @@ const char *const mk_kernel_names[MK_KERNEL_COUNT] = {
 
 moekit_status mk_load_api(const char *api, const char *library, const char *const *names,
                           int64_t count, void *functions, moekit_error *error) {
-    void *handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
+    void *handle = mk_library_open(library);
     if (!handle)
-        return mk_fail(error, MOEKIT_ERR_DEVICE, "no %s driver is installed: %s", api, dlerror());
+        return mk_fail(error, MOEKIT_ERR_DEVICE, "no %s driver is installed: %s", api,
+                       mk_library_error());
     for (int64_t i = 0; i < count; i++) {
-        void *function = dlsym(handle, names[i]);
+        void *function = mk_library_symbol(handle, names[i]);
         if (!function)
             return mk_fail(error, MOEKIT_ERR_DEVICE, "the %s driver is too old: %s has no %s", api,
                            library, names[i]);

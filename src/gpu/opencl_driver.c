@@ -2,6 +2,7 @@
 #include "base/numbers.h"
 #include "gpu/driver.h"
 #include "gpu/opencl_api.h"
+#include "os/process.h"
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -121,15 +122,10 @@ static moekit_status open_device(const moekit_device_options *options, void **st
                                  moekit_error *error) {
     (void)properties;
     static const char *const names[] = {MK_OPENCL_FUNCTIONS(MK_API_NAME)};
-#ifdef __APPLE__
-    static const char library[] = "/System/Library/Frameworks/OpenCL.framework/OpenCL";
-#else
-    static const char library[] = "libOpenCL.so.1";
-#endif
     struct opencl *cl = *state = malloc(sizeof *cl);
     if (!cl) return mk_fail_memory(error, "a device");
     *cl = (struct opencl){.launching = PTHREAD_MUTEX_INITIALIZER};
-    MK_TRY(mk_load_api("OpenCL", library, names, MK_COUNT(names), &cl->api, error));
+    MK_TRY(mk_load_api("OpenCL", mk_opencl_library, names, MK_COUNT(names), &cl->api, error));
     MK_TRY(open_context(cl, options, error));
     char name[1024] = "";
     MK_TRY(CALL(clGetDeviceInfo, cl->device, MK_CL_DEVICE_NAME, sizeof name, name, NULL));

@@ -6,18 +6,14 @@
 #include "family/scope.h"
 #include "mlp/config.h"
 #include "mlp/model.h"
-#include <fcntl.h>
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 bool mk_mlp_is_at(const char *path) {
-    struct stat facts;
-    if (stat(path, &facts) != 0) return false;
-    const char *slash = strrchr(path, '/');
-    int folder_bytes = slash ? (int)(slash - path) + 1 : 0;
+    struct mk_file_info info;
+    if (!mk_path_info(path, &info)) return false;
+    int folder_bytes = (int)(mk_base_name(path) - path);
     struct mk_path name = {""};
-    if (S_ISDIR(facts.st_mode)) mk_path_format(&name, NULL, "%s/config.json", path);
+    if (info.kind == MK_FOLDER) mk_path_format(&name, NULL, "%s/config.json", path);
     else if (mk_has_suffix(path, ".safetensors") || mk_has_suffix(path, ".json"))
         mk_path_format(&name, NULL, "%.*sconfig.json", folder_bytes, path);
     json_object *config;
@@ -35,9 +31,10 @@ static void close_checkpoint(struct mk_checkpoint *checkpoint) {
 
 /* Holding the descriptor keeps the inode's number from being used again. */
 static bool was_replaced(const char *path, int descriptor) {
-    struct stat then;
-    struct stat now;
-    return fstat(descriptor, &then) == 0 && stat(path, &now) == 0 && then.st_ino != now.st_ino;
+    struct mk_file_info then;
+    struct mk_file_info now;
+    return mk_descriptor_info(descriptor, &then) && mk_path_info(path, &now) &&
+           !mk_same_id(then.id, now.id);
 }
 
 /* A concurrent save may swap the folder between the reads of its two files, in which case this
@@ -49,11 +46,11 @@ static moekit_status open_checkpoint(const char *path, struct mk_checkpoint **ch
         close_checkpoint(*checkpoint);
         *checkpoint = calloc(1, sizeof **checkpoint);
         if (!*checkpoint) return mk_fail_memory(error, "a model");
-        int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+        int descriptor = mk_open_for_reading(path);
         moekit_status status = mk_checkpoint_open(*checkpoint, path, error);
         if (descriptor < 0) return status;
         bool replaced = was_replaced(path, descriptor);
-        close(descriptor);
+        mk_close(descriptor);
         if (!replaced) return status;
     }
     return mk_fail(error, MOEKIT_ERR_IO, "%s: it is replaced faster than it can be read", path);

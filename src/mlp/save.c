@@ -4,21 +4,17 @@
 #include "mlp/config.h"
 #include "mlp/model.h"
 #include "os/atomic_file.h"
-#include "os/system.h"
-#include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #define CONFIG "config.json"
 #define WEIGHTS "model.safetensors"
 
 struct save {
     const moekit_mlp *mlp;
-    const char *name;      /* as it was given */
-    struct mk_path folder; /* with links followed, if it exists */
-    struct stat facts;     /* of the folder */
+    const char *name;         /* as it was given */
+    struct mk_path folder;    /* with links followed, if it exists */
+    struct mk_file_info info; /* of the folder */
     json_object *config;
 };
 
@@ -26,24 +22,11 @@ static moekit_status fail_saving(const struct save *save, moekit_error *error) {
     return mk_fail(error, MOEKIT_ERR_IO, "cannot save to %s: %s", save->name, strerror(errno));
 }
 
-/* Or a power cut could leave the new name on the disk without its bytes. */
-static bool sync_stream(FILE *stream) { return fflush(stream) == 0 && fsync(fileno(stream)) == 0; }
-
-/* At best effort: some file systems cannot, and the rename is atomic without it. */
-static void sync_folder(const char *folder, const char *suffix) {
-    struct mk_path path;
-    if (mk_path_format(&path, NULL, "%s%s", folder, suffix) != MOEKIT_OK) return;
-    int descriptor = open(path.text, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return;
-    fsync(descriptor);
-    close(descriptor);
-}
-
 static bool write_config(FILE *stream, const void *context) {
     const struct save *save = context;
     const char *text = json_object_to_json_string_ext(save->config, JSON_C_TO_STRING_PRETTY |
                                                                         JSON_C_TO_STRING_SPACED);
-    return text && fprintf(stream, "%s\n", text) > 0 && sync_stream(stream);
+    return text && fprintf(stream, "%s\n", text) > 0 && mk_sync_stream(stream);
 }
 
 static void write_entry(FILE *stream, const struct mk_mlp_tensor *tensor) {
@@ -69,7 +52,7 @@ static bool write_weights(FILE *stream, const void *context) {
     size_t floats = mk_mlp_floats(&mlp->spec);
     return fwrite(mlp->values, sizeof(float), floats, stream) == floats &&
            fseeko(stream, 0, SEEK_SET) == 0 && fwrite(&length, sizeof length, 1, stream) == 1 &&
-           sync_stream(stream);
+           mk_sync_stream(stream);
 }
 
 static moekit_status write_weights_in(const struct save *save, const char *folder,
@@ -77,7 +60,7 @@ static moekit_status write_weights_in(const struct save *save, const char *folde
     struct mk_path path;
     MK_TRY(mk_path_format(&path, error, "%s/" WEIGHTS, folder));
     MK_TRY(mk_write_file(path.text, write_weights, save, error));
-    sync_folder(folder, "");
+    mk_sync_folder(folder);
     return MOEKIT_OK;
 }
 
@@ -87,34 +70,38 @@ static moekit_status write_both_in(const struct save *save, const char *folder,
     struct mk_path path;
     MK_TRY(mk_path_format(&path, error, "%s/" CONFIG, folder));
     MK_TRY(mk_write_file(path.text, write_config, save, error));
-    sync_folder(folder, "");
+    mk_sync_folder(folder);
     moekit_status status = write_weights_in(save, folder, error);
-    if (status != MOEKIT_OK) unlink(path.text);
+    if (status != MOEKIT_OK) mk_remove_file(path.text);
     return status;
+}
+
+static bool is_ours(const char *name) {
+    return !strcmp(name, CONFIG) || !strcmp(name, WEIGHTS) || mk_is_temporary_name(name);
 }
 
 /* Also removes what killed saves have left in the folder. */
 static void remove_model(const char *folder) { // NOLINT(misc-no-recursion)
-    DIR *entries = opendir(folder);
-    if (!entries) return;
-    unlinkat(dirfd(entries), WEIGHTS, 0);
-    unlinkat(dirfd(entries), CONFIG, 0);
-    for (const struct dirent *entry; (entry = readdir(entries));) {
+    struct mk_folder_entries entries;
+    if (!mk_list_folder(folder, &entries)) return;
+    for (int i = entries.count - 1; i >= 0; i--) { /* the weights go before their config */
         struct mk_path path;
-        if (mk_is_temporary_name(entry->d_name) &&
-            unlinkat(dirfd(entries), entry->d_name, 0) != 0 && entry->d_type == DT_DIR &&
-            mk_path_format(&path, NULL, "%s/%s", folder, entry->d_name) == MOEKIT_OK)
+        if (is_ours(entries.names[i]) &&
+            mk_path_format(&path, NULL, "%s/%s", folder, entries.names[i]) == MOEKIT_OK &&
+            !mk_remove_file(path.text) && mk_is_temporary_name(entries.names[i]) &&
+            !mk_path_is_link(path.text))
             remove_model(path.text);
     }
-    closedir(entries);
-    rmdir(folder);
+    mk_folder_entries_free(&entries);
+    mk_remove_folder(folder);
 }
 
 static moekit_status publish_folder(const struct save *save, const char *temporary, bool replacing,
                                     moekit_error *error) {
     const char *folder = save->folder.text;
-    if (!replacing) return rename(temporary, folder) == 0 ? MOEKIT_OK : fail_saving(save, error);
-    if (chmod(temporary, save->facts.st_mode & 07777) == 0 && mk_exchange_paths(temporary, folder))
+    if (!replacing) return mk_rename(temporary, folder) ? MOEKIT_OK : fail_saving(save, error);
+    if (mk_set_permissions(temporary, save->info.permissions) &&
+        mk_exchange_paths(temporary, folder))
         return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_IO,
                    "cannot save to %s: it holds a model with another config, so the whole folder "
@@ -130,34 +117,26 @@ static moekit_status write_folder(const struct save *save, bool replacing, moeki
     moekit_status status = write_both_in(save, temporary.text, error);
     if (status != MOEKIT_OK) mk_add_context(error, "cannot save to %s", save->name);
     else status = publish_folder(save, temporary.text, replacing, error);
-    if (status == MOEKIT_OK) sync_folder(save->folder.text, "/..");
+    struct mk_path parent;
+    mk_parent_folder(temporary.text, parent.text);
+    if (status == MOEKIT_OK) mk_sync_folder(parent.text);
     remove_model(temporary.text); /* the old one, or the new one that failed */
     return status;
 }
 
-static int is_bystander(const struct dirent *entry) {
-    const char *name = entry->d_name;
-    return strcmp(name, ".") != 0 && strcmp(name, "..") != 0 && strcmp(name, CONFIG) != 0 &&
-           strcmp(name, WEIGHTS) != 0 && !mk_is_temporary_name(name);
-}
-
 /* Swapping a folder must lose nothing but the old model. */
 static moekit_status check_swappable(const struct save *save, moekit_error *error) {
-    struct dirent **entries;
-    int count = scandir(save->folder.text, &entries, is_bystander, alphasort);
-    if (count < 0) return fail_saving(save, error);
-    if (count)
-        mk_set_error(error, MOEKIT_ERR_ARGUMENT,
-                     "cannot save to %s: it holds a model with another config, so the whole folder "
-                     "must be swapped, and that would lose '%s'",
-                     save->name, entries[0]->d_name);
-    for (int i = 0; i < count; i++) free(entries[i]);
-    free(entries);
-    if (count) return MOEKIT_ERR_ARGUMENT;
-    struct stat here;
-    if (stat(".", &here) != 0 || here.st_dev != save->facts.st_dev ||
-        here.st_ino != save->facts.st_ino)
-        return MOEKIT_OK;
+    struct mk_folder_entries entries;
+    if (!mk_list_folder(save->folder.text, &entries)) return fail_saving(save, error);
+    moekit_status status = MOEKIT_OK;
+    for (int i = 0; i < entries.count && status == MOEKIT_OK; i++)
+        if (!is_ours(entries.names[i]))
+            status = mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                             "cannot save to %s: it holds a model with another config, so the "
+                             "whole folder must be swapped, and that would lose '%s'",
+                             save->name, entries.names[i]);
+    mk_folder_entries_free(&entries);
+    if (status != MOEKIT_OK || !mk_same_file(".", save->folder.text)) return status;
     return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                    "cannot save to %s: it holds a model with another config, so the whole folder "
                    "must be swapped, and it is the working folder",
@@ -204,10 +183,10 @@ static moekit_status write_over(const struct save *save, moekit_error *error) {
 }
 
 static moekit_status write_model(struct save *save, moekit_error *error) {
-    if (stat(save->name, &save->facts) == 0) {
+    if (mk_path_info(save->name, &save->info)) {
         errno = ENOTDIR;
-        if (!S_ISDIR(save->facts.st_mode) || access(save->name, W_OK) != 0 ||
-            !realpath(save->name, save->folder.text))
+        if (save->info.kind != MK_FOLDER || !mk_path_is_writable(save->name) ||
+            !mk_resolve_path(save->name, save->folder.text))
             return fail_saving(save, error);
         return write_over(save, error);
     }

@@ -3,8 +3,8 @@
 #include "base/numbers.h"
 #include "base/sized.h"
 #include "os/clock.h"
+#include "os/process.h"
 #include "os/system.h"
-#include <sched.h>
 #include <stdlib.h>
 
 moekit_status mk_mpi_check(int code, moekit_error *error) {
@@ -26,9 +26,8 @@ static int await(int code, MPI_Request request, bool may_sleep) {
         code = MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE);
         if (done) break;
         double waited = mk_seconds_now() - start;
-        if (!may_sleep || waited < patience) sched_yield();
-        else
-            nanosleep(&(struct timespec){0, lround(1e9 * fmin(waited * share, longest_nap))}, NULL);
+        if (!may_sleep || waited < patience) mk_yield();
+        else mk_sleep(fmin(waited * share, longest_nap));
     }
     return code;
 }

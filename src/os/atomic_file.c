@@ -1,13 +1,9 @@
 #include "os/atomic_file.h"
 
+#include "os/process.h"
 #include <errno.h>
-#include <fcntl.h>
-#include <libgen.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 static moekit_status fail_writing(const struct mk_atomic_file *file, moekit_error *error) {
     return mk_fail(error, MOEKIT_ERR_IO, "cannot write %s: %s", file->name, strerror(errno));
@@ -16,46 +12,51 @@ static moekit_status fail_writing(const struct mk_atomic_file *file, moekit_erro
 moekit_status mk_atomic_file_locate(struct mk_atomic_file *file, const char *name,
                                     moekit_error *error) {
     *file = (struct mk_atomic_file){.name = name};
-    struct stat facts;
-    if (stat(name, &facts) == 0) {
+    struct mk_file_info info;
+    if (mk_path_info(name, &info)) {
         errno = EISDIR;
-        if (S_ISDIR(facts.st_mode) || access(name, W_OK) != 0) return fail_writing(file, error);
-        struct stat ours;
-        file->standard_output = fstat(STDOUT_FILENO, &ours) == 0 && ours.st_dev == facts.st_dev &&
-                                ours.st_ino == facts.st_ino;
-        file->direct = file->standard_output || !S_ISREG(facts.st_mode);
-        file->mode = facts.st_mode & 0777;
-        return file->direct || realpath(name, file->path) ? MOEKIT_OK : fail_writing(file, error);
+        if (info.kind == MK_FOLDER || !mk_path_is_writable(name)) return fail_writing(file, error);
+        file->standard_output = mk_is_standard_output(name);
+        file->direct = file->standard_output || info.kind != MK_REGULAR_FILE;
+        file->permissions = info.permissions & 0777;
+        if (file->direct || mk_resolve_path(name, file->path)) return MOEKIT_OK;
+        return fail_writing(file, error);
     }
-    if (errno != ENOENT || !*name || name[strlen(name) - 1] == '/')
+    if (errno != ENOENT || !*mk_base_name(name)) return fail_writing(file, error);
+    char parent[MK_PATH_MAX];
+    char folder[MK_PATH_MAX];
+    mk_parent_folder(name, parent);
+    if (!mk_resolve_path(parent, folder) || !mk_path_is_writable(folder))
         return fail_writing(file, error);
-    char copy[PATH_MAX];
-    char folder[PATH_MAX];
-    snprintf(copy, sizeof copy, "%s", name);
-    if (!realpath(dirname(copy), folder) || access(folder, W_OK) != 0)
-        return fail_writing(file, error);
-    const char *slash = strrchr(name, '/');
-    snprintf(file->path, sizeof file->path, "%s/%s", folder, slash ? slash + 1 : name);
+    snprintf(file->path, sizeof file->path, "%s%s%s", folder, *mk_base_name(folder) ? "/" : "",
+             mk_base_name(name));
     return MOEKIT_OK;
 }
 
-static bool name_temporary(char *name, size_t room, const char *folder, int folder_length) {
+static bool name_temporary(char *name, size_t room, const char *folder) {
     static atomic_int temporaries;
-    return (size_t)snprintf(name, room, "%.*s/.moekit-%d-%d", folder_length, folder, (int)getpid(),
+    errno = ENAMETOOLONG;
+    return (size_t)snprintf(name, room, "%s%s.moekit-%d-%d", folder,
+                            *mk_base_name(folder) ? "/" : "", mk_process_id(),
                             temporaries++) < room;
 }
 
-static FILE *open_stream(struct mk_atomic_file *file) {
-    if (file->standard_output) return fdopen(dup(STDOUT_FILENO), "wb");
-    if (file->direct) return fopen(file->name, "wbe");
-    int folder_length = (int)(strrchr(file->path, '/') - file->path);
+static FILE *open_temporary(char *name, size_t room, const char *folder, enum mk_opening opening) {
     FILE *stream = NULL;
     do { /* a killed process with the same id, as containers give, may have left its drafts */
-        name_temporary(file->unfinished, sizeof file->unfinished, file->path, folder_length);
-        stream = fopen(file->unfinished, "wbxe");
+        if (name_temporary(name, room, folder)) stream = mk_open_stream(name, opening);
     } while (!stream && errno == EEXIST);
+    return stream;
+}
+
+static FILE *open_stream(struct mk_atomic_file *file) {
+    if (file->standard_output) return mk_open_standard_output();
+    if (file->direct) return mk_open_stream(file->name, MK_OVERWRITE);
+    char folder[MK_PATH_MAX];
+    mk_parent_folder(file->path, folder);
+    FILE *stream = open_temporary(file->unfinished, sizeof file->unfinished, folder, MK_CREATE_NEW);
     if (!stream) file->unfinished[0] = '\0';
-    else if (file->mode) fchmod(fileno(stream), file->mode);
+    else if (file->permissions) mk_set_permissions(file->unfinished, file->permissions);
     return stream;
 }
 
@@ -68,20 +69,17 @@ moekit_status mk_atomic_file_write(struct mk_atomic_file *file, mk_writer *write
 }
 
 moekit_status mk_atomic_file_commit(struct mk_atomic_file *file, moekit_error *error) {
-    if (file->unfinished[0] && rename(file->unfinished, file->path) != 0)
+    if (file->unfinished[0] && !mk_rename(file->unfinished, file->path))
         return fail_writing(file, error);
     file->unfinished[0] = '\0';
     return MOEKIT_OK;
 }
 
-bool mk_make_temporary_folder(const char *place, char folder[PATH_MAX]) {
-    char copy[PATH_MAX];
-    snprintf(copy, sizeof copy, "%s", place);
-    const char *parent = dirname(copy);
+bool mk_make_temporary_folder(const char *place, char folder[MK_PATH_MAX]) {
+    char parent[MK_PATH_MAX];
+    mk_parent_folder(place, parent);
     do {
-        errno = ENAMETOOLONG;
-        if (name_temporary(folder, PATH_MAX, parent, PATH_MAX) && mkdir(folder, 0777) == 0)
-            return true;
+        if (name_temporary(folder, MK_PATH_MAX, parent) && mk_make_folder(folder)) return true;
     } while (errno == EEXIST);
     return false;
 }
@@ -93,48 +91,21 @@ bool mk_is_temporary_name(const char *name) {
 }
 
 FILE *mk_open_spool(const struct mk_atomic_file *file) {
-    const char *folder = file->direct ? getenv("TMPDIR") : file->path;
-    if (!folder || !*folder) folder = P_tmpdir;
-    int length = (int)(file->direct ? strlen(folder) : (size_t)(strrchr(folder, '/') - folder));
-    char name[2 * PATH_MAX];
-    int descriptor = -1;
-    do {
-        errno = ENAMETOOLONG;
-        if (name_temporary(name, sizeof name, folder, length))
-            descriptor = open(name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    } while (descriptor < 0 && errno == EEXIST);
-    if (descriptor < 0) return NULL;
-    unlink(name);
-    FILE *spool = fdopen(descriptor, "w+b");
-    if (!spool) close(descriptor);
-    return spool;
-}
-
-/* The last holder removes the lock's file, perhaps while this process was waiting for it. */
-static bool still_has_its_name(const struct mk_file_lock *lock) {
-    struct stat locked;
-    struct stat named;
-    if (fstat(lock->descriptor, &locked) != 0) return false;
-    return stat(lock->path, &named) == 0 && named.st_ino == locked.st_ino;
+    char folder[MK_PATH_MAX];
+    if (file->direct) mk_temporary_folder(folder);
+    else mk_parent_folder(file->path, folder);
+    char name[2 * MK_PATH_MAX];
+    return open_temporary(name, sizeof name, folder, MK_CREATE_SCRATCH);
 }
 
 void mk_file_lock(struct mk_file_lock *lock, const char *path) {
-    const char *slash = strrchr(path, '/');
-    const char *name = slash ? slash + 1 : path;
+    const char *name = mk_base_name(path);
     snprintf(lock->path, sizeof lock->path, "%.*s.moekit-lock-%s", (int)(name - path), path, name);
-    while ((lock->descriptor = open(lock->path, O_RDWR | O_CREAT | O_CLOEXEC, 0666)) >= 0) {
-        bool locked = flock(lock->descriptor, LOCK_EX) == 0;
-        if (locked ? still_has_its_name(lock) : errno != EINTR) return;
-        flock(lock->descriptor, LOCK_UN);
-        close(lock->descriptor);
-    }
+    lock->descriptor = mk_lock_path(lock->path);
 }
 
 void mk_file_unlock(struct mk_file_lock *lock) {
-    if (lock->descriptor < 0) return;
-    unlink(lock->path);
-    flock(lock->descriptor, LOCK_UN); /* closing is not enough if a forked child has a copy */
-    close(lock->descriptor);
+    if (lock->descriptor >= 0) mk_unlock_path(lock->path, lock->descriptor);
     lock->descriptor = -1;
 }
 

@@ -4,17 +4,15 @@
 #define MK_OS_ATOMIC_FILE_H
 
 #include "base/error.h"
-#include <limits.h>
+#include "os/descriptor.h"
 #include <stdio.h>
-#include <sys/types.h>
-#include <unistd.h>
 
 struct mk_atomic_file {
     const char *name; /* as it was given */
     bool direct, standard_output;
-    mode_t mode;                   /* of the file that it replaces, or 0 */
-    char path[2 * PATH_MAX];       /* with links followed */
-    char unfinished[2 * PATH_MAX]; /* empty unless it exists */
+    unsigned permissions;             /* of the file that it replaces, or 0 */
+    char path[2 * MK_PATH_MAX];       /* with links followed */
+    char unfinished[2 * MK_PATH_MAX]; /* empty unless it exists */
 };
 
 /* Finds most of what would make writing fail, and touches nothing. */
@@ -30,11 +28,11 @@ moekit_status mk_atomic_file_commit(struct mk_atomic_file *file, moekit_error *e
 
 /* Safe in a signal handler. */
 static inline void mk_atomic_file_discard(const struct mk_atomic_file *file) {
-    if (file->unfinished[0]) unlink(file->unfinished);
+    if (file->unfinished[0]) mk_remove_file(file->unfinished);
 }
 
 /* Makes an empty, hidden folder beside `place`. False, with errno set, if it cannot. */
-bool mk_make_temporary_folder(const char *place, char folder[PATH_MAX]);
+bool mk_make_temporary_folder(const char *place, char folder[MK_PATH_MAX]);
 
 /* Whether this is the name of a temporary file or folder, which a killed process leaves behind. */
 bool mk_is_temporary_name(const char *name);
@@ -48,7 +46,7 @@ FILE *mk_open_spool(const struct mk_atomic_file *file);
  * system, it does nothing. */
 struct mk_file_lock {
     int descriptor; /* negative if nothing is locked */
-    char path[2 * PATH_MAX];
+    char path[2 * MK_PATH_MAX];
 };
 
 /* `path` is one from mk_output_path(). */

@@ -1,12 +1,7 @@
 #ifndef MK_OS_CLOCK_H
 #define MK_OS_CLOCK_H
 
-#include <time.h>
-
-static inline double mk_seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
+/* Returns the seconds since some moment in the past, on a clock that nobody can set. */
+double mk_seconds_now(void);
 
 #endif

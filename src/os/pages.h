@@ -15,6 +15,11 @@ struct mk_pages {
 
 moekit_status mk_pages_create(struct mk_pages *pages, int64_t bytes, const char *what,
                               moekit_error *error);
+
+/* The same, aligned to a huge page if it is at least as large. Direct reads gain from that: a huge
+ * page is one segment to the disk's driver, where small pages are hundreds. */
+bool mk_pages_create_aligned(struct mk_pages *pages, int64_t bytes);
+
 void mk_pages_free(struct mk_pages *pages);
 
 /* Returns to the system the whole pages within a range of such memory. They stay usable. */

@@ -1,15 +1,16 @@
-/* What each operating system offers in its own way: system.c for Linux, and system_macos.c. */
+/* The machine's memory and CPUs, as each operating system reports and places them. */
 #ifndef MK_OS_SYSTEM_H
 #define MK_OS_SYSTEM_H
 
 #include "os/file.h"
 #include "os/pages.h"
-#include <limits.h>
 
 /* Returns the bytes that this process could take without swapping: the least that the machine and
- * each of its cgroups have left, with their file caches counted as free. `root` is "" except in
- * tests. */
+ * each of its cgroups have left, with their file caches counted as free, ZFS's too. `root` is ""
+ * except in tests. */
 int64_t mk_free_memory(const char *root);
+
+int64_t mk_total_memory(void);
 
 /* Returns the size of the CPU's last-level cache, or at most 0 if it is unknown. */
 int64_t mk_last_cache_bytes(void);
@@ -28,15 +29,6 @@ void mk_own_cpus(bool allowed[MK_LISTED_CPUS]);
 
 /* Returns how many more bytes `ulimit -v` lets this process map, or INT64_MAX without a limit. */
 int64_t mk_address_space_left(void);
-
-/* Whether the calling thread is the first of a process that was forked and has not called exec. */
-bool mk_is_forked_main_thread(void);
-
-/* Finds the path of the running program, with links resolved. */
-bool mk_program_path(char path[PATH_MAX]);
-
-/* The system may ignore this. */
-void mk_prefer_huge_pages(void *data, int64_t bytes);
 
 /* Interleaves untouched pages over the NUMA nodes of the allowed CPUs. It is meant for weights,
  * which all threads read. It is only a hint, and does not override a policy that the user has
@@ -59,9 +51,6 @@ void mk_pages_interleave(struct mk_pages pages, const struct mk_nodes *nodes);
  * is mapped. */
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error);
 
-/* Swaps two paths atomically. Returns false, with errno set, if the file system cannot. */
-bool mk_exchange_paths(const char *one, const char *other);
-
 struct mk_arm_extensions {
     bool dotprod, i8mm, bf16;
 };
@@ -72,11 +61,5 @@ struct mk_arm_extensions mk_arm_extensions(void);
 /* Returns whether the system lets this process use AMX's tiles. Asking affects every thread: from
  * then on, Linux refuses signal stacks that have no room for the tiles. */
 bool mk_request_tiles(void);
-
-enum { MK_DISK_BLOCK = 4096 };
-
-/* Reads without the page cache. `offset`, `bytes` and `out` must be multiples of MK_DISK_BLOCK.
- * Returns how many bytes were read, which is 0 if the file system has no direct reads. */
-int64_t mk_file_read_direct(const struct mk_file *file, int64_t offset, int64_t bytes, void *out);
 
 #endif

@@ -1,6 +1,5 @@
 #include "threads/fork.h"
-
-#include "os/system.h"
+#include "os/process.h"
 
 /* Critical sections share `sections`, and a fork takes it exclusively. A fork that waits also holds
  * `entrance`, so that new sections cannot keep it waiting forever. */

@@ -47,6 +47,21 @@ static void free_memory_is_the_least_that_any_cgroup_leaves(void **state) {
     assert_int_equal(mk_free_memory(root), 70000);
 }
 
+static void the_cache_of_zfs_is_free_down_to_its_minimum(void **state) {
+    put_file("proc/meminfo", "MemAvailable:   800 kB\n");
+    put_file("proc/self/cgroup", "0::/\n");
+    put_file("proc/spl/kstat/zfs/arcstats", "9 1 0x01 147 39984 5117394049 93516232418\n"
+                                            "name                            type data\n"
+                                            "c                               4    9000000\n"
+                                            "c_min                           4    1000000\n"
+                                            "c_max                           4    9900000\n"
+                                            "size                            4    6000000\n"
+                                            "compressed_size                 4    7\n");
+    int64_t with_zfs = mk_free_memory(root);
+    remove("mock-system/proc/spl/kstat/zfs/arcstats");
+    assert_int_equal(with_zfs, (800 << 10) + 5000000);
+}
+
 static int64_t quota_in(const char *groups) {
     put_file("proc/self/cgroup", groups);
     return mk_cpu_quota(root);
@@ -126,6 +141,7 @@ static void pages_are_interleaved_unless_the_user_has_a_policy(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(free_memory_is_the_least_that_any_cgroup_leaves),
+        TEST(the_cache_of_zfs_is_free_down_to_its_minimum),
         TEST(the_quota_is_the_least_of_any_cgroup),
         TEST(the_default_follows_affinity_and_openmp),
         TEST(nodes_without_an_allowed_cpu_are_left_out),

@@ -56,3 +56,26 @@ def test_plug_ins_and_examples_use_only_the_public_headers():
 def test_no_headers_include_each_other():
     graph = {path: set(included(path)) for path in SOURCES}
     assert len(list(TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+ISO_C = """assert ctype errno fenv float inttypes limits math signal stdalign stdarg stdatomic
+    stdbool stddef stdint stdio stdlib string time"""
+# MinGW has the first two, and src/os/windows provides the third.
+ON_EVERY_SYSTEM = "getopt strings pthread"
+COMPILERS_AND_LIBRARIES = (
+    r"\w*intrin|arm_\w+|cpuid|mpi|(moekit|json-c|simde|sanitizer)/.*|cuda_\w+|mma"
+)
+SYSTEMS = ("posix", "linux", "macos", "windows")
+
+
+def test_only_the_folders_of_systems_include_their_headers():
+    portable = "|".join([*ISO_C.split(), *ON_EVERY_SYSTEM.split(), COMPILERS_AND_LIBRARIES])
+    found = [
+        f"{path} includes <{name}>"
+        for path in SOURCES
+        if path.parts[0] in ("include", "src", "cli") and not set(path.parts) & set(SYSTEMS)
+        for name in re.findall(r"^ *# *include <(.+)>", (ROOT / path).read_text(), re.M)
+        if not re.fullmatch(rf"({portable})\.h", name)
+        and not (name == "omp.h" and path.is_relative_to("src/threads"))
+    ]
+    assert not found

@@ -3,8 +3,8 @@
 
 #include "base/sized.h"
 #include "gpu/cache/pools.h"
+#include "os/process.h"
 #include <stdlib.h>
-#include <unistd.h>
 
 static moekit_status check_memory(int64_t memory, bool fixed, moekit_error *error) {
     MK_TRY(mk_check_range("memory", memory, 0, MOEKIT_UNLIMITED, error));
@@ -31,7 +31,7 @@ moekit_status moekit_device_cache_create(moekit_device *device,
     if (!made) return mk_fail_memory(error, "a device cache");
     *made = (moekit_device_cache){.lock = PTHREAD_MUTEX_INITIALIZER,
                                   .changed = PTHREAD_COND_INITIALIZER,
-                                  .process = getpid(),
+                                  .process = mk_process_id(),
                                   .references = 1,
                                   .device = mk_device_retain(device),
                                   .options = given,
@@ -41,7 +41,7 @@ moekit_status moekit_device_cache_create(moekit_device *device,
 }
 
 moekit_status mk_device_cache_lock(moekit_device_cache *cache, moekit_error *error) {
-    if (cache->process != getpid())
+    if (cache->process != mk_process_id())
         return mk_fail(error, MOEKIT_ERR_UNSUPPORTED,
                        "a device cache does not survive a fork: open the model in the child");
     pthread_mutex_lock(&cache->lock);
@@ -81,7 +81,7 @@ moekit_status moekit_device_cache_resize(moekit_device_cache *cache, int64_t mem
 
 static moekit_device_cache_counters count(const moekit_device_cache *cache) {
     moekit_device_cache_counters now = cache->counters;
-    for (struct mk_pool *pool = LIST_FIRST(&cache->pools); pool; pool = LIST_NEXT(pool, link)) {
+    for (struct mk_pool *pool = cache->pools.first; pool; pool = pool->next) {
         now.reserved_bytes += pool->slots.count * pool->slot_bytes;
         now.evictions += pool->slots.evictions;
         for (struct mk_member *member = mk_first_member(pool); member;

@@ -17,7 +17,7 @@ struct mk_pool {
     int64_t slot_bytes;
     struct mk_buffer buffer;
     struct mk_rates rates;
-    LIST_ENTRY(mk_pool) link;
+    MK_LIST_LINKS(mk_pool);
 };
 
 /* A layer's part of a device cache. */
@@ -35,13 +35,15 @@ struct mk_member {
 struct moekit_device_cache {
     pthread_mutex_t lock;
     pthread_cond_t changed; /* signalled when a call or an upload has ended */
-    pid_t process;          /* which created it */
+    int process;            /* which created it */
     int64_t references;     /* the caller's, and one for each member */
     moekit_device *device;
     moekit_device_cache_options options;
     moekit_device_cache_counters counters; /* without what the pools know */
 
-    LIST_HEAD(, mk_pool) pools;
+    struct {
+        MK_LIST(mk_pool);
+    } pools;
     struct mk_uploaders *uploaders;
     bool stale; /* the pools must be made again, and no call may begin until they are */
     int calls, uploads;

@@ -12,7 +12,7 @@ static void free_if_unused(moekit_device_cache *cache, struct mk_pool *pool) {
     cache->counters.evictions += pool->slots.evictions;
     mk_slots_reset(&pool->slots, 0, NULL);
     mk_buffer_free(cache->device, &pool->buffer);
-    LIST_REMOVE(pool, link);
+    MK_LIST_REMOVE(&cache->pools, pool);
     free(pool);
 }
 
@@ -24,13 +24,13 @@ static void stop_uploaders(moekit_device_cache *cache) {
 moekit_status mk_pools_add(moekit_device_cache *cache, struct mk_member *member, int64_t experts,
                            moekit_error *error) {
     int64_t bytes = member->sizes.slot;
-    struct mk_pool *pool = LIST_FIRST(&cache->pools);
-    while (pool && pool->slot_bytes != bytes) pool = LIST_NEXT(pool, link);
+    struct mk_pool *pool = cache->pools.first;
+    while (pool && pool->slot_bytes != bytes) pool = pool->next;
     if (!pool) {
         pool = malloc(sizeof *pool);
         if (!pool) return mk_fail_memory(error, "a pool of the device's cache");
         *pool = (struct mk_pool){.slot_bytes = bytes, .rates = mk_rates_for(bytes, first_speeds)};
-        LIST_INSERT_HEAD(&cache->pools, pool, link);
+        MK_LIST_PREPEND(&cache->pools, pool);
     }
     moekit_status status = mk_slots_add(&pool->slots, &member->slotted, experts, error);
     if (status != MOEKIT_OK) {
@@ -47,11 +47,11 @@ void mk_pools_remove(moekit_device_cache *cache, struct mk_member *member) {
     cache->counters.expert_bytes -= member->slotted.usage.experts * member->sizes.slot;
     mk_slots_remove(&member->pool->slots, &member->slotted);
     free_if_unused(cache, member->pool);
-    if (LIST_EMPTY(&cache->pools)) stop_uploaders(cache);
+    if (!cache->pools.first) stop_uploaders(cache);
 }
 
 static void free_memory(moekit_device_cache *cache) {
-    for (struct mk_pool *pool = LIST_FIRST(&cache->pools); pool; pool = LIST_NEXT(pool, link)) {
+    for (struct mk_pool *pool = cache->pools.first; pool; pool = pool->next) {
         mk_slots_reset(&pool->slots, 0, NULL);
         mk_buffer_free(cache->device, &pool->buffer);
         for (struct mk_member *m = mk_first_member(pool); m; m = mk_next_member(m)) {
@@ -103,7 +103,7 @@ static moekit_status make_pool(moekit_device_cache *cache, struct mk_pool *pool,
 static moekit_status start_uploaders(moekit_device_cache *cache, mk_transfer_ended *ended,
                                      moekit_error *error) {
     struct mk_slot_sizes most = {0};
-    for (struct mk_pool *pool = LIST_FIRST(&cache->pools); pool; pool = LIST_NEXT(pool, link))
+    for (struct mk_pool *pool = cache->pools.first; pool; pool = pool->next)
         for (struct mk_member *m = mk_first_member(pool); m; m = mk_next_member(m)) {
             most.block = mk_max(most.block, m->sizes.block);
             most.staging = mk_max(most.staging, m->sizes.staging);
@@ -114,7 +114,7 @@ static moekit_status start_uploaders(moekit_device_cache *cache, mk_transfer_end
 static moekit_status make_pools(moekit_device_cache *cache, int64_t budget,
                                 mk_transfer_ended *ended, moekit_error *error) {
     int64_t wanted = cache->counters.expert_bytes;
-    for (struct mk_pool *pool = LIST_FIRST(&cache->pools); pool; pool = LIST_NEXT(pool, link)) {
+    for (struct mk_pool *pool = cache->pools.first; pool; pool = pool->next) {
         int64_t count = mk_slots_divide(&pool->slots, pool->slot_bytes, &budget, &wanted);
         if (!count) continue;
         if (!cache->uploaders) MK_TRY(start_uploaders(cache, ended, error));

@@ -6,11 +6,11 @@
 #include "gpu/cache/cache.h"
 
 static inline struct mk_member *mk_first_member(const struct mk_pool *pool) {
-    return (struct mk_member *)LIST_FIRST(&pool->slots.policy.layers);
+    return (struct mk_member *)pool->slots.policy.layers.first;
 }
 
 static inline struct mk_member *mk_next_member(const struct mk_member *member) {
-    return (struct mk_member *)LIST_NEXT(&member->slotted.usage, link);
+    return (struct mk_member *)member->slotted.usage.next;
 }
 
 /* Puts a layer in the pool for its size of expert, and marks the cache as stale. */

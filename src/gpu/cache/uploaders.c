@@ -1,6 +1,6 @@
 #include "gpu/cache/uploaders.h"
 
-#include "threads/background.h"
+#include "os/process.h"
 #include <stdlib.h>
 
 /* One core copies about 10 GB a second, and PCIe 4 carries 25. */
@@ -19,7 +19,9 @@ struct mk_uploaders {
     mk_transfer_ended *ended;
     pthread_mutex_t lock;
     pthread_cond_t work;
-    TAILQ_HEAD(, mk_transfer) queue;
+    struct {
+        MK_LIST(mk_transfer);
+    } queue;
     bool stopping;
     struct uploader each[UPLOADERS];
 };
@@ -65,9 +67,9 @@ static moekit_status transfer_expert(const struct uploader *uploader, const stru
 /* Returns NULL once the uploaders are stopping. */
 static struct mk_transfer *next_transfer(struct mk_uploaders *all) {
     pthread_mutex_lock(&all->lock);
-    while (TAILQ_EMPTY(&all->queue) && !all->stopping) pthread_cond_wait(&all->work, &all->lock);
-    struct mk_transfer *transfer = TAILQ_FIRST(&all->queue);
-    if (transfer) TAILQ_REMOVE(&all->queue, transfer, link);
+    while (!all->queue.first && !all->stopping) pthread_cond_wait(&all->work, &all->lock);
+    struct mk_transfer *transfer = all->queue.first;
+    if (transfer) MK_LIST_REMOVE(&all->queue, transfer);
     pthread_mutex_unlock(&all->lock);
     return transfer;
 }
@@ -103,8 +105,8 @@ moekit_status mk_uploaders_start(moekit_device *device, struct mk_slot_sizes siz
                                  moekit_error *error) {
     struct mk_uploaders *all = malloc(sizeof *all);
     if (!all) return mk_fail_memory(error, "the uploaders");
-    *all = (struct mk_uploaders){device, ended, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
-                                 .queue = TAILQ_HEAD_INITIALIZER(all->queue)};
+    *all = (struct mk_uploaders){device, ended, PTHREAD_MUTEX_INITIALIZER,
+                                 .work = PTHREAD_COND_INITIALIZER};
     moekit_status status = MOEKIT_OK;
     for (int i = 0; status == MOEKIT_OK && i < UPLOADERS; i++) {
         all->each[i].all = all;
@@ -117,7 +119,7 @@ moekit_status mk_uploaders_start(moekit_device *device, struct mk_slot_sizes siz
 
 void mk_uploaders_queue(struct mk_uploaders *uploaders, struct mk_transfer *transfer) {
     pthread_mutex_lock(&uploaders->lock);
-    TAILQ_INSERT_TAIL(&uploaders->queue, transfer, link);
+    MK_LIST_APPEND(&uploaders->queue, transfer);
     pthread_cond_signal(&uploaders->work);
     pthread_mutex_unlock(&uploaders->lock);
 }

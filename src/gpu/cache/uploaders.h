@@ -4,6 +4,7 @@
 #ifndef MK_GPU_CACHE_UPLOADERS_H
 #define MK_GPU_CACHE_UPLOADERS_H
 
+#include "base/list.h"
 #include "gpu/backend.h"
 
 /* One expert on its way to a slot. */
@@ -16,7 +17,7 @@ struct mk_transfer {
     struct mk_claim *claim; /* the call that waits for it; NULL in the background */
     bool running, filled;
 
-    TAILQ_ENTRY(mk_transfer) link;
+    MK_LIST_LINKS(mk_transfer);
 };
 
 /* Runs on an uploader's thread, which does not touch the transfer afterwards. */

@@ -4,7 +4,7 @@
 #include "gpu/cpu_share.h"
 #include "options/workspace.h"
 #include "os/clock.h"
-#include "threads/background.h"
+#include "os/process.h"
 
 struct waves {
     struct mk_device_pass *pass;

@@ -2,10 +2,12 @@
 
 #include "base/numbers.h"
 #include "base/sanitizer.h"
+#include "os/primitives.h"
+#include "os/process.h"
 #include <ctype.h>
 #include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <linux/mempolicy.h>
 #include <omp.h>
 #include <pthread.h>
@@ -18,8 +20,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+const char mk_cuda_library[] = "libcuda.so.1";
+const char mk_opencl_library[] = "libOpenCL.so.1";
+
 static FILE *open_in(const char *folder, const char *name) {
-    char path[2 * PATH_MAX];
+    char path[2 * MK_PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     return fopen(path, "re");
 }
@@ -51,7 +56,7 @@ static int64_t least_upward(const char *root, const char *mount, char *group, gr
     int64_t least = INT64_MAX;
     for (char *end = group + strcspn(group, "\n"); end; end = strrchr(group, '/')) {
         *end = '\0';
-        char folder[PATH_MAX];
+        char folder[MK_PATH_MAX];
         snprintf(folder, sizeof folder, "%s/sys/fs/cgroup/%s%s", root, mount, group);
         least = mk_min(least, limit(folder));
     }
@@ -105,9 +110,24 @@ static int64_t memory_left(const char *folder) {
     return left;
 }
 
+/* ZFS keeps files in a cache of its own, which MemAvailable counts as used although it shrinks on
+ * demand, down to `c_min`. A line holds a name padded to 31 columns, a type and the value. */
+static int64_t spare_zfs_cache(const char *root) {
+    static const char statistics[] = "proc/spl/kstat/zfs/arcstats";
+    int64_t values[2];
+    const char *const names[] = {"size", "c_min"};
+    for (int i = 0; i < 2; i++) {
+        char key[40];
+        snprintf(key, sizeof key, "%-31s 4 ", names[i]);
+        values[i] = read_number(root, statistics, key);
+        if (values[i] < 0) return 0;
+    }
+    return mk_max(0, values[0] - values[1]);
+}
+
 int64_t mk_free_memory(const char *root) {
     int64_t kib = read_number(root, "proc/meminfo", "MemAvailable:");
-    int64_t left = kib >= 0 ? kib << 10 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    int64_t left = kib >= 0 ? (kib << 10) + spare_zfs_cache(root) : mk_total_memory();
     return mk_min(left, least_in_groups(root, "memory", memory_left));
 }
 
@@ -120,7 +140,9 @@ int64_t mk_address_space_left(void) {
 
 int64_t mk_last_cache_bytes(void) { return sysconf(_SC_LEVEL3_CACHE_SIZE); }
 
-bool mk_program_path(char path[PATH_MAX]) { return realpath("/proc/self/exe", path); }
+bool mk_program_path(char path[MK_PATH_MAX]) { return mk_resolve_path("/proc/self/exe", path); }
+
+void *mk_library_find(const char *name) { return dlopen(name, RTLD_LAZY | RTLD_NOLOAD); }
 
 /* Returns an empty line if there is no such file. */
 static char *read_line(const char *folder, const char *name, char *line, int room) {
@@ -244,6 +266,8 @@ void mk_pages_spread(struct mk_pages pages) {
 
 void mk_prefer_huge_pages(void *data, int64_t bytes) { madvise(data, bytes, MADV_HUGEPAGE); }
 
+void mk_discard_memory(void *data, int64_t bytes) { madvise(data, bytes, MADV_DONTNEED); }
+
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error) {
     MK_UNPOISON(pages->data, pages->bytes);
     if (pages->bytes == bytes) return MOEKIT_OK;
@@ -285,12 +309,12 @@ struct mk_arm_extensions mk_arm_extensions(void) {
 /* O_DIRECT belongs to a descriptor, and buffered reads use the file's own. Opening a second one for
  * each read costs microseconds, and keeps a checkpoint of many files within the limit on open
  * files. */
-int64_t mk_file_read_direct(const struct mk_file *file, int64_t offset, int64_t bytes, void *out) {
+int64_t mk_read_direct_at(int descriptor, int64_t offset, int64_t bytes, void *out) {
     char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file->descriptor);
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
-    if (descriptor < 0) return 0;
-    int64_t got = pread(descriptor, out, bytes, offset);
-    close(descriptor);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+    int direct = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    if (direct < 0) return 0;
+    int64_t got = pread(direct, out, bytes, offset);
+    close(direct);
     return mk_max(got, 0);
 }
