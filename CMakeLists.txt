@@ -42,7 +42,7 @@ set(json $<IF:$<BOOL:${SKBUILD}>,json-c::json-c-static,json-c::json-c>)
 set(dependencies OpenMP::OpenMP_C Threads::Threads ${json} m)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER sources EXCLUDE REGEX "/src/mpi/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/src/(mpi|cluster/transport)/[^/]*$")
 # Of the systems' folders in src/os, only this system's are built.
 if(APPLE)
   list(FILTER sources EXCLUDE REGEX "/src/os/(linux|windows)/")
@@ -90,6 +90,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT MOEKIT_FUZZ)
   add_subdirectory(plugins/llama.cpp)
 endif()
 
+include(cmake/transport.cmake)
 if(SKBUILD)
   include(cmake/wheel.cmake)
 else()

@@ -42,6 +42,7 @@ enum flag {
     FLAG_CODEBOOKS,
     FLAG_THREADS,
     FLAG_ISA,
+    FLAG_UNEQUAL_BITS,
     FLAG_DEVICE,
     FLAG_DEVICE_MEMORY,
     FLAG_DEVICE_CACHE,
@@ -92,7 +93,7 @@ struct command {
 };
 
 extern const struct command run_command, inspect_command, bench_command, check_command,
-    report_command, families_command;
+    report_command, serve_command, families_command;
 
 #define fail_usage(error, ...) mk_fail(error, MOEKIT_ERR_ARGUMENT, __VA_ARGS__)
 

@@ -8,12 +8,13 @@
 #include "overwrites.h"
 #include "progress.h"
 #include <errno.h>
+#include <moekit/cluster.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-static const struct command *const commands[] = {&run_command,    &inspect_command,
-                                                 &bench_command,  &check_command,
-                                                 &report_command, &families_command};
+static const struct command *const commands[] = {&run_command,     &inspect_command, &bench_command,
+                                                 &check_command,   &report_command,  &serve_command,
+                                                 &families_command};
 
 static const struct command *command_named(const char *name) {
     for (int i = 0; i < MK_COUNT(commands); i++)
@@ -113,9 +114,13 @@ static int run_program(const struct process_group *processes, int argc, char **a
 
 int main(int argc, char **argv) {
     mk_prepare_program(&argc, &argv);
+    /* A server needs only the cluster's transport, which starts MPI itself. */
+    if (argc > 1 && !strcmp(argv[1], serve_command.name))
+        return run_program(&single_process, argc, argv);
 #ifdef MK_WITH_MPI
     return run_on_all_ranks(run_program, argc, argv);
 #else
-    return launched_ranks() > 1 ? hand_over_to_mpi(argv) : run_program(&single_process, argc, argv);
+    return moekit_launched_ranks() > 1 ? hand_over_to_mpi(argv)
+                                       : run_program(&single_process, argc, argv);
 #endif
 }

@@ -1,12 +1,4 @@
 # The optional MPI part: libmoekit_mpi, and the program that `moekit` becomes under a launcher.
-set(MOEKIT_MPI AUTO CACHE STRING "Build the MPI part: ON, OFF, or AUTO where MPI is found")
-if(MOEKIT_MPI STREQUAL "AUTO")
-  if(NOT CMAKE_CROSSCOMPILING AND NOT MOEKIT_FUZZ)
-    find_package(MPI 3.0 QUIET COMPONENTS C)
-  endif()
-elseif(MOEKIT_MPI)
-  find_package(MPI 3.0 REQUIRED COMPONENTS C)
-endif()
 if(NOT MOEKIT_MPI OR NOT MPI_FOUND)
   file(REMOVE ${PROJECT_BINARY_DIR}/moekit-mpi) # or `moekit` would start an earlier build's
   return()

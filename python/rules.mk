@@ -18,13 +18,14 @@ wheel: $(VENV)/has-wheel
 
 # The same wheel, from the code that `make` has compiled.
 linked-wheel: all $(VENV)/has-wheel
+	@scripts/need mpi # for the transport, which the tests of clusters use
 	$(call build_wheel,$(BUILD)/linked-wheel,-C cmake.define.MOEKIT_PREBUILT=$(abspath $(BUILD)))
 
 python-package: linked-wheel $(VENV)/has-real-model
 	@rm -rf $(SITE)
 	$(PIP) install --root-user-action ignore --no-deps --target $(SITE) $(WHEELS)/*.whl
 
-test-python: python-package $(VENV)/has-test $(OLDEST)
+test-python: python-package $(VENV)/has-test $(VENV)/has-mpi $(OLDEST)
 	MOEKIT=$(BUILD)/moekit MOEKIT_WHEELS=$(WHEELS) \
 	    MOEKIT_OLDEST=$(OLDEST) $(WITH_PACKAGE) -m pytest tests/package
 

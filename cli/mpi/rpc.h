@@ -5,6 +5,7 @@
 
 #include "mpi/group.h"
 #include "process_group.h"
+#include <moekit/cluster.h>
 
 enum rpc_kind { RPC_CACHE, RPC_LAYER, RPC_LOAD, RPC_RESIDENT, RPC_EXPERTS, RPC_COUNT, RPC_EXIT };
 
@@ -26,5 +27,8 @@ struct summed_counters count_on_all_ranks(moekit_mpi *mpi, const moekit_layer *l
 /* Rank 0's side and the other ranks'. Both return the exit status. */
 int lead(moekit_mpi *mpi, main_function *run, int argc, char **argv);
 int follow(moekit_mpi *mpi, int argc, char **argv);
+
+/* Rank 0's side if the others run `moekit serve` instead. Says whether one of them was `lost`. */
+int lead_cluster(main_function *run, int argc, char **argv, bool *lost);
 
 #endif

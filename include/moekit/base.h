@@ -86,6 +86,7 @@ typedef enum moekit_codebooks {
 } moekit_codebooks;
 
 typedef struct moekit_cache moekit_cache;               /* see cache.h */
+typedef struct moekit_cluster moekit_cluster;           /* see cluster.h */
 typedef struct moekit_device moekit_device;             /* see device.h */
 typedef struct moekit_device_cache moekit_device_cache; /* see device_cache.h */
 
@@ -112,6 +113,9 @@ typedef struct moekit_options {
     /* A cache on `device` that holds the routed experts of many layers, in place of
      * `device_memory`, or NULL. */
     moekit_device_cache *device_cache;
+
+    /* The ranks over which a layer's routed experts are spread, or NULL. */
+    moekit_cluster *cluster;
 } moekit_options;
 
 static inline moekit_options moekit_default_options(void) {

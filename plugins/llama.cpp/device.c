@@ -1,6 +1,7 @@
 /* The entry point, and the device that ggml sees. */
 #include "backend.h"
 #include "buffer.h"
+#include "cluster.h"
 #include "gpus.h"
 #include "host_cpu.h"
 #include "progress.h"
@@ -73,7 +74,7 @@ static void *get_proc_address(ggml_backend_reg_t self, const char *name) {
 }
 
 static void load(const void *caller) {
-    if (!host_connect(caller) || !settings_read() || !progress_start()) return;
+    if (!host_connect(caller) || !settings_read() || !cluster_join() || !progress_start()) return;
     atexit(progress_finish);
     host_cpu_attach();
     listed = twin = (struct ggml_backend_device){.iface = {.get_name = get_name,

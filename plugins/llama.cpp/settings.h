@@ -3,7 +3,7 @@
 #define SETTINGS_H
 
 #include <math.h>
-#include <moekit/cache.h>
+#include <moekit/cluster.h>
 #include <moekit/resident.h>
 
 #define OFFLOAD_AUTO (-1.0)
@@ -23,14 +23,16 @@ struct settings {
     const char *counters; /* a file, or NULL */
     double save_seconds;
     moekit_cache_options cache;
-    bool wants_cache; /* even for a model that fits */
+    bool wants_cache;        /* even for a model that fits */
+    moekit_cluster *cluster; /* or NULL */
 };
 
 extern struct settings settings;
 
-/* Whether the user has limited the experts' memory. */
+/* Whether the user has limited the experts' memory here, or has spread them over a cluster. */
 static inline bool has_budget(void) {
-    return settings.cache.memory > 0 && settings.cache.memory != MOEKIT_UNLIMITED;
+    return settings.cluster ||
+           (settings.cache.memory > 0 && settings.cache.memory != MOEKIT_UNLIMITED);
 }
 
 /* On a bad value, says which and returns false. */

@@ -1,5 +1,6 @@
 #include "streaming.h"
 
+#include "cluster.h"
 #include "gpus.h"
 #include "log.h"
 #include "settings.h"
@@ -25,12 +26,14 @@ static int64_t other_bytes(const struct model *model) {
 static moekit_status share_cache(const struct model *model, moekit_error *error) {
     moekit_cache_options options = settings.cache;
     options.reserve = other_bytes(model);
+    if (settings.cluster && !options.memory)
+        options.memory = moekit_cluster_budget(settings.cluster, options.reserve);
     pthread_mutex_lock(&lock);
     moekit_cache *made = NULL;
     moekit_status status = cache ? MOEKIT_OK : moekit_cache_create(&options, &made, error);
     if (made) cache = made;
     pthread_mutex_unlock(&lock);
-    if (made && counters_of(made).budget != MOEKIT_UNLIMITED)
+    if (made && !settings.cluster && counters_of(made).budget != MOEKIT_UNLIMITED)
         log_line("experts have a budget of %.2f GiB, and are read from the file as they are needed",
                  (double)counters_of(made).budget / (1 << 30));
     return status;
@@ -111,7 +114,9 @@ moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec
     }
     TRY(share_cache(model, error));
     options.cache = cache;
-    return moekit_layer_create(&spec, &options, &block->layer, error);
+    options.cluster = settings.cluster;
+    TRY(moekit_layer_create(&spec, &options, &block->layer, error));
+    return settings.cluster ? cluster_load(block->layer, error) : MOEKIT_OK;
 }
 
 bool count_cache(moekit_cache_counters *counters) {

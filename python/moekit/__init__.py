@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from . import _library, ops
 from ._cache import Cache, Counters
+from ._cluster import Cluster, ClusterInfo
 from ._device import DeviceInfo, device_info
 from ._errors import DeviceError, UnsupportedError
 from ._info import LayerInfo
@@ -24,11 +25,14 @@ from ._options import Options
 from ._resident import Departure, RoutingStats
 from ._residual import Residual, ResidualInfo
 from ._routing import Routing
+from ._serve import serve
 from ._tape import Tape
 
 # Without `open`, so that a star import leaves the built-in alone.
 __all__ = [
     "Cache",
+    "Cluster",
+    "ClusterInfo",
     "Counters",
     "Departure",
     "DeviceError",
@@ -52,6 +56,7 @@ __all__ = [
     "device_info",
     "instruction_sets",
     "ops",
+    "serve",
 ]
 __version__: str = _library.library.moekit_version().decode()
 

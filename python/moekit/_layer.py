@@ -175,7 +175,9 @@ class Layer(LayerBase):
         self._cache = cache and cache._shared  # which saves its files when the last layer goes
         self._rule = Rule(self._options, struct.experts)
         self._device = _device.parse(self._options.get("device", "cpu"))
-        self._differentiable = not (self._rule.is_on or self._device)
+        self._differentiable = not (
+            self._rule.is_on or self._device or self._options.get("cluster")
+        )
 
     def close(self) -> None:
         super().close()
@@ -201,7 +203,7 @@ class Layer(LayerBase):
 
     def _load_routed(self) -> None:
         """Loads only the routed experts, for a host that runs the shared one. A cache streams."""
-        if self.counters is None:
+        if self.counters is None or self._options.get("cluster"):
             checked(
                 library.moekit_layer_load_experts, self._handle, value_of(Part, "routed", "part")
             )

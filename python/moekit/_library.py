@@ -4,7 +4,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
-from ctypes import CDLL, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
+from ctypes import CDLL, POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int64, c_void_p
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, ClassVar
@@ -73,6 +73,10 @@ class BorrowedCache(CacheHandle):
         pass
 
 
+class ClusterHandle(Handle):
+    free = library.moekit_cluster_free
+
+
 class DeviceHandle(Handle):
     free = library.moekit_device_close
 
@@ -130,6 +134,9 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "parse_memory": (c_char_p, Data),
     "cache_create": (POINTER(_structs.CacheOptions), POINTER(CacheHandle)),
     "cache_save": (CacheHandle,),
+    "cluster_create": (POINTER(_structs.ClusterOptions), POINTER(ClusterHandle)),
+    "cluster_close": (ClusterHandle,),
+    "cluster_serve": (_model, POINTER(_structs.ClusterOptions), _options),
     "parse_device": (c_char_p, POINTER(_structs.DeviceOptions)),
     "device_open": (POINTER(_structs.DeviceOptions), POINTER(DeviceHandle)),
     "device_forward": (_layer, _workspace, POINTER(_structs.DeviceCall)),
@@ -214,6 +221,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "automatic_budget": (_int, _int),
     "cache_count": (None, CacheHandle, POINTER(_structs.CacheCounters)),
     "cache_free": (None, CacheHandle),
+    "cluster_budget": (_int, ClusterHandle, _int),
+    "cluster_share": (c_double, ClusterHandle, _int),
+    "cluster_describe": (None, ClusterHandle, POINTER(_structs.ClusterInfo)),
+    "cluster_free": (None, ClusterHandle),
     "device_describe": (None, DeviceHandle, POINTER(_structs.DeviceInfo)),
     "device_close": (None, DeviceHandle),
     "layer_routing": (_routing, _layer),

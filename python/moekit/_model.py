@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from . import _fork, _hub, _info, _structs
-from ._cache import Cache, Counters
+from ._cache import Cache, Counters, to_bytes
 from ._layer import Layer, total_counters
 from ._library import ModelHandle, checked, encoded_path, int64, library
 from ._options import CacheKey, Options, cache_key, new_cache, to_struct, without_trace
@@ -78,6 +78,9 @@ class Model(Resource[ModelHandle]):
     def _layers_beside(self, indices: list[int], reserve: int) -> list[Layer]:
         """Bare layers for a host that needs `reserve` bytes. They stream if both do not fit."""
         self._reserve = reserve
+        cluster, memory = self._options.get("cluster"), self._options.get("memory")
+        if cluster and self._options.get("cache") is None and not to_bytes(memory):
+            self._options = self._options | {"memory": cluster._budget(reserve)}
         layers = [Layer._from_model(self, index, self._options, bare=True) for index in indices]
         needed = sum(layer.info.packed_bytes for layer in layers)
         if self.cache is not None or needed <= library.moekit_automatic_budget(reserve):

@@ -6,6 +6,7 @@ from typing import Any, TypedDict, cast
 
 from . import _device, _structs
 from ._cache import Cache, Path, to_bytes
+from ._cluster import Cluster
 from ._errors import UnsupportedError
 from ._library import instruction_sets
 from ._structs import MAX_THREADS, Codebooks, Precision, Quantize, value_of
@@ -28,6 +29,8 @@ class Options(TypedDict, total=False):
     memory: int | str | None
     profile: Path | None
     trace: Path | None
+
+    cluster: Cluster | None  # the ranks over which the routed experts are spread
 
     # Lossy routing that favours the experts in memory, or the ids in `resident`.
     resident_bonus: float
@@ -82,6 +85,8 @@ def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(NAMES)}")
     if not isinstance(options.get("cache"), Cache | None):
         raise TypeError("cache must be a moekit.Cache")
+    if not isinstance(cluster := options.get("cluster"), Cluster | None):
+        raise TypeError("cluster must be a moekit.Cluster")
     cache_key(options)
     to_rule(options)
     threads, isa = options.get("threads"), options.get("isa")
@@ -101,6 +106,7 @@ def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
         cache=cache and cache._shared.handle,
         device=_device.handle_of(options.get("device", "cpu")),
         device_memory=device_memory,
+        cluster=cluster and cluster._handle,
         codebooks=value_of(Codebooks, options.get("codebooks", "auto"), "codebooks"),
     )
 

@@ -78,6 +78,29 @@ class Options(Sized):
         ("device_memory", c_int64),
         ("codebooks", c_int),
         ("device_cache", c_void_p),
+        ("cluster", c_void_p),
+    )
+
+
+class ClusterOptions(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("transport_dir", c_char_p),
+        ("communicator", c_int),
+        ("has_communicator", c_bool),
+        ("timeout", c_double),
+        ("unequal_bits", c_bool),
+        ("memory", c_int64),
+    )
+
+
+class ClusterInfo(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "ranks machines"),
+        ("unequal_bits", c_bool),
+        *_all(c_int64, "round_trips bytes_sent bytes_received"),
+        ("seconds_waited", c_double),
     )
 
 

@@ -75,8 +75,8 @@ def needs_gradient(values: Sequence[object]) -> bool:
 def no_backward() -> NotImplementedError:
     return NotImplementedError(
         "this call of moekit has no backward pass. Routing and Linear have one, and so do a Layer "
-        "and its logits, route and experts, but not with resident_bonus, skip_below or a device "
-        "without a device_cache"
+        "and its logits, route and experts, but not with resident_bonus, skip_below, a cluster or "
+        "a device without a device_cache"
     )
 
 

@@ -23,6 +23,7 @@ void mk_sized_fill(void *theirs, const void *ours, size_t size, size_t first_siz
 enum {
     mk_first_size_moekit_cache_counters = 88,
     mk_first_size_moekit_device_cache_counters = 104,
+    mk_first_size_moekit_cluster_info = 64,
     mk_first_size_moekit_device_info = 216,
     mk_first_size_moekit_family_info = 56,
     mk_first_size_moekit_layer_info = 168,

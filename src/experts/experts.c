@@ -151,6 +151,8 @@ moekit_status mk_experts_partial(const moekit_layer *layer, moekit_workspace *wo
 moekit_status mk_experts_on_cpu(const moekit_layer *layer, moekit_workspace *workspace,
                                 const struct mk_experts_io *io, moekit_error *error) {
     if (layer->experts_in_place) return layer->experts_in_place(layer, workspace, io, error);
+    if (layer->remote && io->top_k)
+        return mk_layer_remote(layer)->experts(layer, workspace, io, error);
     struct stage stage = stage_for(layer, workspace, io);
     struct mk_pass *pass = &stage.pass;
     int64_t tokens = io->tokens;
@@ -198,7 +200,7 @@ moekit_status moekit_experts(const moekit_layer *layer, moekit_workspace *worksp
     MK_REQUIRE_IF(tokens * top_k, weights, error);
     MK_REQUIRE_IF(tokens, x, error);
     MK_REQUIRE_IF(tokens, y, error);
-    for (int64_t i = 0; layer->shard.parts && i < tokens * top_k; i++)
+    for (int64_t i = 0; layer->shard.parts && !layer->remote && i < tokens * top_k; i++)
         if (ids[i] >= 0) MK_TRY(mk_check_held(layer, ids[i], error));
     if (!layer->offloaded) {
         struct mk_experts_io io = {tokens, top_k, ids, weights, mk_part_has_shared(layer, part),

@@ -8,4 +8,8 @@
 moekit_status mk_experts_on_cpu(const moekit_layer *layer, moekit_workspace *workspace,
                                 const struct mk_experts_io *io, moekit_error *error);
 
+/* A grouped matmul whose rows are all for experts that this process holds. */
+moekit_status mk_grouped_matmul_held(const moekit_layer *layer, moekit_workspace *workspace,
+                                     const struct mk_grouped_io *io, moekit_error *error);
+
 #endif

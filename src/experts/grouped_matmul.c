@@ -1,15 +1,11 @@
 /* One projection of all experts at a time, for hosts that keep the arrays between projections. */
-#include "layer/layer.h"
+#include "experts/experts.h"
 #include "matmul/matmul.h"
 
 struct call {
     const moekit_layer *layer;
     moekit_workspace *workspace;
-    moekit_projection projection;
-    const float *x;
-    const int64_t *offsets;
-    float *y;
-    bool raw; /* leave out the matrices' factors and biases */
+    struct mk_grouped_io io;
     struct mk_lease lease;
 };
 
@@ -19,17 +15,17 @@ static void carve(void *object, struct mk_arena *arena) {
 }
 
 static moekit_status multiply(const struct call *call, int64_t expert, moekit_error *error) {
-    struct mk_weights *weights = mk_expert_weights(call->layer, expert, call->projection);
+    struct mk_weights *weights = mk_expert_weights(call->layer, expert, call->io.projection);
     struct mk_weights raw;
-    if (call->raw) {
+    if (call->io.raw) {
         mk_weights_borrow_raw(&raw, weights);
         weights = &raw;
     }
     const moekit_matrix *matrix = &weights->source.matrix;
-    int64_t first = call->offsets[expert];
+    int64_t first = call->io.offsets[expert];
     return mk_matmul(&call->layer->settings, call->workspace, weights,
-                     call->x + first * matrix->columns, call->offsets[expert + 1] - first,
-                     call->y + first * matrix->rows, error);
+                     call->io.x + first * matrix->columns, call->io.offsets[expert + 1] - first,
+                     call->io.y + first * matrix->rows, error);
 }
 
 static moekit_status multiply_arrivals(const struct mk_lease *lease, const void *context,
@@ -50,11 +46,16 @@ static moekit_status multiply_all(struct call *call, moekit_error *error) {
     struct mk_lease *lease = &call->lease;
     *lease = mk_layer_lease(layer, mk_workspace_threads(call->workspace, layer->settings.threads));
     MK_TRY(mk_pages_carve(&call->workspace->scratch[MK_SCRATCH_EXPERTS], carve, call, error));
-    mk_demand_sorted(lease, call->offsets, 0, experts);
+    mk_demand_sorted(lease, call->io.offsets, 0, experts);
     /* The same tokens come once for each projection, but the cache should count them only once. */
-    int64_t tokens = mk_ceil_div(call->offsets[experts], layer->info.top_k);
-    return mk_lease_run(lease, call->projection == MOEKIT_UP ? tokens : 0, multiply_arrivals, call,
-                        error);
+    int64_t tokens = mk_ceil_div(call->io.offsets[experts], layer->info.top_k);
+    return mk_lease_run(lease, call->io.projection == MOEKIT_UP ? tokens : 0, multiply_arrivals,
+                        call, error);
+}
+
+moekit_status mk_grouped_matmul_held(const moekit_layer *layer, moekit_workspace *workspace,
+                                     const struct mk_grouped_io *io, moekit_error *error) {
+    return multiply_all(&(struct call){layer, workspace, .io = *io}, error);
 }
 
 static moekit_status run(const moekit_layer *layer, moekit_workspace *workspace,
@@ -74,15 +75,16 @@ static moekit_status run(const moekit_layer *layer, moekit_workspace *workspace,
     MK_TRY(mk_check_tokens(offsets[experts], error));
     for (int64_t e = 0; e < experts; e++)
         MK_TRY(mk_check_range("an offset", offsets[e], 0, offsets[e + 1], error));
-    for (int64_t e = 0; e < experts; e++)
+    for (int64_t e = 0; !layer->remote && e < experts; e++)
         if (offsets[e] < offsets[e + 1]) MK_TRY(mk_check_held(layer, e, error));
     if (offsets[mk_stored_experts(layer)] < offsets[experts])
         return mk_fail(error, MOEKIT_ERR_ARGUMENT, "an identity expert has rows, but no matrix");
     if (offsets[experts] == 0) return MOEKIT_OK;
     MK_REQUIRE(x, error);
     MK_REQUIRE(y, error);
-    return multiply_all(&(struct call){layer, workspace, projection, x, offsets, y, .raw = raw},
-                        error);
+    struct mk_grouped_io io = {projection, raw, x, offsets, y};
+    return layer->remote ? mk_layer_remote(layer)->grouped_matmul(layer, workspace, &io, error)
+                         : mk_grouped_matmul_held(layer, workspace, &io, error);
 }
 
 moekit_status moekit_grouped_matmul(const moekit_layer *layer, moekit_workspace *workspace,

@@ -5,7 +5,7 @@
 #include "family/residual.h"
 #include "options/settings.h"
 #include "threads/fork.h"
-#include <moekit/cache.h>
+#include <moekit/cluster.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -168,13 +168,17 @@ static moekit_status fit_to_memory(moekit_model *model, const struct mk_descript
     MK_TRY(mk_check_range("quantize", options->quantize, 0, MOEKIT_QUANTIZE_INT4, error));
     moekit_status status = MOEKIT_OK;
     mk_lock_against_fork(&model->lock);
+    if (!model->budget && options->cluster)
+        model->budget = moekit_cluster_budget(options->cluster, 0);
     if (!model->budget)
         model->budget =
             mk_max(1, moekit_automatic_budget(0) / mk_max(1, description->shard.sharers));
     if (options->codebooks == MOEKIT_CODEBOOKS_AUTO && mk_description_has_codebooks(description) &&
         fits(model, description, options->quantize, false, model->budget / 2))
         options->codebooks = MOEKIT_CODEBOOKS_EXPANDED;
-    if (!fits(model, description, options->quantize, mk_keeps_indices(options), model->budget)) {
+    /* A leader's share is not known yet, and will follow from its cache's budget. */
+    if (options->cluster ||
+        !fits(model, description, options->quantize, mk_keeps_indices(options), model->budget)) {
         moekit_cache_options sized = moekit_default_cache_options();
         sized.memory = model->budget;
         if (!model->cache) status = moekit_cache_create(&sized, &model->cache, error);
@@ -184,8 +188,16 @@ static moekit_status fit_to_memory(moekit_model *model, const struct mk_descript
     return status;
 }
 
-static moekit_status make_layer(moekit_model *model, int64_t index, struct mk_shard shard,
-                                const moekit_options *options, mk_edit *edit, moekit_layer **layer,
+/* How a layer is to differ from the checkpoint's. */
+struct changes {
+    struct mk_shard shard;
+    mk_edit *edit;
+    mk_adapt *adapt;
+    void *context;
+};
+
+static moekit_status make_layer(moekit_model *model, int64_t index, struct changes changes,
+                                const moekit_options *options, moekit_layer **layer,
                                 moekit_error *error) {
     struct mk_description description;
     MK_REQUIRE(layer, error);
@@ -193,9 +205,11 @@ static moekit_status make_layer(moekit_model *model, int64_t index, struct mk_sh
     moekit_options chosen = moekit_default_options();
     if (options) MK_TRY(mk_sized_read(&chosen, sizeof chosen, options, "options", error));
     MK_TRY(describe(model, index, &description, error));
-    description.shard = shard;
+    description.shard = changes.shard;
     moekit_status status = fit_to_memory(model, &description, &chosen, error);
-    if (status == MOEKIT_OK && (!edit || edit(&description)))
+    if (status == MOEKIT_OK && changes.adapt)
+        status = changes.adapt(changes.context, &description, error);
+    if (status == MOEKIT_OK && (!changes.edit || changes.edit(&description)))
         status = mk_layer_create(&description, retain(model), &chosen, layer, error);
     free(description.experts);
     return in_context(model, index, status, error);
@@ -204,13 +218,20 @@ static moekit_status make_layer(moekit_model *model, int64_t index, struct mk_sh
 moekit_status mk_model_layer_edited(moekit_model *model, int64_t index,
                                     const moekit_options *options, mk_edit *edit,
                                     moekit_layer **layer, moekit_error *error) {
-    return make_layer(model, index, (struct mk_shard){0}, options, edit, layer, error);
+    return make_layer(model, index, (struct changes){.edit = edit}, options, layer, error);
+}
+
+moekit_status mk_model_layer_adapted(moekit_model *model, int64_t index,
+                                     const moekit_options *options, mk_adapt *adapt, void *context,
+                                     moekit_layer **layer, moekit_error *error) {
+    return make_layer(model, index, (struct changes){.adapt = adapt, .context = context}, options,
+                      layer, error);
 }
 
 moekit_status mk_model_shard(moekit_model *model, int64_t index, struct mk_shard shard,
                              const moekit_options *options, moekit_layer **layer,
                              moekit_error *error) {
-    return make_layer(model, index, shard, options, NULL, layer, error);
+    return make_layer(model, index, (struct changes){.shard = shard}, options, layer, error);
 }
 
 moekit_status moekit_model_layer(moekit_model *model, int64_t index, const moekit_options *options,

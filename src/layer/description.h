@@ -14,11 +14,19 @@ struct mk_expert_sources {
 };
 
 /* The routed experts that one MPI rank holds: number `part` of `parts` nearly equal ranges. It is
- * all zeros for a whole layer. */
+ * all zeros for a whole layer. In a cluster, shares are unequal: see mk_shard_between(). */
 struct mk_shard {
     int64_t part, parts;
     int64_t sharers; /* processes that share this machine's memory, this one among them */
+    int64_t first, end;
 };
+
+enum { MK_UNEQUAL_PART = -1 };
+
+/* Returns the shard of experts `first` to `end`, beside which there are others. */
+static inline struct mk_shard mk_shard_between(int64_t first, int64_t end) {
+    return (struct mk_shard){MK_UNEQUAL_PART, .parts = INT64_MAX, .first = first, .end = end};
+}
 
 /* Returns the first expert of a part. The last parts are the shortest. */
 static inline int64_t mk_shard_start(int64_t experts, int64_t part, int64_t parts) {
@@ -31,8 +39,9 @@ static inline int64_t mk_shard_of(int64_t experts, int64_t expert, int64_t parts
 
 /* `experts` leaves out the identity experts. Every shard holds those, and the shared expert. */
 static inline bool mk_shard_holds(struct mk_shard shard, int64_t experts, int64_t expert) {
-    return !shard.parts || expert >= experts ||
-           mk_shard_of(experts, expert, shard.parts) == shard.part;
+    if (!shard.parts || expert >= experts) return true;
+    if (shard.part == MK_UNEQUAL_PART) return expert >= shard.first && expert < shard.end;
+    return mk_shard_of(experts, expert, shard.parts) == shard.part;
 }
 
 /* Where a layer can have a norm. moekit_layer_spec has the formula. */

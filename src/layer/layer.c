@@ -137,6 +137,8 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     layer->routing = description->routing;
     layer->index = description->index;
     layer->shard = description->shard;
+    if (layer->settings.cluster) MK_TRY(mk_layer_remote(layer)->divide(layer, error));
+    description->shard = layer->shard;
     MK_TRY(read_tables(layer, description, error));
     MK_TRY(adopt_norms(layer, description, error));
 
@@ -157,6 +159,7 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     if (cache)
         MK_TRY(mk_cached_layer_create(cache, layer->store.weights, layer->info.experts,
                                       description->index, &layer->cached_layer, error));
+    if (layer->remote) return mk_layer_remote(layer)->adopt(layer, description, error);
     return layer->settings.device ? mk_layer_offload(layer)->adopt_layer(layer, error) : MOEKIT_OK;
 }
 
@@ -206,6 +209,7 @@ const moekit_routing *moekit_layer_routing(const moekit_layer *layer) {
 void moekit_layer_free(moekit_layer *layer) {
     if (!layer) return;
     if (layer->offloaded) mk_layer_offload(layer)->release_layer(layer);
+    if (layer->remote) mk_layer_remote(layer)->release(layer);
     mk_cached_layer_free(layer->cached_layer);
     mk_store_free(&layer->store);
     for (int place = 0; place < MK_NORM_PLACES; place++) mk_norm_free(&layer->norms[place]);

@@ -5,6 +5,7 @@
 #include "layer/description.h"
 #include "layer/norm.h"
 #include "layer/offload.h"
+#include "layer/remote.h"
 #include "matmul/activations.h"
 #include "store/store.h"
 
@@ -62,6 +63,7 @@ struct moekit_layer {
     struct mk_cached_layer *cached_layer; /* if a cache holds the experts */
     struct mk_owner owner;
     struct mk_device_layer *offloaded; /* if it has a device */
+    struct mk_remote_layer *remote;    /* if it has a cluster */
 
     uint64_t identity; /* unique among the layers that this process has made */
     bool trainable;
@@ -88,6 +90,15 @@ moekit_status mk_check_held(const moekit_layer *layer, int64_t expert, moekit_er
 static inline const struct mk_offload *mk_layer_offload(const moekit_layer *layer) {
     return mk_offload_of(layer->settings.device);
 }
+
+/* The layer must have a cluster. */
+static inline const struct mk_remote *mk_layer_remote(const moekit_layer *layer) {
+    return mk_remote_of(layer->settings.cluster);
+}
+
+/* moekit_layer_load_experts() for those that this process holds on the CPU. */
+moekit_status mk_load_held_experts(const moekit_layer *layer, moekit_experts_part part,
+                                   moekit_error *error);
 
 /* The shared expert is number `info.experts`. */
 static inline struct mk_weights *mk_expert_weights(const moekit_layer *layer, int64_t expert,

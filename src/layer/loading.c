@@ -37,6 +37,13 @@ moekit_status moekit_layer_load_experts(const moekit_layer *layer, moekit_expert
     MK_TRY(mk_check_range("part", part, 0, MOEKIT_SHARED_EXPERT, error));
     if (!packs(layer)) return MOEKIT_OK;
     if (layer->offloaded) return mk_layer_offload(layer)->load(layer, error);
+    if (layer->remote && part != MOEKIT_SHARED_EXPERT)
+        return mk_layer_remote(layer)->load(layer, part, error);
+    return mk_load_held_experts(layer, part, error);
+}
+
+moekit_status mk_load_held_experts(const moekit_layer *layer, moekit_experts_part part,
+                                   moekit_error *error) {
     int64_t shared = layer->info.experts; /* the shared expert's number */
     int64_t first = part == MOEKIT_SHARED_EXPERT ? shared : 0;
     int64_t end = part == MOEKIT_ROUTED_EXPERTS ? shared : shared + 1;
@@ -60,7 +67,7 @@ moekit_status moekit_layer_resident(const moekit_layer *layer, bool *resident,
             resident[e] &= mk_weights_ready(mk_expert_weights(layer, e, p));
         if (layer->offloaded) resident[e] = mk_layer_offload(layer)->holds(layer, e);
     }
-    return MOEKIT_OK;
+    return layer->remote ? mk_layer_remote(layer)->resident(layer, resident, error) : MOEKIT_OK;
 }
 
 static moekit_status check_list(const moekit_layer *layer, const int32_t *ids, int64_t count,

@@ -2,16 +2,16 @@
  * tokens, agree that the experts succeeded, and send back sums. Everything that can fail on one
  * rank alone comes just before the headers or an agreement, so a failure never leaves a rank
  * waiting. */
+#include "cluster/round.h"
 #include "experts/permute.h"
 #include "experts/wrapper.h"
 #include "layer/routing_spec.h"
-#include "mpi/round.h"
 #include "mpi/shards.h"
 #include "options/workspace.h"
-#include <limits.h>
 
 struct call {
     struct mk_round round;
+    moekit_mpi *mpi;
     moekit_workspace *workspace;
     moekit_experts_part part;
     bool routes; /* else `ids` and `weights` are the caller's */
@@ -47,20 +47,10 @@ static moekit_status check_arguments(const struct call *call, moekit_error *erro
     return MOEKIT_OK;
 }
 
-/* Chooses how many tokens a round may have. MPI counts a message's bytes in an int, which limits
- * that too. */
-static moekit_status choose_capacity(struct mk_round *round, moekit_error *error) {
-    /* Scratch is reserved for the worst routing. Usual routing touches only a part of it, so more
-     * may be reserved than a stage normally uses. */
-    enum { OVERBOOKING = 4 };
-    struct mk_token_cost cost = mk_round_cost(round);
-    round->capacity = mk_max(mk_layer_chunk(round->layer, INT_MAX, cost.scratch),
-                             mk_chunk_tokens(INT_MAX, mk_ceil_div(cost.scratch, OVERBOOKING)));
-    round->capacity = mk_min(round->capacity, INT_MAX / cost.buffer);
-    if (round->capacity) return MOEKIT_OK;
-    return mk_fail(error, MOEKIT_ERR_LIMIT,
-                   "one token's messages could take %" PRId64 " bytes, and MPI carries at most %d",
-                   cost.buffer, INT_MAX);
+static int rank_of_expert(const struct mk_round *round, int64_t token, int32_t expert) {
+    (void)token;
+    int ranks = round->traffic->peers;
+    return mk_rank_of_part(ranks, mk_shard_of(mk_stored_experts(round->layer), expert, ranks));
 }
 
 static void carve_routing(void *object, struct mk_arena *arena) {
@@ -73,20 +63,22 @@ static void carve_routing(void *object, struct mk_arena *arena) {
 static moekit_status begin(struct call *call, moekit_error *error) {
     struct mk_round *round = &call->round;
     const moekit_layer *layer = round->layer;
-    MK_TRY(mk_check_shard(round->mpi, layer, error));
+    MK_TRY(mk_check_shard(call->mpi, layer, error));
     if (call->routes) round->top_k = layer->info.top_k;
     MK_TRY(check_arguments(call, error));
     round->threads = mk_workspace_threads(call->workspace, layer->settings.threads);
     round->shared = mk_part_has_shared(layer, call->part);
-    MK_TRY(choose_capacity(round, error));
-    MK_TRY(mk_pages_carve(&round->mpi->round, mk_round_carve, round, error));
+    round->traffic = &call->mpi->traffic;
+    round->peer_of = rank_of_expert;
+    MK_TRY(mk_round_choose_capacity(round, error));
+    MK_TRY(mk_pages_carve(&call->mpi->round, mk_round_carve, round, error));
     call->wrapper =
         (struct mk_wrapper){layer, mk_min(call->tokens, round->capacity), round->top_k,
                             call->part != MOEKIT_SHARED_EXPERT, .shared = round->shared};
     if (layer->wrapped)
         MK_TRY(mk_pages_carve(&call->workspace->scratch[MK_SCRATCH_WRAPPER], mk_wrapper_take,
                               &call->wrapper, error));
-    if (call->routes) return mk_pages_carve(&round->mpi->routing, carve_routing, call, error);
+    if (call->routes) return mk_pages_carve(&call->mpi->routing, carve_routing, call, error);
     call->routed_to = call->tokens;
     return MOEKIT_OK;
 }
@@ -122,7 +114,7 @@ static moekit_status take_tokens(struct call *call, moekit_error *error) {
 static moekit_status exchange_headers(struct call *call, moekit_status status,
                                       moekit_error *error) {
     struct mk_round *round = &call->round;
-    moekit_mpi *mpi = round->mpi;
+    moekit_mpi *mpi = call->mpi;
     struct mk_round_header own = {.failed = true};
     if (status == MOEKIT_OK)
         own = (struct mk_round_header){.serial = round->layer->serial,
@@ -130,9 +122,14 @@ static moekit_status exchange_headers(struct call *call, moekit_status status,
                                        .capacity = (int32_t)round->capacity,
                                        .tokens = (int32_t)round->own.tokens,
                                        .more = call->done + round->own.tokens < call->tokens};
-    for (int rank = 0; rank < mpi->ranks; rank++) mpi->sent_headers[rank] = own;
     if (status == MOEKIT_OK) mk_round_plan(round);
+    for (int rank = 0; rank < mpi->ranks; rank++) {
+        mpi->sent_headers[rank] = own;
+        if (!own.failed) mpi->sent_headers[rank].remote_tokens = mpi->traffic.tokens_out[rank];
+    }
     MK_TRY(mk_mpi_exchange_headers(mpi, error));
+    for (int rank = 0; rank < mpi->ranks; rank++)
+        mpi->traffic.tokens_in[rank] = mpi->received_headers[rank].remote_tokens;
 
     const struct mk_round_header *first = mpi->received_headers;
     bool failed = false;
@@ -150,8 +147,7 @@ static moekit_status exchange_headers(struct call *call, moekit_status status,
 
 /* If the ranks together have more tokens than the smallest capacity, each reduces its own in
  * proportion. Returns whether they did. */
-static bool reduce_tokens(struct mk_round *round) {
-    const moekit_mpi *mpi = round->mpi;
+static bool reduce_tokens(const moekit_mpi *mpi, struct mk_round *round) {
     int64_t capacity = round->capacity;
     int64_t total = 0;
     int64_t before = 0;
@@ -175,9 +171,24 @@ static moekit_status begin_wrapper(struct call *call, moekit_error *error) {
     return MOEKIT_OK;
 }
 
+static void count_round(moekit_mpi *mpi, int64_t own_tokens) {
+    const struct mk_traffic *traffic = &mpi->traffic;
+    moekit_mpi_counters *counters = &mpi->counters;
+    for (int rank = 0; rank < mpi->ranks; rank++) {
+        int64_t token_bytes = traffic->blocks[MK_TOKENS_OUT].bytes[rank];
+        int64_t result_bytes = traffic->blocks[MK_SUMS_OUT].bytes[rank];
+        counters->remote_tokens += traffic->tokens_in[rank];
+        counters->token_bytes += token_bytes;
+        counters->result_bytes += result_bytes;
+        counters->bytes_sent += token_bytes + result_bytes;
+    }
+    counters->tokens += own_tokens;
+    counters->rounds++;
+}
+
 static moekit_status run_round(struct call *call, moekit_error *error) {
     struct mk_round *round = &call->round;
-    moekit_mpi *mpi = round->mpi;
+    moekit_mpi *mpi = call->mpi;
     uint8_t **buffers = round->buffers;
     bool wrapped = round->layer->wrapped;
     float *y = round->own.y[MK_SHARED];
@@ -192,8 +203,7 @@ static moekit_status run_round(struct call *call, moekit_error *error) {
         MK_TRY(moekit_mpi_agree(mpi, mk_wrapper_end(&call->wrapper, call->workspace, y, error),
                                 error));
     call->done += round->own.tokens;
-    mpi->counters.tokens += round->own.tokens;
-    mpi->counters.rounds++;
+    count_round(mpi, round->own.tokens);
     return MOEKIT_OK;
 }
 
@@ -204,7 +214,7 @@ static bool any_has_more(const moekit_mpi *mpi) {
 }
 
 static moekit_status run(struct call *call, moekit_error *error) {
-    const moekit_mpi *mpi = call->round.mpi;
+    const moekit_mpi *mpi = call->mpi;
     MK_REQUIRE(mpi, error);
     moekit_error own; /* other ranks need the message even if this caller does not */
     if (!error) error = &own;
@@ -212,7 +222,7 @@ static moekit_status run(struct call *call, moekit_error *error) {
     do {
         if (status == MOEKIT_OK) status = take_tokens(call, error);
         MK_TRY(exchange_headers(call, status, error));
-        if (reduce_tokens(&call->round)) MK_TRY(exchange_headers(call, status, error));
+        if (reduce_tokens(mpi, &call->round)) MK_TRY(exchange_headers(call, status, error));
         MK_TRY(run_round(call, error));
     } while (any_has_more(mpi));
     return MOEKIT_OK;
@@ -222,7 +232,8 @@ moekit_status moekit_mpi_forward(moekit_mpi *mpi, const moekit_layer *layer,
                                  moekit_workspace *workspace, const float *x,
                                  const int32_t *token_ids, int64_t tokens, float *y,
                                  moekit_error *error) {
-    struct call call = {{.mpi = mpi, .layer = layer},
+    struct call call = {{.layer = layer},
+                        mpi,
                         workspace,
                         MOEKIT_ALL_EXPERTS,
                         .routes = true,
@@ -239,7 +250,8 @@ moekit_status moekit_mpi_experts(moekit_mpi *mpi, const moekit_layer *layer,
                                  const float *weights, int64_t top_k, float *y,
                                  moekit_error *error) {
     if (part == MOEKIT_SHARED_EXPERT) top_k = 0;
-    struct call call = {{.mpi = mpi, .layer = layer, .top_k = top_k},
+    struct call call = {{.layer = layer, .top_k = top_k},
+                        mpi,
                         workspace,
                         part,
                         .x = x,

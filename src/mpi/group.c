@@ -2,8 +2,8 @@
 
 #include "base/numbers.h"
 #include "base/sized.h"
+#include "cluster/patience.h"
 #include "os/clock.h"
-#include "os/process.h"
 #include "os/system.h"
 #include <stdlib.h>
 
@@ -14,20 +14,13 @@ moekit_status mk_mpi_check(int code, moekit_error *error) {
     return mk_fail(error, MOEKIT_ERR_IO, "MPI failed: %s", text);
 }
 
-/* MPI's own waits spin, which takes a CPU from the very ranks and reader threads that are waited
- * for. This one yields. With `may_sleep` it also sleeps, for a small fraction of the time that it
- * has already waited. */
+/* Without `may_sleep` it only yields. */
 static int await(int code, MPI_Request request, bool may_sleep) {
-    static const double patience = 2e-3;
-    static const double share = 1.0 / 64;
-    static const double longest_nap = 1e-3;
     double start = mk_seconds_now();
     for (int done = 0; code == MPI_SUCCESS;) {
         code = MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE);
         if (done) break;
-        double waited = mk_seconds_now() - start;
-        if (!may_sleep || waited < patience) mk_yield();
-        else mk_sleep(fmin(waited * share, longest_nap));
+        mk_pause(may_sleep ? mk_seconds_now() - start : 0);
     }
     return code;
 }
@@ -66,7 +59,7 @@ moekit_status mk_mpi_exchange_headers(moekit_mpi *mpi, moekit_error *error) {
 
 moekit_status mk_mpi_transfer(const moekit_mpi *mpi, enum mk_flow out, const uint8_t *from,
                               uint8_t *to, moekit_error *error) {
-    const struct mk_blocks *sent = &mpi->blocks[out];
+    const struct mk_blocks *sent = &mpi->traffic.blocks[out];
     const struct mk_blocks *received = sent + 1;
     MPI_Request request = MPI_REQUEST_NULL;
     int code = MPI_Ialltoallv(from, sent->bytes, sent->starts, MPI_BYTE, to, received->bytes,
@@ -126,10 +119,8 @@ static void carve_lists(void *object, struct mk_arena *arena) {
     moekit_mpi *mpi = object;
     mpi->sent_headers = MK_TAKE(arena, struct mk_round_header, mpi->ranks);
     mpi->received_headers = MK_TAKE(arena, struct mk_round_header, mpi->ranks);
-    for (int flow = 0; flow < MK_FLOWS; flow++) {
-        mpi->blocks[flow].bytes = MK_TAKE(arena, int, mpi->ranks);
-        mpi->blocks[flow].starts = MK_TAKE(arena, int, mpi->ranks);
-    }
+    mpi->traffic = (struct mk_traffic){.peers = mpi->ranks, .own = mpi->rank};
+    mk_traffic_take(&mpi->traffic, arena);
 }
 
 static moekit_status allocate(moekit_mpi *group, moekit_mpi **mpi, moekit_error *error) {

@@ -3,7 +3,7 @@
 #ifndef MK_MPI_GROUP_H
 #define MK_MPI_GROUP_H
 
-#include "layer/description.h"
+#include "cluster/round.h"
 #include "os/pages.h"
 #include <moekit/mpi.h>
 
@@ -16,14 +16,6 @@ struct mk_round_header {
     int32_t remote_tokens; /* how many of them it sends to the receiver of this header */
 };
 
-/* Where each rank's bytes lie in a buffer, as MPI_Alltoallv() takes it. */
-struct mk_blocks {
-    int *bytes, *starts; /* [ranks] */
-};
-
-/* The four buffers of a round: tokens sent, tokens received, sums sent and sums received. */
-enum mk_flow { MK_TOKENS_OUT, MK_TOKENS_IN, MK_SUMS_OUT, MK_SUMS_IN, MK_FLOWS };
-
 struct moekit_mpi {
     MPI_Comm communicator;
     int rank, ranks, machines;
@@ -35,7 +27,7 @@ struct moekit_mpi {
      * others. */
     struct mk_pages lists;
     struct mk_round_header *sent_headers, *received_headers; /* [ranks] */
-    struct mk_blocks blocks[MK_FLOWS];
+    struct mk_traffic traffic;
 
     struct mk_pages routing, round;
 };
@@ -43,13 +35,11 @@ struct moekit_mpi {
 /* Rank 0 holds the last experts, because it is the likeliest to bring the tokens. The rank with a
  * token's first experts can return their sum as one row, so that saving should go to another
  * rank. */
-static inline int mk_rank_of_part(const moekit_mpi *mpi, int64_t part) {
-    return (int)((part + 1) % mpi->ranks);
-}
+static inline int mk_rank_of_part(int ranks, int64_t part) { return (int)((part + 1) % ranks); }
 
 static inline struct mk_shard mk_own_shard(const moekit_mpi *mpi) {
     return (struct mk_shard){(mpi->rank + mpi->ranks - 1) % mpi->ranks, mpi->ranks,
-                             mpi->memory_sharers};
+                             .sharers = mpi->memory_sharers};
 }
 
 /* Turns what an MPI function returned into a status. */

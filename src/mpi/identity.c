@@ -1,6 +1,7 @@
 /* Each rank describes its layer as a list of facts, and compares them with rank 0's. */
 #include "mpi/identity.h"
 
+#include "cluster/checksum.h"
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,18 +22,12 @@ MK_PRINTF(3) static void add(struct facts *facts, const char *name, const char *
     facts->names[facts->count++] = name;
 }
 
-/* FNV-1a. */
-static uint64_t add_to_hash(uint64_t hash, const void *data, int64_t bytes) {
-    for (int64_t i = 0; data && i < bytes; i++)
-        hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001B3U;
-    return hash;
-}
-
 /* The router is the only matrix that tells two models of one shape apart and that every rank reads.
  * Its logits for one fixed token are hashed in its place. */
 static moekit_status hash_router(const moekit_layer *layer, uint64_t *hash, moekit_error *error) {
     const moekit_layer_info *info = &layer->info;
-    *hash = add_to_hash(1, layer->routing.correction_bias, info->experts * (int64_t)sizeof(float));
+    *hash = mk_add_to_checksum(1, layer->routing.correction_bias,
+                               info->experts * (int64_t)sizeof(float));
     if (!mk_source_exists(&mk_router_weights(layer, MK_ROUTED)->source)) return MOEKIT_OK;
     float *x = malloc((info->hidden + info->experts) * sizeof *x);
     if (!x) return mk_fail_memory(error, "a token");
@@ -41,7 +36,8 @@ static moekit_status hash_router(const moekit_layer *layer, uint64_t *hash, moek
     moekit_workspace *workspace = NULL;
     moekit_status status = moekit_workspace_create(&workspace, error);
     if (status == MOEKIT_OK) status = moekit_logits(layer, workspace, x, 1, logits, error);
-    if (status == MOEKIT_OK) *hash = add_to_hash(*hash, logits, info->experts * (int64_t)sizeof *x);
+    if (status == MOEKIT_OK)
+        *hash = mk_add_to_checksum(*hash, logits, info->experts * (int64_t)sizeof *x);
     moekit_workspace_free(workspace);
     free(x);
     return status;
@@ -52,9 +48,9 @@ static uint64_t hash_norms(const moekit_layer *layer) {
     for (const struct mk_norm *norm = layer->norms; norm < layer->norms + MK_NORM_PLACES; norm++) {
         const double facts[] = {(double)norm->width, norm->epsilon, norm->gain_offset,
                                 norm->gain_first};
-        hash = add_to_hash(hash, facts, sizeof facts);
-        hash = add_to_hash(hash, norm->decoded,
-                           norm->gain_rows * norm->width * (int64_t)sizeof(float));
+        hash = mk_add_to_checksum(hash, facts, sizeof facts);
+        hash = mk_add_to_checksum(hash, norm->decoded,
+                                  norm->gain_rows * norm->width * (int64_t)sizeof(float));
     }
     return hash;
 }

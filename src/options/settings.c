@@ -47,6 +47,7 @@ moekit_status mk_settings_init_with_device(struct mk_settings *settings,
     settings->quantize = given.quantize;
     settings->indexed = mk_keeps_indices(&given);
     settings->cache = given.cache;
+    settings->cluster = given.cluster;
     /* This call also notices if the available CPUs have changed, so it is made either way. */
     settings->threads = mk_default_threads();
     if (given.threads) settings->threads = (int)given.threads;

@@ -12,6 +12,7 @@ struct mk_settings {
     bool indexed; /* the codebook types are packed as indices */
     int threads;
     moekit_cache *cache;
+    moekit_cluster *cluster;
     moekit_device *device;
     int64_t device_memory;
     moekit_device_cache *device_cache;

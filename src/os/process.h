@@ -11,6 +11,9 @@ int mk_process_id(void);
 /* Finds the path of the running program, with links resolved. */
 bool mk_program_path(char path[MK_PATH_MAX]);
 
+/* The same for the shared library that holds this code, or else the program. */
+bool mk_own_module_path(char path[MK_PATH_MAX]);
+
 /* A program's main() calls this first. On Windows it makes the arguments and the console UTF-8,
  * and the standard streams binary. */
 void mk_prepare_program(int *argc, char ***argv);

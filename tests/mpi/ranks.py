@@ -4,9 +4,26 @@ import re
 import subprocess
 from pathlib import Path
 
+from conftest import LAYER
 from installation import BUILD
 
 MPIRUN = Path(__file__).with_name("mpirun")
+OUTPUTS = {"--output": "y.npy", "--experts-out": "ids.npy", "--weights-out": "weights.npy"}
+
+
+def run_words(moekit, path, *options):
+    files = [word for flag, name in OUTPUTS.items() for word in (flag, moekit.output.parent / name)]
+    inputs = ["--input", moekit.input, "--token-ids", moekit.token_ids]
+    return [*moekit.program, "run", path, "--layer", LAYER, *inputs, *files, *options]
+
+
+def take_outputs(moekit, done):
+    assert done.returncode == 0, done.stderr
+    files = {path.name: path.read_bytes() for path in moekit.output.parent.iterdir()}
+    assert set(files) == set(OUTPUTS.values())
+    for name in files:
+        (moekit.output.parent / name).unlink()
+    return files
 
 
 def build_setting(name):

@@ -13,25 +13,9 @@ import numpy as np
 import pytest
 import residual_models
 from conftest import LAYER, TOKENS
-from ranks import launch
+from ranks import launch, run_words, take_outputs
 
-OUTPUTS = {"--output": "y.npy", "--experts-out": "ids.npy", "--weights-out": "weights.npy"}
 GLM = hf_models.FAMILIES["glm4_moe"]
-
-
-def run_words(moekit, path, *options):
-    files = [word for flag, name in OUTPUTS.items() for word in (flag, moekit.output.parent / name)]
-    inputs = ["--input", moekit.input, "--token-ids", moekit.token_ids]
-    return [*moekit.program, "run", path, "--layer", LAYER, *inputs, *files, *options]
-
-
-def take_outputs(moekit, done):
-    assert done.returncode == 0, done.stderr
-    files = {path.name: path.read_bytes() for path in moekit.output.parent.iterdir()}
-    assert set(files) == set(OUTPUTS.values())
-    for name in files:
-        (moekit.output.parent / name).unlink()
-    return files
 
 
 def check_same_bytes(moekit, ranks, path, *options):

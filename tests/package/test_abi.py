@@ -35,6 +35,7 @@ NUMBERS = {
     "void": None,
     "bool": ctypes.c_bool,
     "float": ctypes.c_float,
+    "double": ctypes.c_double,
     "int64_t": ctypes.c_int64,
     "char *": ctypes.c_char_p,
 }

@@ -19,7 +19,7 @@ from .._options import Options
 from . import _activations, _discovery, _interface, _modules
 from ._discovery import Found
 
-_NEED_THE_FILES = ("cache", "memory", "profile", "trace")
+_NEED_THE_FILES = ("cache", "cluster", "memory", "profile", "trace")
 
 
 def no_experts(model_type: object) -> UnsupportedError:

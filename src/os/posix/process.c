@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <sched.h>
 #include <signal.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -63,6 +64,14 @@ double mk_seconds_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+/* For a program, dladdr() may give only the word that started it. */
+bool mk_own_module_path(char path[MK_PATH_MAX]) {
+    static const char marker = 0;
+    Dl_info module;
+    bool named = dladdr(&marker, &module) && strchr(module.dli_fname, '/');
+    return (named && mk_resolve_path(module.dli_fname, path)) || mk_program_path(path);
 }
 
 void *mk_library_open(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }

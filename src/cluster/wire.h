@@ -1,7 +1,7 @@
 /* The encoding of tokens and sums between ranks. It is the smallest form that the fused pass would
  * convert them to anyway, so no bit of a result changes. */
-#ifndef MK_MPI_WIRE_H
-#define MK_MPI_WIRE_H
+#ifndef MK_CLUSTER_WIRE_H
+#define MK_CLUSTER_WIRE_H
 
 #include "experts/partial.h"
 

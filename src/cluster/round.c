@@ -1,9 +1,11 @@
-#include "mpi/round.h"
+#include "cluster/round.h"
 
 #include "experts/permute.h"
 #include "experts/sums.h"
 #include "experts/wrapper.h"
+#include "options/workspace.h"
 #include "threads/parallel.h"
+#include <limits.h>
 
 struct mk_request {
     int32_t expert;
@@ -12,12 +14,12 @@ struct mk_request {
 
 /* The counts for one of this rank's own tokens. */
 struct mk_token_counts {
-    int32_t requests, copies, sums; /* `copies` is how many other ranks it is sent to */
+    int32_t requests, copies, sums; /* `copies` is how many other peers it is sent to */
 };
 
-/* The requests of one token that go to one rank. */
+/* The requests of one token that go to one peer. */
 struct destination {
-    int rank;
+    int peer;
     const struct mk_request *requests;
     int32_t count;
     bool first_experts; /* they are the token's first, so they are added into one sum */
@@ -41,14 +43,20 @@ static int64_t record_bytes(const struct mk_round *round) {
 static int64_t bytes_in(const struct mk_round *round, enum mk_flow flow) {
     int64_t sum_bytes = mk_wire_sum_bytes(round->layer, false);
     switch (flow) {
-    case MK_TOKENS_OUT: return mk_min(round->top_k, round->mpi->ranks - 1) * record_bytes(round);
+    case MK_TOKENS_OUT:
+        return mk_min(round->top_k, round->traffic->peers - 1) * record_bytes(round);
     case MK_TOKENS_IN: return record_bytes(round);
     case MK_SUMS_OUT: return round->top_k * sum_bytes;
     default: return (round->top_k + 1) * sum_bytes; /* with those that are computed here */
     }
 }
 
-struct mk_token_cost mk_round_cost(const struct mk_round *round) {
+/* The most bytes that one token adds to any one buffer, and to all scratch memory. */
+struct token_cost {
+    int64_t buffer, scratch;
+};
+
+static struct token_cost token_cost(const struct mk_round *round) {
     const moekit_layer *layer = round->layer;
     int64_t tokens = mk_max(bytes_in(round, MK_TOKENS_OUT), bytes_in(round, MK_TOKENS_IN));
     int64_t sums = bytes_in(round, MK_SUMS_IN);
@@ -61,29 +69,59 @@ struct mk_token_cost mk_round_cost(const struct mk_round *round) {
     if (routed->output_norm) rows += sums;
     /* A token is either this rank's own or a remote one, and the fused pass holds a second copy of
      * its sums. */
-    return (struct mk_token_cost){mk_max(tokens, sums), tokens + 2 * sums + rows};
+    return (struct token_cost){mk_max(tokens, sums), tokens + 2 * sums + rows};
 }
 
-void mk_round_carve(void *object, struct mk_arena *arena) {
-    struct mk_round *round = object;
+/* Scratch memory limits a round, and so does the int in which MPI counts a message's bytes. */
+moekit_status mk_round_choose_capacity(struct mk_round *round, moekit_error *error) {
+    /* Scratch is reserved for the worst routing. Usual routing touches only a part of it, so more
+     * may be reserved than a stage normally uses. */
+    enum { OVERBOOKING = 4 };
+    struct token_cost cost = token_cost(round);
+    round->capacity = mk_max(mk_layer_chunk(round->layer, INT_MAX, cost.scratch),
+                             mk_chunk_tokens(INT_MAX, mk_ceil_div(cost.scratch, OVERBOOKING)));
+    round->capacity = mk_min(round->capacity, INT_MAX / cost.buffer);
+    if (round->capacity) return MOEKIT_OK;
+    return mk_fail(error, MOEKIT_ERR_LIMIT,
+                   "one token's messages could take %" PRId64 " bytes, and MPI carries at most %d",
+                   cost.buffer, INT_MAX);
+}
+
+void mk_traffic_take(struct mk_traffic *traffic, struct mk_arena *arena) {
+    traffic->tokens_out = MK_TAKE(arena, int32_t, traffic->peers);
+    traffic->tokens_in = MK_TAKE(arena, int32_t, traffic->peers);
+    for (int flow = 0; flow < MK_FLOWS; flow++) {
+        traffic->blocks[flow].bytes = MK_TAKE(arena, int, traffic->peers);
+        traffic->blocks[flow].starts = MK_TAKE(arena, int, traffic->peers);
+    }
+}
+
+void mk_round_carve_for_server(struct mk_round *round, struct mk_arena *arena) {
     struct mk_partial *partial = &round->partial;
-    const moekit_layer *layer = round->layer;
     int64_t capacity = round->capacity;
     int64_t requests = capacity * round->top_k;
-    round->rows =
-        mk_activations_take(arena, layer->routed.input_needs, round->threads, mk_wire_width(layer));
-    for (int i = 0; i < MK_COUNT(round->cursors); i++)
-        round->cursors[i] = MK_TAKE(arena, int, round->mpi->ranks);
-    round->requests = MK_TAKE(arena, struct mk_request, requests);
-    round->token_counts = MK_TAKE(arena, struct mk_token_counts, capacity);
-    round->copies = MK_TAKE(arena, uint8_t *, requests);
-    round->awaited = MK_TAKE(arena, struct mk_sum, requests + capacity);
     partial->remote_tokens = MK_TAKE(arena, const void *, capacity);
     partial->ids = MK_TAKE(arena, int32_t, requests);
     partial->weights = MK_TAKE(arena, float, requests);
     partial->request_sums = MK_TAKE(arena, int32_t, requests);
     partial->shared_sums = MK_TAKE(arena, int32_t, capacity);
     partial->sums = MK_TAKE(arena, struct mk_sum, requests + capacity);
+}
+
+void mk_round_carve(void *object, struct mk_arena *arena) {
+    struct mk_round *round = object;
+    const moekit_layer *layer = round->layer;
+    int64_t capacity = round->capacity;
+    int64_t requests = capacity * round->top_k;
+    round->rows =
+        mk_activations_take(arena, layer->routed.input_needs, round->threads, mk_wire_width(layer));
+    for (int i = 0; i < MK_COUNT(round->cursors); i++)
+        round->cursors[i] = MK_TAKE(arena, int, round->traffic->peers);
+    round->requests = MK_TAKE(arena, struct mk_request, requests);
+    round->token_counts = MK_TAKE(arena, struct mk_token_counts, capacity);
+    round->copies = MK_TAKE(arena, uint8_t *, requests);
+    round->awaited = MK_TAKE(arena, struct mk_sum, requests + capacity);
+    mk_round_carve_for_server(round, arena);
     for (int flow = 0; flow < MK_FLOWS; flow++)
         round->buffers[flow] = mk_arena_take(arena, capacity * bytes_in(round, flow));
 }
@@ -102,11 +140,6 @@ static void sort_requests(struct mk_round *round, int64_t token) {
     round->token_counts[token] = (struct mk_token_counts){.requests = count};
 }
 
-static int owner(const struct mk_round *round, int32_t expert) {
-    return mk_rank_of_part(round->mpi,
-                           mk_shard_of(mk_stored_experts(round->layer), expert, round->mpi->ranks));
-}
-
 /* Iterates over a token's destinations, starting from a zeroed one. */
 static bool next_destination(const struct mk_round *round, int64_t token,
                              struct destination *destination) {
@@ -116,8 +149,10 @@ static bool next_destination(const struct mk_round *round, int64_t token,
     const struct mk_request *next =
         destination->count ? destination->requests + destination->count : first;
     if (next == end) return false;
-    *destination = (struct destination){owner(round, next->expert), next, 1, next == first};
-    while (++next < end && owner(round, next->expert) == destination->rank) destination->count++;
+    *destination =
+        (struct destination){round->peer_of(round, token, next->expert), next, 1, next == first};
+    while (++next < end && round->peer_of(round, token, next->expert) == destination->peer)
+        destination->count++;
     return true;
 }
 
@@ -143,26 +178,26 @@ static void place_sums(const struct mk_round *round, const struct destination *d
 }
 
 void mk_round_plan(struct mk_round *round) {
-    moekit_mpi *mpi = round->mpi;
-    int *returning = mpi->blocks[MK_SUMS_IN].bytes;
-    for (int rank = 0; rank < mpi->ranks; rank++)
-        mpi->sent_headers[rank].remote_tokens = returning[rank] = 0;
+    struct mk_traffic *traffic = round->traffic;
+    int *returning = traffic->blocks[MK_SUMS_IN].bytes;
+    for (int peer = 0; peer < traffic->peers; peer++)
+        traffic->tokens_out[peer] = returning[peer] = 0;
     for (int64_t t = 0; t < round->own.tokens; t++) {
         sort_requests(round, t);
         for (struct destination destination = {0}; next_destination(round, t, &destination);) {
-            if (destination.rank == mpi->rank) continue;
-            mpi->sent_headers[destination.rank].remote_tokens++;
-            returning[destination.rank] += returned_bytes(round, &destination);
+            if (destination.peer == traffic->own) continue;
+            traffic->tokens_out[destination.peer]++;
+            returning[destination.peer] += returned_bytes(round, &destination);
         }
     }
 }
 
-/* Places each rank's block of a buffer after the one before, and returns their total bytes. */
-static int place_blocks(const moekit_mpi *mpi, enum mk_flow flow) {
+/* Places each peer's block of a buffer after the one before, and returns their total bytes. */
+static int place_blocks(const struct mk_traffic *traffic, enum mk_flow flow) {
     int total = 0;
-    for (int rank = 0; rank < mpi->ranks; rank++) {
-        mpi->blocks[flow].starts[rank] = total;
-        total += mpi->blocks[flow].bytes[rank];
+    for (int peer = 0; peer < traffic->peers; peer++) {
+        traffic->blocks[flow].starts[peer] = total;
+        total += traffic->blocks[flow].bytes[peer];
     }
     return total;
 }
@@ -198,25 +233,25 @@ static void send_token(struct mk_round *round, int64_t token) {
     struct mk_sum *awaited = round->awaited + token * (round->top_k + 1);
     int *sent = round->cursors[0];
     int *returned = round->cursors[1];
-    int own_rank = round->mpi->rank;
+    int own_peer = round->traffic->own;
     set_requests(round, token, &(struct destination){0}, NULL);
     for (struct destination destination = {0}; next_destination(round, token, &destination);) {
-        uint8_t *values = round->buffers[MK_SUMS_IN] + returned[destination.rank];
-        returned[destination.rank] += returned_bytes(round, &destination);
+        uint8_t *values = round->buffers[MK_SUMS_IN] + returned[destination.peer];
+        returned[destination.peer] += returned_bytes(round, &destination);
         place_sums(round, &destination, values, awaited + counts->sums);
         counts->sums += sums_of(&destination);
-        if (destination.rank == own_rank) {
+        if (destination.peer == own_peer) {
             set_requests(round, token, &destination, values);
             continue;
         }
         write_record(round, token, &destination,
-                     round->buffers[MK_TOKENS_OUT] + sent[destination.rank]);
-        sent[destination.rank] += (int)record_bytes(round);
+                     round->buffers[MK_TOKENS_OUT] + sent[destination.peer]);
+        sent[destination.peer] += (int)record_bytes(round);
     }
     /* A wrapped layer's shared expert writes to its own y, not to a sum. */
     if (!round->shared || round->layer->wrapped) return;
-    struct mk_sum sum = {round->buffers[MK_SUMS_IN] + returned[own_rank], false};
-    returned[own_rank] += (int)mk_wire_sum_bytes(round->layer, false);
+    struct mk_sum sum = {round->buffers[MK_SUMS_IN] + returned[own_peer], false};
+    returned[own_peer] += (int)mk_wire_sum_bytes(round->layer, false);
     partial->shared_sums[token] = (int32_t)partial->sum_count;
     awaited[counts->sums++] = partial->sums[partial->sum_count++] = sum;
 }
@@ -236,51 +271,64 @@ static void pack_values(const void *context, struct mk_range range) {
 }
 
 void mk_round_pack(struct mk_round *round) {
-    moekit_mpi *mpi = round->mpi;
-    struct mk_blocks *blocks = mpi->blocks;
-    for (int rank = 0; rank < mpi->ranks; rank++) {
-        blocks[MK_TOKENS_OUT].bytes[rank] =
-            (int)(mpi->sent_headers[rank].remote_tokens * record_bytes(round));
-        blocks[MK_TOKENS_IN].bytes[rank] =
-            (int)(mpi->received_headers[rank].remote_tokens * record_bytes(round));
+    struct mk_traffic *traffic = round->traffic;
+    struct mk_blocks *blocks = traffic->blocks;
+    for (int peer = 0; peer < traffic->peers; peer++) {
+        blocks[MK_TOKENS_OUT].bytes[peer] = (int)(traffic->tokens_out[peer] * record_bytes(round));
+        blocks[MK_TOKENS_IN].bytes[peer] = (int)(traffic->tokens_in[peer] * record_bytes(round));
     }
-    int token_bytes = place_blocks(mpi, MK_TOKENS_OUT);
-    place_blocks(mpi, MK_TOKENS_IN);
-    int returning = place_blocks(mpi, MK_SUMS_IN);
-    memcpy(round->cursors[0], blocks[MK_TOKENS_OUT].starts, mpi->ranks * sizeof(int));
-    memcpy(round->cursors[1], blocks[MK_SUMS_IN].starts, mpi->ranks * sizeof(int));
-    round->cursors[1][mpi->rank] = returning; /* local sums follow those that arrive */
+    place_blocks(traffic, MK_TOKENS_OUT);
+    place_blocks(traffic, MK_TOKENS_IN);
+    int returning = place_blocks(traffic, MK_SUMS_IN);
+    memcpy(round->cursors[0], blocks[MK_TOKENS_OUT].starts, traffic->peers * sizeof(int));
+    memcpy(round->cursors[1], blocks[MK_SUMS_IN].starts, traffic->peers * sizeof(int));
+    round->cursors[1][traffic->own] = returning; /* local sums follow those that arrive */
     round->partial.sum_count = 0;
     for (int64_t t = 0; t < round->own.tokens; t++) send_token(round, t);
-    mk_parallel(round->threads, round->own.tokens, pack_values, round);
-    mpi->counters.token_bytes += token_bytes;
-    mpi->counters.bytes_sent += token_bytes;
+    mk_parallel(mk_threads_for_tokens(round->threads, round->own.tokens), round->own.tokens,
+                pack_values, round);
 }
 
 static void add_remote_tokens(struct mk_round *round) {
-    moekit_mpi *mpi = round->mpi;
+    struct mk_traffic *traffic = round->traffic;
     struct mk_partial *partial = &round->partial;
-    const struct mk_blocks *blocks = &mpi->blocks[MK_SUMS_OUT];
+    const struct mk_blocks *blocks = &traffic->blocks[MK_SUMS_OUT];
     const uint8_t *bytes = round->buffers[MK_TOKENS_IN];
     int used = 0;
     partial->remote_count = 0;
-    for (int rank = 0; rank < mpi->ranks; rank++) {
-        blocks->starts[rank] = used;
-        for (int32_t i = 0; i < mpi->received_headers[rank].remote_tokens;
-             i++, bytes += record_bytes(round)) {
+    for (int peer = 0; peer < traffic->peers; peer++) {
+        blocks->starts[peer] = used;
+        for (int32_t i = 0; i < traffic->tokens_in[peer]; i++, bytes += record_bytes(round)) {
             const struct record *record = (const struct record *)bytes;
-            struct destination destination = {mpi->rank, record->requests, record->count,
+            struct destination destination = {traffic->own, record->requests, record->count,
                                               record->first_experts};
             set_requests(round, round->own.tokens + partial->remote_count, &destination,
                          round->buffers[MK_SUMS_OUT] + used);
             partial->remote_tokens[partial->remote_count++] = bytes + values_offset(round);
             used += returned_bytes(round, &destination);
         }
-        blocks->bytes[rank] = used - blocks->starts[rank];
+        blocks->bytes[peer] = used - blocks->starts[peer];
     }
-    mpi->counters.remote_tokens += partial->remote_count;
-    mpi->counters.result_bytes += used;
-    mpi->counters.bytes_sent += used;
+}
+
+moekit_status mk_round_check_tokens(const struct mk_round *round, const uint8_t *tokens,
+                                    int64_t bytes, int64_t *sum_bytes, moekit_error *error) {
+    MK_TRY(mk_check_equal("the size of the tokens", bytes, "what their number needs",
+                          round->capacity * record_bytes(round), error));
+    *sum_bytes = 0;
+    for (int64_t at = 0; at < bytes; at += record_bytes(round)) {
+        const struct record *record = (const struct record *)(tokens + at);
+        MK_TRY(mk_check_range("a token's requests", record->count, 1, round->top_k, error));
+        for (int i = 0; i < record->count; i++) {
+            int32_t expert = record->requests[i].expert;
+            MK_TRY(
+                mk_check_range("an expert id", expert, 0, round->layer->info.experts - 1, error));
+            MK_TRY(mk_check_held(round->layer, expert, error));
+        }
+        struct destination own = {.count = record->count, .first_experts = record->first_experts};
+        *sum_bytes += returned_bytes(round, &own);
+    }
+    return MOEKIT_OK;
 }
 
 moekit_status mk_round_serve(struct mk_round *round, moekit_workspace *workspace,
@@ -303,5 +351,6 @@ static void combine_tokens(const void *context, struct mk_range range) {
 
 void mk_round_combine(const struct mk_round *round) {
     if (round->own.y[MK_ROUTED])
-        mk_parallel(round->threads, round->own.tokens, combine_tokens, round);
+        mk_parallel(mk_threads_for_tokens(round->threads, round->own.tokens), round->own.tokens,
+                    combine_tokens, round);
 }

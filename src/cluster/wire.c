@@ -1,4 +1,4 @@
-#include "mpi/wire.h"
+#include "cluster/wire.h"
 
 #include "experts/sums.h"
 
