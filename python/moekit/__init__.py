@@ -11,6 +11,7 @@ from . import _library, ops
 from ._cache import Cache, Counters
 from ._cluster import Cluster, ClusterInfo
 from ._device import DeviceInfo, device_info
+from ._device_cache import DeviceCache, DeviceCounters
 from ._errors import DeviceError, UnsupportedError
 from ._info import LayerInfo
 from ._layer import Layer
@@ -35,6 +36,8 @@ __all__ = [
     "ClusterInfo",
     "Counters",
     "Departure",
+    "DeviceCache",
+    "DeviceCounters",
     "DeviceError",
     "DeviceInfo",
     "Layer",

@@ -12,13 +12,22 @@ from . import _device, _fork, _info, _routing, _structs
 from ._borrowed import Borrower
 from ._cache import Cache, Counters, counters_of
 from ._call import Array, Call, autograd_side, is_on_cuda, is_traced, needs_gradient, torch_side
+from ._device_cache import DeviceCache
 from ._errors import UnsupportedError
 from ._layer_base import LayerBase
 from ._library import LayerHandle, ModelHandle, checked, library
 from ._linear import Linear
 from ._matrix import tensors_in
 from ._norm import Norm, named_norms
-from ._options import Options, cache_key, new_cache, to_struct, without_trace
+from ._options import (
+    Options,
+    cache_key,
+    device_cache_key,
+    device_of,
+    new_cache,
+    to_struct,
+    without_trace,
+)
 from ._own_weights import OwnWeights, as_stack
 from ._resident import RoutingStats, Rule
 from ._routing import Routing
@@ -36,6 +45,8 @@ class Checkpoint(Protocol):
     def _layers(self) -> "WeakSet[Layer]": ...
 
     def _cache_for(self, options: Options) -> Cache | None: ...
+
+    def _device_cache_for(self, options: Options) -> DeviceCache | None: ...
 
 
 @functools.cache
@@ -57,8 +68,9 @@ class Layer(LayerBase):
 
     `gate`, `up` and `down` have one matrix an expert: an array [experts, outputs, inputs], or a
     sequence of arrays or of `Matrix`. The weights are packed now, and only a layer with a cache,
-    `device_memory` or reference precision reads the arrays again. Without a `router`, only the
-    stages after routing work. include/moekit/layer.h gives the formula with every optional part.
+    `device_cache`, `device_memory` or reference precision reads the arrays again. Without a
+    `router`, only the stages after routing work. include/moekit/layer.h gives the formula with
+    every optional part.
 
     A `trainable` layer packs no matrix of floats: every call reads the current values of the
     arrays, and of `routing.correction_bias`.
@@ -131,7 +143,10 @@ class Layer(LayerBase):
         to_struct(options)
         key = cache_key(options)
         cache = options.get("cache") if key is None else new_cache(key)
-        struct, index = to_struct(options, cache), 0 if cache is None else cache._next_index()
+        if (device_key := device_cache_key(options)) is not None:
+            options = options | {"device_cache": DeviceCache(device_key[0], device_key[1] or None)}
+        struct = to_struct(options, cache, options.get("device_cache"))
+        index = 0 if cache is None else cache._next_index()
 
         def create() -> tuple[LayerHandle, object]:
             handle, sources = weights.create(struct, index=index, **fields)
@@ -154,7 +169,8 @@ class Layer(LayerBase):
         to_struct(options)
         cache = model._cache_for(options)
         create = library.moekit_model_bare_layer if bare else library.moekit_model_layer
-        checked(create, source, index, to_struct(options, cache), handle)
+        struct = to_struct(options, cache, model._device_cache_for(options))
+        checked(create, source, index, struct, handle)
         layer._bare, layer._gain_shapes = bare, {}
         layer._hold(handle, options)
         layer._describe((model, index), cache)
@@ -174,10 +190,9 @@ class Layer(LayerBase):
         self._origin = origin
         self._cache = cache and cache._shared  # which saves its files when the last layer goes
         self._rule = Rule(self._options, struct.experts)
-        self._device = _device.parse(self._options.get("device", "cpu"))
-        self._differentiable = not (
-            self._rule.is_on or self._device or self._options.get("cluster")
-        )
+        self._device = _device.parse(device_of(self._options))
+        on_cpu = not self._device or self._options.get("device_cache") is not None
+        self._differentiable = on_cpu and not (self._rule.is_on or self._options.get("cluster"))
 
     def close(self) -> None:
         super().close()
@@ -298,6 +313,15 @@ class Layer(LayerBase):
         side = _layer_autograd_side()
         return side.Pass(side.Frozen(self), (), part, self._options.get("recompute", False))
 
+    def _end_uploads(self) -> None:
+        if self._options.get("device_cache") is not None:
+            self._end_prefetch()
+
+    def _finish(self, y: Any, out: object) -> Any:
+        if not is_traced(y):
+            self._end_uploads()
+        return self._autocast(y, out)
+
     def _stays_on_device(self, x: object, tape: Tape | None = None) -> bool:
         return tape is None and is_on_cuda(x) and self._is_beside(x)
 
@@ -305,7 +329,7 @@ class Layer(LayerBase):
         self, x: Array, token_ids: Any = None, *, out: Array | None = None, tape: Tape | None = None
     ) -> Array:
         """The whole layer, for x [..., hidden]. `token_ids` [...] are for layers that need them."""
-        return cast(Array, self._autocast(self._forward(x, token_ids, out, tape), out))
+        return cast(Array, self._finish(self._forward(x, token_ids, out, tape), out))
 
     def _forward(self, x: Array, token_ids: Any, out: Array | None, tape: Tape | None) -> Array:
         if self._is_for_autograd(out, tape, x):
@@ -390,7 +414,7 @@ class Layer(LayerBase):
         `ids` and `weights` are [..., top_k], and an id of -1 is skipped. With `part="shared"`,
         neither is needed.
         """
-        return cast(Array, self._autocast(self._experts(x, ids, weights, part, out, tape), out))
+        return cast(Array, self._finish(self._experts(x, ids, weights, part, out, tape), out))
 
     def _experts(
         self, x: Array, ids: Any, weights: Any, part: Part, out: Array | None, tape: Tape | None

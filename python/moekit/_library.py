@@ -81,6 +81,10 @@ class DeviceHandle(Handle):
     free = library.moekit_device_close
 
 
+class DeviceCacheHandle(Handle):
+    free = library.moekit_device_cache_free
+
+
 class WorkspaceHandle(Handle):
     free = library.moekit_workspace_free
 
@@ -141,6 +145,12 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "device_open": (POINTER(_structs.DeviceOptions), POINTER(DeviceHandle)),
     "device_forward": (_layer, _workspace, POINTER(_structs.DeviceCall)),
     "device_place": (_layer, Data),
+    "device_cache_create": (
+        DeviceHandle,
+        POINTER(_structs.DeviceCacheOptions),
+        POINTER(DeviceCacheHandle),
+    ),
+    "device_cache_resize": (DeviceCacheHandle, _int),
     "layer_resident": (_layer, Data),
     "layer_prefetch": (_layer, Data, _int),
     "layer_prefetch_for": (_layer, _workspace, Data, Data, _int),
@@ -227,6 +237,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cluster_free": (None, ClusterHandle),
     "device_describe": (None, DeviceHandle, POINTER(_structs.DeviceInfo)),
     "device_close": (None, DeviceHandle),
+    "device_cache_count": (None, DeviceCacheHandle, POINTER(_structs.DeviceCacheCounters)),
+    "device_cache_free": (None, DeviceCacheHandle),
     "layer_routing": (_routing, _layer),
     "residual_describe": (None, _residual, POINTER(_structs.ResidualInfo)),
     "mlp_describe": (None, MlpHandle, POINTER(_structs.MlpSpec)),

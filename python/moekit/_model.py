@@ -4,13 +4,22 @@ import os
 import warnings
 import weakref
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
-from . import _fork, _hub, _info, _structs
+from . import _device, _fork, _hub, _info, _structs
 from ._cache import Cache, Counters, to_bytes
+from ._device_cache import DeviceCache
 from ._layer import Layer, total_counters
 from ._library import ModelHandle, checked, encoded_path, int64, library
-from ._options import CacheKey, Options, cache_key, new_cache, to_struct, without_trace
+from ._options import (
+    CacheKey,
+    Options,
+    cache_key,
+    device_cache_key,
+    new_cache,
+    to_struct,
+    without_trace,
+)
 from ._residual import Residual
 from ._resource import Resource
 
@@ -24,6 +33,7 @@ class Model(Resource[ModelHandle]):
         checked(library.moekit_model_open, name, handle)
         self._hold(handle, options)
         self._caches: dict[CacheKey, Cache] = {}
+        self._device_caches: dict[tuple[str, int], DeviceCache] = {}
         self._layers: weakref.WeakSet[Layer] = weakref.WeakSet()
         self._reserve = 0
         self.path = Path(os.fsdecode(name)).absolute()
@@ -59,6 +69,24 @@ class Model(Resource[ModelHandle]):
                 self._caches[key] = new_cache(key, self._reserve)
         return options.get("cache") if key is None else self._caches[key]
 
+    @property
+    def device_cache(self) -> DeviceCache | None:
+        """The cache on a device that the model's options ask for, or None."""
+        return self._device_cache_for(self._options)
+
+    def _device_cache_for(self, options: Options) -> DeviceCache | None:
+        if (key := device_cache_key(options)) is None:
+            return cast(DeviceCache | None, options.get("device_cache"))
+        device, size = key
+        with _fork.lock:
+            if key not in self._device_caches:
+                reserve = self._device_reserve(device)
+                self._device_caches[key] = DeviceCache(device, size or None, reserve=reserve)
+            return self._device_caches[key]
+
+    def _device_reserve(self, device: str) -> int:
+        return 0
+
     def _check_trace_is_free(self, trace: str | os.PathLike[str] | None) -> None:
         taken = {os.path.realpath(other) for _, _, other in self._caches if other is not None}
         if trace is not None and os.path.realpath(trace) in taken:
@@ -70,7 +98,7 @@ class Model(Resource[ModelHandle]):
     def close(self) -> None:
         """Also saves its caches' files. A cache is freed with the last of its layers."""
         super().close()
-        caches = self._caches
+        caches, self._device_caches = self._caches, {}
         self._caches = {key: cache._closed_copy() for key, cache in caches.items()}
         for cache in caches.values():
             cache._save_if_used()
@@ -116,6 +144,15 @@ class HostedModel(Model):
     def __init__(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> None:
         super().__init__(path, **options)
         library.moekit_model_leave_adapter_to_host(self._handle)
+
+    def _device_reserve(self, device: str) -> int:
+        """The host's KV cache goes on growing after the first call has sized the experts' cache."""
+        return _device.device_info(device).memory // 8
+
+    def _change_device(self, options: Options) -> None:
+        """For later layers. A copy of the model keeps the earlier ones, and their caches."""
+        self._options = self._options | options
+        self._device_caches, self._layers = {}, weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self._options, HostedModel)

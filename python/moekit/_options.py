@@ -7,6 +7,7 @@ from typing import Any, TypedDict, cast
 from . import _device, _structs
 from ._cache import Cache, Path, to_bytes
 from ._cluster import Cluster
+from ._device_cache import DeviceCache
 from ._errors import UnsupportedError
 from ._library import instruction_sets
 from ._structs import MAX_THREADS, Codebooks, Precision, Quantize, value_of
@@ -20,6 +21,8 @@ class Options(TypedDict, total=False):
     isa: str | None
     device: Any  # "cpu", "cuda", "opencl", "cuda:1" or a torch.device
     device_memory: int | str | None  # a budget for each layer's experts; the CPU runs the rest
+    # One budget there for all layers: the caller's cache, or the size of one that a model makes.
+    device_cache: DeviceCache | int | str | None
 
     recompute: bool  # under torch's autograd: keep no activations of the experts for backward
     autocast: bool  # under torch's autocast: return activations in its dtype, as nn.Linear does
@@ -78,7 +81,25 @@ def to_rule(options: Options) -> _structs.ResidentRule:
     return rule
 
 
-def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
+def device_of(options: Options) -> Any:
+    """A DeviceCache implies its device."""
+    cache = options.get("device_cache")
+    return options.get("device", cache.device if isinstance(cache, DeviceCache) else "cpu")
+
+
+def device_cache_key(options: Options) -> tuple[str, int] | None:
+    """The device and size of the new cache that the options ask for, or None."""
+    size = options.get("device_cache")
+    if size is None or isinstance(size, DeviceCache):
+        return None
+    if (device := _device.parse(device_of(options))) is None:
+        raise ValueError("a size for device_cache needs a device too")
+    return "{}:{}".format(*device), to_bytes(size)
+
+
+def to_struct(
+    options: Options, cache: Cache | None = None, device_cache: Any = None
+) -> _structs.Options:
     """Checks every option's name and value, and converts those that C takes."""
     for name in options:
         if name not in NAMES:
@@ -88,6 +109,7 @@ def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
     if not isinstance(cluster := options.get("cluster"), Cluster | None):
         raise TypeError("cluster must be a moekit.Cluster")
     cache_key(options)
+    device_cache_key(options)
     to_rule(options)
     threads, isa = options.get("threads"), options.get("isa")
     if threads is not None and not 1 <= operator.index(threads) <= MAX_THREADS:
@@ -104,7 +126,8 @@ def to_struct(options: Options, cache: Cache | None = None) -> _structs.Options:
         threads=threads or 0,
         isa=isa and isa.encode(),
         cache=cache and cache._shared.handle,
-        device=_device.handle_of(options.get("device", "cpu")),
+        device=_device.handle_of(device_of(options)),
+        device_cache=device_cache and device_cache._handle,
         device_memory=device_memory,
         cluster=cluster and cluster._handle,
         codebooks=value_of(Codebooks, options.get("codebooks", "auto"), "codebooks"),

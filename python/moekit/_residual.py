@@ -159,6 +159,7 @@ class Residual(Resource[ResidualHandle]):
         if is_on_cuda(streams) and layer._is_beside(streams):
             split = self._info.streams, self._info.hidden
             result = cuda_side().around(self._handle, split, layer, streams, token_ids, out)
+            layer._end_uploads()
             return cast(Array, result)
         if layer._rule.is_on:
             x, gates = self.read(streams)
@@ -168,6 +169,7 @@ class Residual(Resource[ResidualHandle]):
         after = self._to_update(call, before, out)
         handles = self._handle, layer._handle, call.workspace(self._options | layer._options)
         checked(library.moekit_residual_forward, *handles, after, ids, call.tokens)
+        layer._end_uploads()
         return call.activations(after, out)
 
     def read(self, streams: Array, carried: Any = None) -> tuple[Array, Array]:

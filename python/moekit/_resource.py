@@ -33,7 +33,9 @@ class Resource(Keyed, Generic[HandleType]):
 
         `create` returns the handle, and the objects that own the memory which C was pointed at.
         """
-        packs_on_demand = cached or bool(options.get("device_memory"))
+        packs_on_demand = cached or bool(
+            options.get("device_memory") or options.get("device_cache")
+        )
         if not (packs_on_demand or trainable or options.get("precision") == "reference"):
             self._hold(create()[0], options)
             return
@@ -68,6 +70,7 @@ class Resource(Keyed, Generic[HandleType]):
         self._held = None
         if (cache := self._options.get("cache")) is not None:
             self._options = self._options | {"cache": cache._closed_copy()}
+        self._options = self._options | {"device_cache": None}
 
     def __enter__(self) -> Self:
         return self

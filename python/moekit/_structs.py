@@ -112,6 +112,22 @@ class CacheOptions(Sized):
     )
 
 
+class DeviceCacheOptions(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "memory reserve upload_tokens"),
+        ("fixed", c_bool),
+    )
+
+
+class DeviceCacheCounters(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "budget expert_bytes reserved_bytes resident_bytes hits misses streamed"),
+        *_all(c_int64, "uploads failed_uploads evictions bytes_uploaded shrinks"),
+    )
+
+
 class CacheCounters(Sized):
     _fields_ = (
         ("size", c_size_t),

@@ -7,7 +7,7 @@ CONFORMANCE ?= ../shared/conformance
 export MOEKIT_KERNEL_CACHE ?= $(abspath $(BUILD))/kernels
 
 .PHONY: gpu-build gpu-kit-programs test-gpu test-gpu-sanitized test-gpu-python conformance-gpu
-.PHONY: emulated-cuda test-emulated-cuda conformance-emulated-cuda test-cuda-code
+.PHONY: test-gpu-real-model emulated-cuda test-emulated-cuda conformance-emulated-cuda test-cuda-code
 
 gpu-build:
 	@scripts/need build test gpu
@@ -20,9 +20,15 @@ test-gpu: gpu-build $(VENV)/has-test
 	$(BUILD)/tests/gpu/test_device $(DEVICE)
 	MOEKIT=$(BUILD)/moekit MOEKIT_DEVICE=$(DEVICE) $(VENV)/bin/pytest tests/gpu/test_device_command.py
 
+# Downloads Granite, and leaves the trace of its routing in $(BUILD).
+test-gpu-real-model: python-package
+	@scripts/need gpu
+	$(WITH_PACKAGE) tests/gpu/real_model.py $(DEVICE) $(BUILD)/granite.trace
+
 test-gpu-python: python-package $(VENV)/has-test
 	@scripts/need gpu
-	MOEKIT_DEVICE=$(DEVICE) $(WITH_PACKAGE) -m pytest tests/gpu/test_device_package.py
+	MOEKIT_DEVICE=$(DEVICE) $(WITH_PACKAGE) -m pytest -o pythonpath='tests/python tests/package bench examples' \
+	    tests/gpu/test_device_package.py tests/gpu/test_device_models.py
 
 conformance-gpu: gpu-build
 	tests/gpu/conformance $(CONFORMANCE) $(BUILD)/moekit $(DEVICE)

@@ -76,6 +76,21 @@ def test_a_budget_splits_the_experts():
     assert moekit.device_info(DEVICE).cpu_requests == before + left
 
 
+def test_a_device_cache_serves_many_layers_and_trains_on_the_cpu():
+    cache, x = moekit.DeviceCache(DEVICE, "160K"), random_tensor(3, HIDDEN).requires_grad_()
+    layers, reference = [make_layer(device_cache=cache) for _ in range(2)], make_layer()
+    for layer in layers * 2:
+        assert_close(layer(x.detach()), reference(x).detach())
+    counters = cache.counters
+    assert counters.hits + counters.misses == 4 * len(reference.route(x)[0].unique())
+    assert counters.resident_bytes <= counters.budget == 160 << 10
+    got, wanted = (torch.autograd.grad(each(x).sum(), x)[0] for each in (layers[0], reference))
+    assert torch.equal(got, wanted)
+    assert cache.counters.misses == counters.misses
+    cache.resize("80K")
+    assert (cache.counters.resident_bytes, cache.counters.budget) == (0, 80 << 10)
+
+
 @pytest.mark.parametrize("rule", [{}, {"resident_bonus": 9, "protect": 0, "resident": [4]}])
 def test_tensors_on_the_device(there, rule):
     layer, reference = make_layer(device=DEVICE, **rule), make_layer(precision="reference", **rule)

@@ -162,7 +162,7 @@ def test_a_variant(tmp_path):
         ({"quantise": "int4"}, TypeError, "quantise"),
         ({"dense": "fast"}, ValueError, "dense must be one of"),
         ({"device": "tpu"}, moekit.UnsupportedError, "tpu"),
-        ({"device_map": "auto"}, moekit.UnsupportedError, "device_map"),
+        ({"device_map": {"": "disk"}}, moekit.UnsupportedError, "device_map"),
         ({"quantization_config": {}}, moekit.UnsupportedError, "quantization_config"),
         ({"hidden_act": "gelu"}, moekit.UnsupportedError, "GELU"),
         ({"num_experts": 4}, moekit.UnsupportedError, r"sizes \(4, 64, 96\)"),

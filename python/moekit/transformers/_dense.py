@@ -98,9 +98,16 @@ class Linear(_StandIn, nn.Linear):
         """Makes the weight an ordinary, frozen parameter."""
         if self.matmul is not None:
             with torch.inference_mode(False):
-                values = self.matmul._stored.dequantize().to(self.like)
+                values = self.matmul._stored.dequantize().to(self.like.dtype).to(self.like.device)
                 self.weight = nn.Parameter(values, requires_grad=False)
         return self.weight
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        """On another device than the CPU, torch runs the layer."""
+        super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
+        if not (self.like.is_cpu or self.like.is_meta):
+            self.unpack()
+        return self
 
     def _ordinary(self) -> nn.Module:
         twin = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")

@@ -9,9 +9,11 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from .. import _options
+from .._cache import to_bytes
+from .._device_cache import DeviceCache
 from .._errors import UnsupportedError
 from .._structs import Quantize, value_of
-from . import _adapters, _gguf
+from . import _adapters, _gguf, _placement
 from ._quantizer import Request
 from ._replacement import no_experts
 from ._stored import check_method
@@ -26,7 +28,6 @@ _EXPERTS_KEY = re.compile(r"(expert|moe)\w*':")
 _ROUTING_KEY = re.compile("per_tok|top_?k|n_group|scoring|routed_scal|hash")
 # Each of these would load or run the experts in another way, with any value but those listed.
 _ONLY: dict[str, tuple[object, ...]] = {
-    "device_map": (None, "cpu", torch.device("cpu"), {"": "cpu"}),
     "experts_implementation": (None, "moekit"),
     "use_safetensors": (None, True),
     "disable_mmap": (None, False),
@@ -73,6 +74,8 @@ def from_pretrained(
     dtype: torch.dtype | str = torch.float32,
     dense: Dense = "moekit",
     prefetch: bool = False,
+    device_map: Any = None,
+    max_memory: dict[int | str, int | str] | None = None,
     auto_class: Any = AutoModelForCausalLM,
     **keywords: Any,
 ) -> Any:
@@ -83,10 +86,18 @@ def from_pretrained(
     in, and `dtype` is only that of the activations and the small parameters. With `prefetch`, a
     model that streams starts reading each layer's likely experts as the layer before ends.
 
+    `device_map` and the model's `to` put all but the experts on torch's device. If moekit can drive
+    that device, the experts get a `device_cache` there, unless `device` says otherwise.
+
     Keywords are `moekit.Options`, or else go to `auto_class.from_pretrained`. The model's `moekit`
     attribute is its `moekit.Model`, or None for a family whose files moekit cannot read: there
     transformers loads the experts, and moekit then packs them.
     """
+    is_placed = "device" in keywords or keywords.get("cluster") is not None
+    follows = not (is_placed or isinstance(keywords.get("device_cache"), DeviceCache))
+    cache_size = (keywords.pop("device_cache", None) if follows else None) or "auto"
+    to_bytes(cache_size)
+    device_map = _placement.checked_map(device_map)
     options, keywords = _options.split({"quantize": quantize, **keywords})
     value_of(Dense, dense, "dense")
     _check_keywords(keywords)
@@ -117,7 +128,7 @@ def from_pretrained(
     if gguf:
         request: Request = _gguf.GgufRequest(options, False, prefetch, None)
     else:
-        request = Request(options, dense == "moekit", prefetch, stored_as)
+        request = Request(options, dense == "moekit" and not device_map, prefetch, stored_as)
     wants_report = keywords.pop("output_loading_info", False)
     model, report = auto_class.from_pretrained(
         path,
@@ -132,4 +143,9 @@ def from_pretrained(
     _adapters.finish(model, os.path.join(path, hub.get("subfolder") or ""))
     if gguf:
         _gguf.check_report(gguf, report)
+    if device_map:
+        _placement.place(model, device_map, max_memory)
+    if follows:
+        _placement.follow(model, cache_size)
+    _placement.load_experts(model)
     return (model, report) if wants_report else model

@@ -29,12 +29,13 @@ class NgramTable(nn.Module):
             raise not_floats(parts[0].key, f"{stored} without a weight_scale")
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        rows = self.like.new_empty(*ids.shape, self.parts[0].shape[1])
+        ids = ids.cpu()
+        rows = ids.new_empty(*ids.shape, self.parts[0].shape[1], dtype=self.like.dtype)
         numbers = torch.bucketize(ids.contiguous(), self.ends, right=True)
         for number in set(numbers.flatten().tolist()):
             part, chosen = self.parts[number], numbers == number
             rows[chosen] = part[ids[chosen] - self.ends[number] + len(part)].to(rows.dtype)
-        return rows * self.scale
+        return rows.to(self.like.device) * self.scale
 
 
 def replace_tables(model: Any, catalog: Catalog) -> None:

@@ -19,7 +19,7 @@ from .._options import Options
 from . import _activations, _discovery, _interface, _modules
 from ._discovery import Found
 
-_NEED_THE_FILES = ("cache", "cluster", "memory", "profile", "trace")
+_NEED_THE_FILES = ("cache", "cluster", "device_cache", "memory", "profile", "trace")
 
 
 def no_experts(model_type: object) -> UnsupportedError:
@@ -116,6 +116,8 @@ class Replacement:
     def _pack(self, found: Found) -> Layer:
         views = _interface.split(found.module, _interface.parameters_of(found.module))
         options = {k: v for k, v in self._options.items() if k not in _NEED_THE_FILES}
+        if self._options.get("device_cache") is not None:  # which is for the other layers
+            options.pop("device", None)
         return Layer(**matrices(views), **found.findings.keywords, **options)  # type: ignore[arg-type]
 
     def after_loading(self, prefetch: bool) -> None:
@@ -124,7 +126,6 @@ class Replacement:
             if name in self._packed:
                 self._layers[name] = self._pack(found)
             layer = self._layers[found.tied_to or name]
-            layer._load_routed()
             if last is not None and prefetch and not layer.info.vocabulary:
                 last.prefetched = layer
             last = self._stand_in(name, found, layer)
