@@ -25,6 +25,8 @@ VENV := $(BUILD)/venv
 SOURCES = $(shell find bench cli examples include $(wildcard plugins) src tests -type f \
             \( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' \))
 MAKEFLAGS += --no-print-directory
+# huggingface_hub has a plug-in for pytest, which would then compile that whole package in each run.
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 
 # $(call cmake,FOLDER,FLAGS,TARGETS)
 cmake = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null && \

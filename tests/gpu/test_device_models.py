@@ -97,7 +97,7 @@ def test_a_model_on_two_devices(tmp_path, drivable):
     places |= dict.fromkeys(("model.layers.1", "model.norm", "lm_head"), "cpu")
     model = from_pretrained(tmp_path, device_map=places, precision="f32")
     torch.testing.assert_close(logits_of(model).cpu(), logits_of(wanted), rtol=0, atol=2e-4)
-    assert model.moekit.device_cache.counters.misses
+    assert model.moekit.device_cache.counters.hits
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "fp8-ngrams"])

@@ -77,6 +77,9 @@ OWN_SIZES = {
     "deepseek_v4": {"num_key_value_heads": 1, "o_groups": 2},
     "doge": {"is_moe": True},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note": each(2, "swa_num_attention_heads swa_num_key_value_heads")
+    | each(16, "swa_q_lora_rank swa_kv_lora_rank swa_qk_nope_head_dim swa_v_head_dim")
+    | {"swa_head_dim": 32},
     "ernie4_5_vl_moe": {"moe_intermediate_size": [96, 32]} | mrope(6, 6, 4),
     "gemma4": {"enable_moe_block": True},
     "glm4v_moe": mrope(4, 2, 2),
@@ -99,6 +102,7 @@ OWN_SIZES = {
 OWN_PARTS = {
     "dots3_note": {"vision_config": {"pyramid_num_routed": [-1]}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "diffusion_gemma": {"": {"canvas_length": 8}},
     "inkling_mm_model": {
         "vision_config": {"patch_size": 2, "temporal_patch_size": 2, "num_hidden_layers": 3}
     },

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hf_models
@@ -7,6 +8,21 @@ from support import TOKENS, normal
 import moekit
 
 os.environ.setdefault("OMP_DYNAMIC", "false")  # the threads that a test asks for all run
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch and transformers makes a million objects that live for good. Every full
+    garbage collection would walk them all."""
+    gc.disable()
+    result = yield
+    gc.freeze()
+    gc.enable()
+    return result
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or torch's extensions would report their objects as leaks
 
 
 @pytest.fixture(scope="session")

@@ -34,4 +34,9 @@ def output_of(*command, cwd=None, **variables):
 
 
 def run_python(code, *arguments, python=sys.executable, **keywords):
-    return output_of(python, "-c", textwrap.dedent(code), *arguments, **keywords)
+    """Collecting garbage while torch is imported, and again at exit, would take seconds."""
+    code = (
+        "import atexit, gc; gc.set_threshold(10**6); atexit.register(gc.freeze)\n"
+        + textwrap.dedent(code)
+    )
+    return output_of(python, "-c", code, *arguments, **keywords)

@@ -148,13 +148,12 @@ def test_a_rule_reaches_every_way_to_call_a_layer(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_streams_and_lets_moekit_route(tmp_path, family):
     wanted = logits_of(from_pretrained(save(tmp_path, family)))
-    whole = from_pretrained(tmp_path, memory="unlimited")
-    total = whole.moekit.cache.counters.expert_bytes
+    routed = from_pretrained(tmp_path, memory="unlimited", resident_bonus=1e-12, protect=0)
+    total = routed.moekit.cache.counters.expert_bytes
     streamed = from_pretrained(tmp_path, memory=total // 3, prefetch=True)
     assert torch.equal(logits_of(streamed), wanted)
     assert streamed.moekit.cache.counters.evictions > 0
     # A bonus too small to change a pick shows that moekit's router stands in for the model's.
-    routed = from_pretrained(tmp_path, resident_bonus=1e-12, protect=0)
     assert torch.allclose(logits_of(routed), wanted, atol=1e-4)
     skipping = from_pretrained(tmp_path, resident=[], skip_below=1, protect=1)
     assert not torch.allclose(logits_of(skipping), wanted, atol=1e-4)

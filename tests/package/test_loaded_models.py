@@ -1,17 +1,19 @@
 """What users do with a model: cast it, copy it, save it, and change its weights."""
 
 import copy
+import ctypes
 import gc
 import json
 import pickle
+import re
 import shutil
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import run_python
 from tiny_models import (
     PROMPT,
     assert_same_logits,
@@ -37,20 +39,21 @@ def wanted(folder):
     return plain(folder)
 
 
+def memory(name):
+    return 1024 * int(re.search(name + r":\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def test_torch_never_holds_the_experts(tmp_path):
     sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 64}
     config = config_of("qwen3_moe", num_hidden_layers=1, mlp_only_layers=[], **sizes)
     build(config).save_pretrained(tmp_path)
-    code = """
-        import re, sys, torch, moekit
-        def memory(name):
-            return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
-        load, before = moekit.transformers.from_pretrained, memory("VmRSS")
-        load(sys.argv[1], "int4").generate(torch.tensor([[1]]), max_new_tokens=2)
-        print(memory("VmHWM") - before)
-    """
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier tests freed could hide the growth
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = memory("VmRSS")
+    from_pretrained(tmp_path, "int4").generate(torch.tensor([[1]]), max_new_tokens=2)
     stored = 64 * 3 * 512 * 512 * 4
-    assert stored * 4.5 / 32 < int(run_python(code, tmp_path)) < stored / 2
+    assert stored * 4.5 / 32 < memory("VmHWM") - before < stored / 2
 
 
 def test_it_is_a_transformers_model(folder, wanted):

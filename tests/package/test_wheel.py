@@ -24,19 +24,16 @@ def environment(tmp_path_factory):
     return folder
 
 
-def test_it_runs_a_layer_and_generates(environment, tmp_path):
+def test_it_runs_a_layer(environment, tmp_path):
+    """The other files test the plug-in, on the same wheel."""
     folder = tiny_models.save(tmp_path, "qwen3_moe")
     code = """
         import sys, numpy, moekit
         assert moekit.__file__.startswith(sys.prefix)
         print(moekit.open(".").layer(0)(numpy.ones((3, 64))).size)
-        import torch
-        model = moekit.transformers.from_pretrained(".")
-        print(*model.generate(torch.tensor([[5, 9]]), max_new_tokens=4)[0].tolist())
     """
     printed = run_python(code, python=environment / "bin/python", cwd=folder, PYTHONPATH=None)
-    wanted = tiny_models.plain(folder).generate(tiny_models.PROMPT[:1, :2], max_new_tokens=4)
-    assert [int(word) for word in printed.split()] == [3 * 64, *wanted[0].tolist()]
+    assert int(printed) == 3 * 64
     assert "qwen3_moe" in output_of(environment / "bin/moekit", "inspect", folder)
 
 

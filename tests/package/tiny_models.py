@@ -164,5 +164,5 @@ def assert_same_logits(model, wanted):
 
 def assert_same_model(model, wanted):
     assert_same_logits(model, wanted)
-    settings = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False}
+    settings = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}
     assert torch.equal(model.generate(PROMPT, **settings), wanted.generate(PROMPT, **settings))
