@@ -178,7 +178,8 @@ class Call(Generic[Array]):
         """Returns an array to the caller, and keeps its dtype."""
         if self.on_torch:
             return cast(Array, torch_side().result(array, self._tensors, self.first.device))
-        return cast(Array, array)
+        untyped: Any = array  # mypy checks this for each kind of Array, and a cast fits only one
+        return cast(Array, untyped)
 
     def activations(self, array: NDArray[np.float32], out: Any = None) -> Array:
         """Returns activations in `out`, or without one in the dtype of the main argument."""

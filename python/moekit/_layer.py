@@ -76,6 +76,8 @@ class Layer(LayerBase):
     arrays, and of `routing.correction_bias`.
     """
 
+    _bare: bool  # of a checkpoint's layer
+
     def __init__(
         self,
         *,

@@ -4,6 +4,7 @@ Each finds its object by a key, and then does what an eager call does. Eager cal
 torch's dispatcher. This module imports torch, so it is imported on first use.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from ._keys import Keyed, make_keys_with, owner_of
 
 
-def operator(name: str) -> Any:
+def operator(name: str) -> Callable[[Callable[..., Any]], Any]:
     """The work is done on the host, where a CUDA graph would not repeat it."""
     return torch.library.custom_op(
         f"moekit::{name}", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)

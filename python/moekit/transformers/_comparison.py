@@ -41,7 +41,7 @@ def refusal(experts: nn.Module, reason: str) -> UnsupportedError:
 @contextlib.contextmanager
 def in_float32() -> Iterator[None]:
     """Undoes the caller's settings. oneDNN may have been allowed to multiply in bfloat16."""
-    no_onednn = torch.backends.mkldnn.flags(False, None, None, None)  # type: ignore[no-untyped-call]
+    no_onednn = torch.backends.mkldnn.flags(False, None, None, None)
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False), no_onednn:
         yield
 

@@ -98,7 +98,8 @@ class Quantizer(TakesExperts, GgufHfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> None:
         model._weight_conversions = None  # they hold the file's map, and are only for saving
         self._finish(model)
-        self.header, self.mapping = None, []
+        self.header = None
+        self.mapping: list[Any] = []
 
 
 def check_report(file: str, report: dict[str, Any]) -> None:

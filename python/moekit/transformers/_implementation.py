@@ -72,7 +72,7 @@ def _settings_of(experts: Any, trains: bool) -> dict[str, Any]:
     }
 
 
-@torch.compiler.assume_constant_result  # type: ignore[no-untyped-call]
+@torch.compiler.assume_constant_result
 def _settings_as_text(outline: _outline.Outline, config: Any, experts: Any, trains: bool) -> str:
     """Runs once, as torch.compile traces. `experts` is None if the outline says everything."""
     if experts is None:
