@@ -17,17 +17,23 @@ enum { PARTS = MK_LINE / VECTOR_BYTES, LINE_ENTRIES = MK_LINE / 2 };
 union line {
     words parts[PARTS];
     uint32_t pairs[MK_PANEL];
-    uint16_t halves[LINE_ENTRIES];
 };
 
-/* On most processors gather instructions are no faster than this, and on some far slower. */
+/* Each entry is loaded straight into its lane, which spares joining and storing the pairs. On most
+ * processors gather instructions are no faster than this, and on some far slower. */
 MK_INLINE void look_up_singly(struct mk_codebook book, union line *line) {
+    typedef uint16_t eight_entries __attribute__((vector_size(16)));
     MK_UNROLL
-    for (int64_t row = 0; row < MK_PANEL; row++) {
-        uint32_t pair =
-            book.grid[line->halves[2 * row]] | (uint32_t)book.grid[line->halves[2 * row + 1]] << 16;
-        __asm__("" : "+r"(pair)); /* or the compiler would imitate a gather */
-        line->pairs[row] = pair;
+    for (int64_t row = 0; row < MK_PANEL; row += 4) {
+        eight_entries entries = {0};
+        MK_UNROLL
+        for (int64_t i = 0; i < 4; i++) {
+            uint32_t pair = line->pairs[row + i];
+            __asm__("" : "+r"(pair)); /* or the compiler would imitate a gather */
+            entries[2 * i] = book.grid[pair & UINT16_MAX];
+            entries[2 * i + 1] = book.grid[pair >> 16];
+        }
+        memcpy(line->pairs + row, &entries, sizeof entries);
     }
 }
 
