@@ -76,7 +76,7 @@ test-threads:
 	    -DCMAKE_C_FLAGS='-O1 -g1 -fsanitize=thread -DMK_SANITIZED',test_cache_faults test_threads)
 	ctest --test-dir $(BUILD)/threads --output-on-failure -R 'cache_faults|threads'
 
-# Every case on the fastest instruction set, which is listed last, and the kernels' on the others.
+# Every case on the default instruction set, which is listed last, and the kernels' on the others.
 conformance: developer-build
 	$(BUILD)/tests/c/replay_primitives $(CONFORMANCE)/primitives.jsonl
 	tests/conformance $(CONFORMANCE) all $(BUILD)/moekit

@@ -72,6 +72,14 @@ static int64_t device_tokens(const struct calls *calls) {
     return info.gemv_tokens + info.gemm_tokens;
 }
 
+/* The form of the activations tells which instruction multiplies them. */
+static double ceiling_of(const moekit_layer *layer, const struct ceilings *ceilings) {
+    unsigned forms = layer->input_needs.forms;
+    if (forms == 1U << MK_FORM_BF16) return ceilings->bf16_operations;
+    if (forms == 1U << MK_FORM_SPLIT_BF16) return ceilings->bf16_operations / 2;
+    return forms ? ceilings->integer_operations : ceilings->float_operations;
+}
+
 static moekit_status measure(struct calls *calls, const struct ceilings *ceilings, int64_t tokens,
                              struct result *result, moekit_error *error) {
     MK_TRY(calls_set_tokens(calls, tokens, error));
@@ -94,10 +102,8 @@ static moekit_status measure(struct calls *calls, const struct ceilings *ceiling
     result->operations_per_second =
         2.0 * (double)tokens * weights_per_token(&calls->set.info) / result->seconds;
     result->memory_share = result->bytes_per_second / ceilings->bytes;
-    bool integers = (calls->set.layers[0]->input_needs.forms & ~(1U << MK_FORM_BF16)) != 0;
     result->arithmetic_share =
-        result->operations_per_second /
-        (integers ? ceilings->integer_operations : ceilings->float_operations);
+        result->operations_per_second / ceiling_of(calls->set.layers[0], ceilings);
     return MOEKIT_OK;
 }
 
@@ -110,6 +116,8 @@ static void print_heading(const struct calls *calls, const struct ceilings *ceil
     if (!isnan(ceilings->float_operations))
         printf(", %.0f GOP/s in int8, %.0f in f32", ceilings->integer_operations / 1e9,
                ceilings->float_operations / 1e9);
+    if (!isnan(ceilings->bf16_operations))
+        printf(", %.0f in bf16", ceilings->bf16_operations / 1e9);
     if (!isnan(ceilings->bytes)) putchar('\n');
     if (fits_in_cache(calls))
         printf("  note     so few weights may come from a cache, not from memory\n");
@@ -154,7 +162,7 @@ static void print_json_row(const struct calls *calls, const struct result *resul
 static moekit_status time_resident(struct calls *calls, const struct arguments *arguments,
                                    double verified_error, moekit_error *error) {
     const struct mk_settings *settings = &calls->set.layers[0]->settings;
-    struct ceilings ceilings = {NAN, NAN, NAN};
+    struct ceilings ceilings = {NAN, NAN, NAN, NAN};
     if (has_ceilings(calls)) MK_TRY(measure_ceilings(settings, &ceilings, error));
     progress_clear();
     if (!arguments->flags[FLAG_JSON]) {

@@ -19,6 +19,7 @@ if(processor MATCHES "x86_64|AMD64|amd64")
   kernel_flags(avx512 ${avx512})
   kernel_flags(avx512_vnni ${avx512} -mavx512vnni)
   kernel_flags(avx512_bf16 ${avx512} -mavx512bf16)
+  kernel_flags(amx ${avx512} -mavx512vnni) # the tile instructions are assembly, and need no flag
 else()
   list(FILTER sources EXCLUDE REGEX "/src/kernels/x86/")
 endif()

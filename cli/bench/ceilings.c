@@ -81,5 +81,6 @@ moekit_status measure_ceilings(const struct mk_settings *settings, struct ceilin
     ceilings->integer_operations =
         arithmetic_ceiling(&kernels->integer[mk_variant_s8_32], settings->threads);
     ceilings->float_operations = arithmetic_ceiling(&kernels->floating, settings->threads);
+    ceilings->bf16_operations = arithmetic_ceiling(&kernels->bf16, settings->threads);
     return MOEKIT_OK;
 }

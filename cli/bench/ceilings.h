@@ -5,9 +5,9 @@
 #include "options/settings.h"
 #include "os/pages.h"
 
-/* Per second. The last two are NaN for an instruction set that has no probe. */
+/* Per second. The operations are NaN where the instruction set has no probe. */
 struct ceilings {
-    double bytes, integer_operations, float_operations;
+    double bytes, integer_operations, float_operations, bf16_operations;
 };
 
 /* Well beyond the last cache, so that what is read in turn comes from memory. */

@@ -96,7 +96,7 @@ typedef struct moekit_options {
     /* Quantises experts as they load, if they are floats or wider integers. */
     moekit_quantize quantize;
     int64_t threads; /* the most to use; 0 is one for each available CPU */
-    const char *isa; /* a name from moekit_isa_name(), or NULL for the fastest */
+    const char *isa; /* a name from moekit_isa_name(), or NULL for the default */
 
     /* The cache that holds a layer's experts. With NULL they all stay in memory, except that a
      * model that does not fit in memory gets a cache of its own. */
@@ -124,8 +124,8 @@ static inline moekit_options moekit_default_options(void) {
 
 MOEKIT_API const char *moekit_version(void);
 
-/* Names the instruction sets that this machine can run, slowest first. Returns NULL past the
- * last. */
+/* Names the instruction sets that this machine can run. The last is the default, and past it the
+ * result is NULL. On a CPU with AMX, this asks the system for the use of the tiles. */
 MOEKIT_API const char *moekit_isa_name(int64_t index);
 
 /* Lets a host stop long calls, for example on Ctrl-C. The calling thread's later calls run `check`

@@ -276,5 +276,5 @@ FORMATS = tuple(_names(library.moekit_format_name))
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """The values of `isa` that this machine can run, slowest first."""
+    """The values of `isa` that this machine can run. The last is the default."""
     return tuple(_names(library.moekit_isa_name))

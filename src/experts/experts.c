@@ -47,7 +47,7 @@ static int64_t bytes_per_token(struct stage stage) {
 
 static void add_batches(struct mk_pass *pass, int64_t expert, int64_t first, int64_t count) {
     for (int64_t i = 0; i < mk_batch_count(count); i++) {
-        struct mk_token_range batch = mk_batch_at(count, i);
+        struct mk_token_range batch = mk_batch_at(&pass->layer->settings, count, i);
         pass->batches[pass->batch_count++] =
             (struct mk_batch){expert, first + batch.first, batch.count};
     }

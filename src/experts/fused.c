@@ -43,7 +43,7 @@ static struct mk_branch take_branch(const struct mk_pass *pass, int kind, struct
 struct mk_fused_scratch *mk_fused_take_scratch(const struct mk_pass *pass, struct mk_arena *arena) {
     const moekit_layer *layer = pass->layer;
     struct mk_fused_scratch *placed = MK_TAKE(arena, struct mk_fused_scratch, 1);
-    struct mk_fused_scratch s = {.input_bytes = mk_reorder_bytes(layer->input_needs, 1)};
+    struct mk_fused_scratch s = {.input_bytes = mk_gather_bytes(layer->input_needs, 1)};
     for (int c = 0; c < MK_EXPERT_KINDS; c++) {
         const struct mk_expert_kind *kind = &layer->kinds[c];
         int64_t rows = pass->capacity * (c == MK_SHARED ? pass->io.shared : pass->io.top_k);
@@ -146,10 +146,13 @@ static void gate_up_kblocks(const struct mk_pass *pass, const struct mk_batch *b
         &s->branches[pass->layer->wrapped ? mk_batch_kind(pass, batch) : MK_ROUTED];
     int first = mk_first_projection(pass->layer);
     struct mk_operand operands[2];
-    for (int p = first; p <= MOEKIT_UP; p++)
-        mk_operand_bind(&operands[p], settings, mk_batch_weights(pass, batch, p), &branch->x,
-                        pass->sorted_tokens, batch->first, batch->count,
+    for (int p = first; p <= MOEKIT_UP; p++) {
+        const struct mk_packed *w = mk_batch_weights(pass, batch, p);
+        if (p > first && mk_operand_share(&operands[p], settings, w, &operands[first])) continue;
+        mk_operand_bind(&operands[p], settings, w, &branch->x, pass->sorted_tokens, batch->first,
+                        batch->count,
                         s->input_buffer + (2 * thread + p) * s->input_bytes * MK_MAX_TOKENS);
+    }
 
     /* With few tokens, many panels fit in `sums`. Staying with one matrix for that long keeps the
      * hardware prefetcher running. */

@@ -33,7 +33,7 @@ struct mk_fused_scratch {
     int64_t *first_batches;        /* the first batch of each demand, and the end of the last */
     int64_t *arrived;              /* the batches whose experts came in this wave */
     struct mk_handover *handovers; /* one for each batch */
-    uint8_t *input_buffer;         /* for reordered columns of x: two batches per thread */
+    uint8_t *input_buffer;         /* for reordered or gathered rows of x: two batches per thread */
     uint8_t *h_buffer;             /* for reordered columns of h: one row per request */
     int64_t input_bytes, h_bytes;  /* of one row in those two buffers */
 };

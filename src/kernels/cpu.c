@@ -9,7 +9,8 @@ enum { FMA = 12, OSXSAVE = 27, AVX = 28, F16C = 29 };                         /*
 enum { AVX2 = 5, AVX512F = 16, AVX512DQ = 17, AVX512BW = 30, AVX512VL = 31 }; /* leaf 7, ebx */
 enum { AVX512_VNNI = 11 };                                                    /* leaf 7, ecx */
 enum { AVX_VNNI = 4, AVX512_BF16 = 5 };                                       /* leaf 7.1, eax */
-enum { YMM_STATE = 0x06, ZMM_STATE = 0xE0 };
+enum { AMX_BF16 = 22, AMX_TILE = 24, AMX_INT8 = 25 };                         /* leaf 7, edx */
+enum { YMM_STATE = 0x06, ZMM_STATE = 0xE0, TILE_STATE = 0x60000 };
 
 static bool has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
 
@@ -26,6 +27,9 @@ unsigned mk_x86_features(struct mk_x86_registers registers) {
     features |= MK_CPU_AVX512;
     if (has_all(registers.leaf7_ecx, BIT(AVX512_VNNI))) features |= MK_CPU_AVX512_VNNI;
     if (has_all(registers.leaf7_1_eax, BIT(AVX512_BF16))) features |= MK_CPU_BF16;
+    if (has_all(registers.leaf7_edx, BIT(AMX_BF16) | BIT(AMX_TILE) | BIT(AMX_INT8)) &&
+        has_all(registers.saved_state, TILE_STATE))
+        features |= MK_CPU_AMX;
     return features;
 }
 
@@ -38,14 +42,19 @@ static unsigned detect(void) {
     unsigned unused[3];
     unsigned last_subleaf = 0;
     __get_cpuid(1, unused, unused + 1, &registers.leaf1_ecx, unused + 2);
-    __get_cpuid_count(7, 0, &last_subleaf, &registers.leaf7_ebx, &registers.leaf7_ecx, unused);
+    __get_cpuid_count(7, 0, &last_subleaf, &registers.leaf7_ebx, &registers.leaf7_ecx,
+                      &registers.leaf7_edx);
     if (last_subleaf >= 1)
         __get_cpuid_count(7, 1, &registers.leaf7_1_eax, unused, unused + 1, unused + 2);
     if (registers.leaf1_ecx & BIT(OSXSAVE))
         __asm__ volatile("xgetbv" : "=a"(registers.saved_state) : "c"(0) : "edx");
     unsigned features = mk_x86_features(registers);
+    unsigned vendor = 0;
+    __get_cpuid_max(0, &vendor);
+    if (vendor == signature_INTEL_ebx) features |= MK_CPU_INTEL;
 #ifdef MK_SIMDE
-    if (features) features |= MK_CPU_AVX_VNNI | MK_CPU_AVX512 | MK_CPU_AVX512_VNNI | MK_CPU_BF16;
+    if (features & MK_CPU_AVX2)
+        features |= MK_CPU_AVX_VNNI | MK_CPU_AVX512 | MK_CPU_AVX512_VNNI | MK_CPU_BF16 | MK_CPU_AMX;
 #endif
     return features;
 }
@@ -68,4 +77,14 @@ unsigned mk_cpu_features(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, detect_once);
     return detected;
+}
+
+static bool permitted;
+
+static void ask_once(void) { permitted = mk_request_tiles(); }
+
+bool mk_may_use_amx(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, ask_once);
+    return permitted;
 }

@@ -51,6 +51,11 @@ struct mk_q8_subscaled {
 
 enum { MK_MAX_SUBSCALE = 1 << 14 }; /* this keeps a K-block's sum within 32 bits */
 
+/* A K-block of floats as sums of two bf16 numbers, which keep at least 16 of their 24 bits. */
+struct mk_split_bf16 {
+    uint16_t high[MK_KBLOCK], low[MK_KBLOCK];
+};
+
 /* A K-block whose largest magnitude is below this is treated as zeros, because the inverse of its
  * scale would not be finite. */
 #define MK_LEAST_ACTIVATION (FLT_MIN * 128)
@@ -62,6 +67,7 @@ enum mk_form {
     MK_FORM_SUPERBLOCKS, /* struct mk_q8_superblock */
     MK_FORM_SUBSCALED,   /* struct mk_q8_subscaled */
     MK_FORM_BF16,        /* each value rounded to nearest even */
+    MK_FORM_SPLIT_BF16,  /* struct mk_split_bf16 */
     MK_FORMS
 };
 

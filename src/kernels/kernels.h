@@ -35,6 +35,9 @@ struct mk_cpu_kernel {
     /* Both or neither are NULL. A thread calls `begin` before the first panel of a parallel task,
      * and `end` when the task returns. */
     void (*begin)(void), (*end)(void);
+
+    /* Unless this is 0, the rows of this many tokens or more must be evenly spaced in memory. */
+    int spaced_from;
 };
 
 /* Expands `out->kblocks` K-blocks of a panel of indexed weights, from `first` on, into the first
@@ -51,6 +54,9 @@ struct mk_kernels {
     /* bf16 activations, with BF16 weights or FP8 whose groups are whole K-blocks. Its `run` is NULL
      * on a level without BF16 dot products. */
     struct mk_cpu_kernel bf16;
+
+    /* The same weights in `fast` precision, on a level where two BF16 products beat one in f32. */
+    struct mk_cpu_kernel split_bf16;
 
     mk_packer *pack[MK_FORMS]; /* NULL for a form that this level never reads */
     mk_expander *expand;
@@ -83,5 +89,9 @@ mk_level_init mk_kernels_init_neon, mk_kernels_init_avx512_bf16, mk_kernels_init
 mk_level_init mk_integer_kernels_avx2, mk_integer_kernels_avx512;
 mk_level_init mk_integer_kernels_avx_vnni, mk_integer_kernels_avx512_vnni;
 mk_level_init mk_integer_kernels_neon, mk_integer_kernels_i8mm;
+mk_level_init mk_integer_kernels_amx, mk_kernels_init_amx;
+
+/* `amx` leaves small batches to this kernel. */
+mk_panel_kernel mk_multiply_avx512_vnni;
 
 #endif

@@ -27,6 +27,9 @@ const struct mk_cpu_kernel *mk_kernel_for(const struct mk_settings *settings,
         return &kernels->integer[variant_for(settings, w)];
     if (settings->precision == MOEKIT_PRECISION_BF16 && kernels->bf16.run && suits_bf16_dots(w))
         return &kernels->bf16;
+    if (mk_quantizes_activations(settings->precision) && kernels->split_bf16.run &&
+        suits_bf16_dots(w))
+        return &kernels->split_bf16;
     return &kernels->floating;
 }
 
@@ -35,7 +38,10 @@ static bool spans_kblocks(enum mk_form form) { return mk_form_blocks[form].kbloc
 
 void mk_input_needs_add(struct mk_input_needs *needs, const struct mk_packed *w,
                         const struct mk_settings *settings) {
-    enum mk_form form = mk_kernel_for(settings, w)->form;
+    const struct mk_cpu_kernel *kernel = mk_kernel_for(settings, w);
+    enum mk_form form = kernel->form;
+    if (kernel->spaced_from)
+        needs->gathered_bytes = mk_max(needs->gathered_bytes, mk_form_stride(form, w->kblocks));
     if (form != MK_FORM_FLOATS) needs->forms |= 1U << form;
     needs->floats |= form == MK_FORM_FLOATS || spans_kblocks(form) || w->reordered;
     if (w->reordered)
@@ -131,6 +137,14 @@ static void reorder(const struct mk_settings *settings, const struct mk_packed *
     }
 }
 
+static void gather(struct mk_operand *operand, uint8_t *buffer) {
+    enum mk_form form = operand->kernel->form;
+    int64_t bytes = mk_form_bytes(form, operand->w->kblocks);
+    int64_t stride = mk_form_stride(form, operand->w->kblocks);
+    for (int64_t t = 0; t < operand->tokens; t++)
+        operand->x[t] = memcpy(buffer + t * stride, operand->x[t], bytes);
+}
+
 void mk_operand_bind(struct mk_operand *operand, const struct mk_settings *settings,
                      const struct mk_packed *w, const struct mk_activations *rows,
                      const int32_t *indices, int64_t first, int64_t tokens, void *reorder_buffer) {
@@ -150,6 +164,19 @@ void mk_operand_bind(struct mk_operand *operand, const struct mk_settings *setti
         } else if (form == MK_FORM_FLOATS) operand->x[t] = mk_activation_floats(rows, row);
         else operand->x[t] = mk_activation_form(rows, form, row);
     }
+    int spaced_from = operand->kernel->spaced_from;
+    if (indices && !w->reordered && spaced_from && tokens >= spaced_from)
+        gather(operand, reorder_buffer);
+}
+
+bool mk_operand_share(struct mk_operand *operand, const struct mk_settings *settings,
+                      const struct mk_packed *w, const struct mk_operand *other) {
+    if (w->reordered || other->w->reordered || mk_kernel_for(settings, w) != other->kernel)
+        return false;
+    *operand = *other;
+    operand->w = w;
+    operand->variant = variant_for(settings, w);
+    return true;
 }
 
 static void run_kernel(const struct mk_operand *operand, int64_t panel, mk_panel_sums *sums) {

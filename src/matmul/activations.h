@@ -14,6 +14,7 @@ struct mk_input_needs {
     bool floats;
     unsigned forms;            /* bit f is set for enum mk_form f */
     int64_t reordered_kblocks; /* the K-blocks of the widest matrix that has a column order */
+    int64_t gathered_bytes;    /* of the longest row that a kernel wants evenly spaced */
 };
 
 void mk_input_needs_add(struct mk_input_needs *needs, const struct mk_packed *w,
@@ -36,10 +37,9 @@ float *mk_activation_floats(const struct mk_activations *rows, int64_t row);
 /* Returns the bytes of one row in that form. */
 int64_t mk_form_bytes(enum mk_form form, int64_t kblocks);
 
-/* Rows of bf16 are often a power of two long. One more cache line keeps them out of each other's
- * cache sets. */
+/* An odd number of cache lines spreads the rows over all cache sets. */
 static inline int64_t mk_form_stride(enum mk_form form, int64_t kblocks) {
-    return mk_form_bytes(form, kblocks) + (form == MK_FORM_BF16 ? MK_CACHE_LINE : 0);
+    return (mk_ceil_div(mk_form_bytes(form, kblocks), MK_CACHE_LINE) | 1) * MK_CACHE_LINE;
 }
 
 static inline void *mk_activation_form(const struct mk_activations *rows, enum mk_form form,
@@ -80,10 +80,19 @@ static inline int64_t mk_reorder_bytes(struct mk_input_needs needs, int64_t toke
     return needs.reordered_kblocks * MK_KBLOCK * tokens * (int64_t)sizeof(float);
 }
 
+/* The same where it is given indices, and may have to bring their rows together. */
+static inline int64_t mk_gather_bytes(struct mk_input_needs needs, int64_t tokens) {
+    return mk_max(mk_reorder_bytes(needs, tokens), needs.gathered_bytes * tokens);
+}
+
 /* Binds `tokens` rows. Token i is row indices[first + i], or row first + i if `indices` is NULL. */
 void mk_operand_bind(struct mk_operand *operand, const struct mk_settings *settings,
                      const struct mk_packed *w, const struct mk_activations *rows,
                      const int32_t *indices, int64_t first, int64_t tokens, void *reorder_buffer);
+
+/* Binds the tokens of `other` to another matrix, and returns true, if it can read the same rows. */
+bool mk_operand_share(struct mk_operand *operand, const struct mk_settings *settings,
+                      const struct mk_packed *w, const struct mk_operand *other);
 
 /* Sets sums[t] to that panel's outputs for token t, with the factor and the bias applied. */
 void mk_multiply_panel(const struct mk_operand *operand, int64_t panel, mk_panel_sums *sums);
@@ -103,8 +112,9 @@ static inline struct mk_token_range mk_tiled_batch_at(int64_t tile, int64_t tota
 }
 
 /* The same for a batch that goes through several matrices, with a size that most tiles divide. */
-static inline struct mk_token_range mk_batch_at(int64_t total, int64_t index) {
-    return mk_tiled_batch_at(12, total, index);
+static inline struct mk_token_range mk_batch_at(const struct mk_settings *settings, int64_t total,
+                                                int64_t index) {
+    return mk_tiled_batch_at(mk_max(12, settings->kernels.bf16.tile), total, index);
 }
 
 #endif

@@ -78,7 +78,8 @@ static void norm_fused(const void *context, struct mk_range tokens) {
 /* Binds a batch of `rows` to a matrix, and returns the batch's first token. */
 static int64_t bind_batch(const struct fused *f, struct mk_operand *operand, int part,
                           const struct mk_activations *rows, int64_t batch, int thread) {
-    struct mk_token_range tokens = mk_batch_at(f->read->tokens, batch);
+    struct mk_token_range tokens =
+        mk_batch_at(&f->read->residual->settings, f->read->tokens, batch);
     mk_operand_bind(operand, &f->read->residual->settings, &weights_of(f->read, part)->packed, rows,
                     NULL, tokens.first, tokens.count,
                     f->reorder_buffer + thread * f->reorder_bytes);

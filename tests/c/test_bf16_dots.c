@@ -34,12 +34,12 @@ static void place(void *object, struct mk_arena *arena) {
     mk_packed_place(&s->packed, &s->request, arena);
     mk_input_needs_add(&s->needs, &s->packed, &s->settings);
     s->rows = mk_activations_take(arena, s->needs, TOKENS, s->request.columns);
-    s->room = mk_arena_take(arena, mk_reorder_bytes(s->needs, TOKENS));
+    s->room = mk_arena_take(arena, mk_gather_bytes(s->needs, TOKENS));
 }
 
 /* The first columns of FP8 hold every code but NaN's, 16 in each row. */
 static void make_subject(struct subject *s, const struct recipe *recipe, int64_t columns,
-                         const char *isa) {
+                         moekit_precision precision, const char *isa) {
     struct mk_source source = {0};
     struct mk_reader reader;
     OK(random_matrix(recipe, ROWS, columns, &seed, &source.matrix, &failure));
@@ -47,7 +47,7 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
     *s = (struct subject){recipe->name, .request = {reader.layout, ROWS, columns, false, false},
                           .weights = TAKE(float, ROWS *columns),
                           .x = random_floats(TOKENS * columns, 1)};
-    moekit_options options = options_with(MOEKIT_PRECISION_BF16, 1, isa);
+    moekit_options options = options_with(precision, 1, isa);
     OK(mk_settings_init(&s->settings, &options, &failure));
     OK(mk_pages_carve(&s->pages, place, s, &failure));
     if (s->packed.reordered) mk_pack_column_order(&s->packed, NULL, NULL, reader.layout.group);
@@ -84,15 +84,16 @@ static void multiply(const struct subject *s, const int32_t *indices, int64_t fi
 
 static void check_sum(const struct subject *s, int64_t token, int64_t row, float got) {
     int64_t columns = s->request.columns;
+    bool split = s->settings.precision != MOEKIT_PRECISION_BF16;
     double want = 0;
     double magnitudes = 0;
     for (int64_t i = 0; i < columns; i++) {
-        double term =
-            (double)s->weights[row * columns + i] * mk_round_bf16(s->x[token * columns + i]);
+        float x = s->x[token * columns + i];
+        double term = (double)s->weights[row * columns + i] * (split ? x : mk_round_bf16(x));
         want += term;
         magnitudes += fabs(term);
     }
-    if (!(fabs(got - want) <= 2e-6 * magnitudes))
+    if (!(fabs(got - want) <= (2e-6 + (split ? 0x1p-16 : 0)) * magnitudes))
         STOP("%s on %s, %" PRId64 " columns, token %" PRId64 ", row %" PRId64 ": %.9g, not %.9g",
              s->name, s->settings.isa, columns, token, row, got, want);
 }
@@ -122,26 +123,36 @@ static void check_subject(struct subject *s, bool every_count) {
     }
 }
 
-static bool has_dots(const char *isa) {
+static const struct mk_cpu_kernel *dots_of(const struct mk_kernels *kernels,
+                                           moekit_precision precision) {
+    return precision == MOEKIT_PRECISION_BF16 ? &kernels->bf16 : &kernels->split_bf16;
+}
+
+/* Returns false if the level has no dot products for that precision. */
+static bool check_level(const char *isa, moekit_precision precision) {
+    static const int64_t lengths[] = {1, 95, 300, 544};
     struct mk_kernels kernels;
     OK(mk_kernels_init(&kernels, isa, NULL, &failure));
-    return kernels.bf16.run != NULL;
+    if (!dots_of(&kernels, precision)->run) return false;
+    for (int i = 0; i < MK_COUNT(recipes) * MK_COUNT(lengths); i++) {
+        struct subject s;
+        int64_t columns = lengths[i % MK_COUNT(lengths)];
+        make_subject(&s, &recipes[i / MK_COUNT(lengths)], columns, precision, isa);
+        assert_ptr_equal(mk_kernel_for(&s.settings, &s.packed),
+                         dots_of(&s.settings.kernels, precision));
+        check_subject(&s, columns == 300);
+        mk_pages_free(&s.pages);
+    }
+    return true;
 }
 
 static void every_count_of_tokens_matches_the_decoding(void **state) {
-    static const int64_t lengths[] = {1, 95, 300, 544};
     int levels = 0;
     for (int isa = 0; isa_under_test(isa); isa++) {
-        if (!chosen_isas && !has_dots(isa_under_test(isa))) continue;
-        levels++;
-        for (int i = 0; i < MK_COUNT(recipes) * MK_COUNT(lengths); i++) {
-            struct subject s;
-            int64_t columns = lengths[i % MK_COUNT(lengths)];
-            make_subject(&s, &recipes[i / MK_COUNT(lengths)], columns, isa_under_test(isa));
-            assert_ptr_equal(mk_kernel_for(&s.settings, &s.packed), &s.settings.kernels.bf16);
-            check_subject(&s, columns == 300);
-            mk_pages_free(&s.pages);
-        }
+        bool has_dots = check_level(isa_under_test(isa), MOEKIT_PRECISION_BF16);
+        assert_true(has_dots || !chosen_isas);
+        levels += has_dots;
+        check_level(isa_under_test(isa), MOEKIT_PRECISION_FAST);
     }
     if (levels == 0) skip();
 }
@@ -156,7 +167,7 @@ static void other_weights_keep_the_f32_kernel(void **state) {
     for (int isa = 0; isa_under_test(isa); isa++)
         for (int i = 0; i < MK_COUNT(others); i++) {
             struct subject s;
-            make_subject(&s, &others[i], 96, isa_under_test(isa));
+            make_subject(&s, &others[i], 96, MOEKIT_PRECISION_BF16, isa_under_test(isa));
             assert_ptr_equal(mk_kernel_for(&s.settings, &s.packed), &s.settings.kernels.floating);
             check_subject(&s, false);
             mk_pages_free(&s.pages);

@@ -6,7 +6,8 @@
 #include "os/pages.h"
 #include "store/reader.h"
 
-enum { ROWS = 21, TOKENS = 23 };
+/* Vector kernels make every shape of tile within FEW_TOKENS. AMX needs a whole batch. */
+enum { ROWS = 21, FEW_TOKENS = 23, TOKENS = MK_MAX_TOKENS };
 
 /* What the benchmark's recipes leave out: other code widths, scale types and group sizes. */
 static const struct recipe more_recipes[] = {
@@ -111,14 +112,14 @@ static void make_subject(struct subject *s, const struct recipe *recipe, int64_t
         int64_t code = (int64_t)(mk_random_bits(&seed) % 255) - 127;
         if (s->packed.reordered || i % columns % MK_KBLOCK == 0) code = code < 0 ? -127 : 127;
         if (token < 2) code = token ? -127 : 127;
-        s->x[i] = ldexpf((float)code, (int)token - 8);
+        s->x[i] = ldexpf((float)code, (int)(token % FEW_TOKENS) - 8);
     }
 }
 
 /* Pairs round even those values, so their kernels answer for what they were given. */
 static const float *inputs_of(const struct subject *s, const struct mk_operand *operand) {
     float *x = TAKE(float, TOKENS * s->columns);
-    for (int64_t t = 0; t < TOKENS; t++)
+    for (int64_t t = 0; t < operand->tokens; t++)
         for (int64_t i = 0; i < s->packed.kblocks * MK_KBLOCK; i++) {
             int64_t column = s->packed.reordered ? s->packed.column_order[i] : i;
             if (column < 0 || column >= s->columns) continue;
@@ -151,7 +152,8 @@ static void check_sum(const struct subject *s, const float *x, const struct mk_s
 }
 
 /* Between them, these counts make every shape of tile. */
-static const int64_t all_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 18, 20, 21, 0};
+static const int64_t all_counts[] = {1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11,
+                                     12, 14, 16, 18, 20, 21, 29, 32, 33, 41, 0};
 static const int64_t few_counts[] = {1, 6, 0};
 
 static void check_subject(const struct subject *s, moekit_options options, const int64_t *counts) {
@@ -159,11 +161,12 @@ static void check_subject(const struct subject *s, moekit_options options, const
     OK(mk_settings_init(&settings, &options, &failure));
     struct mk_input_needs needs = {0};
     mk_input_needs_add(&needs, &s->packed, &settings);
+    int64_t tokens = mk_kernel_for(&settings, &s->packed)->tile < 16 ? FEW_TOKENS : TOKENS;
     struct mk_pages pages;
     OK(mk_pages_create(&pages, TOKENS * mk_activation_bytes(needs, s->columns), "rows", &failure));
     struct mk_activations rows =
         mk_activations_take(&(struct mk_arena){pages.data, 0}, needs, TOKENS, s->columns);
-    for (int64_t t = 0; t < TOKENS; t++)
+    for (int64_t t = 0; t < tokens; t++)
         mk_activations_set(&settings, &rows, t, s->x + t * s->columns);
     void *room = take(mk_reorder_bytes(needs, TOKENS));
 
@@ -171,14 +174,14 @@ static void check_subject(const struct subject *s, moekit_options options, const
     _Alignas(MK_CACHE_LINE) mk_panel_sums some[TOKENS];
     struct mk_operand operand;
     for (int64_t panel = 0; panel < s->packed.panels; panel++) {
-        mk_operand_bind(&operand, &settings, &s->packed, &rows, NULL, 0, TOKENS, room);
+        mk_operand_bind(&operand, &settings, &s->packed, &rows, NULL, 0, tokens, room);
         mk_multiply_panel(&operand, panel, all);
         const float *x = rows.forms[MK_FORM_PAIRS] ? inputs_of(s, &operand) : s->x;
         for (int64_t row = panel * MK_PANEL; row < mk_min(ROWS, (panel + 1) * MK_PANEL); row++)
-            for (int64_t t = 0; t < TOKENS; t++)
+            for (int64_t t = 0; t < tokens; t++)
                 check_sum(s, x, &settings, t, row, all[t][row % MK_PANEL]);
         /* Every tile shape gives the same bits. */
-        for (int i = 0; counts[i]; i++) {
+        for (int i = 0; counts[i] && counts[i] < tokens; i++) {
             operand.tokens = counts[i];
             mk_multiply_panel(&operand, panel, some);
             assert_memory_equal(some, all, operand.tokens * sizeof *some);
@@ -277,11 +280,24 @@ static void no_small_scale_overflows_a_byte(void **state) {
     }
 }
 
+/* AMX multiplies each scale by a large constant, unless that could overflow. */
+static void no_large_scale_overflows_a_float(void **state) {
+    struct recipe recipe;
+    struct subject s;
+    OK(find_recipe("MXFP4", &recipe, &failure));
+    make_subject(&s, &recipe, MK_SUPERBLOCK, 127 + 108);
+    for (int i = 0; i < TOKENS * MK_SUPERBLOCK; i++) s.x[i] = ldexpf(s.x[i], -30);
+    for (int isa = 0; isa_under_test(isa); isa++)
+        check_subject(&s, options_with(MOEKIT_PRECISION_FAST, 1, isa_under_test(isa)), few_counts);
+    mk_pages_free(&s.pages);
+}
+
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         TEST(every_layout_matches_its_decoding),
         TEST(no_size_of_activation_overflows_a_sum),
         TEST(no_small_scale_overflows_a_byte),
+        TEST(no_large_scale_overflows_a_float),
     };
     choose_isas(count, arguments);
     return cmocka_run_group_tests(tests, NULL, NULL);

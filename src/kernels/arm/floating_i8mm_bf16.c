@@ -7,7 +7,7 @@
 
 #include "kernels/arm/neon.h"
 
-#include "kernels/vector/bf16_blocks.h"
+#include "kernels/vector/bf16_walk.h"
 
 /* A pair of tokens takes eight registers for its sums. */
 enum { TILE_PAIRS = 3, TILE_TOKENS = 2 * TILE_PAIRS, ROW_PAIRS = MK_PANEL / 2 };

@@ -48,7 +48,8 @@ MK_INLINE void multiply_packed(struct tile tile, const struct mk_packed *w, int6
     }
 }
 
-#ifdef MK_ROLLED
+#if defined(MK_EXACT_TOTALS) /* AMX instantiates only the variants that it needs */
+#elif defined(MK_ROLLED)
 static void multiply_gemv(const struct mk_packed *w, int64_t panel, const void *const *x,
                           int64_t tokens, mk_panel_sums *sums) {
     multiply_packed(tile_for(mk_variants[w->variant]), w, panel, x, tokens, sums);

@@ -66,6 +66,8 @@ MK_INLINE uint8_t value_bias(const struct mk_layout *layout) {
     return MK_UNSIGNED_DOTS && layout->values == MK_SIGNED ? 128 : 0;
 }
 
+MK_INLINE bool is_wide(struct mk_variant variant) { return variant.table || variant.bits > 4; }
+
 /* The dot product of a run of quads must fit a factor of mk_add_product(). If 16 bits hold less
  * than half a span's, joining as floats is cheaper. */
 MK_INLINE struct tile tile_for(struct mk_variant variant) {
@@ -74,7 +76,7 @@ MK_INLINE struct tile tile_for(struct mk_variant variant) {
     if (!variant.two_level) return tile;
     tile.join = JOIN_INTEGERS;
     if (MK_FACTOR_BITS == 32) return tile;
-    if (variant.table || variant.bits > 4) tile.join = JOIN_FLOATS;
+    if (is_wide(variant)) tile.join = JOIN_FLOATS;
     else if (variant.bits > 2) tile.run = 4;
     return tile;
 }

@@ -8,7 +8,12 @@
 
 #include "kernels/x86/avx512.h"
 
+/* MK_EXACT_TOTALS multiplies by the groups' scales in 32 bits, which is slower but never rounds. */
+#ifdef MK_EXACT_TOTALS
+enum { MK_UNSIGNED_DOTS = 1, MK_FACTOR_BITS = 32 };
+#else
 enum { MK_UNSIGNED_DOTS = 1, MK_FACTOR_BITS = 16 };
+#endif
 
 /* Each token needs its own pointer to its activations, so the general registers limit a tile's
  * size. */
@@ -38,6 +43,7 @@ MK_INLINE mk_ints mk_bare_dot(mk_ints sum, mk_ints operand) {
 }
 
 MK_INLINE mk_ints mk_add_product(mk_ints sum, mk_ints a, mk_ints b) {
+    if (MK_FACTOR_BITS == 32) return sum + a * b;
     return (mk_ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 

@@ -7,6 +7,8 @@
 
 #include "kernels/x86/bf16_lines.h"
 
+#include "kernels/vector/bf16_walk.h"
+
 /* It is assembly because gcc would broadcast the pair with a separate instruction. */
 MK_INLINE mk_floats dot(mk_floats sum, mk_shorts line, const uint16_t *pair) {
 #ifdef MK_SIMDE

@@ -7,15 +7,19 @@
 
 #ifdef MK_SIMDE
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/setzero.h> /* gather.h uses it without including it */
+
 #include <simde/x86/avx512/add.h>
 #include <simde/x86/avx512/blend.h>
 #include <simde/x86/avx512/broadcast.h>
+#include <simde/x86/avx512/cmpgt.h>
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/gather.h>
+#include <simde/x86/avx512/loadu.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/max.h>
