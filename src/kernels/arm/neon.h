@@ -23,7 +23,7 @@ enum { MK_TILE_TOKENS = 3 };
 enum { MK_GEMV_TOKENS = 3, MK_TILE_DOTS = 4 };
 enum { MK_GEMV_FLOAT_TOKENS = 2, MK_FLOAT_TOKENS = 3 };
 
-#include "kernels/vector/vector.h"
+#include "kernels/vector/dots.h"
 
 /* sum += a times one lane of b. The lane is a constant once this is inlined. It is assembly because
  * with intrinsics, compilers load or copy each lane separately. */

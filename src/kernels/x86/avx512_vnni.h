@@ -8,6 +8,8 @@
 
 #include "kernels/x86/avx512.h"
 
+#include "kernels/vector/dots.h"
+
 /* MK_EXACT_TOTALS multiplies by the groups' scales in 32 bits, which is slower but never rounds. */
 #ifdef MK_EXACT_TOTALS
 enum { MK_UNSIGNED_DOTS = 1, MK_FACTOR_BITS = 32 };

@@ -8,6 +8,8 @@
 
 #include "kernels/x86/vectors_256.h"
 
+#include "kernels/vector/dots.h"
+
 enum { MK_UNSIGNED_DOTS = 1, MK_FACTOR_BITS = 16 };
 
 /* The CPU starts two dot products per cycle and each takes five cycles, so it needs ten independent
