@@ -1,5 +1,6 @@
 #include "gpu/cache/pools.h"
 
+#include "base/numbers.h"
 #include "cache/budget.h"
 #include <stdlib.h>
 
@@ -88,7 +89,7 @@ static moekit_status make_pool(moekit_device_cache *cache, struct mk_pool *pool,
     int64_t table_bytes = lay_out(pool, count, &cutter);
     MK_TRY(mk_buffer_create(cache->device, &pool->buffer, cutter.used, "the expert cache", error));
     lay_out(pool, count, &(struct mk_cutter){.whole = pool->buffer.array});
-    void *zeros = calloc(table_bytes, 1);
+    void *zeros = calloc(mk_max(1, table_bytes), 1);
     moekit_status status = zeros ? moekit_device_upload(cache->device, NULL, pool->buffer.array,
                                                         zeros, table_bytes, error)
                                  : mk_fail_memory(error, "the tables of the device's cache");
