@@ -37,6 +37,11 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
 find_package(json-c CONFIG REQUIRED)
+# xxHash is used as a header alone. It is copied, so that a cross build does not get the host's
+# other headers with it.
+find_path(XXHASH_INCLUDE_DIR xxhash.h CMAKE_FIND_ROOT_PATH_BOTH REQUIRED)
+configure_file(${XXHASH_INCLUDE_DIR}/xxhash.h xxhash/xxhash.h COPYONLY)
+set_property(SOURCE src/store/checksum.c PROPERTY COMPILE_OPTIONS -isystem ${PROJECT_BINARY_DIR}/xxhash)
 # A wheel carries json-c inside it.
 set(json $<IF:$<BOOL:${SKBUILD}>,json-c::json-c-static,json-c::json-c>)
 set(dependencies OpenMP::OpenMP_C Threads::Threads ${json} m)

@@ -37,6 +37,7 @@ sanitized = $(call cmake,$(BUILD)/sanitized,-DMOEKIT_TESTS=ON -DMOEKIT_SANITIZE=
             -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -g1',$(1))
 
 .PHONY: all demo digits test test-threads conformance developer-build static-library lint format clean
+.PHONY: bench-misses
 .PHONY: bench bench-streaming bench-formats bench-kernels bench-residual bench-crowded bench-real
 .NOTPARALLEL:
 
@@ -95,6 +96,11 @@ bench: $(BUILD)/ggml/lib $(VENV)/has-chart
 bench-streaming: $(BUILD)/ggml/lib
 	@$(call with_ggml,streaming)
 	$(BUILD)/bench/streaming $(BUILD)/random.gguf $(MEMORY) 0.5
+
+bench-misses: $(BUILD)/ggml/lib
+	@$(call with_ggml,misses)
+	$(BUILD)/bench/misses $(BUILD)/misses.gguf $(BUILD)/misses.packed 5; \
+	    status=$$?; rm -f $(BUILD)/misses.gguf $(BUILD)/misses.packed; exit $$status
 
 bench-formats bench-residual: bench-%: developer-build
 	OMP_PROC_BIND=true $(BUILD)/bench/$*

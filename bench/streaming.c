@@ -5,7 +5,6 @@
  * It holds all other free memory itself, so turn swap off, or start it in a cgroup of that size.
  * The two take turns with that memory, and get the same tokens. Prints a Markdown table. */
 #include "base/numbers.h"
-#include "disk_rate.h"
 #include "duel.h"
 #include "ggml_peer.h"
 #include "os/clock.h"
@@ -18,7 +17,6 @@
 #include <stdlib.h>
 
 enum { ROUNDS = 5, WARMING_TOKENS = 25, TIMED_TOKENS = 30, MOST_HIDDEN = 8192 };
-enum { STARVED_BUDGET = 360 << 20 }; /* the least at which a token's misses all go out at once */
 
 struct match {
     const char *path;
@@ -56,7 +54,7 @@ static moekit_status decode(struct side *side, int tokens, double *tokens_per_se
 }
 
 struct streamed {
-    double tokens_per_second, bytes_per_second, hit_rate;
+    double tokens_per_second, hit_rate;
 };
 
 static moekit_status stream(struct side *side, moekit_model *model, struct streamed *result,
@@ -71,8 +69,6 @@ static moekit_status stream(struct side *side, moekit_model *model, struct strea
     moekit_cache_count(side->cache, &before);
     MK_TRY(decode(side, TIMED_TOKENS, &result->tokens_per_second, error));
     moekit_cache_count(side->cache, &after);
-    result->bytes_per_second =
-        (double)(after.bytes_read - before.bytes_read) * result->tokens_per_second / TIMED_TOKENS;
     double hits = (double)(after.hits - before.hits);
     result->hit_rate = hits / (hits + (double)(after.misses - before.misses));
     return MOEKIT_OK;
@@ -104,29 +100,11 @@ static moekit_status run_ggml(struct side side, int advice, double *tokens_per_s
     return status;
 }
 
-enum {
-    DISK,
-    STARVED,
-    SHARE,
-    GGML_ADVISED,
-    GGML_PLAIN,
-    SET,
-    SET_HITS,
-    SET_RATIO,
-    AUTO,
-    AUTO_HITS,
-    AUTO_RATIO,
-    COLUMNS
-};
+enum { GGML_ADVISED, GGML_PLAIN, SET, SET_HITS, SET_RATIO, AUTO, AUTO_HITS, AUTO_RATIO, COLUMNS };
 
 static moekit_status play_round(const struct match *match, double skew, uint64_t seed, double *row,
                                 moekit_error *error) {
     struct streamed result;
-    MK_TRY(measure_disk_rate(match->path, &row[DISK], error));
-    MK_TRY(run_moekit((struct side){match, 0, .random = seed}, STARVED_BUDGET, &result, error));
-    row[SHARE] = 100 * result.bytes_per_second / row[DISK];
-    row[STARVED] = result.bytes_per_second / 1e9;
-    row[DISK] /= 1e9;
     struct side skewed = {match, skew, .random = seed};
     MK_TRY(run_ggml(skewed, POSIX_FADV_SEQUENTIAL, &row[GGML_ADVISED], error));
     MK_TRY(run_ggml(skewed, POSIX_FADV_NORMAL, &row[GGML_PLAIN], error));
@@ -142,16 +120,15 @@ static moekit_status play_round(const struct match *match, double skew, uint64_t
 static void print_row(const char *name, const double *row) {
     printf("| %s |", name);
     for (int i = 0; i < COLUMNS; i++)
-        printf(i == SHARE || i == SET_HITS || i == AUTO_HITS ? " %.0f%% |" : " %.2f |", row[i]);
+        printf(i == SET_HITS || i == AUTO_HITS ? " %.0f%% |" : " %.2f |", row[i]);
     putchar('\n');
     fflush(stdout);
 }
 
 static moekit_status play(const struct match *match, double skew, moekit_error *error) {
-    printf(
-        "| | disk, GB/s | moekit bound by misses | share | ggml advised as by llama.cpp, tokens/s "
-        "| not advised | moekit in 90%% of the memory | hits | ratio | in its automatic budget "
-        "| hits | ratio |\n|---|---|---|---|---|---|---|---|---|---|---|---|\n");
+    printf("| | ggml advised as by llama.cpp, tokens/s "
+           "| not advised | moekit in 90%% of the memory | hits | ratio | in its automatic budget "
+           "| hits | ratio |\n|---|---|---|---|---|---|---|---|---|\n");
     double columns[COLUMNS][ROUNDS];
     double row[COLUMNS];
     for (int round = 0; round < ROUNDS; round++) {

@@ -48,6 +48,8 @@ static const struct {
     [FLAG_EXACT_TAIL] = {"exact-tail", "N", "last tokens that they never change"},
     [FLAG_PRECISION] = {"precision", "P", "fast (default), fine, f32, bf16 or reference"},
     [FLAG_QUANTIZE] = {"quantize", "Q", "int8 or int4: quantise the experts as they load"},
+    [FLAG_IMATRIX] = {"imatrix", "FILE", "calibrate int4 with llama.cpp's importance matrix"},
+    [FLAG_PACKED] = {"packed", "FILE", "from 'moekit pack', or none (default: beside MODEL)"},
     [FLAG_CODEBOOKS] = {"codebooks", "C", "hold IQ1 to IQ3 as: auto (default), indices or expanded",
                         true},
     [FLAG_THREADS] = {"threads", "N", "at most this many (default: one for each usable CPU)"},
@@ -148,6 +150,10 @@ static moekit_status parse_shared_values(struct arguments *arguments, moekit_err
     options->quantize = (moekit_quantize)choice;
     MK_TRY(parse_choice(arguments, FLAG_CODEBOOKS, mk_codebooks_names, &choice, error));
     options->codebooks = (moekit_codebooks)choice;
+    bool no_packed_file = given[FLAG_PACKED] && !strcmp(given[FLAG_PACKED], "none");
+    options->packed = no_packed_file ? "" : given[FLAG_PACKED];
+    if (given[FLAG_PACKED] && given[FLAG_PRESET])
+        return fail_usage(error, "--packed needs a MODEL, and a preset has none");
     const char *isas[16] = {0};
     for (int i = 0; i + 1 < MK_COUNT(isas); i++) isas[i] = moekit_isa_name(i);
     options->isa = given[FLAG_ISA];

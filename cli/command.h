@@ -39,6 +39,8 @@ enum flag {
     FLAG_EXACT_TAIL,
     FLAG_PRECISION,
     FLAG_QUANTIZE,
+    FLAG_IMATRIX,
+    FLAG_PACKED,
     FLAG_CODEBOOKS,
     FLAG_THREADS,
     FLAG_ISA,
@@ -57,13 +59,14 @@ enum flag {
 
 #define BIT(flag) ((uint64_t)1 << FLAG_##flag)
 #define COMPUTE_FLAGS                                                                              \
-    (BIT(PRECISION) | BIT(QUANTIZE) | BIT(CODEBOOKS) | BIT(THREADS) | BIT(ISA) | BIT(DEVICE) |     \
-     BIT(DEVICE_MEMORY) | BIT(DEVICE_CACHE) | BIT(FIXED_PLACEMENT) | BIT(UPLOAD_TOKENS))
+    (BIT(PRECISION) | BIT(QUANTIZE) | BIT(PACKED) | BIT(CODEBOOKS) | BIT(THREADS) | BIT(ISA) |     \
+     BIT(DEVICE) | BIT(DEVICE_MEMORY) | BIT(DEVICE_CACHE) | BIT(FIXED_PLACEMENT) |                 \
+     BIT(UPLOAD_TOKENS))
 
 /* The flags that name files. A new one goes here too, or an output could replace its file. */
 #define INPUT_FLAGS                                                                                \
     (BIT(INPUT) | BIT(AGAINST) | BIT(EXPERTS) | BIT(WEIGHTS) | BIT(TOKEN_IDS) | BIT(REPLAY) |      \
-     BIT(RESIDENT))
+     BIT(RESIDENT) | BIT(IMATRIX) | BIT(PACKED))
 #define OUTPUT_FLAGS (BIT(OUTPUT) | BIT(EXPERTS_OUT) | BIT(WEIGHTS_OUT) | BIT(PROFILE) | BIT(TRACE))
 
 struct arguments {
@@ -93,7 +96,7 @@ struct command {
 };
 
 extern const struct command run_command, inspect_command, bench_command, check_command,
-    report_command, serve_command, families_command;
+    pack_command, report_command, serve_command, families_command;
 
 #define fail_usage(error, ...) mk_fail(error, MOEKIT_ERR_ARGUMENT, __VA_ARGS__)
 

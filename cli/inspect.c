@@ -1,8 +1,10 @@
 #include "command.h"
+#include "format/quantize.h"
 #include "json.h"
 #include "mlp.h"
 #include "mlp/open.h"
 #include "model.h"
+#include "packer/verify.h"
 #include "progress.h"
 #include "summary.h"
 #include <stdlib.h>
@@ -12,6 +14,8 @@ struct survey {
     int64_t layers, moe_layers;
     moekit_layer_info *infos; /* by layer; all zero for a dense one */
     int64_t bytes, packed_bytes, bytes_per_token;
+    moekit_packed_info packed; /* the one that --packed names, once all of it has been checked */
+    bool compared;             /* with the model's bytes, since the stamps differ */
 };
 
 static moekit_status take_survey(struct survey *survey, const char *path, moekit_error *error) {
@@ -29,6 +33,19 @@ static moekit_status take_survey(struct survey *survey, const char *path, moekit
         survey->bytes += info->bytes;
         survey->packed_bytes += info->packed_bytes;
         survey->bytes_per_token += info->bytes_per_token;
+    }
+    progress_clear();
+    return MOEKIT_OK;
+}
+
+static moekit_status verify_packed(struct survey *survey, const moekit_options *options,
+                                   moekit_error *error) {
+    MK_TRY(moekit_model_find_packed(survey->model, options, &survey->packed, error));
+    for (int64_t i = 0; survey->packed.path[0] && i < survey->layers; i++) {
+        progress_show("checking layers", i, survey->layers);
+        if (survey->infos[i].size)
+            MK_TRY(mk_verify_packed_layer(survey->model, survey->packed.path, i, &survey->compared,
+                                          error));
     }
     progress_clear();
     return MOEKIT_OK;
@@ -70,6 +87,13 @@ static void print_text(struct survey *survey) {
     printf("MoE weights: %s (%s in memory), of which a token reads %s\n",
            bytes_text(survey->bytes).text, bytes_text(survey->packed_bytes).text,
            bytes_text(survey->bytes_per_token).text);
+    if (survey->packed.path[0])
+        printf("The packed file is whole and current (quantize: %s%s).\n",
+               mk_quantize_names[survey->packed.quantize],
+               survey->packed.calibrated ? ", calibrated" : "");
+    if (survey->compared)
+        puts("The model was copied or touched after packing, so every start reads its experts to\n"
+             "compare them. Packing again ends that.");
     for (int64_t i = 0; i < survey->layers; i++)
         if (survey->infos[i].size) print_alike(survey, i);
 }
@@ -155,6 +179,13 @@ static void print_as_json(const struct survey *survey) {
     put_integer(object, "bytes", survey->bytes);
     put_integer(object, "packed_bytes", survey->packed_bytes);
     put_integer(object, "bytes_per_token", survey->bytes_per_token);
+    if (survey->packed.path[0]) {
+        json_object *packed = json_object_new_object();
+        put_text(packed, "quantize", mk_quantize_names[survey->packed.quantize]);
+        put_bool(packed, "calibrated", survey->packed.calibrated);
+        put_bool(packed, "source_touched", survey->compared);
+        json_object_object_add(object, "packed_file", packed);
+    }
     json_object *layers = json_object_new_array();
     for (int64_t i = 0; i < survey->layers; i++)
         if (survey->infos[i].size) json_object_array_add(layers, layer_json(i, &survey->infos[i]));
@@ -166,6 +197,8 @@ static moekit_status inspect(const struct arguments *arguments, moekit_error *er
     if (mk_mlp_is_at(arguments->model)) return inspect_mlp(arguments, error);
     struct survey survey = {0};
     moekit_status status = take_survey(&survey, arguments->model, error);
+    if (status == MOEKIT_OK && arguments->options.packed)
+        status = verify_packed(&survey, &arguments->options, error);
     if (status == MOEKIT_OK && arguments->flags[FLAG_JSON]) print_as_json(&survey);
     else if (status == MOEKIT_OK) print_text(&survey);
     free(survey.infos);
@@ -175,10 +208,11 @@ static moekit_status inspect(const struct arguments *arguments, moekit_error *er
 
 const struct command inspect_command = {
     .name = "inspect",
-    .usage = "MODEL [--json]",
+    .usage = "MODEL [--json] [--packed FILE]",
     .summary = "list the MoE layers: shapes, routing, formats and bytes",
     .details = "Lists a model's MoE layers from its headers alone: their shapes, routing rule and\n"
                "formats, and their bytes in all and for one token.",
-    .optional = BIT(JSON),
+    .optional = BIT(JSON) | BIT(PACKED),
+    .own_help = {[FLAG_PACKED] = {"FILE", "also read all of this packed file, and check it"}},
     .run = inspect,
 };

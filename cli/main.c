@@ -12,9 +12,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const struct command *const commands[] = {&run_command,     &inspect_command, &bench_command,
-                                                 &check_command,   &report_command,  &serve_command,
-                                                 &families_command};
+static const struct command *const commands[] = {&run_command,   &inspect_command, &bench_command,
+                                                 &check_command, &pack_command,    &report_command,
+                                                 &serve_command, &families_command};
 
 static const struct command *command_named(const char *name) {
     for (int i = 0; i < MK_COUNT(commands); i++)

@@ -82,6 +82,8 @@ static moekit_status spare_inputs(const struct command *command, const struct ar
                                   enum flag flag, const struct mk_atomic_file *output,
                                   moekit_error *error) {
     enum contents contents = contents_of(output->name);
+    /* The packer itself sees to it that it replaces only a packed file. */
+    if (command == &pack_command) contents = EARLIER_OUTPUT;
     if (contents == MODEL_WEIGHTS)
         return refuse(flag, output->name, "a file of a model's weights", error);
     const char *operand = arguments->model;

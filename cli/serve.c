@@ -49,8 +49,8 @@ const struct command serve_command = {
         "MODEL\n\n"
         "The leader chooses the precision and the quantisation, and serving ends with it.\n"
         "MPI has no authentication or encryption: use it only on a network that you trust.",
-    .optional =
-        BIT(MEMORY) | BIT(COUNTERS) | BIT(CODEBOOKS) | BIT(THREADS) | BIT(ISA) | BIT(UNEQUAL_BITS),
+    .optional = BIT(MEMORY) | BIT(COUNTERS) | BIT(CODEBOOKS) | BIT(PACKED) | BIT(THREADS) |
+                BIT(ISA) | BIT(UNEQUAL_BITS),
     .own_help = {[FLAG_MEMORY] = {"8G", "the experts' budget (default: most of what is free)"},
                  [FLAG_ISA] = {"NAME", "instruction set (default: the leader's); see --version"}},
     .check = check_usage,

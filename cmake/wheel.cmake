@@ -30,3 +30,5 @@ endif()
 # json-c's licence travels with its code. This is where Debian and Ubuntu keep it.
 install(FILES /usr/share/doc/libjson-c-dev/copyright OPTIONAL
         DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME LICENSE.json-c)
+install(FILES /usr/share/doc/libxxhash-dev/copyright OPTIONAL
+        DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME LICENSE.xxhash)

@@ -6,7 +6,7 @@ PIP := $(VENV)/bin/pip --quiet --disable-pip-version-check
 WITH_PACKAGE := PYTHONPATH=$(abspath $(SITE)) $(VENV)/bin/python
 
 .PHONY: wheel linked-wheel python-package test-python
-.PHONY: bench-generate bench-perplexity bench-resident-rules bench-finetune bench-train
+.PHONY: bench-generate bench-packed bench-perplexity bench-resident-rules bench-finetune bench-train
 
 # $(call build_wheel,FOLDER,FLAGS)
 build_wheel = rm -rf $(WHEELS) && CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) wheel --no-build-isolation \
@@ -42,6 +42,9 @@ bench-generate: python-package
 # WAYS: see `bench/train.py --help`.
 bench-train: python-package
 	$(WITH_PACKAGE) bench/train.py $(if $(WAYS),--ways $(WAYS))
+
+bench-packed: python-package
+	$(WITH_PACKAGE) bench/packed.py $(BUILD)/packed-granite
 
 bench-perplexity: python-package
 	$(WITH_PACKAGE) bench/perplexity.py

@@ -116,6 +116,11 @@ typedef struct moekit_options {
 
     /* The ranks over which a layer's routed experts are spread, or NULL. */
     moekit_cluster *cluster;
+
+    /* The packed file that a layer's experts come from: see packed.h. Its quantisation applies, so
+     * `quantize` must be that or none. With NULL, a model's layers use the file beside the model
+     * that has the quantisation asked for, if there is one. With "" they use none. */
+    const char *packed;
 } moekit_options;
 
 static inline moekit_options moekit_default_options(void) {

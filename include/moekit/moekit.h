@@ -5,6 +5,7 @@
 
 #include <moekit/cache.h>
 #include <moekit/model.h>
+#include <moekit/packed.h>
 #include <moekit/resident.h>
 #include <moekit/stages.h>
 #include <moekit/train.h>

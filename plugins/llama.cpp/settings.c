@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include "log.h"
+#include "packed_file.h"
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -127,7 +128,7 @@ bool settings_read(void) {
     settings.options.quantize = quantize;
     settings.options.codebooks = codebooks;
     settings.options.isa = isas[isa];
-    bool valid = read_offload() && read_rule() && read_cache() &&
+    bool valid = read_offload() && read_rule() && read_cache() && read_packed_setting() &&
                  read_number("MOEKIT_SAVE_EVERY", 0.01, 86400, "from 0.01 to 86400 seconds",
                              &settings.save_seconds);
     settings.stands_aside = isa_count == 1 && !text_of("MOEKIT_ISA") && !settings.wants_cache;

@@ -3,6 +3,7 @@
 #include "cluster.h"
 #include "gpus.h"
 #include "log.h"
+#include "packed_file.h"
 #include "settings.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -71,7 +72,7 @@ static bool has_room_to_expand(const struct model *model) {
 static moekit_status choose_codebooks(struct model *model, struct block *block,
                                       const moekit_layer_spec *spec, moekit_options options,
                                       moekit_error *error) {
-    if (options.codebooks != MOEKIT_CODEBOOKS_AUTO) return MOEKIT_OK;
+    if (options.codebooks != MOEKIT_CODEBOOKS_AUTO || options.packed) return MOEKIT_OK;
     if (!model->expands && !has_room_to_expand(model)) return MOEKIT_OK;
     int64_t as_indices = packed_bytes_of(block->layer);
     moekit_layer_free(block->layer);
@@ -85,10 +86,32 @@ static moekit_status choose_codebooks(struct model *model, struct block *block,
     return MOEKIT_OK;
 }
 
+static moekit_status list_mappings(const struct block *block, moekit_layer_spec *spec,
+                                   moekit_mapping mappings[PROJECTIONS], moekit_error *error) {
+    spec->mapping_count = 0;
+    spec->mappings = mappings;
+    for (int p = 0; p < PROJECTIONS; p++) {
+        const struct origin *origin = block->stacks[p] ? &block->stacks[p]->origin : NULL;
+        if (!origin || !origin->data) continue;
+        TRY(origin_check(origin, error));
+        moekit_mapping *mapping = &mappings[spec->mapping_count++];
+        *mapping = moekit_default_mapping();
+        mapping->path = origin->path;
+        mapping->address = origin->data;
+        mapping->offset = origin->offset;
+        mapping->bytes = origin->bytes;
+    }
+    return MOEKIT_OK;
+}
+
 moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec,
                                      moekit_options options, moekit_error *error) {
     struct model *model = block->stacks[MOEKIT_DOWN]->model;
     spec.index = block->number;
+    moekit_mapping mappings[PROJECTIONS];
+    TRY(choose_packed_file(block, &options, error));
+    /* A packed file knows its source by the file, so the stored bytes then stay unread. */
+    if (options.packed) TRY(list_mappings(block, &spec, mappings, error));
     if (!model->streams && !settings.wants_cache) {
         TRY(moekit_layer_create(&spec, &options, &block->layer, error));
         model->streams = must_stream(model, block);
@@ -99,19 +122,7 @@ moekit_status make_streamed_or_whole(struct block *block, moekit_layer_spec spec
         moekit_layer_free(block->layer);
         block->layer = NULL;
     }
-    moekit_mapping mappings[PROJECTIONS];
-    spec.mappings = mappings;
-    for (int p = 0; p < PROJECTIONS; p++) {
-        const struct origin *origin = block->stacks[p] ? &block->stacks[p]->origin : NULL;
-        if (!origin || !origin->data) continue;
-        TRY(origin_check(origin, error));
-        moekit_mapping *mapping = &mappings[spec.mapping_count++];
-        *mapping = moekit_default_mapping();
-        mapping->path = origin->path;
-        mapping->address = origin->data;
-        mapping->offset = origin->offset;
-        mapping->bytes = origin->bytes;
-    }
+    TRY(list_mappings(block, &spec, mappings, error));
     TRY(share_cache(model, error));
     options.cache = cache;
     options.cluster = settings.cluster;

@@ -75,9 +75,10 @@ struct model {
     int64_t other_bytes; /* of the other weights in RAM, as far as the loader has tried them */
     _Atomic double break_even; /* tokens an expert from which the GPU is faster; 0 until measured */
     atomic_bool measured;
-    bool expands;         /* its codebook types are expanded, because there was room */
-    bool streams;         /* its remaining layers have turned out not to fit */
-    pthread_mutex_t lock; /* for forms, top_k and packing: contexts share a model */
+    bool expands;              /* its codebook types are expanded, because there was room */
+    bool streams;              /* its remaining layers have turned out not to fit */
+    moekit_packed_info packed; /* zeros until it has been looked for */
+    pthread_mutex_t lock;      /* for forms, top_k and packing: contexts share a model */
 };
 
 /* Whether moekit has the tensor's type, and which format that is. */

@@ -23,6 +23,7 @@ from ._model import Model
 from ._model import open as open
 from ._norm import Norm
 from ._options import Options
+from ._packing import PackReport
 from ._resident import Departure, RoutingStats
 from ._residual import Residual, ResidualInfo
 from ._routing import Routing
@@ -50,6 +51,7 @@ __all__ = [
     "Model",
     "Norm",
     "Options",
+    "PackReport",
     "Residual",
     "ResidualInfo",
     "Routing",

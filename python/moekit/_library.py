@@ -130,6 +130,8 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "model_describe_layer": (_model, _int, _info),
     "model_layer": (_model, _int, _options, POINTER(_layer)),
     "model_bare_layer": (_model, _int, _options, POINTER(_layer)),
+    "model_pack": (_model, c_char_p, POINTER(_structs.PackOptions), POINTER(_structs.PackReport)),
+    "model_find_packed": (_model, _options, POINTER(_structs.PackedInfo)),
     "model_residual": (_model, _int, _options, POINTER(_residual)),
     "layer_create": (POINTER(_structs.LayerSpec), _options, POINTER(_layer)),
     "layer_load": (_layer,),

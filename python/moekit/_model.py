@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from . import _device, _fork, _hub, _info, _structs
+from . import _device, _fork, _hub, _info, _packing, _structs
 from ._cache import Cache, Counters, to_bytes
 from ._device_cache import DeviceCache
 from ._layer import Layer, total_counters
@@ -29,6 +29,8 @@ class Model(Resource[ModelHandle]):
 
     def __init__(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> None:
         to_struct(options)
+        if packed := options.get("packed"):  # layers may be made in another working folder
+            options["packed"] = os.path.abspath(packed)
         name, handle = encoded_path(path), ModelHandle()
         checked(library.moekit_model_open, name, handle)
         self._hold(handle, options)
@@ -59,6 +61,24 @@ class Model(Resource[ModelHandle]):
         with _fork.lock:
             layers = list(self._layers)
         return total_counters(layer for layer in layers if layer._held is not None)
+
+    @property
+    def packed(self) -> Path | None:
+        """The packed file that the model's options lead to, or None."""
+        return _packing.find(self._handle, self._options)
+
+    def pack(
+        self,
+        output: str | os.PathLike[str],
+        *,
+        imatrix: str | os.PathLike[str] | None = None,
+        **options: Unpack[Options],
+    ) -> _packing.PackReport:
+        """Writes a packed file, as `moekit pack` does. After Ctrl-C, the same call goes on.
+
+        Of the options, which override the model's, `quantize`, `codebooks` and `threads` count.
+        """
+        return _packing.pack(self._handle, output, imatrix, self._options | options)
 
     def _cache_for(self, options: Options) -> Cache | None:
         """Layers that ask for the same cache share it."""

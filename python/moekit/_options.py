@@ -2,14 +2,14 @@
 
 import operator
 from collections.abc import Mapping
-from typing import Any, TypedDict, cast
+from typing import Any, Literal, TypedDict, cast
 
 from . import _device, _structs
 from ._cache import Cache, Path, to_bytes
 from ._cluster import Cluster
 from ._device_cache import DeviceCache
 from ._errors import UnsupportedError
-from ._library import instruction_sets
+from ._library import encoded_path, instruction_sets
 from ._structs import MAX_THREADS, Codebooks, Precision, Quantize, value_of
 
 
@@ -17,6 +17,7 @@ class Options(TypedDict, total=False):
     precision: Precision
     quantize: Quantize
     codebooks: Codebooks  # how the IQ1 to IQ3 types are held in memory
+    packed: Path | Literal[False] | None  # a packed file; None looks beside the model, False not
     threads: int | None
     isa: str | None
     device: Any  # "cpu", "cuda", "opencl", "cuda:1" or a torch.device
@@ -81,6 +82,12 @@ def to_rule(options: Options) -> _structs.ResidentRule:
     return rule
 
 
+def _packed_name(packed: Path | Literal[False] | None) -> bytes | None:
+    if packed is None:
+        return None
+    return b"" if packed is False else encoded_path(packed)
+
+
 def device_of(options: Options) -> Any:
     """A DeviceCache implies its device."""
     cache = options.get("device_cache")
@@ -131,6 +138,7 @@ def to_struct(
         device_memory=device_memory,
         cluster=cluster and cluster._handle,
         codebooks=value_of(Codebooks, options.get("codebooks", "auto"), "codebooks"),
+        packed=_packed_name(options.get("packed")),
     )
 
 

@@ -79,6 +79,34 @@ class Options(Sized):
         ("codebooks", c_int),
         ("device_cache", c_void_p),
         ("cluster", c_void_p),
+        ("packed", c_char_p),
+    )
+
+
+class PackOptions(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int, "quantize codebooks"),
+        ("threads", c_int64),
+        ("imatrix", c_char_p),
+        *_all(c_void_p, "progress context"),
+    )
+
+
+class PackReport(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        *_all(c_int64, "bytes matrices resumed uncalibrated"),
+        ("is_beside_model", c_bool),
+    )
+
+
+class PackedInfo(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("path", c_char * 4096),
+        *_all(c_int, "quantize codebooks"),
+        ("calibrated", c_bool),
     )
 
 

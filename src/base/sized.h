@@ -30,6 +30,8 @@ enum {
     mk_first_size_moekit_mlp_parameter = 112,
     mk_first_size_moekit_mlp_spec = 64,
     mk_first_size_moekit_mpi_counters = 64,
+    mk_first_size_moekit_pack_report = 48,
+    mk_first_size_moekit_packed_info = 4120,
     mk_first_size_moekit_residual_info = 40,
 };
 

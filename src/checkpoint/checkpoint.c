@@ -56,6 +56,7 @@ moekit_status mk_checkpoint_add_file(struct mk_checkpoint *checkpoint, const cha
 static void close_own_files(struct mk_checkpoint *checkpoint) {
     json_object_put(checkpoint->keys);
     json_object_put(checkpoint->stamps);
+    json_object_put(checkpoint->metadata);
     mk_tensors_free(&checkpoint->tensors);
     for (int64_t i = 0; i < checkpoint->file_count; i++) mk_file_close(&checkpoint->files[i]);
 }

@@ -11,8 +11,9 @@ enum mk_container { MK_GGUF, MK_SAFETENSORS };
 /* Tensors point into this struct, so it must not be moved or copied. */
 struct mk_checkpoint {
     enum mk_container container;
-    json_object *keys;   /* config.json, or a GGUF file's keys as one flat object */
-    json_object *stamps; /* tensor name -> Colibri's name for its format, where files state one */
+    json_object *keys;     /* config.json, or a GGUF file's keys as one flat object */
+    json_object *stamps;   /* tensor name -> Colibri's name for its format, where files state one */
+    json_object *metadata; /* if the caller makes this, it gets safetensors' first few strings */
     struct mk_checkpoint *adapter; /* that lies beside the weights, or NULL */
     const char *notice;            /* for moekit_model_notice(); a constant */
     struct mk_tensors tensors;

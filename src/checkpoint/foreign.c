@@ -32,11 +32,13 @@ static const struct {
 
 static const char *recognize(const struct mk_file *file) {
     static const char zeros[32];
-    char start[sizeof zeros] = {0};
+    char start[2 * sizeof zeros] = {0};
     if (file->bytes == 0) return "empty (an incomplete download?)";
     if (mk_file_read(file, 0, mk_min(file->bytes, sizeof start), start, NULL) != MOEKIT_OK)
         return NULL;
     if (memcmp(start, zeros, sizeof zeros) == 0) return "zeros at first (an incomplete download?)";
+    if (memcmp(start + 8, MK_PACKED_START, sizeof MK_PACKED_START - 1) == 0)
+        return "a packed file, which serves its model and does not replace it";
     const char *text = start;
     while (text < start + 4 && (*text == '\n' || *text == '\r' || *text == ' ')) text++;
     for (int64_t i = 0; i < MK_COUNT(signatures); i++)

@@ -4,7 +4,7 @@
 #include "checkpoint/foreign.h"
 #include <stdio.h>
 
-enum { LENGTH_BYTES = 8 };
+enum { LENGTH_BYTES = 8, KEPT_METADATA = 64 };
 
 /* A tensor of any other type is checked only by its offsets, and no layer can use it. */
 static const struct {
@@ -109,6 +109,9 @@ static moekit_status visit_metadata(struct mk_json *json, const char *key, void 
     const char *text = mk_json_string(value);
     moekit_status status = MOEKIT_OK;
     if (text && strcmp(key, "colibri.fmt") == 0) status = read_stamps(shard, text, error);
+    json_object *kept = ((struct shard *)shard)->checkpoint->metadata;
+    if (status == MOEKIT_OK && text && kept && json_object_object_length(kept) < KEPT_METADATA)
+        return mk_json_set(kept, key, value, error);
     json_object_put(value);
     return status;
 }

@@ -148,7 +148,9 @@ struct mk_layer_facts mk_layer_facts(const moekit_layer *layer, uint64_t checksu
     return (struct mk_layer_facts){layer->info.intermediate_size,
                                    {formats[0], formats[1], formats[2]},
                                    forms << 1 | routed->weight_after_down,
-                                   checksum};
+                                   checksum,
+                                   layer->settings.quantize,
+                                   layer->packed_file ? layer->packed_file->header.imatrix : 0};
 }
 
 moekit_status mk_compare_facts(const struct mk_layer_facts *server,
@@ -160,6 +162,10 @@ moekit_status mk_compare_facts(const struct mk_layer_facts *server,
             return mk_fail(
                 error, MOEKIT_ERR_ARGUMENT, "its experts are %s, but the leader's are %s",
                 moekit_format_name(server->formats[p]), moekit_format_name(leader->formats[p]));
+    if (server->quantize != leader->quantize || server->imatrix != leader->imatrix)
+        return mk_fail(error, MOEKIT_ERR_ARGUMENT,
+                       "its experts are quantised or calibrated otherwise than the leader's: give "
+                       "every rank the same packed file");
     if (server->checksum != leader->checksum || server->forms != leader->forms)
         return mk_fail(error, MOEKIT_ERR_ARGUMENT,
                        "its experts have other weights than the leader's: give every rank the same "

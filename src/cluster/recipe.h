@@ -33,6 +33,8 @@ struct mk_layer_facts {
     moekit_format formats[MK_PROJECTIONS];
     uint32_t forms; /* how tokens and sums travel */
     uint64_t checksum;
+    int64_t quantize; /* which a packed file may have chosen */
+    uint64_t imatrix; /* as in mk_packed_header */
 };
 
 int64_t mk_recipe_bytes(const moekit_layer *layer);

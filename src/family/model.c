@@ -14,6 +14,7 @@ struct moekit_model {
     atomic_llong references; /* the caller's, and one for each layer */
     char *path;
     struct mk_catalog catalog;
+    struct mk_model_home home;
 
     /* For layers that are given no cache. */
     pthread_mutex_t lock;
@@ -46,9 +47,34 @@ moekit_status moekit_model_open(const char *path, moekit_model **model, moekit_e
     opened->path = strdup(path);
     moekit_status status = opened->path ? mk_catalog_open(&opened->catalog, path, error)
                                         : mk_fail_memory(error, "a model");
-    if (status == MOEKIT_OK) *model = opened;
-    else release(opened);
-    return status;
+    if (status != MOEKIT_OK) {
+        release(opened);
+        return status;
+    }
+    mk_model_home_of(opened->catalog.checkpoint.files[0].path, &opened->home);
+    *model = opened;
+    return MOEKIT_OK;
+}
+
+const struct mk_model_home *mk_model_home(const moekit_model *model) { return &model->home; }
+
+moekit_status moekit_model_find_packed(const moekit_model *model, const moekit_options *options,
+                                       moekit_packed_info *info, moekit_error *error) {
+    MK_REQUIRE(model, error);
+    return mk_report_packed(&model->home, options, info, error);
+}
+
+moekit_status mk_model_check_unchanged(const moekit_model *model, moekit_error *error) {
+    const struct mk_checkpoint *checkpoint = &model->catalog.checkpoint;
+    for (int64_t i = 0; i < checkpoint->file_count; i++) {
+        const struct mk_file *file = &checkpoint->files[i];
+        struct mk_file_info now;
+        if (mk_descriptor_info(file->descriptor, &now) &&
+            (now.bytes != file->bytes || now.modified != file->modified))
+            return mk_fail(error, MOEKIT_ERR_IO, "%s: the file changed while it was being read",
+                           file->path);
+    }
+    return MOEKIT_OK;
 }
 
 void moekit_model_close(moekit_model *model) {
@@ -100,9 +126,8 @@ static moekit_status in_context(const moekit_model *model, int64_t index, moekit
     return status;
 }
 
-/* Gives a completed description. The caller frees its experts, unless this fails. */
-static moekit_status describe(const moekit_model *model, int64_t index,
-                              struct mk_description *description, moekit_error *error) {
+moekit_status mk_model_describe(const moekit_model *model, int64_t index,
+                                struct mk_description *description, moekit_error *error) {
     MK_REQUIRE(model, error);
     MK_TRY(check_index(model, index, error));
     MK_TRY(in_context(model, index, mk_catalog_describe(&model->catalog, index, description, error),
@@ -124,7 +149,7 @@ moekit_status moekit_model_describe_layer(const moekit_model *model, int64_t ind
                                           moekit_layer_info *info, moekit_error *error) {
     struct mk_description description;
     MK_REQUIRE(info, error);
-    MK_TRY(describe(model, index, &description, error));
+    MK_TRY(mk_model_describe(model, index, &description, error));
     mk_description_summarize(&description, MOEKIT_QUANTIZE_NONE, info);
     free(description.experts);
     return MOEKIT_OK;
@@ -136,7 +161,8 @@ static int64_t count_all_bytes(const moekit_model *model, struct mk_shard shard,
     int64_t bytes = 0;
     for (int64_t i = 0; i < model->catalog.layer_count; i++) {
         struct mk_description description;
-        if (!model->catalog.is_moe[i] || describe(model, i, &description, NULL) != MOEKIT_OK)
+        if (!model->catalog.is_moe[i] ||
+            mk_model_describe(model, i, &description, NULL) != MOEKIT_OK)
             continue;
         description.shard = shard;
         mk_description_set_indexed(&description, indexed);
@@ -188,6 +214,11 @@ static moekit_status fit_to_memory(moekit_model *model, const struct mk_descript
     return status;
 }
 
+static bool make_bare(struct mk_description *description) {
+    mk_make_bare(description);
+    return true;
+}
+
 /* How a layer is to differ from the checkpoint's. */
 struct changes {
     struct mk_shard shard;
@@ -204,7 +235,14 @@ static moekit_status make_layer(moekit_model *model, int64_t index, struct chang
     *layer = NULL;
     moekit_options chosen = moekit_default_options();
     if (options) MK_TRY(mk_sized_read(&chosen, sizeof chosen, options, "options", error));
-    MK_TRY(describe(model, index, &description, error));
+    MK_REQUIRE(model, error);
+    moekit_packed_info packed;
+    MK_TRY(mk_find_packed(&model->home, &chosen, &packed, error));
+    if (packed.path[0])
+        MK_TRY(mk_follow_packed(&chosen, packed.path, packed.quantize, packed.codebooks, error));
+    /* Any other edit may change what a matrix's bytes mean. */
+    chosen.packed = !changes.edit || changes.edit == make_bare ? packed.path : "";
+    MK_TRY(mk_model_describe(model, index, &description, error));
     description.shard = changes.shard;
     moekit_status status = fit_to_memory(model, &description, &chosen, error);
     if (status == MOEKIT_OK && changes.adapt)
@@ -237,11 +275,6 @@ moekit_status mk_model_shard(moekit_model *model, int64_t index, struct mk_shard
 moekit_status moekit_model_layer(moekit_model *model, int64_t index, const moekit_options *options,
                                  moekit_layer **layer, moekit_error *error) {
     return mk_model_layer_edited(model, index, options, NULL, layer, error);
-}
-
-static bool make_bare(struct mk_description *description) {
-    mk_make_bare(description);
-    return true;
 }
 
 moekit_status moekit_model_bare_layer(moekit_model *model, int64_t index,

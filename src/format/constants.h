@@ -6,6 +6,7 @@
 /* With two levels of scales, this many columns share the f16 scales d and m. */
 enum { MK_SUPERBLOCK = 256 };
 
+/* Packed files depend on the numbers of these three enums, so they grow only at their end. */
 enum mk_values {
     MK_UNSIGNED, /* 0 to `largest` */
     MK_SIGNED,   /* any int8 */

@@ -59,12 +59,15 @@ static void place_planes(struct mk_packed *packed, struct mk_arena *arena) {
     packed->scales = MK_TAKE(arena, uint8_t, packed->panels * packed->panel_scale_bytes);
 }
 
+static int64_t index_bytes(const struct mk_packed *packed, struct mk_codebook book) {
+    return packed->panels * (packed->columns / MK_SUPERBLOCK) * mk_index_lines(book).end * MK_LINE;
+}
+
 static void place_indices(struct mk_packed *packed, struct mk_arena *arena) {
     struct mk_codebook book = mk_codebook(packed->codebook);
     int64_t superblocks = packed->columns / MK_SUPERBLOCK;
-    int64_t lines = packed->panels * superblocks * mk_index_lines(book).end;
     packed->panel_scale_bytes = superblocks * (MK_D_BYTES + mk_nibble_bytes(book));
-    packed->codes = MK_TAKE(arena, uint8_t, lines * MK_LINE);
+    packed->codes = MK_TAKE(arena, uint8_t, index_bytes(packed, book));
     packed->scales = MK_TAKE(arena, uint8_t, packed->panels * packed->panel_scale_bytes);
 }
 
@@ -90,6 +93,45 @@ void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *req
     else place_planes(packed, arena);
     if (request->has_bias) packed->bias = MK_TAKE(arena, float, packed->panels *MK_PANEL);
     if (reordered) packed->column_order = MK_TAKE(arena, int32_t, packed->kblocks * MK_KBLOCK);
+}
+
+struct mk_packed_offsets mk_packed_offsets(const struct mk_packed *packed, const uint8_t *run) {
+    const void *parts[] = {packed->codes, packed->scales, packed->bias, packed->column_order};
+    struct mk_packed_offsets offsets = {.plane_stride = packed->plane_stride};
+    for (int part = 0; part < MK_PACKED_PARTS; part++)
+        offsets.parts[part] = parts[part] ? (const uint8_t *)parts[part] - run : -1;
+    return offsets;
+}
+
+bool mk_packed_offsets_fit(const struct mk_packed *packed, bool has_bias,
+                           const struct mk_packed_offsets *offsets, int64_t bytes) {
+    int bits = packed->layout.bits;
+    int64_t stride = offsets->plane_stride;
+    int64_t plane_bytes = packed->panels * packed->kblocks * mk_kblock_bytes(bits);
+    if (stride < (packed->indexed ? 0 : plane_bytes) || stride > bytes || stride % MK_LINE)
+        return false;
+    const int64_t sizes[] = {packed->indexed ? index_bytes(packed, mk_codebook(packed->codebook))
+                                             : (mk_plane_count(bits) - 1) * stride + plane_bytes,
+                             packed->panels * packed->panel_scale_bytes,
+                             packed->panels * MK_PANEL * (int64_t)sizeof *packed->bias,
+                             packed->kblocks * MK_KBLOCK * (int64_t)sizeof *packed->column_order};
+    const bool needed[] = {true, true, has_bias, packed->reordered};
+    for (int part = 0; part < MK_PACKED_PARTS; part++) {
+        int64_t offset = offsets->parts[part];
+        if (needed[part] && (offset < 0 || offset % MK_LINE || offset > bytes - sizes[part]))
+            return false;
+    }
+    return true;
+}
+
+void mk_packed_attach(struct mk_packed *packed, bool has_bias,
+                      const struct mk_packed_offsets *offsets, uint8_t *run) {
+    packed->plane_stride = offsets->plane_stride;
+    packed->codes = run + offsets->parts[MK_PACKED_CODES];
+    packed->scales = run + offsets->parts[MK_PACKED_SCALES];
+    packed->bias = has_bias ? (float *)(run + offsets->parts[MK_PACKED_BIAS]) : NULL;
+    packed->column_order =
+        packed->reordered ? (int32_t *)(run + offsets->parts[MK_PACKED_ORDER]) : NULL;
 }
 
 void mk_pack_padding(const struct mk_packed *packed) {
@@ -220,6 +262,26 @@ void mk_pack_row(const struct mk_packed *packed, int64_t index, const struct mk_
     pack_codes(packed, index, order ? spare : row->codes);
     if (packed->layout.values == MK_FLOAT8) keep_fp8_nan(packed, row);
     if (packed->layout.scaling != MK_SCALE_NONE) pack_scales(packed, index, row);
+}
+
+void mk_unpack_int4_row(const struct mk_packed *packed, int64_t index, const struct mk_row *row) {
+    int64_t lane = index % MK_PANEL;
+    const uint8_t *scales = packed->scales + index / MK_PANEL * packed->panel_scale_bytes;
+    for (int64_t kblock = 0; kblock < packed->kblocks; kblock++) {
+        const uint8_t *codes = mk_kblock_codes(packed, index / MK_PANEL, kblock) + lane * MK_QUAD;
+        for (int quad = 0; quad < MK_QUADS; quad++) {
+            struct mk_piece piece = mk_code_piece(4, quad, 0);
+            uint32_t word = mk_move_bits(mk_load_u32(codes + piece.plane * packed->plane_stride),
+                                         piece.from, piece.width, piece.to);
+            memcpy(row->codes + (kblock * MK_QUADS + quad) * MK_QUAD, &word, sizeof word);
+        }
+        struct mk_scale_place place = mk_group_place(&packed->layout, kblock);
+        row->scales[kblock] = scales[place.scales + lane];
+        row->offsets[kblock] = scales[place.offsets + lane];
+        for (int64_t i = 0; i < 2; i++)
+            row->super_scales[kblock * MK_KBLOCK / MK_SUPERBLOCK * 2 + i] =
+                mk_load_u16(scales + place.super_scales + (i * MK_PANEL + lane) * 2);
+    }
 }
 
 void mk_pack_indexed_row(const struct mk_packed *packed, int64_t index,

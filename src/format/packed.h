@@ -14,13 +14,19 @@
  *
  * The scales are an array of their own. Each group of a panel has a record of 16 scales and then 16
  * offsets. With two levels of scales, the records of each super-block are preceded by 16 d and 16
- * m. */
+ * m.
+ *
+ * Packed files store these bytes, and every later release must open them. Where the parts of a
+ * matrix lie may change, since a file records that. The bytes within a part may not: a new
+ * arrangement must come beside this one, with a new MK_LAYOUT_VERSION. */
 #ifndef MK_FORMAT_PACKED_H
 #define MK_FORMAT_PACKED_H
 
 #include "base/arena.h"
 #include "base/error.h"
 #include "format/codebook.h"
+
+enum { MK_LAYOUT_VERSION = 1 };
 
 /* The kernel variants that integer kernels are compiled for, fastest first, as X(name, bits, table,
  * span, chain). A span is the columns that are summed before a scale is applied. A chain is how
@@ -196,6 +202,32 @@ struct mk_pack_request {
 void mk_packed_place(struct mk_packed *packed, const struct mk_pack_request *request,
                      struct mk_arena *arena);
 
+enum mk_packed_part {
+    MK_PACKED_CODES,
+    MK_PACKED_SCALES,
+    MK_PACKED_BIAS,
+    MK_PACKED_ORDER,
+    MK_PACKED_PARTS
+};
+
+/* Where a matrix's parts lie within its run of bytes. A matrix is moved by copying the run and
+ * attaching these to the copy. */
+struct mk_packed_offsets {
+    int64_t parts[MK_PACKED_PARTS]; /* -1 for a part that it lacks */
+    int64_t plane_stride;
+};
+
+struct mk_packed_offsets mk_packed_offsets(const struct mk_packed *packed, const uint8_t *run);
+
+/* Says whether offsets from an untrusted file give the placed matrix all its parts, aligned and
+ * within a run of `bytes`. */
+bool mk_packed_offsets_fit(const struct mk_packed *packed, bool has_bias,
+                           const struct mk_packed_offsets *offsets, int64_t bytes);
+
+/* Points a placed matrix at a run of bytes that was packed elsewhere. */
+void mk_packed_attach(struct mk_packed *packed, bool has_bias,
+                      const struct mk_packed_offsets *offsets, uint8_t *run);
+
 /* A variant for one level of scales can also take two, multiplied together, and then gives each
  * K-block of activations a scale of its own. Returns such a variant if one fits, and otherwise the
  * matrix's own. */
@@ -217,6 +249,9 @@ void mk_pack_column_order(const struct mk_packed *packed, const int32_t *groups,
  * packed row's codes. */
 void mk_pack_row(const struct mk_packed *packed, int64_t index, const struct mk_row *row,
                  uint8_t *spare);
+
+/* The reverse, for 4-bit codes in their own order with scales of MK_SCALE_SUB_U8. */
+void mk_unpack_int4_row(const struct mk_packed *packed, int64_t index, const struct mk_row *row);
 
 /* Packs one row of an indexed matrix, straight from its stored blocks. */
 struct mk_format;

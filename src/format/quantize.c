@@ -1,9 +1,13 @@
 #include "format/quantize.h"
 
 #include "format/format.h"
+#include "format/grid_search.h"
 #include <float.h>
 
-enum { GROUP = 32, GROUPS = MK_SUPERBLOCK / GROUP };
+enum { GROUP = MK_GRID_GROUP, GROUPS = MK_GRID_GROUPS };
+
+const char *const mk_quantize_names[] = {"none", "int8", "int4", NULL};
+const char *const mk_codebooks_names[] = {"auto", "indices", "expanded", NULL};
 
 /* This takes 8.5 bits per weight. The scales are bf16, because f16 could underflow. */
 static const struct mk_layout int8_layout = {
@@ -101,7 +105,7 @@ static uint16_t to_two_levels(float values[GROUPS], uint8_t bytes[GROUPS]) {
     return half;
 }
 
-static void quantize_int4(const float *w, const struct mk_row *out) {
+static void quantize_int4(const float *w, const float *importance, const struct mk_row *out) {
     float scales[GROUPS];
     float depths[GROUPS];
     for (int64_t g = 0; g < GROUPS; g++) {
@@ -109,6 +113,7 @@ static void quantize_int4(const float *w, const struct mk_row *out) {
         scales[g] = grid.scale;
         depths[g] = fabsf(grid.minimum);
     }
+    if (importance) mk_search_grids(w, importance, scales, depths);
     out->super_scales[0] = to_two_levels(scales, out->scales);
     out->super_scales[1] = to_two_levels(depths, out->offsets);
     for (int64_t g = 0; g < GROUPS; g++) {
@@ -118,15 +123,16 @@ static void quantize_int4(const float *w, const struct mk_row *out) {
     }
 }
 
-void mk_quantize_row(const struct mk_layout *layout, const float *weights, int64_t columns,
-                     const struct mk_row *out) {
+void mk_quantize_row(const struct mk_layout *layout, const float *weights, const float *importance,
+                     int64_t columns, const struct mk_row *out) {
     if (layout->bits == 8) {
         for (int64_t i = 0; i < columns; i += GROUP)
             quantize_int8(weights + i, out->codes + i, out->scales + i / GROUP * 2);
         return;
     }
     for (int64_t i = 0; i < columns; i += MK_SUPERBLOCK)
-        quantize_int4(weights + i, &(struct mk_row){out->codes + i, out->scales + i / GROUP,
-                                                    out->offsets + i / GROUP,
-                                                    out->super_scales + i / MK_SUPERBLOCK * 2});
+        quantize_int4(weights + i, importance ? importance + i : NULL,
+                      &(struct mk_row){out->codes + i, out->scales + i / GROUP,
+                                       out->offsets + i / GROUP,
+                                       out->super_scales + i / MK_SUPERBLOCK * 2});
 }

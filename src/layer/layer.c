@@ -3,6 +3,7 @@
 
 #include "base/sized.h"
 #include "cache/cached_layer.h"
+#include "layer/packed_experts.h"
 #include "options/workspace.h"
 #include "store/reader.h"
 #include <stdlib.h>
@@ -129,9 +130,13 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     static _Atomic uint64_t layers_made;
     layer->identity = ++layers_made;
     layer->trainable = description->trainable;
-    MK_TRY(mk_settings_init_with_device(&layer->settings, options, error));
+    moekit_options given = moekit_default_options();
+    if (options) MK_TRY(mk_sized_read(&given, sizeof given, options, "options", error));
+    MK_TRY(mk_open_packed_experts(&given, description->index, &layer->packed_file, error));
+    MK_TRY(mk_settings_init_with_device(&layer->settings, &given, error));
     MK_TRY(mk_description_complete(description, error));
     mk_description_set_indexed(description, layer->settings.indexed);
+    if (layer->packed_file) MK_TRY(mk_bind_packed_experts(description, layer->packed_file, error));
     layer->info = moekit_default_layer_info();
     mk_description_summarize(description, layer->settings.quantize, &layer->info);
     layer->routing = description->routing;
@@ -152,7 +157,10 @@ static moekit_status build(moekit_layer *layer, struct mk_description *descripti
     if (layer->trainable) MK_TRY(leave_in_place(layer, error));
     moekit_cache *cache = layer->settings.cache;
     if (layer->settings.precision != MOEKIT_PRECISION_REFERENCE) {
-        MK_TRY(mk_store_reserve(&layer->store, cache ? mk_expert_matrices(layer) : 0, error));
+        bool maps = layer->packed_file && !cache;
+        int64_t first_own = cache || maps ? mk_expert_matrices(layer) : 0;
+        if (maps) MK_TRY(mk_store_map(&layer->store, first_own, layer->packed_file, error));
+        MK_TRY(mk_store_reserve(&layer->store, first_own, error));
         for (int64_t i = mk_expert_matrices(layer); i < layer->store.count; i++)
             MK_TRY(mk_weights_load(&layer->store.weights[i], error));
     }
@@ -212,6 +220,7 @@ void moekit_layer_free(moekit_layer *layer) {
     if (layer->remote) mk_layer_remote(layer)->release(layer);
     mk_cached_layer_free(layer->cached_layer);
     mk_store_free(&layer->store);
+    mk_packed_layer_free(layer->packed_file);
     for (int place = 0; place < MK_NORM_PLACES; place++) mk_norm_free(&layer->norms[place]);
     if (!layer->trainable) free((void *)layer->routing.correction_bias);
     free((void *)layer->routing.token_experts);

@@ -61,6 +61,7 @@ struct moekit_layer {
     /* Each expert's projections, the shared expert's, the routers, then the latent projections. */
     struct mk_store store;
     struct mk_cached_layer *cached_layer; /* if a cache holds the experts */
+    struct mk_packed_layer *packed_file;  /* if the experts come from one */
     struct mk_owner owner;
     struct mk_device_layer *offloaded; /* if it has a device */
     struct mk_remote_layer *remote;    /* if it has a cluster */

@@ -67,6 +67,8 @@ static moekit_status describe(const moekit_layer *layer, struct facts *facts, mo
     add(facts, "precision", "%s", mk_precision_names[layer->settings.precision]);
     add(facts, "instruction set", "%s", layer->settings.isa);
     add(facts, "quantize option", "%s", mk_quantize_names[layer->settings.quantize]);
+    add(facts, "importance matrix", "%016" PRIx64,
+        layer->packed_file ? layer->packed_file->header.imatrix : 0);
     add(facts, "layer's shape",
         "%" PRId64 " of %" PRId64 " experts of %" PRId64 " x %" PRId64
         ", shared intermediate size %" PRId64,

@@ -5,8 +5,6 @@
 #include "threads/parallel.h"
 
 const char *const mk_precision_names[] = {"fast", "f32", "bf16", "reference", "fine", NULL};
-const char *const mk_quantize_names[] = {"none", "int8", "int4", NULL};
-const char *const mk_codebooks_names[] = {"auto", "indices", "expanded", NULL};
 
 static moekit_status check_device(const moekit_options *given, moekit_error *error) {
     MK_TRY(mk_check_range("device_memory", given->device_memory, 0, INT64_MAX, error));

@@ -2,6 +2,7 @@
 #ifndef MK_OPTIONS_SETTINGS_H
 #define MK_OPTIONS_SETTINGS_H
 
+#include "format/quantize.h"
 #include "kernels/kernels.h"
 
 struct mk_settings {
@@ -18,9 +19,8 @@ struct mk_settings {
     moekit_device_cache *device_cache;
 };
 
-/* These are indexed by their enums, and end with NULL. */
-extern const char *const mk_precision_names[], *const mk_quantize_names[],
-                                                   *const mk_codebooks_names[];
+/* This is indexed by its enum, and ends with NULL. */
+extern const char *const mk_precision_names[];
 
 /* Says whether integer weights are multiplied by int8 activations. */
 static inline bool mk_quantizes_activations(moekit_precision precision) {

@@ -3,6 +3,7 @@
 #include "format/format.h"
 #include "format/quantize.h"
 #include "format/split.h"
+#include "store/prepacked.h"
 
 /* Checks each part's extent before anything is allocated, so that a false shape cannot ask for more
  * memory than the file has bytes. */
@@ -34,6 +35,9 @@ static void carve(struct mk_reader *reader, struct mk_arena *arena) {
     if (reader->quantizing) {
         reader->row = mk_row_take(arena, &reader->layout, matrix->columns);
         reader->decoded = MK_TAKE(arena, float, mk_round_up(matrix->columns, MK_SUPERBLOCK));
+        const struct mk_prepacked *prepacked = reader->source->prepacked;
+        if (prepacked && prepacked->layer->header.calibrated)
+            reader->calibrated_run = mk_arena_take(arena, prepacked->record.bytes);
     }
     if (mk_has_part(parts, MK_COLUMN_GROUPS)) {
         reader->stored_groups = MK_TAKE(arena, int32_t, matrix->columns);
@@ -120,11 +124,19 @@ moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_s
     if (!reader->memory) return mk_fail_memory(error, "reading a matrix");
     memset(reader->memory, 0, arena.used);
     carve(reader, &(struct mk_arena){.data = reader->memory});
+    if (reader->calibrated_run)
+        MK_TRY(
+            mk_prepacked_read_weights(source, reader->calibrated_run, &reader->calibrated, error));
     return read_small_parts(reader, error);
 }
 
 moekit_status mk_reader_find_row(struct mk_reader *reader, int64_t row, const uint8_t **stored,
                                  moekit_error *error) {
+    return mk_reader_find_rows(reader, row, 1, stored, error);
+}
+
+moekit_status mk_reader_find_rows(struct mk_reader *reader, int64_t row, int64_t count,
+                                  const uint8_t **stored, moekit_error *error) {
     const moekit_strided_view *view = &reader->matrix.weights;
     const struct mk_place *place = &reader->source->places[MK_WEIGHTS];
     row = mk_stored_row(&reader->matrix, row);
@@ -133,7 +145,7 @@ moekit_status mk_reader_find_row(struct mk_reader *reader, int64_t row, const ui
         return MOEKIT_OK;
     }
     int64_t offset = place->offset + row * view->row_stride;
-    struct mk_shape shape = {1, reader->shape.columns, reader->shape.element_bytes};
+    struct mk_shape shape = {count, reader->shape.columns, reader->shape.element_bytes};
     if (shape.columns == 1 || view->column_stride <= view->row_stride)
         return mk_file_window_view(reader->window, place->file, offset, mk_view_extent(view, shape),
                                    reader->end, stored, error);
@@ -145,6 +157,10 @@ moekit_status mk_reader_find_row(struct mk_reader *reader, int64_t row, const ui
 }
 
 moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_error *error) {
+    if (reader->calibrated_run) {
+        mk_unpack_int4_row(&reader->calibrated, row, &reader->row);
+        return MOEKIT_OK;
+    }
     const uint8_t *stored = NULL;
     MK_TRY(mk_reader_find_row(reader, row, &stored, error));
     mk_split_row(&reader->matrix, &reader->stored_layout, row, stored, &reader->stored_row);
@@ -155,7 +171,8 @@ moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_erro
     if (!reader->quantizing) return MOEKIT_OK;
     mk_decode_row(&reader->stored_layout, &reader->stored_row, reader->stored_groups, columns,
                   reader->decoded);
-    mk_quantize_row(&reader->layout, reader->decoded, columns, &reader->row);
+    mk_quantize_row(&reader->layout, reader->decoded, reader->source->importance, columns,
+                    &reader->row);
     return MOEKIT_OK;
 }
 

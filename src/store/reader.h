@@ -21,6 +21,10 @@ struct mk_reader {
     bool quantizing;
     bool symmetric; /* every zero point is the middle code, whatever is stored */
     float *decoded;
+    /* Weights that were quantised with calibration data cannot be made again from the source, so
+     * their rows come from the packed file. */
+    uint8_t *calibrated_run;
+    struct mk_packed calibrated;
     struct mk_shape shape; /* of the weights' view */
     struct mk_file_window *window, own_window;
     int64_t begin, end; /* the range of the file that holds the weights */
@@ -39,6 +43,10 @@ moekit_status mk_reader_open_through(struct mk_reader *reader, const struct mk_s
 /* Finds a row's bytes as they are stored. They last until the next row is read. */
 moekit_status mk_reader_find_row(struct mk_reader *reader, int64_t row, const uint8_t **stored,
                                  moekit_error *error);
+
+/* The same for `count` neighbouring rows of GGUF blocks, which lie a row stride apart. */
+moekit_status mk_reader_find_rows(struct mk_reader *reader, int64_t row, int64_t count,
+                                  const uint8_t **stored, moekit_error *error);
 
 moekit_status mk_reader_split(struct mk_reader *reader, int64_t row, moekit_error *error);
 

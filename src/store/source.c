@@ -3,6 +3,7 @@
 #include "base/sized.h"
 #include "format/format.h"
 #include "format/quantize.h"
+#include "store/prepacked.h"
 
 mk_parts mk_source_parts(const struct mk_source *source) {
     mk_parts parts = source->flat_scales.group ? 1U << MK_SCALES : 0;
@@ -53,9 +54,9 @@ int64_t mk_source_end(const struct mk_source *source) {
 bool mk_sources_interleave(const struct mk_source *a, const struct mk_source *b) {
     const struct mk_place *first = &a->places[MK_WEIGHTS];
     const struct mk_place *second = &b->places[MK_WEIGHTS];
-    return first->file && first->file == second->file && first->offset <= second->offset &&
-           second->offset < mk_source_end(a) && a->matrix.rows == b->matrix.rows &&
-           a->matrix.columns == b->matrix.columns &&
+    return !a->prepacked && first->file && first->file == second->file &&
+           first->offset <= second->offset && second->offset < mk_source_end(a) &&
+           a->matrix.rows == b->matrix.rows && a->matrix.columns == b->matrix.columns &&
            a->matrix.weights.format == b->matrix.weights.format &&
            a->matrix.weights.row_stride == b->matrix.weights.row_stride &&
            a->matrix.weights.column_stride == b->matrix.weights.column_stride;
@@ -85,5 +86,5 @@ int64_t mk_source_plan(const struct mk_source *source, moekit_quantize quantize,
     struct mk_arena arena = {0};
     struct mk_packed unused;
     mk_packed_place(plan ? plan : &unused, &request, &arena);
-    return arena.used;
+    return source->prepacked ? source->prepacked->record.bytes : arena.used;
 }

@@ -1,6 +1,7 @@
 #include "store/store.h"
 
 #include "format/format.h"
+#include "format/panels.h"
 #include "os/system.h"
 #include "store/reader.h"
 #include "threads/fork.h"
@@ -33,6 +34,17 @@ moekit_status mk_store_reserve(struct mk_store *store, int64_t first, moekit_err
     MK_TRY(mk_pages_create(&store->pages, bytes, "a layer's weights", error));
     mk_pages_spread(store->pages);
     mk_weights_place(weights, store->count - first, store->pages.data);
+    return MOEKIT_OK;
+}
+
+moekit_status mk_store_map(struct mk_store *store, int64_t count, struct mk_packed_layer *layer,
+                           moekit_error *error) {
+    MK_TRY(mk_file_map(&layer->file, layer->start, layer->bytes, &layer->mapping, error));
+    for (struct mk_weights *weights = store->weights; weights < store->weights + count; weights++) {
+        const struct mk_prepacked *prepacked = weights->source.prepacked;
+        weights->mapped = prepacked != NULL;
+        if (prepacked) weights->buffer = (uint8_t *)layer->mapping.data + prepacked->record.offset;
+    }
     return MOEKIT_OK;
 }
 
@@ -73,6 +85,19 @@ static moekit_status pack_row(struct packer *packer, const struct mk_packed *pac
     return MOEKIT_OK;
 }
 
+/* Packs the whole panels of a format that has a packer for them, and counts their rows. */
+static moekit_status pack_panels(struct mk_reader *reader, const struct mk_packed *packed,
+                                 int64_t *rows, moekit_error *error) {
+    const moekit_strided_view *view = &reader->matrix.weights;
+    mk_panel_packer *pack = reader->quantizing ? NULL : mk_panel_packer_for(view->format);
+    for (; pack && *rows + MK_PANEL <= packed->rows; *rows += MK_PANEL) {
+        const uint8_t *stored = NULL;
+        MK_TRY(mk_reader_find_rows(reader, *rows, MK_PANEL, &stored, error));
+        pack(packed, *rows / MK_PANEL, stored, view->row_stride);
+    }
+    return MOEKIT_OK;
+}
+
 /* Two interleaved matrices are packed row by row through one window, so their bytes are read
  * once. */
 static moekit_status pack_rows(struct packer *packers, struct mk_weights *weights, int count,
@@ -80,7 +105,9 @@ static moekit_status pack_rows(struct packer *packers, struct mk_weights *weight
     for (int i = 0; i < count; i++) MK_TRY(open_packer(&packers[i], &weights[i], window, error));
     packers[0].reader.end = packers[count - 1].reader.end;
     packers[count - 1].reader.begin = packers[0].reader.begin;
-    for (int64_t row = 0; row < weights->packed.rows; row++)
+    int64_t row = 0;
+    if (count == 1) MK_TRY(pack_panels(&packers->reader, &weights->packed, &row, error));
+    for (; row < weights->packed.rows; row++)
         for (int i = 0; i < count; i++)
             MK_TRY(pack_row(&packers[i], &weights[i].packed, row, error));
     return MOEKIT_OK;
@@ -89,8 +116,14 @@ static moekit_status pack_rows(struct packer *packers, struct mk_weights *weight
 moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_file_window *window,
                               moekit_error *error) {
     if (!mk_source_exists(&weights->source)) return MOEKIT_OK;
-    struct packer packers[2] = {0};
     window->file = NULL;
+    if (weights->source.prepacked) {
+        MK_TRY(mk_prepacked_load(&weights->source, weights->buffer, weights->mapped, window,
+                                 &weights->packed, error));
+        atomic_store_explicit(&weights->loaded, true, memory_order_release);
+        return MOEKIT_OK;
+    }
+    struct packer packers[2] = {0};
     moekit_status status = pack_rows(packers, weights, count, window, error);
     for (int i = 0; i < count; i++) {
         mk_reader_close(&packers[i].reader);
@@ -126,7 +159,7 @@ void mk_weights_borrow_raw(struct mk_weights *raw, const struct mk_weights *weig
 }
 
 void mk_weights_unload(struct mk_weights *weights) {
-    if (atomic_exchange(&weights->loaded, false))
+    if (atomic_exchange(&weights->loaded, false) && !weights->mapped)
         mk_pages_discard(weights->buffer, mk_weights_place(weights, 1, NULL));
 }
 

@@ -5,7 +5,7 @@
 
 #include "os/file_window.h"
 #include "os/pages.h"
-#include "store/source.h"
+#include "store/prepacked.h"
 #include <pthread.h>
 #include <stdatomic.h>
 
@@ -15,6 +15,7 @@ struct mk_weights {
     bool in_place;           /* never packed: it counts as loaded, and each call reads its source */
     struct mk_packed packed; /* valid once loaded */
     uint8_t *buffer;
+    bool mapped; /* the buffer is a read-only part of a packed file */
     atomic_bool loaded;
     pthread_mutex_t loading;
     /* Without a cache, which keeps its own counts. An expert's uses are in its first matrix. */
@@ -34,12 +35,16 @@ moekit_status mk_store_create(struct mk_store *store, int64_t count, moekit_erro
  * it. */
 moekit_status mk_store_reserve(struct mk_store *store, int64_t first, moekit_error *error);
 
+/* Makes a packed file's own bytes the buffers of the first `count` matrices, which it holds. */
+moekit_status mk_store_map(struct mk_store *store, int64_t count, struct mk_packed_layer *layer,
+                           moekit_error *error);
+
 /* Lays matrices out one after another from `memory`, and returns the bytes that they take. With
  * NULL it only counts. */
 int64_t mk_weights_place(struct mk_weights *weights, int64_t count, uint8_t *memory);
 
-/* Reads and packs one matrix into its buffer, or two that are interleaved. No other thread may use
- * them meanwhile. */
+/* Fills the buffer of one matrix, or of two that are interleaved: by packing the source, by reading
+ * a packed file, or by checking the mapped bytes of one. No other thread may use them meanwhile. */
 moekit_status mk_weights_pack(struct mk_weights *weights, int count, struct mk_file_window *window,
                               moekit_error *error);
 

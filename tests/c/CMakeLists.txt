@@ -8,7 +8,7 @@ target_compile_options(test_support INTERFACE -Wno-unused-parameter)
 
 add_custom_target(c_tests)
 foreach(name activations bf16_dots cache cache_faults cache_files codebooks cpu division kernels layer
-        mlp mlp_saving ops resident residual resources slots spec stages system threads train train_losses
+        mlp mlp_saving ops packing resident residual resources slots spec stages system threads train train_losses
         train_matmuls train_tape variants weights)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)

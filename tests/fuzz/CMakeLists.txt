@@ -1,4 +1,4 @@
-foreach(reader gguf safetensors config npy records)
+foreach(reader gguf safetensors config npy records packed imatrix)
   add_executable(fuzz_${reader} ${reader}.c harness.c)
   target_link_libraries(fuzz_${reader} PRIVATE moekit_core)
   target_link_options(fuzz_${reader} PRIVATE -fsanitize=fuzzer)

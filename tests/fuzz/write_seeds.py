@@ -1,10 +1,11 @@
 """Writes a seed folder for each fuzz target from the tests' own fixtures.
 
-Usage: PYTHONPATH=tests/python write_seeds.py FOLDER. The layers are as small as their formats
-allow, so that most mutations fall on a header.
+Usage: PYTHONPATH=tests/python write_seeds.py FOLDER MOEKIT. The layers are as small as their
+formats allow, so that most mutations fall on a header.
 """
 
 import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ import mlp_models
 import numpy as np
 import residual_models
 from containers import safetensors_bytes, safetensors_parts
+from packed_files import with_every_layer, write_gguf_imatrix, write_legacy_imatrix
 
 
 def models_of(module, recipes):
@@ -97,15 +99,52 @@ def write_records(folder):
         (folder / "records" / f"{kind}-windows").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
 
 
+def write_packed(folder, program):
+    """Model N is packed-models/N, and its first file's name begins with N too."""
+    means = {"blk.1.ffn_up_exps.weight": np.arange(8.0).reshape(2, 4)}
+    write_gguf_imatrix(folder / "imatrix" / "gguf", means)
+    write_legacy_imatrix(folder / "imatrix" / "legacy", means)
+    means = {"blk.1.ffn_up_exps.weight": np.arange(512.0).reshape(8, 64)}
+    imatrix = write_legacy_imatrix(folder / "packed-models" / "imatrix", means)
+    small = gguf_models.QWEN3.but(intermediate_size=8)
+    scattered = hf_models.QUANTIZED["gptq-act-order"]
+    cases = [
+        (gguf_models.Model(small.but(shared=True)), ()),
+        (gguf_models.Model(gguf_models.ARCHITECTURES["gpt-oss"]), ()),
+        (
+            gguf_models.Model(small.but(hidden=256, types=("IQ2_XS", "Q4_K", "F16"))),
+            ("--quantize=int8",),
+        ),
+        (gguf_models.Model(small), ("--quantize=int4", f"--imatrix={imatrix}")),
+        (with_every_layer(hf_models.Model(scattered.but(hidden=64, intermediate_size=32))), ()),
+    ]
+    for number, (model, options) in enumerate(cases):
+        path = folder / "packed-models" / str(number)
+        if isinstance(model, gguf_models.Model):
+            model.save(path.parent).rename(path)
+        else:
+            (model.save(path, index=False) / "model.safetensors").rename(
+                path / f"{number}.safetensors"
+            )
+        output = folder / "packed" / str(number)
+        subprocess.run(
+            [program, "pack", path, "--output", output, *options],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
+
+
 def main():
     folder = Path(sys.argv[1])
-    for name in ("gguf", "safetensors", "config", "shards", "npy", "records"):
+    targets = "gguf", "safetensors", "config", "npy", "records", "packed", "imatrix"
+    for name in (*targets, "shards", "packed-models"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     write_gguf(folder)
     write_safetensors_and_config(folder)
     write_mlp(folder)
     write_npy(folder)
     write_records(folder)
+    write_packed(folder, sys.argv[2])
 
 
 if __name__ == "__main__":

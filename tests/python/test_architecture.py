@@ -63,7 +63,7 @@ ISO_C = """assert ctype errno fenv float inttypes limits math signal stdalign st
 # MinGW has the first two, and src/os/windows provides the third.
 ON_EVERY_SYSTEM = "getopt strings pthread"
 COMPILERS_AND_LIBRARIES = (
-    r"\w*intrin|arm_\w+|cpuid|mpi|(moekit|json-c|simde|sanitizer)/.*|cuda_\w+|mma"
+    r"\w*intrin|arm_\w+|cpuid|mpi|xxhash|(moekit|json-c|simde|sanitizer)/.*|cuda_\w+|mma"
 )
 SYSTEMS = ("posix", "linux", "macos", "windows")
 

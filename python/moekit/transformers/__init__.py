@@ -8,11 +8,12 @@ from . import _versions  # noqa: F401  # first, since the others fail obscurely 
 # isort: split
 from transformers.integrations.moe import ExpertsInterface
 
+from ._imatrix import write_imatrix
 from ._implementation import run_experts
 from ._loading import from_pretrained
 from ._modules import routing_stats
 
-__all__ = ["departure", "from_pretrained", "routing_stats"]
+__all__ = ["departure", "from_pretrained", "routing_stats", "write_imatrix"]
 
 departure = routing_stats  # its old name
 

@@ -19,7 +19,7 @@ from .._options import Options
 from . import _activations, _discovery, _interface, _modules
 from ._discovery import Found
 
-_NEED_THE_FILES = ("cache", "cluster", "device_cache", "memory", "profile", "trace")
+_NEED_THE_FILES = ("cache", "cluster", "device_cache", "memory", "packed", "profile", "trace")
 
 
 def no_experts(model_type: object) -> UnsupportedError:
@@ -65,7 +65,7 @@ class Replacement:
         if self._read:
             model.moekit = HostedModel(files[0], **options)
         for name in _NEED_THE_FILES:
-            if options.get(name) is not None and not self._read:
+            if options.get(name) not in (None, False) and not self._read:
                 raise self._not_read_here(name)
         if not all(_interface.is_used_by(each.module) for each in self._packed.values()):
             raise self._not_read_here("this class of experts")

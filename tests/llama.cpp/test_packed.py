@@ -1,0 +1,49 @@
+"""Packed files: beside the model, or named by MOEKIT_PACKED."""
+
+import subprocess
+
+import host
+import numpy as np
+import pytest
+from host import logits
+from whole_models import FAMILIES, GPT_OSS, Model
+
+
+def pack(model, output, *options):
+    subprocess.run([host.OWN / "moekit", "pack", model, "--output", output, *options], check=True)
+    return str(output)
+
+
+@pytest.mark.parametrize("mode", [(), ("--watch=MUL_MAT_ID",)], ids=str)
+@pytest.mark.parametrize("recipe", [FAMILIES["merged"], GPT_OSS], ids=["merged", "gpt-oss"])
+def test_a_packed_file_changes_no_bit(tmp_path, recipe, mode):
+    model = Model(recipe).save(tmp_path, split_max_tensors=5)
+    wanted = logits(model, *mode).logits
+    beside = pack(model, tmp_path / "experts.moekit")
+    for settings in ({}, {"MOEKIT_MEMORY": "128K"}):
+        result = logits(model, *mode, **settings)
+        assert f"experts come from {beside}" in result.log
+        np.testing.assert_array_equal(result.logits, wanted)
+
+
+def test_the_file_is_chosen_by_name_or_by_quantisation(tmp_path):
+    model = Model(FAMILIES["merged"]).save(tmp_path)
+    wanted = logits(model, MOEKIT_QUANTIZE="int8").logits
+    beside = pack(model, tmp_path / "int8.moekit", "--quantize=int8")
+    for settings in ({"MOEKIT_QUANTIZE": "int8"}, {"MOEKIT_PACKED": beside}):
+        result = logits(model, **settings)
+        assert "experts come from" in result.log
+        np.testing.assert_array_equal(result.logits, wanted)
+    for settings in ({}, {"MOEKIT_QUANTIZE": "int8", "MOEKIT_PACKED": "none"}):
+        assert "experts come from" not in logits(model, **settings).log
+
+
+def test_a_damaged_file_fails_by_name(tmp_path):
+    model = Model(FAMILIES["merged"]).save(tmp_path)
+    pack(model, tmp_path / "experts.moekit")
+    with (tmp_path / "experts.moekit").open("r+b") as file:
+        file.seek(-1, 2)
+        file.write(b"\1")
+    done = host.run(host.BUILT / "logits", tmp_path / "logits", model)
+    assert done.returncode != 0
+    assert "experts.moekit: the packed file is damaged" in done.stderr
