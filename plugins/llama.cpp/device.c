@@ -50,8 +50,7 @@ static ggml_backend_buffer_type_t get_buffer_type(ggml_backend_dev_t device) {
         gpus_survey();
         return &weights_buffer_type;
     }
-    ggml_backend_buffer_type_t pinned = gpu_pinned_type(); /* which the CPU's are beside a GPU */
-    return pinned ? pinned : ggml_backend_cpu_buffer_type();
+    return activations_type();
 }
 
 static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *node) {

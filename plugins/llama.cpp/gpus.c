@@ -51,6 +51,15 @@ ggml_backend_buffer_type_t gpu_pinned_type(void) {
     return count ? ggml_backend_dev_host_buffer_type(gpus[0].device) : NULL;
 }
 
+/* It is the CPU's, which is pinned beside a GPU, so that the two share one compute buffer. But
+ * Vulkan only queues a copy from pinned memory, and llama.cpp may begin its next batch in that
+ * memory before the copy has been made. From ordinary memory, the copy is made at once. */
+ggml_backend_buffer_type_t activations_type(void) {
+    ggml_backend_buffer_type_t pinned = gpu_pinned_type();
+    bool safe = pinned && !strstr(ggml_backend_dev_name(first_gpu()), "Vulkan");
+    return safe ? pinned : ggml_backend_cpu_buffer_type();
+}
+
 bool gpu_would_borrow(const struct ggml_tensor *node) {
     for (int i = 0; i < count; i++)
         if (ggml_backend_dev_offload_op(gpus[i].device, node) &&

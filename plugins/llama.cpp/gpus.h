@@ -16,6 +16,9 @@ static inline bool has_gpu(void) { return first_gpu() != NULL; }
 /* The first GPU's type of pinned host memory, or NULL. */
 ggml_backend_buffer_type_t gpu_pinned_type(void);
 
+/* The type of memory for the plug-in's activations. */
+ggml_backend_buffer_type_t activations_type(void);
+
 /* Whether a GPU would take this node from the CPU, by its own rule. */
 bool gpu_would_borrow(const struct ggml_tensor *node);
 

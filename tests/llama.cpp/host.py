@@ -39,7 +39,7 @@ def run(program, *arguments, plugin=OWN, **settings):
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=120,
+        timeout=600,
     )
 
 

@@ -16,9 +16,9 @@ enum { PROMPT = 24, SILENT = 8, SINGLES = 8, ROWS = PROMPT + SINGLES, MAX_CONTEX
 
 static struct {
     const char *lora, *watch, *override, *on_cpu;
-    int contexts, threads, batch_threads, gpu_layers, cache_kib;
+    int contexts, threads, batch_threads, gpu_layers, cache_kib, ubatch;
     bool no_mmap, mlock, drop_lora, verbose, polling_pool;
-} options = {.contexts = 1, .threads = 2, .batch_threads = 2, .gpu_layers = 99};
+} options = {.contexts = 1, .threads = 2, .batch_threads = 2, .gpu_layers = 99, .ubatch = 64};
 
 struct run {
     struct llama_context *context;
@@ -115,7 +115,8 @@ static struct llama_model *load(const char *path) {
 
 static struct run prepare(struct llama_model *model, struct llama_adapter_lora *lora) {
     struct llama_context_params parameters = llama_context_default_params();
-    parameters.n_ctx = parameters.n_batch = parameters.n_ubatch = 64;
+    parameters.n_ctx = parameters.n_batch = 64;
+    parameters.n_ubatch = options.ubatch;
     parameters.n_threads = options.threads;
     parameters.n_threads_batch = options.batch_threads;
     /* Attention in f32, so that it does not magnify the last digits. */
@@ -188,6 +189,7 @@ int main(int argc, char **argv) {
                                           {"on-cpu", required_argument, NULL, 'u'},
                                           {"gpu-layers", required_argument, NULL, 'g'},
                                           {"cache-kib", required_argument, NULL, 'k'},
+                                          {"ubatch", required_argument, NULL, 'a'},
                                           {"verbose", no_argument, NULL, 'v'},
                                           {"polling-pool", no_argument, NULL, 'p'},
                                           {0}};
@@ -202,6 +204,7 @@ int main(int argc, char **argv) {
         case 'b': options.batch_threads = (int)strtol(optarg, NULL, 10); break;
         case 'g': options.gpu_layers = (int)strtol(optarg, NULL, 10); break;
         case 'k': options.cache_kib = (int)strtol(optarg, NULL, 10); break;
+        case 'a': options.ubatch = (int)strtol(optarg, NULL, 10); break;
         case 'u': options.on_cpu = optarg; break;
         case 'v': options.verbose = true; break;
         case 'p': options.polling_pool = true; break;
