@@ -15,6 +15,7 @@ import numpy as np
 PROMPT, GENERATED = 512, 128
 TESTS = [f"pp{PROMPT}", f"tg{GENERATED}"]
 PLUGIN, PLAIN, IK = "plug-in", "plain", "ik_llama.cpp"
+CLOSE = 0.9  # settings that reach less of their side's best in the first round are not run again
 
 # Tokens a second in each round, by test, side and settings.
 Rates = dict[str, dict[str, dict[str, list[float]]]]
@@ -35,18 +36,27 @@ def check_routing(probe: Path, model: Path) -> None:
         raise SystemExit("The routing is degenerate.")
 
 
-def commands(options: argparse.Namespace) -> list[tuple[str, list[str], str]]:
+def contenders(options: argparse.Namespace) -> list[tuple[str, list[str], str]]:
     """Each side's program, with each of the settings that may be its best."""
-    both = options.flash_attn == "both"
+    attention = ["on", "off"] if options.flash_attn == "both" else [options.flash_attn]
     ours = [options.program, "-lm", options.load_mode]
-    ours += ["-fa", "on,off" if both else options.flash_attn]
-    found = [(PLUGIN, [str(options.plugin / "with-moekit"), *ours], "")]
-    found += [(PLAIN, ours, f"--repack {repack}") for repack in "10"]
+    launched = [str(options.plugin / "with-moekit"), *ours]
+    found = [(PLUGIN, launched, f"-fa {fa}") for fa in attention]
+    found += [(PLAIN, ours, f"--repack {repack} -fa {fa}") for repack in "10" for fa in attention]
     if options.ik:
         theirs = [options.ik, "-mmp", str(int(options.load_mode == "mmap"))]
-        theirs += ["-fa", "1,0" if both else str(int(options.flash_attn == "on"))]
-        found += [(IK, theirs, settings) for settings in options.ik_settings]
+        for settings in options.ik_settings:
+            found += [(IK, theirs, f"{settings} -fa {int(fa == 'on')}") for fa in attention]
     return found
+
+
+def tests_to_run(rates: Rates, side: str, settings: str) -> list[str]:
+    """Those in which the first round left these settings close to the side's fastest."""
+
+    def is_close(found: dict[str, list[float]]) -> bool:
+        return found[settings][0] >= CLOSE * max(each[0] for each in found.values())
+
+    return [test for test in TESTS if is_close(rates[test][side])]
 
 
 def time_once(side: str, command: list[str], settings: str, rates: Rates) -> None:
@@ -59,16 +69,16 @@ def time_once(side: str, command: list[str], settings: str, rates: Rates) -> Non
     megabytes = int(done.stderr.rpartition("peak=")[2]) * 1024 / 1e6
     for result in json.loads(done.stdout[done.stdout.index("[\n") :]):
         test = TESTS[result["n_gen"] > 0]
-        name = f"{settings} -fa {int(result['flash_attn'])}".strip()
-        rates[test].setdefault(side, {}).setdefault(name, []).append(result["avg_ts"])
-        print(f"{side} {name}: {test} {result['avg_ts']:.1f}, peak {megabytes:.0f} MB", flush=True)
+        rate = result["avg_ts"]
+        rates[test].setdefault(side, {}).setdefault(settings, []).append(rate)
+        print(f"{side} {settings}: {test} {rate:.1f}, peak {megabytes:.0f} MB", flush=True)
 
 
 def cell(sides: dict[str, dict[str, list[float]]], side: str) -> str:
     """The median rate at the side's best settings; for a peer, the plug-in's ratios to that."""
 
     def best(name: str) -> tuple[str, list[float]]:
-        return max(sides[name].items(), key=lambda item: statistics.median(item[1]))
+        return max(sides[name].items(), key=lambda item: (len(item[1]), statistics.median(item[1])))
 
     settings, rates = best(side)
     text = f"{statistics.median(rates):.0f} (`{settings}`)"
@@ -79,12 +89,16 @@ def cell(sides: dict[str, dict[str, list[float]]], side: str) -> str:
 
 
 def compare(options: argparse.Namespace, model: Path) -> None:
-    shared = ["-m", str(model), "-p", str(PROMPT), "-n", str(GENERATED), "-r", "1", "-o", "json"]
+    shared = ["-m", str(model), "-r", "1", "-o", "json"]
     shared += ["-t", str(options.threads)] if options.threads else []
     rates: Rates = {test: {} for test in TESTS}
     for turn in range(options.rounds):
-        for side, command, settings in commands(options)[:: -1 if turn % 2 else 1]:
-            time_once(side, command + shared, settings, rates)
+        for side, command, settings in contenders(options)[:: -1 if turn % 2 else 1]:
+            tests = tests_to_run(rates, side, settings) if turn else TESTS
+            sizes = ["-p", str(PROMPT * (TESTS[0] in tests))]
+            sizes += ["-n", str(GENERATED * (TESTS[1] in tests))]
+            if tests:
+                time_once(side, command + shared + sizes, settings, rates)
     print(f"\n| | {' | '.join(TESTS)} |\n| --- | --- | --- |")
     for side in rates[TESTS[0]]:
         print(f"| {side} | {' | '.join(cell(rates[test], side) for test in TESTS)} |")
