@@ -28,9 +28,16 @@ quick_libraries := $(QUICK_LLAMA)
 quick_flags := $(pinned_flags)
 
 # Other builds of the pinned ggml, which the quick libllama runs on.
-GGML_VARIANTS := $(PLUGIN)/backend-dl/bin/libggml.so $(PLUGIN)/no-openmp/bin/libggml.so
+GGML_VARIANTS := $(BUILD)/ggml/backend-dl/bin/libggml.so $(BUILD)/ggml/no-openmp/bin/libggml.so
 backend-dl_options := -DGGML_BACKEND_DL=ON
 no-openmp_options := -DGGML_OPENMP=OFF
+PLAINEST_CPU := $(patsubst %,-DGGML_%=OFF,NATIVE AVX AVX2 BMI2 F16C FMA SSE42 LLAMAFILE CPU_REPACK)
+
+# $(call quick_build,FOLDER,FLAGS,TARGET)
+quick_build = scripts/need build peer && \
+              cmake -S tests/llama.cpp/quick -B $(BUILD)/ggml/$(1) --log-level=ERROR $(2) \
+              -DLLAMA_CPP=$(abspath $(PINNED_TREE)) -DCMAKE_RULE_MESSAGES=OFF && \
+              cmake --build $(BUILD)/ggml/$(1) --parallel $(JOBS) --target $(3)
 
 TEST_CC = $(CC) -std=c11 -D_GNU_SOURCE -O1 -Wall -Wextra -Werror
 
@@ -92,17 +99,10 @@ $(BUILD)/ggml/llama/bin/llama-%: | $(VENV)/bin/pip
 	bench/build_ggml $(VENV)/bin/pip $(BUILD)/ggml $(JOBS) $(@F)
 
 $(BUILD)/ggml/quick/bin/libllama.so: | $(BUILD)/ggml/include
-	@scripts/need build peer
-	cmake -S tests/llama.cpp/quick -B $(BUILD)/ggml/quick --log-level=ERROR \
-	    -DLLAMA_CPP=$(abspath $(PINNED_TREE)) -DCMAKE_RULE_MESSAGES=OFF
-	cmake --build $(BUILD)/ggml/quick --parallel $(JOBS) --target llama
+	$(call quick_build,quick,,llama)
 
-$(GGML_VARIANTS): $(PLUGIN)/%/bin/libggml.so: | $(BUILD)/ggml/include
-	@scripts/need build peer
-	cmake -S $(PINNED_TREE) -B $(PLUGIN)/$* --log-level=ERROR -DCMAKE_RULE_MESSAGES=OFF \
-	    -DCMAKE_BUILD_TYPE=None -DGGML_NATIVE=OFF -DGGML_LLAMAFILE=OFF -DGGML_CPU_REPACK=OFF \
-	    -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF $($*_options)
-	cmake --build $(PLUGIN)/$* --parallel $(JOBS) --target ggml
+$(GGML_VARIANTS): $(BUILD)/ggml/%/bin/libggml.so: | $(BUILD)/ggml/include
+	$(call quick_build,$*,$(PLAINEST_CPU) $($*_options),ggml)
 
 $(conda_needs):
 	@scripts/need conda

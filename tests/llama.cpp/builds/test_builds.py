@@ -13,7 +13,7 @@ from whole_models import FAMILIES, GPT_OSS, QWEN3, Model
 
 LIBLLAMA = Path(os.environ["QUICK_LLAMA"]).resolve()
 BUILDS = {"usual": LIBLLAMA} | {
-    name: host.PLUGINS / name / "bin" for name in ["backend-dl", "no-openmp"]
+    name: host.TREE.parents[2] / name / "bin" for name in ["backend-dl", "no-openmp"]
 }
 
 FROM_PYTHON = """
