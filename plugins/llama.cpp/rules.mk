@@ -52,7 +52,7 @@ llama_tests = LLAMA_HOST=$(1) LLAMA_PROGRAMS=$($(1)_programs) LLAMA_PLUGINS=$(PL
               $(VENV)/bin/pytest $(LLAMA_TEST_FLAGS)
 
 .PHONY: llama.cpp installed-plugin test-llama.cpp test-architectures test-llama-builds
-.PHONY: bench-llama.cpp
+.PHONY: test-simulated-gpus bench-llama.cpp
 
 llama.cpp:
 	@scripts/need build
@@ -77,13 +77,16 @@ test-architectures: all installed-plugin $(QUICK_LLAMA)/libllama.so $(VENV)/has-
 	LLAMA_PROBE=$(PLUGIN)/quick/probe MOEKIT=$(BUILD)/moekit \
 	    $(call llama_tests,quick) tests/llama.cpp/test_architectures.py
 
-test-llama-builds: installed-plugin $(QUICK_LLAMA)/libllama.so $(GGML_VARIANTS)
-test-llama-builds: $(VENV)/has-test $(VENV)/has-llama-python
+test-simulated-gpus: installed-plugin $(QUICK_LLAMA)/libllama.so $(VENV)/has-test
 	@$(call llama_program,tests/llama.cpp/logits.c,quick,$(PLUGIN)/quick/logits)
 	@$(TEST_CC) -shared -fPIC tests/llama.cpp/meminfo.c -o $(PLUGIN)/meminfo.so -ldl
 	@$(TEST_CC) -shared -fPIC $(quick_flags) -isystem $(PINNED_TREE)/ggml/src \
 	    tests/llama.cpp/builds/simulated_gpus.c -o $(PLUGIN)/quick/simulated-gpus.so
-	$(call llama_tests,quick) tests/llama.cpp/builds
+	$(call llama_tests,quick) tests/llama.cpp/builds/test_simulated_gpus.py
+
+# CI leaves this out. It uses the program that test-simulated-gpus builds.
+test-llama-builds: test-simulated-gpus $(GGML_VARIANTS) $(VENV)/has-llama-python
+	$(call llama_tests,quick) tests/llama.cpp/builds/test_builds.py
 
 bench-llama.cpp: llama.cpp $(LLAMA_BUILD)/bin/llama-bench $(BUILD)/ggml/include $(VENV)/has-test
 	@scripts/need build test
