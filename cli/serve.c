@@ -22,6 +22,7 @@ static moekit_status serve(const struct arguments *arguments, struct mk_link **l
 }
 
 static moekit_status execute(const struct arguments *arguments, moekit_error *error) {
+    setvbuf(stderr, NULL, _IOLBF, BUFSIZ); /* or the launcher mixes the ranks' lines */
     struct mk_link *link = NULL;
     moekit_model *model = NULL;
     moekit_status status = serve(arguments, &link, &model, error);

@@ -7,6 +7,7 @@ of ssh, or else a memory limit around a rank.
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -90,6 +91,7 @@ class Network:
 @contextmanager
 def network(nodes: int) -> Iterator[Network]:
     made = Network(nodes)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that it is removed then too
     try:
         made.create()
         yield made

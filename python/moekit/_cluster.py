@@ -35,7 +35,7 @@ def _transport_dir() -> bytes | None:
 def options_for(comm: Any, **fields: Any) -> _structs.ClusterOptions:
     try:
         from mpi4py import MPI
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise ImportError("a cluster needs mpi4py: pip install 'moekit[mpi]'") from error
     comm = MPI.COMM_WORLD if comm is None else comm
     if not isinstance(comm, MPI.Intracomm):
