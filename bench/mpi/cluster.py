@@ -13,24 +13,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from network import Network, Words, address, limited, network
 
 RPC_PORT = 50052
-
-TRANSFORMERS = """
-import sys, torch, moekit
-options = {"cluster": moekit.Cluster(), "memory": sys.argv[3]} if sys.argv[3:] else {}
-torch.set_num_threads(1)
-model = moekit.transformers.from_pretrained(sys.argv[1], **options)
-with torch.no_grad(), open(sys.argv[2], "wb") as file:
-    out = model(torch.arange(3, 340, 7)[None])
-    for step in range(5):
-        file.write(out.logits.numpy().tobytes())
-        out = model(out.logits[:, -1:].argmax(-1), past_key_values=out.past_key_values)
-"""
+PYTHON_LEADER = sys.executable, Path(__file__).resolve().with_name("cluster_leader.py")
 
 
 def installed(name: str) -> str:
@@ -67,7 +55,7 @@ def compare_logits(net: Network, arguments: argparse.Namespace, folder: Path) ->
         if arguments.logits:
             one_thread = "--threads", 1, "--batch-threads", 1
             return with_moekit([arguments.logits, *one_thread, output, model], *memory)
-        return sys.executable, "-c", TRANSFORMERS, model, output, *memory
+        return *PYTHON_LEADER, "logits", model, output, *memory
 
     alone = run(limited(10**6, leader(folder / "alone")))
     print("one process:", re.findall(r"at most (\d+)", alone.stderr)[0], "MB", flush=True)
@@ -83,8 +71,15 @@ def compare_logits(net: Network, arguments: argparse.Namespace, folder: Path) ->
             sys.exit(1)
 
 
+def time_layers(net: Network, arguments: argparse.Namespace, folder: Path) -> None:
+    ranks = (*PYTHON_LEADER, "added_time", arguments.model), server(arguments.model, "64G")
+    for gbit in arguments.gbit:
+        net.shape(gbit)
+        print(f"{gbit} Gbit/s", run(net.mpirun(ranks)).stdout, sep="\n", end="", flush=True)
+
+
 def llama_bench(arguments: argparse.Namespace, *flags: object) -> Words:
-    sizes = "-p", 256, "-n", 64, "-r", 3, "-t", 1
+    sizes = "-p", 128, "-n", 32, "-r", 3, "-t", 1
     return arguments.llama / "llama-bench", "-m", arguments.model, *sizes, "-o", "json", *flags
 
 
@@ -92,7 +87,7 @@ def report(name: str, command: Words) -> None:
     done = run(command)
     prompt, generation = (sorted(test["samples_ts"])[1] for test in json.loads(done.stdout))
     traffic = re.findall(r"moekit: cluster: (.*)", done.stderr)
-    print(f"{name:44} pp256 {prompt:6.1f}  tg64 {generation:6.1f} ", *traffic, flush=True)
+    print(f"{name:44} pp128 {prompt:6.1f}  tg32 {generation:6.1f} ", *traffic, flush=True)
 
 
 def time_rpc(net: Network, arguments: argparse.Namespace, name: str, ranks: int) -> None:
@@ -115,16 +110,13 @@ def time_rpc(net: Network, arguments: argparse.Namespace, name: str, ranks: int)
 
 
 def time_all(net: Network, arguments: argparse.Namespace, folder: Path) -> None:
-    """Every process has one thread. A budget of 1 byte leaves the leader no experts."""
+    """Every process has one thread."""
     bench, model = llama_bench(arguments), arguments.model
     if "alone" in arguments.ways:
         report("one process, plain", bench)
         report("one process, moekit", with_moekit(bench))
     for gbit in arguments.gbit:
         net.shape(gbit)
-        if "remote" in arguments.ways:
-            ranks: Sequence[Words] = [with_moekit(bench, "1"), server(model, "64G")]
-            report(f"{gbit} Gbit/s, moekit, all experts on a server", net.mpirun(ranks))
         for count in arguments.ranks:
             if "moekit" in arguments.ways:
                 ranks = [with_moekit(bench, "64G"), *[server(model, "64G")] * (count - 1)]
@@ -152,8 +144,8 @@ def drop_link(net: Network, arguments: argparse.Namespace, folder: Path) -> None
 
 
 def main() -> None:
-    tasks = {"logits": compare_logits, "speed": time_all, "drop": drop_link}
-    ways = ["alone", "remote", "moekit", "rpc"]
+    tasks = {"logits": compare_logits, "layer": time_layers, "speed": time_all, "drop": drop_link}
+    ways = ["alone", "moekit", "rpc"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model", type=Path)
@@ -165,7 +157,7 @@ def main() -> None:
     parser.add_argument("--gbit", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
     arguments = parser.parse_args()
-    if arguments.task != "logits" and not arguments.llama:
+    if arguments.task in ("speed", "drop") and not arguments.llama:
         parser.error("this task needs --llama")
     with network(max(arguments.ranks)) as net, tempfile.TemporaryDirectory() as folder:
         tasks[arguments.task](net, arguments, Path(folder))
