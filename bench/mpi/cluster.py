@@ -126,21 +126,22 @@ def time_all(net: Network, arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def drop_link(net: Network, arguments: argparse.Namespace, folder: Path) -> None:
-    """Cuts the last server's link during generation, and times the error and the job's end."""
+    """Cuts the last server's link during generation, and times the error and the ranks' end."""
     os.environ["MOEKIT_MPI_TIMEOUT"] = "3"
     bench = llama_bench(arguments, "-n", 10**4, "--progress")
     ranks = [with_moekit(bench), *[server(arguments.model, "auto")] * (net.nodes - 1)]
     job = subprocess.Popen(net.mpirun(ranks), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    cut = None
-    for line in job.stderr or ():
-        if b"generation run" in line and cut is None:
-            net.cut(net.nodes - 1)
-            cut = time.monotonic()
-        elif cut and line.startswith(b"moekit:"):
-            print(f"after {time.monotonic() - cut:.1f} s: {line.decode()}", end="", flush=True)
-    if cut is None or job.wait() == 0:
-        sys.exit("the job did not fail because of the link")
-    print(f"after {time.monotonic() - cut:.1f} s: mpirun ended with status {job.returncode}")
+    lines = iter(job.stderr or ())
+    next(line for line in lines if b"generation run" in line)
+    net.cut(net.nodes - 1)
+    cut = time.monotonic()
+    error = next(line for line in lines if b"is lost" in line)
+    print(f"after {time.monotonic() - cut:.1f} s: {error.decode()}", end="")
+    while net.programs() & {"moekit", "llama-bench"}:
+        if time.monotonic() - cut > 60:
+            sys.exit("a rank is still running")
+        time.sleep(0.1)
+    print(f"after {time.monotonic() - cut:.1f} s: every rank has ended")
 
 
 def main() -> None:

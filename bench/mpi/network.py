@@ -51,13 +51,24 @@ class Network:
             ip(f"-n {name} link set eth0 up")
             ip(f"-n {name} link set lo up")
 
+    def processes(self) -> Iterator[int]:
+        for node in range(self.nodes):
+            command = "ip", "netns", "pids", f"{self.prefix}-{node}"
+            yield from map(int, subprocess.run(command, capture_output=True).stdout.split())
+
+    def programs(self) -> set[str]:
+        names = set()
+        for pid in self.processes():
+            with suppress(OSError):
+                names.add(Path(f"/proc/{pid}/comm").read_text().strip())
+        return names
+
     def remove(self) -> None:
-        """Also ends what still runs there, such as a daemon behind a link that was cut."""
+        """Also ends what still runs there, such as an mpirun that waits behind a cut link."""
+        for pid in self.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         for name in (self.switch, *(f"{self.prefix}-{node}" for node in range(self.nodes))):
-            listed = subprocess.run(["ip", "netns", "pids", name], capture_output=True)
-            for pid in listed.stdout.split():
-                with suppress(ProcessLookupError):
-                    os.kill(int(pid), 9)
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
     def shape(self, gbit: int) -> None:
@@ -109,7 +120,7 @@ def run_limited(megabytes: int, command: list[str]) -> int:
     while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())
         if peak and int(peak[1]) * 1024 > megabytes * 10**6:
-            os.kill(child.pid, 9)
+            os.kill(child.pid, signal.SIGKILL)
         time.sleep(0.2)
     used = ended[2].ru_maxrss * 1024 / 10**6
     print(f"{os.uname().nodename}: at most {used:.0f} of {megabytes} MB", file=sys.stderr)

@@ -1,5 +1,6 @@
 """Programs for rank 0, which test_cluster.py starts: python cluster_leaders.py NAME ARGUMENT..."""
 
+import itertools
 import os
 import pickle
 import signal
@@ -97,26 +98,27 @@ def transformers(path):
         model(torch.tensor([[1, 2]])).logits.sum().backward()
 
 
-def loses_a_server(path, pid_file, signal_name, delay):
-    """The signal comes at some point of a run of calls. None may give a wrong result."""
-    cluster = moekit.Cluster(timeout=1)
-    layer, x = moekit.open(path, cluster=cluster).layer(LAYER), normal(300, 64)
+def run_until_lost(path, when_running=lambda: None):
+    """No call may give a wrong result, whenever a rank goes."""
+    x = normal(300, 64)
     wanted = moekit.open(path).layer(LAYER)(x)
-    if signal_name == "SIGSTOP":
-        time.sleep(2.5)  # an idle rank is not a lost one
-    assert_array_equal(layer(x), wanted)
-    print("running", flush=True)
-    victim = int(Path(pid_file).read_text())
-    threading.Timer(float(delay), os.kill, (victim, signal.Signals[signal_name])).start()
-    for tokens in np.random.default_rng(victim).choice([1, 300], 10**6):
-        try:
-            y = layer(x[:tokens])
-        except OSError as error:
-            print(error, flush=True)
-            break
-        assert_array_equal(y, wanted[:tokens], "a wrong result")
+    layer = moekit.open(path, cluster=moekit.Cluster(timeout=1)).layer(LAYER)
+    when_running()
+    try:
+        for tokens in itertools.cycle([1, 1, 300]):
+            assert_array_equal(layer(x[:tokens]), wanted[:tokens])
+    except OSError as error:
+        print(error, flush=True)
     with pytest.raises(OSError, match="is lost"):
         layer(x[:1])
+
+
+def stop_a_server(path, pid_file):
+    def idle_and_stop():
+        time.sleep(2.5)  # an idle rank is not a lost one
+        threading.Timer(0.05, os.kill, (int(Path(pid_file).read_text()), signal.SIGSTOP)).start()
+
+    run_until_lost(path, idle_and_stop)
 
 
 if __name__ == "__main__":

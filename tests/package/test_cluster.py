@@ -29,7 +29,7 @@ def launch(*commands):
         env=os.environ | {"PYTHONPATH": paths},
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=120,
     )
 
 
@@ -46,25 +46,25 @@ def test_transformers(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def lose_a_server(path, folder, signal_name, delay):
-    noting_its_pid = "sh", "-c", 'echo $$ >"$0" && exec "$@"', folder / "pid"
-    program = leader("loses_a_server", path, folder / "pid", signal_name, delay)
-    done = launch(program, (*SERVE, path), (*noting_its_pid, *SERVE, path))
-    assert done.returncode != 0
-    assert "running" in done.stdout, done.stderr
-    assert "AssertionError" not in done.stderr
-    return done
-
-
 def test_a_silent_server_ends_the_call_and_the_job(path, tmp_path):
     """To the others, a stopped process is like one behind a link that has dropped."""
-    done = lose_a_server(path, tmp_path, "SIGSTOP", 0.05)
-    assert "rank 2 is lost: nothing has come from it for 1 seconds" in done.stdout
+    noting_its_pid = "sh", "-c", 'echo $$ >"$0" && exec "$@"', tmp_path / "pid"
+    program = leader("stop_a_server", path, tmp_path / "pid")
+    done = launch(program, (*SERVE, path), (*noting_its_pid, *SERVE, path))
+    assert done.returncode != 0
+    assert "rank 2 is lost: nothing has come from it for 1 seconds" in done.stdout, done.stderr
+    assert "Failed" not in done.stderr
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
-def test_a_killed_server_ends_the_job(path, tmp_path, seed):
-    lose_a_server(path, tmp_path, "SIGKILL", random.Random(seed).uniform(0, 0.1))
+def test_a_rank_that_is_killed_at_any_moment_ends_the_job(path, seed):
+    chance = random.Random(seed)
+    ranks = [leader("run_until_lost", path), (*SERVE, path), (*SERVE, path)]
+    victim, delay = chance.randrange(3), f"{chance.uniform(0, 3):.3f}"
+    ranks[victim] = "sh", "-c", '(sleep $0; kill -9 $$) & exec "$@"', delay, *ranks[victim]
+    done = launch(*ranks)
+    assert "signal 9" in done.stdout + done.stderr
+    assert "AssertionError" not in done.stderr
 
 
 def test_a_cluster_must_be_one(path):
