@@ -1,7 +1,7 @@
 """A server of a cluster."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from . import _model
 from ._cache import to_bytes
@@ -19,6 +19,7 @@ def serve(
     threads: int | None = None,
     isa: str | None = None,
     codebooks: Codebooks = "auto",
+    packed: str | os.PathLike[str] | Literal[False] | None = None,
     unequal_bits: bool = False,
 ) -> None:
     """`moekit serve` for a script that all ranks run. Returns when rank 0 closes its `Cluster`.
@@ -29,6 +30,8 @@ def serve(
     options = options_for(comm, unequal_bits=unequal_bits)
     with ending_all_on_failure():
         options.memory = to_bytes(memory)
-        for_layers = to_struct(Options(threads=threads, isa=isa, codebooks=codebooks))
+        for_layers = to_struct(
+            Options(threads=threads, isa=isa, codebooks=codebooks, packed=packed)
+        )
         with _model.open(path) as model:
             checked(library.moekit_cluster_serve, model._handle, options, for_layers)

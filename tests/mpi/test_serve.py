@@ -74,6 +74,16 @@ def test_ranks_that_lack_memory_stream(moekit, glm):
     assert re.search(r"rank 1: cache: .* [1-9] evicted", done.stderr)
 
 
+def test_a_server_reads_a_packed_file(moekit, glm, tmp_path):
+    packed = tmp_path / "int4.moekit"
+    assert moekit("pack", glm, "--output", packed, "--quantize", "int4").returncode == 0
+    wanted = alone(moekit, glm, "--quantize", "int4")
+    server = serve_words(moekit, glm, "--packed", packed)
+    done = launch(run_words(moekit, glm, "--quantize", "int4"), server)
+    assert take_outputs(moekit, done) == wanted
+    check_refused(moekit, launch(run_words(moekit, glm), server), "rank 1: .*quantised")
+
+
 def test_instruction_sets_mix_only_on_request(moekit, tmp_path):
     recipe = gguf_models.WEIGHT_TYPES["mixed"]
     path = gguf_models.Model(recipe).save(tmp_path)
