@@ -4,6 +4,7 @@
 #include "settings.h"
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static moekit_cluster_info describe(void) {
     moekit_cluster_info info = moekit_default_cluster_info();
@@ -21,8 +22,20 @@ static void leave(void) {
     moekit_cluster_close(settings.cluster, NULL); /* a call has told of any lost rank */
 }
 
+/* A launcher may also start copies of the host that have nothing to do with each other. Only Open
+ * MPI's tells whether it has started other programs too, so under any other the user must say. */
+static bool has_servers(void) {
+    const char *wanted = getenv("MOEKIT_MPI");
+    const char *programs = getenv("OMPI_NUM_APP_CTX");
+    return (wanted && !strcmp(wanted, "1")) || (programs && strcmp(programs, "1") != 0);
+}
+
 bool cluster_join(void) {
     if (moekit_launched_ranks() == 1) return true;
+    if (!has_servers()) {
+        log_line("this rank runs alone. If the others run 'moekit serve', set MOEKIT_MPI=1");
+        return true;
+    }
     moekit_error error;
     if (moekit_cluster_create(NULL, &settings.cluster, &error) != MOEKIT_OK) {
         log_line("not loaded: %s. MOEKIT_MPI=0 runs without the other ranks", error.message);

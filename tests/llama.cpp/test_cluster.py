@@ -52,6 +52,13 @@ def test_ranks_hold_shares_by_their_memory(tmp_path):
     assert logits(model).status("running.VmRSS") - led.status("running.VmRSS") > 0.4 * EXPERT_KIB
 
 
+def test_copies_of_the_host_run_alone(qwen3, tmp_path):
+    program = host.command(host.BUILT / "logits", tmp_path / "copy.bin", qwen3)
+    done = host.run(MPIRUN, "-n", 2, *program, plugin=None)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("this rank runs alone") == 2
+
+
 def test_a_server_with_another_model_fails_the_call(tmp_path, qwen3):
     (tmp_path / "other").mkdir()
     done = lead(qwen3, servers=[[Model(GPT_OSS).save(tmp_path / "other")]])
