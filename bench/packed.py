@@ -1,7 +1,7 @@
 """A published model from a packed int4 file: its perplexity, its start and a second process.
 
-It is calibrated on the GNU GPL and on docs/architecture.md, and measured on the text of
-perplexity.py, which is Python's language reference. Files that exist in FOLDER are used again.
+It is calibrated on the GNU GPL and on one commit's docs/architecture.md. It is measured on the text
+of perplexity.py, which is Python's language reference. Files that exist in FOLDER are used again.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 import moekit
 import moekit.transformers
 
-TEXTS = ("/usr/share/common-licenses/GPL-3", Path(__file__).parents[1] / "docs/architecture.md")
+LICENCE, PAGE = Path("/usr/share/common-licenses/GPL-3"), "0edf4c3:docs/architecture.md"
 CHARACTERS, ROUNDS = 16000, 3
 
 
@@ -28,7 +28,8 @@ def prepare(name: str, folder: Path) -> Path:
     imatrix, packed = folder / "imatrix.gguf", folder / "int4.moekit"
     folder.mkdir(parents=True, exist_ok=True)
     if not imatrix.exists():
-        texts = [" ".join(Path(path).read_text().split())[:CHARACTERS] for path in TEXTS]
+        page = subprocess.check_output(["git", "show", PAGE], cwd=Path(__file__).parent, text=True)
+        texts = [" ".join(text.split())[:CHARACTERS] for text in (LICENCE.read_text(), page)]
         model = moekit.transformers.from_pretrained(name)
         moekit.transformers.write_imatrix(
             model, AutoTokenizer.from_pretrained(name), texts, imatrix

@@ -81,26 +81,17 @@ static moekit_status collect_arrivals(struct mk_lease *lease, moekit_error *erro
     return MOEKIT_OK;
 }
 
-struct wait {
-    struct mk_lease *lease;
-    bool for_all; /* rather than only for the first to arrive */
-};
-
 static void await_loads(const struct mk_lease *lease) {
     for (int64_t i = lease->released; i < lease->held; i++) mk_entry_await(entry_at(lease, i));
 }
 
 static moekit_status await_arrivals(void *context, moekit_error *error) {
-    struct wait *wait = context;
-    moekit_cache *cache = wait->lease->cached_layer->cache;
+    struct mk_lease *lease = context;
+    moekit_cache *cache = lease->cached_layer->cache;
     double start = mk_seconds_now();
     pthread_mutex_lock(&cache->lock);
-    /* A few tokens take little computing. A parallel loop for each arrival would cost more than it
-     * saves, because its workers spin at barriers on cores that the readers need. */
-    if (wait->for_all && wait->lease->held == wait->lease->count) await_loads(wait->lease);
     moekit_status status;
-    while ((status = collect_arrivals(wait->lease, error)) == MOEKIT_OK &&
-           !wait->lease->arrival_count)
+    while ((status = collect_arrivals(lease, error)) == MOEKIT_OK && !lease->arrival_count)
         pthread_cond_wait(&cache->changed, &cache->lock);
     cache->counters.seconds_waited += mk_seconds_now() - start;
     pthread_mutex_unlock(&cache->lock);
@@ -136,7 +127,6 @@ moekit_status mk_lease_run(struct mk_lease *lease, int64_t tokens, mk_lease_call
     moekit_cache *cache = lease->cached_layer->cache;
     MK_TRY(mk_cache_lock(cache, error));
     begin(lease, tokens);
-    struct wait wait = {lease, tokens > 0 && tokens <= MK_SMALL_BATCH};
     moekit_status status = MOEKIT_OK;
     while (status == MOEKIT_OK && lease->ready < lease->count) {
         release_before(lease, lease->ready);
@@ -145,7 +135,7 @@ moekit_status mk_lease_run(struct mk_lease *lease, int64_t tokens, mk_lease_call
         if (status == MOEKIT_OK) status = mk_check_interrupt(error);
         /* Inside a region the workers go to sleep, and leave their cores to the readers. */
         if (status == MOEKIT_OK && !lease->arrival_count)
-            status = mk_parallel_region(lease->threads, await_arrivals, &wait, error);
+            status = mk_parallel_region(lease->threads, await_arrivals, lease, error);
         if (status == MOEKIT_OK) status = callback(lease, context, error);
         pthread_mutex_lock(&cache->lock);
     }

@@ -213,7 +213,12 @@ static void gate_up_units(const void *context, struct mk_range range) {
 static moekit_status run_wave(const struct mk_lease *lease, const void *context,
                               moekit_error *error) {
     (void)error;
-    const struct mk_pass *pass = context;
+    /* While experts are still on their way, a few tokens leave half of the cores to the readers.
+     * Workers that lost theirs to a reader would keep the others waiting at each loop's end. */
+    struct mk_pass now = *(const struct mk_pass *)context;
+    if (lease->ready < lease->count && mk_pass_tokens(&now) <= MK_SMALL_BATCH)
+        now.threads = (now.threads + 1) / 2;
+    const struct mk_pass *pass = &now;
     const struct mk_fused_scratch *s = pass->scratch;
     struct wave wave = {.pass = pass};
     for (int64_t i = 0; i < lease->arrival_count; i++) {

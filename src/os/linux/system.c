@@ -12,6 +12,7 @@
 #include <omp.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/auxv.h>
@@ -268,17 +269,50 @@ void mk_prefer_huge_pages(void *data, int64_t bytes) { madvise(data, bytes, MADV
 
 void mk_discard_memory(void *data, int64_t bytes) { madvise(data, bytes, MADV_DONTNEED); }
 
+static void *map_anonymous(int64_t bytes) {
+    return mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
+
+/* A disk fills huge pages several times as fast as small ones. An expert is no whole number of
+ * them, and a mapping of its own would get small pages at both ends. So experts are cut, one after
+ * another, from a larger mapping, and neighbours share a huge page. Each piece can be
+ * resized and unmapped by itself. */
+static void *map_beside_the_last(int64_t bytes) {
+    enum { SMALLEST = 256 << 10, STOCK_BYTES = 128 << 20, LARGEST = STOCK_BYTES / 4, TRIES = 1000 };
+    static atomic_flag busy = ATOMIC_FLAG_INIT;
+    static struct mk_pages stock;
+    if (bytes < SMALLEST || bytes > LARGEST || bytes % sysconf(_SC_PAGESIZE) ||
+        mk_address_space_left() != INT64_MAX)
+        return map_anonymous(bytes);
+    /* The wait is bounded, since in a forked child the flag may be set for good. */
+    for (int tries = 0; atomic_flag_test_and_set(&busy); tries++, sched_yield())
+        if (tries == TRIES) return map_anonymous(bytes);
+    if (stock.bytes < bytes) {
+        mk_pages_free(&stock);
+        void *data = map_anonymous(STOCK_BYTES);
+        if (data != MAP_FAILED) {
+            stock = (struct mk_pages){data, STOCK_BYTES};
+            mk_prefer_huge_pages(data, STOCK_BYTES);
+            mk_pages_spread(stock);
+        }
+    }
+    uint8_t *piece = stock.data;
+    if (piece)
+        stock = (struct mk_pages){stock.bytes > bytes ? piece + bytes : NULL, stock.bytes - bytes};
+    atomic_flag_clear(&busy);
+    return piece ? piece : map_anonymous(bytes);
+}
+
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error) {
     MK_UNPOISON(pages->data, pages->bytes);
     if (pages->bytes == bytes) return MOEKIT_OK;
-    void *data =
-        pages->data ? mremap(pages->data, pages->bytes, bytes, MREMAP_MAYMOVE)
-                    : mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *data = pages->data ? mremap(pages->data, pages->bytes, bytes, MREMAP_MAYMOVE)
+                             : map_beside_the_last(bytes);
     if (data == MAP_FAILED) {
         mk_pages_free(pages);
         return mk_fail_memory(error, "an expert");
     }
-    mk_prefer_huge_pages(data, bytes); /* neighbouring mappings merge, and share huge pages */
+    mk_prefer_huge_pages(data, bytes);
     *pages = (struct mk_pages){data, bytes};
     mk_pages_spread(*pages);
     return MOEKIT_OK;
