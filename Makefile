@@ -99,7 +99,7 @@ bench-streaming: $(BUILD)/ggml/lib
 
 bench-misses: $(BUILD)/ggml/lib
 	@$(call with_ggml,misses)
-	$(BUILD)/bench/misses $(BUILD)/misses.gguf $(BUILD)/misses.packed 5; \
+	$(BUILD)/bench/misses $(BUILD)/misses.gguf $(BUILD)/misses.packed 3; \
 	    status=$$?; rm -f $(BUILD)/misses.gguf $(BUILD)/misses.packed; exit $$status
 
 bench-formats bench-residual: bench-%: developer-build
