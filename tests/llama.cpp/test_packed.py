@@ -6,6 +6,7 @@ import host
 import numpy as np
 import pytest
 from host import logits
+from packed_files import runs_of
 from whole_models import FAMILIES, GPT_OSS, Model
 
 
@@ -42,8 +43,8 @@ def test_a_damaged_file_fails_by_name(tmp_path):
     model = Model(FAMILIES["merged"]).save(tmp_path)
     pack(model, tmp_path / "experts.moekit")
     with (tmp_path / "experts.moekit").open("r+b") as file:
-        file.seek(-1, 2)
-        file.write(b"\1")
+        file.seek(runs_of(file.read(), 1)[3, 2, 0])
+        file.write(b"damage")
     done = host.run(host.BUILT / "logits", tmp_path / "logits", model)
     assert done.returncode != 0
     assert "experts.moekit: the packed file is damaged" in done.stderr
