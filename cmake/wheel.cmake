@@ -1,7 +1,9 @@
 # What a Python wheel holds beside python/moekit: the library, as one plain file, and the command.
 set_property(TARGET moekit_shared PROPERTY VERSION)
 set_property(TARGET moekit_shared PROPERTY SOVERSION)
-set_property(TARGET moekit_shared PROPERTY SUFFIX .so)
+if(APPLE)
+  set_property(TARGET moekit_shared PROPERTY SUFFIX .so)
+endif()
 # The json-c inside must not meet another that the process has loaded.
 target_link_options(moekit_shared PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,libjson-c.a>)
 
@@ -22,7 +24,8 @@ if(MOEKIT_PREBUILT)
                              $<TARGET_PROPERTY:moekit_objects,INTERFACE_COMPILE_DEFINITIONS>)
 endif()
 
-install(TARGETS moekit_shared LIBRARY DESTINATION moekit)
+install(TARGETS moekit_shared LIBRARY DESTINATION moekit RUNTIME DESTINATION moekit
+        ARCHIVE DESTINATION moekit COMPONENT unwanted EXCLUDE_FROM_ALL)
 install(TARGETS moekit_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
 if(TARGET ggml-moekit) # which installs itself
   add_dependencies(moekit_command ggml-moekit)

@@ -16,13 +16,24 @@
 extern "C" {
 #endif
 
+#if !defined(_WIN32)
 #define MOEKIT_API __attribute__((visibility("default")))
+#elif defined(MOEKIT_EXPORTS)
+#define MOEKIT_API __declspec(dllexport)
+#else
+#define MOEKIT_API
+#endif
 
 /* Declares a field that also answers to an earlier name. The two names share their bytes through an
  * anonymous union. Compilers would ask for braces around it in a positional initializer, so that
  * warning is turned off. Define MOEKIT_NO_EARLIER_FIELD_NAMES to get plain fields and keep it. */
 #ifdef MOEKIT_NO_EARLIER_FIELD_NAMES
 #define MOEKIT_RENAMED(type, name, earlier_name) __typeof__(type) name
+#elif defined(_MSC_VER) && !defined(__clang__)
+#define MOEKIT_RENAMED(type, ...)                                                                  \
+    union {                                                                                        \
+        __typeof__(type) __VA_ARGS__;                                                              \
+    }
 #else
 #pragma GCC diagnostic ignored "-Wmissing-braces"
 #define MOEKIT_RENAMED(type, ...)                                                                  \

@@ -1,23 +1,44 @@
-# The plug-in, its launcher and the library that the launcher preloads, side by side in one folder.
+# The plug-in, its launcher and what the launcher needs, side by side in one folder.
 set(folder ${PROJECT_BINARY_DIR}/llama.cpp)
 
-file(GLOB plugin_sources CONFIGURE_DEPENDS *.c)
+if(WIN32)
+  set(system_sources windows/*.c)
+elseif(APPLE)
+  set(system_sources posix/*.c macos/*.c)
+else()
+  set(system_sources posix/*.c linux/*.c)
+endif()
+file(GLOB plugin_sources CONFIGURE_DEPENDS *.c ${system_sources})
 add_library(ggml-moekit MODULE ${plugin_sources})
-target_include_directories(ggml-moekit PRIVATE ${PROJECT_SOURCE_DIR}/include)
-# moekit goes inside, unexported, and its private headers stay out of reach. ggml is not linked. The
-# host keeps pointers into the plug-in, so it is never unloaded.
+target_include_directories(ggml-moekit PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(ggml-moekit PRIVATE _GNU_SOURCE MOEKIT_EXPORTS)
+# moekit goes inside, and ggml is not linked.
 target_link_libraries(ggml-moekit PRIVATE $<LINK_ONLY:moekit_core> OpenMP::OpenMP_C ${CMAKE_DL_LIBS} m)
-target_link_options(ggml-moekit PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+set_target_properties(ggml-moekit PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder})
+set(libraries ggml-moekit)
 
-add_library(moekit-preload MODULE launcher/preload.c)
-target_link_libraries(moekit-preload PRIVATE ${CMAKE_DL_LIBS})
-add_dependencies(ggml-moekit moekit-preload)
-configure_file(launcher/with-moekit ${folder}/with-moekit COPYONLY)
-
-set_target_properties(ggml-moekit moekit-preload PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder}
-                      COMPILE_DEFINITIONS _GNU_SOURCE)
+if(WIN32)
+  add_executable(with-moekit launcher/windows.c)
+  target_link_libraries(with-moekit PRIVATE moekit_core)
+  add_dependencies(ggml-moekit with-moekit)
+  set_target_properties(ggml-moekit with-moekit PROPERTIES PREFIX "" RUNTIME_OUTPUT_DIRECTORY ${folder})
+elseif(APPLE)
+  target_link_options(ggml-moekit PRIVATE LINKER:-exported_symbol,_ggml_backend_init)
+else()
+  # The host keeps pointers into the plug-in, so it is never unloaded.
+  target_link_options(ggml-moekit PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+  add_library(moekit-preload MODULE launcher/preload.c)
+  target_link_libraries(moekit-preload PRIVATE ${CMAKE_DL_LIBS})
+  add_dependencies(ggml-moekit moekit-preload)
+  set_target_properties(moekit-preload PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder}
+                        COMPILE_DEFINITIONS _GNU_SOURCE)
+  list(APPEND libraries moekit-preload)
+endif()
+if(NOT WIN32)
+  configure_file(launcher/with-moekit ${folder}/with-moekit COPYONLY)
+endif()
 
 if(SKBUILD)
-  install(TARGETS ggml-moekit moekit-preload DESTINATION ${SKBUILD_DATA_DIR}/libexec/moekit)
-  install(PROGRAMS launcher/with-moekit DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(TARGETS ${libraries} DESTINATION ${SKBUILD_DATA_DIR}/libexec/moekit)
+  install(PROGRAMS ${folder}/with-moekit${CMAKE_EXECUTABLE_SUFFIX} DESTINATION ${SKBUILD_SCRIPTS_DIR})
 endif()

@@ -5,10 +5,9 @@
 #include "host_cpu.h"
 #include "log.h"
 #include "streaming.h"
+#include "system.h"
 #include "trials.h"
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 struct ggml_backend_buffer_type weights_buffer_type, packed_buffer_type;
 
@@ -27,7 +26,7 @@ static void free_storage(struct storage *storage) {
     gguf_files_close(storage->model.files);
     ggml_backend_buffer_free(storage->plain);
     if (storage->pinned) ggml_backend_buffer_free(storage->pinned);
-    else if (storage->memory) munmap(storage->memory, storage->size);
+    else if (storage->memory) system_release(storage->memory, storage->size);
     free(storage);
 }
 
@@ -40,12 +39,20 @@ static void *get_base(ggml_backend_buffer_t buffer) {
     return ((struct storage *)host_buffer_context(buffer))->memory;
 }
 
+/* ggml gives its callers no way to report a failure, and itself aborts when memory runs out. */
+static void commit(const struct storage *storage, void *data, size_t bytes) {
+    if (storage->pinned || system_commit(data, bytes)) return;
+    log_line("out of memory for %zu bytes of weights", bytes);
+    abort();
+}
+
 static enum ggml_status init_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor) {
     struct storage *storage = host_buffer_context(buffer);
     if (tensor->view_src) return GGML_STATUS_SUCCESS;
     if (role_of(tensor) == ROLE_NONE) {
         /* A LoRA adapter follows its base tensor here, and -ot can send anything. Hand it back. */
         tensor->buffer = storage->plain;
+        commit(storage, tensor->data, ggml_nbytes(tensor));
         return GGML_STATUS_SUCCESS;
     }
     if (!storage->model.blocks && is_stack(role_of(tensor)))
@@ -58,9 +65,10 @@ static struct weights *weights_behind(const struct ggml_tensor *tensor) {
 }
 
 /* Before a tensor is written: drops its packed form, and copies in the bytes that its file held. */
-static void detach(struct weights *weights) {
+static void detach(const struct storage *storage, struct weights *weights) {
     weights_unpack(weights);
     if (!weights->origin.data) return;
+    commit(storage, weights->room, weights->origin.bytes);
     weights->tensor->data = memcpy(weights->room, weights->origin.data, weights->origin.bytes);
     origin_release(&weights->origin);
     weights->origin = (struct origin){0};
@@ -71,19 +79,17 @@ static void point_at_origin(struct weights *weights) {
     weights->tensor->data = (void *)weights->origin.data;
     weights->origin.stays = weights->model->holding != HOLD_PACKED;
     /* --mlock has made the host lock the room that they no longer need. */
-    size_t page = (size_t)sysconf(_SC_PAGESIZE), bytes = (size_t)weights->origin.bytes;
+    size_t page = system_page_bytes(), bytes = (size_t)weights->origin.bytes;
     size_t skipped = -(uintptr_t)weights->room % page;
     if (bytes < skipped + page) return;
-    uint8_t *first = (uint8_t *)weights->room + skipped;
-    munlock(first, (bytes - skipped) / page * page);
-    madvise(first, (bytes - skipped) / page * page, MADV_DONTNEED);
+    system_drop_pages((uint8_t *)weights->room + skipped, (bytes - skipped) / page * page);
 }
 
 static void set_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, const void *data,
                        size_t offset, size_t size) {
     struct storage *storage = host_buffer_context(buffer);
     struct weights *weights = weights_behind(tensor);
-    detach(weights);
+    detach(storage, weights);
     if (tensor == weights->tensor && size == ggml_nbytes(tensor) && !storage->pinned) {
         if (!storage->model.files) storage->model.files = gguf_files_open();
         weights->origin = origin_find(storage->model.files, tensor, data);
@@ -92,6 +98,7 @@ static void set_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor,
     }
     LOG_ONCE("%s is in no open file, so it and its like are held twice: as given, and packed",
              tensor->name);
+    commit(storage, weights->room, ggml_nbytes(weights->tensor));
     memcpy((uint8_t *)weights->room + tensor->view_offs + offset, data, size);
 }
 
@@ -104,7 +111,8 @@ static void get_tensor(ggml_backend_buffer_t buffer, const struct ggml_tensor *t
 static void clear(ggml_backend_buffer_t buffer, uint8_t value) {
     struct storage *storage = host_buffer_context(buffer);
     for (struct weights *weights = storage->model.weights; weights; weights = weights->next)
-        detach(weights);
+        detach(storage, weights);
+    commit(storage, storage->memory, storage->size);
     memset(storage->memory, value, storage->size);
 }
 
@@ -117,10 +125,11 @@ static bool allocate(struct storage *storage, bool pin) {
         if (!storage->pinned) return false;
         storage->memory = ggml_backend_buffer_get_base(storage->pinned);
     } else {
-        void *memory = mmap(NULL, storage->size, PROT_READ | PROT_WRITE,
-                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-        if (memory == MAP_FAILED) return false;
-        storage->memory = memory;
+        storage->memory = system_reserve(storage->size);
+        if (!storage->memory) return false;
+        /* Tensors that come through set_tensor() from a file never need their room. */
+        if ((pin || !storage->model.files) && !system_commit(storage->memory, storage->size))
+            return false;
     }
     storage->plain = ggml_backend_cpu_buffer_from_ptr(storage->memory, storage->size);
     ggml_backend_buffer_set_usage(storage->plain, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);

@@ -2,6 +2,7 @@
 
 #include "log.h"
 #include "settings.h"
+#include "system.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,7 +44,7 @@ bool cluster_join(void) {
     }
     settings.wants_cache = true;
     settings.stands_aside = false;
-    atexit(leave);
+    system_at_exit(leave);
     return true;
 }
 

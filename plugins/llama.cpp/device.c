@@ -7,6 +7,7 @@
 #include "progress.h"
 #include "settings.h"
 #include "supported_ops.h"
+#include "system.h"
 #include "trials.h"
 #include <pthread.h>
 #include <stdlib.h>
@@ -74,7 +75,7 @@ static void *get_proc_address(ggml_backend_reg_t self, const char *name) {
 
 static void load(const void *caller) {
     if (!host_connect(caller) || !settings_read() || !cluster_join() || !progress_start()) return;
-    atexit(progress_finish);
+    system_at_exit(progress_finish);
     host_cpu_attach();
     listed = twin = (struct ggml_backend_device){.iface = {.get_name = get_name,
                                                            .get_description = get_description,

@@ -1,7 +1,7 @@
 #include "host.h"
 
 #include "log.h"
-#include <dlfcn.h>
+#include "system.h"
 #include <stdlib.h>
 
 #define KNOWN_VERSIONS "0.9.8 to 1.0"
@@ -43,20 +43,15 @@ static void **lay_out(void **words, const void *table, const int *slots, int cou
     return words;
 }
 
-/* A host that uses ctypes opens ggml locally, so the symbols are asked of the library itself.
- * Returns the name of one that is missing, or NULL. */
+/* Returns the name of one that is missing, or NULL. */
 static const char *find_functions(const void *caller) {
-    Dl_info found;
-    void *library =
-        dladdr(caller, &found) ? dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-    if (!library) library = RTLD_DEFAULT; /* the caller is the program */
 #define ROW(result, name, parameters) {#name, &(name)},
     static const struct {
         const char *name;
         void *pointer;
     } functions[] = {HOST_FUNCTIONS(ROW) ROW(, ggml_backend_buffer_init, )};
     for (int i = 0; i < COUNT(functions); i++) {
-        void *address = dlsym(library, functions[i].name);
+        void *address = system_find_function(caller, functions[i].name);
         if (!address) return functions[i].name;
         memcpy(functions[i].pointer, &address, sizeof address);
     }

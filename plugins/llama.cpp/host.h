@@ -10,8 +10,12 @@
 
 /* Each function is a pointer under ggml's own name, which nothing outside the plug-in can see. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are parts of a declaration */
-#define AS_POINTER(result, name, parameters)                                                       \
-    extern __attribute__((visibility("hidden"))) result(*name) parameters;
+#ifdef _WIN32 /* where no symbol is shared unasked */
+#define HIDDEN
+#else
+#define HIDDEN __attribute__((visibility("hidden")))
+#endif
+#define AS_POINTER(result, name, parameters) extern HIDDEN result(*name) parameters;
 #define AS_MEMBER(layout, result, name, parameters) result(*name) parameters;
 #define AS_GAP(layout, name) void *name;
 /* NOLINTEND(bugprone-macro-parentheses) */

@@ -2,6 +2,7 @@
 #ifndef LOG_H
 #define LOG_H
 
+#include "base/error.h"
 #include <moekit/base.h>
 #include <stdatomic.h>
 
@@ -11,7 +12,7 @@
         if (tried != MOEKIT_OK) return tried;                                                      \
     } while (0)
 
-__attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
+MK_PRINTF(1) void log_line(const char *format, ...);
 
 #define LOG_ONCE(...)                                                                              \
     do {                                                                                           \

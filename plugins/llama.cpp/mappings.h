@@ -1,4 +1,4 @@
-/* The process's read-only shared mappings of files, as Linux lists them. */
+/* The process's read-only shared mappings of files. */
 #ifndef MAPPINGS_H
 #define MAPPINGS_H
 
@@ -11,8 +11,8 @@ bool mappings_alias(const void *first, const void *second);
 /* Whether the file that is mapped at `start` has a second mapping. */
 bool mappings_has_other(const void *start);
 
-/* Calls madvise() on every mapping of the file behind an address. */
-void mappings_advise(const void *address, int advice);
+/* Undoes any advice of random reads, in every mapping of the file behind an address. */
+void mappings_expect_runs(const void *address);
 
 /* Unlocks and drops the whole pages of a mapped range, in every mapping of that part of its file.
  * Memory of any other kind is left alone. */

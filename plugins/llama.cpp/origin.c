@@ -1,14 +1,11 @@
 #include "origin.h"
 
 #include "mappings.h"
-#include <dirent.h>
-#include <limits.h>
+#include "os/file.h"
+#include "system.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 struct entry {
     char name[GGML_MAX_NAME];
@@ -17,17 +14,12 @@ struct entry {
 
 struct gguf_file {
     struct gguf_file *next;
-    char path[PATH_MAX];
-    struct stat identity;
-    uint8_t *data;
-    int64_t bytes, count;
+    char path[MK_PATH_MAX];
+    struct mk_file_id id;
+    struct mk_mapping mapping;
+    int64_t count;
     struct entry entries[];
 };
-
-static bool has_magic(int descriptor) {
-    _Alignas(4096) char start[4096]; /* the host may have asked for direct I/O */
-    return pread(descriptor, start, sizeof start, 0) >= 4 && memcmp(start, GGUF_MAGIC, 4) == 0;
-}
 
 static struct gguf_file *read_entries(const char *path) {
     struct gguf_context *header =
@@ -45,58 +37,53 @@ static struct gguf_file *read_entries(const char *path) {
     return file;
 }
 
-static struct gguf_file *map_file(int descriptor) {
-    struct stat status;
-    if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode) || !has_magic(descriptor))
-        return NULL;
-    char link[32];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    struct gguf_file *file = read_entries(link);
-    if (!file) return NULL;
-    file->identity = status;
-    file->bytes = status.st_size;
-    file->data = readlink(link, file->path, sizeof file->path - 1) < 0
-                     ? MAP_FAILED
-                     : mmap(NULL, file->bytes, PROT_READ, MAP_SHARED, descriptor, 0);
-    if (file->data != MAP_FAILED) return file;
-    free(file);
-    return NULL;
+static bool is_listed(const struct gguf_file *files, struct mk_file_id id) {
+    while (files && !mk_same_id(files->id, id)) files = files->next;
+    return files != NULL;
+}
+
+/* A host may have one file open twice, for buffered and for direct reads. */
+static void add_file(const char *way, const char *path, void *context) {
+    struct gguf_file **files = context;
+    struct mk_file opened;
+    if (mk_file_open(&opened, way, NULL) != MOEKIT_OK) return;
+    struct gguf_file *file = is_listed(*files, opened.id) ? NULL : read_entries(way);
+    if (file && mk_file_map(&opened, 0, opened.bytes, &file->mapping, NULL) == MOEKIT_OK) {
+        snprintf(file->path, sizeof file->path, "%s", path);
+        file->id = opened.id;
+        file->next = *files;
+        *files = file;
+    } else {
+        free(file);
+    }
+    mk_file_close(&opened);
 }
 
 struct gguf_file *gguf_files_open(void) {
-    DIR *descriptors = opendir("/proc/self/fd");
-    if (!descriptors) return NULL;
     struct gguf_file *files = NULL;
-    for (struct dirent *item; (item = readdir(descriptors));) {
-        struct gguf_file *file =
-            item->d_name[0] == '.' ? NULL : map_file((int)strtol(item->d_name, NULL, 10));
-        if (!file) continue;
-        file->next = files;
-        files = file;
-    }
-    closedir(descriptors);
+    system_visit_open_files(GGUF_MAGIC, add_file, &files);
     return files;
 }
 
 int64_t gguf_files_bytes(const struct gguf_file *files) {
     int64_t bytes = 0;
-    for (; files; files = files->next) bytes += files->bytes;
+    for (; files; files = files->next) bytes += files->mapping.bytes;
     return bytes;
 }
 
 bool gguf_files_mapped_by_host(const struct gguf_file *files) {
-    while (files && !mappings_has_other(files->data)) files = files->next;
+    while (files && !mappings_has_other(files->mapping.data)) files = files->next;
     return files != NULL;
 }
 
 void gguf_files_read_ahead(const struct gguf_file *files) {
-    for (; files; files = files->next) mappings_advise(files->data, MADV_NORMAL);
+    for (; files; files = files->next) mappings_expect_runs(files->mapping.data);
 }
 
 void gguf_files_close(struct gguf_file *files) {
     for (struct gguf_file *next; files; files = next) {
         next = files->next;
-        munmap(files->data, files->bytes);
+        mk_mapping_free(&files->mapping);
         free(files);
     }
 }
@@ -108,8 +95,9 @@ struct origin origin_find(const struct gguf_file *files, const struct ggml_tenso
         for (int64_t i = 0; i < file->count; i++) {
             int64_t offset = file->entries[i].offset;
             if (strcmp(file->entries[i].name, tensor->name) != 0) continue;
-            if (offset < 0 || bytes > file->bytes - offset) continue;
-            struct origin origin = {file->path, offset, bytes, file->data + offset, file, false};
+            if (offset < 0 || bytes > file->mapping.bytes - offset) continue;
+            struct origin origin = {file->path, offset, bytes, file->mapping.data + offset,
+                                    file,       false};
             bool same = mappings_alias(data, origin.data) || memcmp(data, origin.data, bytes) == 0;
             origin_release(&origin);
             if (same) return origin;
@@ -118,10 +106,8 @@ struct origin origin_find(const struct gguf_file *files, const struct ggml_tenso
 }
 
 moekit_status origin_check(const struct origin *origin, moekit_error *error) {
-    const struct stat *then = &origin->file->identity;
-    struct stat now;
-    if (stat(origin->path, &now) == 0 && now.st_dev == then->st_dev && now.st_ino == then->st_ino)
-        return MOEKIT_OK;
+    struct mk_file_info now;
+    if (mk_path_info(origin->path, &now) && mk_same_id(now.id, origin->file->id)) return MOEKIT_OK;
     snprintf(error->message, sizeof error->message,
              "%.900s has been moved or replaced since it was loaded", origin->path);
     return error->status = MOEKIT_ERR_IO;

@@ -2,12 +2,12 @@
 
 #include "log.h"
 #include "settings.h"
-#include <stdlib.h>
+#include "system.h"
 
 static const char *named; /* as `packed` in moekit_options */
 
 bool read_packed_setting(void) {
-    named = getenv("MOEKIT_PACKED");
+    named = system_variable("MOEKIT_PACKED");
     if (named && !*named) named = NULL;
     if (named && strcmp(named, "none") == 0) named = "";
     moekit_options options = settings.options;

@@ -1,22 +1,22 @@
 #include "progress.h"
 
 #include "log.h"
+#include "os/atomic_file.h"
+#include "os/file.h"
+#include "os/process.h"
 #include "settings.h"
 #include "streaming.h"
-#include <errno.h>
-#include <limits.h>
-#include <semaphore.h>
-#include <signal.h>
 #include <stdio.h>
-#include <sys/stat.h>
 #include <time.h>
-#include <unistd.h>
 
 static pthread_t writer;
-static pid_t writer_process; /* a forked child has no such thread */
-static sem_t stop;
+static int writer_process; /* a forked child has no such thread */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t stopped = PTHREAD_COND_INITIALIZER;
+static bool stopping;
 
-static void print_counters(FILE *file) {
+static bool print_counters(FILE *file, const void *unused) {
+    (void)unused;
     fputc('{', file);
     for (int kind = 0; kind < EVENT_KINDS; kind++)
         fprintf(file, "%s\"%s\": %lld", kind ? ", " : "", event_name(kind), event_count(kind));
@@ -30,48 +30,45 @@ static void print_counters(FILE *file) {
                 (long long)c.misses, (long long)c.prefetches, (long long)c.evictions,
                 (long long)c.bytes_read, (long long)c.seconds_waited,
                 (int)((long long)(c.seconds_waited * 1000) % 1000)); /* in any locale */
-    fputs("}\n", file);
+    return fputs("}\n", file) >= 0;
 }
 
 /* A reader sees the old file or the new one, whole. */
-static bool write_counters(void) {
-    if (!settings.counters) return true;
-    char part[PATH_MAX];
-    snprintf(part, sizeof part, "%s.%d.part", settings.counters, (int)getpid());
-    FILE *file = fopen(part, "we");
-    if (!file) return false;
-    print_counters(file);
-    if (fclose(file) == 0 && rename(part, settings.counters) == 0) return true;
-    int cause = errno;
-    unlink(part);
-    errno = cause;
-    return false;
+static bool write_counters(moekit_error *error) {
+    return !settings.counters ||
+           mk_write_file(settings.counters, print_counters, NULL, error) == MOEKIT_OK;
 }
 
 /* So that a slip of the keyboard does not replace a model, or a device. */
 static bool may_replace(const char *path) {
-    struct stat status;
-    if (stat(path, &status) != 0) return true;
-    if (!S_ISREG(status.st_mode)) return false;
-    char start[9] = "";
-    FILE *file = fopen(path, "re");
-    bool ours = file && fgets(start, sizeof start, file) && strcmp(start, "{\"fused\"") == 0;
-    if (file) fclose(file);
-    return ours || status.st_size == 0;
+    static const char beginning[] = "{\"fused\"";
+    struct mk_file_info info;
+    if (!mk_path_info(path, &info)) return true;
+    struct mk_file file;
+    if (mk_file_open(&file, path, NULL) != MOEKIT_OK) return false;
+    char start[sizeof beginning] = "";
+    mk_file_read(&file, 0, sizeof start - 1, start, NULL);
+    mk_file_close(&file);
+    return strcmp(start, beginning) == 0 || info.bytes == 0;
 }
 
 static void save(void) {
     save_cache();
-    if (!write_counters()) LOG_ONCE("cannot write %s: %s", settings.counters, strerror(errno));
+    moekit_error error;
+    if (!write_counters(&error)) LOG_ONCE("%s", error.message);
 }
 
 static bool sleep_until_stopped(double seconds) {
     struct timespec end;
-    clock_gettime(CLOCK_REALTIME, &end);
+    timespec_get(&end, TIME_UTC);
     long long nanoseconds = end.tv_nsec + (long long)(seconds * 1e9);
     end.tv_sec += nanoseconds / 1000000000;
-    end.tv_nsec = nanoseconds % 1000000000;
-    return sem_timedwait(&stop, &end) == 0;
+    end.tv_nsec = (long)(nanoseconds % 1000000000);
+    pthread_mutex_lock(&lock);
+    while (!stopping && pthread_cond_timedwait(&stopped, &lock, &end) == 0) continue;
+    bool stop = stopping;
+    pthread_mutex_unlock(&lock);
+    return stop;
 }
 
 /* An idle server writes nothing. A call is counted as it begins, so one more round follows. */
@@ -93,28 +90,26 @@ bool progress_start(void) {
                  settings.counters);
         return false;
     }
-    if (!write_counters()) {
-        log_line("not loaded: MOEKIT_COUNTERS: cannot write %s: %s", settings.counters,
-                 strerror(errno));
+    moekit_error error;
+    if (!write_counters(&error)) {
+        log_line("not loaded: MOEKIT_COUNTERS: %s", error.message);
         return false;
     }
     if (!settings.counters && !settings.cache.profile) return true;
-    sem_init(&stop, 0, 0);
-    sigset_t all, before; /* the host's signals are not for this thread */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int failure = pthread_create(&writer, NULL, write_periodically, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int failure = mk_start_background(&writer, 0, write_periodically, NULL);
     if (failure) log_line("not loaded: cannot start a thread: %s", strerror(failure));
-    else writer_process = getpid();
+    else writer_process = mk_process_id();
     return !failure;
 }
 
 void progress_finish(void) {
-    if (writer_process == getpid()) {
-        sem_post(&stop);
+    if (writer_process == mk_process_id()) {
+        pthread_mutex_lock(&lock);
+        stopping = true;
+        pthread_mutex_unlock(&lock);
+        pthread_cond_signal(&stopped);
         pthread_join(writer, NULL);
-        write_counters();
+        write_counters(NULL);
     }
     finish_cache();
     if (settings.stats) log_events();

@@ -2,6 +2,7 @@
 
 #include "log.h"
 #include "packed_file.h"
+#include "system.h"
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -11,7 +12,7 @@ struct settings settings;
 
 /* NULL if it is unset or empty. */
 static const char *text_of(const char *variable) {
-    const char *value = getenv(variable);
+    const char *value = system_variable(variable);
     return value && *value ? value : NULL;
 }
 

@@ -1,6 +1,7 @@
 """Locks that a forked child never finds held by a thread that it does not have."""
 
 import os
+import sys
 import threading
 import weakref
 
@@ -31,6 +32,7 @@ def _after_fork_in_child() -> None:
         each._lock = threading.RLock()
 
 
-os.register_at_fork(
-    before=lock.acquire, after_in_parent=lock.release, after_in_child=_after_fork_in_child
-)
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=_after_fork_in_child
+    )

@@ -43,7 +43,7 @@ def _pages(size: int) -> mmap.mmap:
     except LookupError:
         _spares.clear()  # the sizes have changed, and spares must not pile up
     try:
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"out of memory for a gradient of {size} bytes") from error
     _advise(memory, "MADV_HUGEPAGE")

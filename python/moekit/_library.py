@@ -17,11 +17,12 @@ from ._errors import exception_for
 
 def _load() -> CDLL:
     """In an editable install the package has several folders, and the library is in another."""
+    name = "libmoekit.dll" if sys.platform == "win32" else "libmoekit.so"
     for folder in sys.modules[__package__].__path__:
-        if (path := Path(folder, "libmoekit.so")).exists():
+        if (path := Path(folder, name)).exists():
             return CDLL(str(path))
     raise ImportError(
-        f"{Path(__file__).parent} has no libmoekit.so: build and install the package with "
+        f"{Path(__file__).parent} has no {name}: build and install the package with "
         "'pip install .' or 'pip install -e .' in the repository's root"
     )
 

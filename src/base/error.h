@@ -4,7 +4,12 @@
 #include <inttypes.h>
 #include <moekit/base.h>
 
+#if defined(_WIN32) && !defined(__clang__) /* where gcc takes `printf` to mean Microsoft's */
+#define MK_PRINTF(format_index)                                                                    \
+    __attribute__((format(gnu_printf, format_index, (format_index) + 1)))
+#else
 #define MK_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+#endif
 
 /* Text from a file may be passed as it is: control characters and broken UTF-8 become '?'. */
 MK_PRINTF(3) void mk_set_error(moekit_error *error, moekit_status status, const char *format, ...);

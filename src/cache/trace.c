@@ -47,7 +47,7 @@ int64_t mk_trace_layer(struct mk_trace *trace, const struct mk_layer_shape *shap
                        struct mk_layer_origin origin) {
     if (!trace->spool) return 0;
     struct mk_declared_layer layer = {*shape, origin};
-    flockfile(trace->spool);
+    mk_lock_stream(trace->spool);
     int64_t remembered = mk_min(trace->declared_count, MOST_LAYERS);
     int64_t number = 0;
     while (number < remembered && memcmp(&trace->declared[number], &layer, sizeof layer) != 0)
@@ -59,20 +59,20 @@ int64_t mk_trace_layer(struct mk_trace *trace, const struct mk_layer_shape *shap
         fputs("}\n", trace->spool);
         fflush(trace->spool);
     }
-    funlockfile(trace->spool);
+    mk_unlock_stream(trace->spool);
     return number;
 }
 
 void mk_trace_call(struct mk_trace *trace, const struct mk_trace_call *call) {
     if (!trace->spool) return;
-    flockfile(trace->spool);
+    mk_lock_stream(trace->spool);
     fprintf(trace->spool, "{\"layer\":%" PRId64 ",\"tokens\":%" PRId64 ",\"shared\":%s,\"ids\":[",
             call->layer, call->tokens, call->shared ? "true" : "false");
     for (int64_t i = 0; i < call->tokens * call->top_k; i++)
         fprintf(trace->spool, "%s%d", i ? "," : "", call->ids[i]);
     fputs("]}\n", trace->spool);
     fflush(trace->spool);
-    funlockfile(trace->spool);
+    mk_unlock_stream(trace->spool);
 }
 
 static bool copy_spool(FILE *stream, const void *context) {
@@ -89,9 +89,9 @@ moekit_status mk_trace_save(struct mk_trace *trace, moekit_error *error) {
     if (!trace->spool) return MOEKIT_OK;
     struct mk_atomic_file file;
     MK_TRY(locate(&file, trace->path, error)); /* another file may have taken the name by now */
-    flockfile(trace->spool);
+    mk_lock_stream(trace->spool);
     moekit_status status = mk_write_file(trace->path, copy_spool, trace, error);
-    funlockfile(trace->spool);
+    mk_unlock_stream(trace->spool);
     return status;
 }
 

@@ -39,8 +39,10 @@ static moekit_status check(int code, const char *call, moekit_error *error) {
         MK_TRY(check(code_, #function, error));                                                    \
     } while (0)
 
+/* A platform that fails is passed over, and `fault` gets its first error. Apple's does so for a
+ * type that it lacks, and a driver whose card was removed may do so for all. */
 static moekit_status list_devices(const struct opencl *cl, mk_cl_device devices[MOST_DEVICES],
-                                  int64_t *count, moekit_error *error) {
+                                  int64_t *count, int *fault, moekit_error *error) {
     static const uint64_t types[] = {MK_CL_DEVICE_TYPE_GPU, MK_CL_DEVICE_TYPE_ACCELERATOR,
                                      MK_CL_DEVICE_TYPE_CPU};
     mk_cl_platform platforms[MOST_PLATFORMS];
@@ -54,9 +56,8 @@ static moekit_status list_devices(const struct opencl *cl, mk_cl_device devices[
             code =
                 cl->api.clGetDeviceIDs(platforms[i], types[type], (unsigned)(MOST_DEVICES - *count),
                                        devices + *count, &found);
-            if (code == MK_CL_DEVICE_NOT_FOUND) continue;
-            MK_TRY(check(code, "clGetDeviceIDs", error));
-            *count = mk_min(*count + found, MOST_DEVICES);
+            if (code && code != MK_CL_DEVICE_NOT_FOUND && !*fault) *fault = code;
+            if (!code) *count = mk_min(*count + found, MOST_DEVICES);
         }
     return MOEKIT_OK;
 }
@@ -65,18 +66,23 @@ static moekit_status open_context(struct opencl *cl, const moekit_device_options
                                   moekit_error *error) {
     mk_cl_device devices[MOST_DEVICES];
     int64_t count = 0;
+    int fault = 0;
     if (options->context) {
         size_t bytes = 0;
         MK_TRY(CALL(clGetContextInfo, options->context, MK_CL_CONTEXT_DEVICES, sizeof devices,
                     devices, &bytes));
         count = (int64_t)(bytes / sizeof(void *));
     } else {
-        MK_TRY(list_devices(cl, devices, &count, error));
+        MK_TRY(list_devices(cl, devices, &count, &fault, error));
     }
+    char note[80] = "";
+    if (fault)
+        snprintf(note, sizeof note, ", and a platform's clGetDeviceIDs failed with error %d",
+                 fault);
     if (options->index >= count)
         return mk_fail(error, MOEKIT_ERR_DEVICE,
-                       "there is no OpenCL device %d: this %s has %" PRId64, options->index,
-                       options->context ? "context" : "machine", count);
+                       "there is no OpenCL device %d: this %s has %" PRId64 "%s", options->index,
+                       options->context ? "context" : "machine", count, note);
     cl->device = devices[options->index];
     if (options->context) {
         MK_TRY(CALL(clRetainContext, options->context));

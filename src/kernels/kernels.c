@@ -35,11 +35,13 @@ static const struct level levels[] = {
 #if defined(MK_PORTABLE_ONLY)
 #elif defined(__x86_64__)
     {"avx2", MK_CPU_AVX2, mk_integer_kernels_avx2, mk_kernels_init_avx2},
+#ifndef MK_AVX2_ONLY
     {"avx512bw", MK_CPU_AVX2 | MK_CPU_AVX512, mk_integer_kernels_avx512, mk_kernels_init_avx512},
     {"avx-vnni", MK_CPU_AVX2 | MK_CPU_AVX_VNNI, mk_integer_kernels_avx_vnni, NULL},
     {"avx512", AVX512, mk_integer_kernels_avx512_vnni, NULL},
     {"avx512-bf16", AVX512_BF16, NULL, mk_kernels_init_avx512_bf16},
     {"amx", AVX512_BF16 | MK_CPU_AMX, mk_integer_kernels_amx, mk_kernels_init_amx},
+#endif
 #elif defined(__aarch64__)
     {"neon", MK_CPU_DOTPROD, mk_integer_kernels_neon, mk_kernels_init_neon},
     {"i8mm", MK_CPU_DOTPROD | MK_CPU_I8MM, mk_integer_kernels_i8mm, NULL},

@@ -67,6 +67,10 @@ FILE *mk_open_standard_output(void);
 /* Flushes the stream, and then does as mk_sync(). */
 bool mk_sync_stream(FILE *stream);
 
+/* As flockfile(): keeps other threads from the stream for several calls. */
+void mk_lock_stream(FILE *stream);
+void mk_unlock_stream(FILE *stream);
+
 /* Creates the file if need be, and waits until no other process or thread holds it. If the file
  * system has no locks, it does not wait. Unlocking removes the file. */
 int mk_lock_path(const char *path);

@@ -18,26 +18,30 @@ bool mk_own_module_path(char path[MK_PATH_MAX]);
  * and the standard streams binary. */
 void mk_prepare_program(int *argc, char ***argv);
 
-/* Runs another program in this one's place. Returns only if it cannot, with errno set. */
+/* Runs another program in this one's place. On Windows its path may lack the ".exe". Returns only
+ * if it cannot, with errno set. */
 void mk_replace_program(const char *path, char **argv);
 
 /* Whether a person reads the stream, on a terminal that understands escape sequences. */
 bool mk_is_terminal(FILE *stream);
 
-/* Calls `handler` for the first signal that asks the program to stop: Ctrl-C, SIGTERM or SIGHUP. A
+/* Calls `handler` for the first signal that asks the program to stop, such as Ctrl-C or SIGTERM. A
  * second one ends the program. A signal that is ignored, as under nohup, stays so. */
 void mk_on_stop_signal(void (*handler)(int number));
 
 /* The same for a write to a closed pipe. A limit on file size becomes an error like any other. */
 void mk_on_broken_pipe(void (*handler)(int number));
 
-/* Starts a thread that takes no signals, since those are for the host's own threads. A
- * `stack_bytes` of 0 is the system's default. Returns an error number, or 0. */
+/* Starts a thread that takes no signals, since those are for the host's own threads. `stack_bytes`
+ * is a wish, and 0 is the system's default. Returns an error number, or 0. */
 int mk_start_background(pthread_t *thread, size_t stack_bytes, void *(*run)(void *), void *context);
 
 /* Lets another thread have this CPU, if one is waiting. */
 void mk_yield(void);
 void mk_sleep(double seconds);
+
+/* As pthread_atfork(), on the systems that have forks. */
+void mk_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
 
 /* Whether the calling thread is the first of a process that was forked and has not called exec. */
 bool mk_is_forked_main_thread(void);
@@ -46,15 +50,11 @@ bool mk_is_forked_main_thread(void);
 void *mk_library_open(const char *name);
 const char *mk_library_error(void);
 
-/* The same, for a library whose own plug-ins look for its symbols in the whole process. */
-void *mk_library_open_global(const char *name);
-
 /* Returns a library that the process has loaded already, from any folder, and keeps it loaded.
  * NULL if there is none whose file has this name. */
 void *mk_library_find(const char *name);
 
-/* Returns NULL if there is no such symbol. A NULL library stands for the program and all the
- * libraries that are global in it. */
+/* Returns NULL if the library has no such symbol. */
 void *mk_library_symbol(void *library, const char *name);
 
 /* The names of the GPU drivers' libraries. */

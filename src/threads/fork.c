@@ -46,7 +46,7 @@ static void in_child(void) {
 
 /* At load time, because the host may start OpenMP's workers and fork before moekit's first call. */
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(before_fork, in_parent, in_child);
+    mk_on_fork(before_fork, in_parent, in_child);
 }
 
 bool mk_survived_fork(void) {

@@ -1,16 +1,16 @@
 #include "disk_model.h"
 
 #include "layer/layer.h"
-#include <sys/mman.h>
-#include <unistd.h>
 
 enum { MOST_FILE_BYTES = 8 << 20 };
 
+/* Addresses that must never be read. No system maps anything so high, so a read would crash. */
+static const uintptr_t nowhere = (uintptr_t)0x80 << 48;
+
 static void close_model(void *object) {
     struct disk_model *model = object;
-    munmap((void *)model->mapping.address, MOST_FILE_BYTES);
-    close(model->descriptor);
-    unlink(model->path);
+    mk_close(model->descriptor);
+    mk_remove_file(model->path);
 }
 
 static void free_cache(void *cache) { moekit_cache_free(cache); }
@@ -62,16 +62,15 @@ static void add_layer(struct disk_model *model, int index, bool mixed, moekit_pr
 
 struct disk_model *disk_model_of(bool mixed, moekit_precision precision) {
     struct disk_model *model = TAKE(struct disk_model, 1);
-    *model = (struct disk_model){"experts-XXXXXX", .contents = take(MOST_FILE_BYTES)};
-    model->descriptor = mkstemp(model->path);
+    *model = (struct disk_model){.contents = take(MOST_FILE_BYTES)};
+    name_scratch(model->path, "experts");
+    model->descriptor = mk_open_for_writing(model->path);
     model->mapping = moekit_default_mapping();
     model->mapping.path = model->path;
-    model->mapping.address =
-        mmap(NULL, MOST_FILE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    model->mapping.address = (const void *)nowhere; // NOLINT(performance-no-int-to-ptr)
     at_end(model, close_model);
     for (int i = 0; i < DISK_LAYERS; i++) add_layer(model, i, mixed, precision);
-    assert_int_equal(write(model->descriptor, model->contents, model->mapping.bytes),
-                     model->mapping.bytes);
+    assert_true(mk_write_at(model->descriptor, 0, model->mapping.bytes, model->contents));
     return model;
 }
 

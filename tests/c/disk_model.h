@@ -2,6 +2,7 @@
 #ifndef MK_TESTS_DISK_MODEL_H
 #define MK_TESTS_DISK_MODEL_H
 
+#include "os/descriptor.h"
 #include "support.h"
 
 enum { DISK_LAYERS = 4, DISK_EXPERTS = 12, DISK_TOP_K = 3, DISK_HIDDEN = 96 };

@@ -1,6 +1,8 @@
 #include "support.h"
 
 #include "difference.h"
+#include "os/process.h"
+#include <unistd.h>
 
 moekit_error failure;
 uint64_t seed;
@@ -23,7 +25,8 @@ void *at_end(void *object, void (*release)(void *object)) {
 int begin_test(void **state) {
     (void)state;
     seed = 1;
-    setenv("OMP_DYNAMIC", "false", false); /* a test's threads all run, whatever the machine */
+    /* A test's threads all run, whatever the machine. */
+    if (!getenv("OMP_DYNAMIC")) putenv("OMP_DYNAMIC=false");
     return moekit_workspace_create(&workspace, NULL) != MOEKIT_OK;
 }
 
@@ -115,4 +118,27 @@ moekit_residual *residual_of(const moekit_residual_spec *spec, moekit_options op
     moekit_residual *residual = NULL;
     OK(moekit_residual_create(spec, &options, &residual, &failure));
     return at_end(residual, release_residual);
+}
+
+void name_scratch(char name[32], const char *start) {
+    static int count;
+    do {
+        snprintf(name, 32, "%.8s-%d-%d", start, mk_process_id(), count++);
+    } while (mk_path_exists(name));
+}
+
+static char own_folder[32];
+
+int enter_new_folder(void **state) {
+    (void)state;
+    name_scratch(own_folder, "folder");
+    return !mk_make_folder(own_folder) || chdir(own_folder) != 0;
+}
+
+/* It exits, because cmocka does not count a failed teardown. */
+int leave_empty_folder(void **state) {
+    (void)state;
+    if (chdir("..") == 0 && mk_remove_folder(own_folder)) return 0;
+    print_error("the tests have left files in %s\n", own_folder);
+    exit(EXIT_FAILURE);
 }

@@ -50,6 +50,13 @@ int begin_test(void **state);
 int end_test(void **state);
 #define TEST(function) cmocka_unit_test_setup_teardown(function, begin_test, end_test)
 
+/* Gives a name in the working folder that no other test is using. */
+void name_scratch(char name[32], const char *start);
+
+/* A group's set-up and teardown. The second fails if the tests have left anything behind. */
+int enter_new_folder(void **state);
+int leave_empty_folder(void **state);
+
 /* Fails on the first row whose relative L2 error is above the tolerance, or not a number. */
 void check_rows(const char *what, const float *got, const float *want, int64_t rows,
                 int64_t columns, double tolerance);

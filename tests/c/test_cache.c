@@ -217,7 +217,7 @@ static void sizes_are_read_as_people_write_them(void **state) {
 
 static void the_automatic_budget_leaves_a_reserve(void **state) {
     int64_t budget = counters_in(cache_of(0)).budget;
-    assert_in_range(budget, 1 << 20, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    assert_in_range(budget, 1 << 20, mk_total_memory());
     assert_in_range(moekit_automatic_budget(INT64_MIN), budget / 2, budget * 2);
     assert_in_range(moekit_automatic_budget(INT64_MAX), 1, budget / 2);
 }

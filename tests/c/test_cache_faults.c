@@ -1,14 +1,17 @@
-/* A cache under failing reads and many threads. The linker routes the library's pread, munmap and
- * mremap through this file. Layers run on one thread each, since ThreadSanitizer cannot see into
- * GCC's OpenMP. */
+/* A cache under failing reads and many threads. The linker routes the library's reads and
+ * unmappings through this file. Layers run on one thread each, since ThreadSanitizer cannot see
+ * into GCC's OpenMP. */
 #include "cache/cache.h"
 #include "disk_model.h"
+#include "os/system.h"
 #include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <time.h>
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 enum fault { NONE, IO_ERROR, END_OF_FILE, PARTIAL, INTERRUPTED, NO_DIRECT_READS };
 
@@ -29,32 +32,40 @@ static void note_unmapping(void) {
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
-ssize_t __real_pread(int descriptor, void *out, size_t bytes, off_t offset);
+__typeof__(mk_read_at) __real_mk_read_at, __real_mk_read_direct_at;
+__typeof__(mk_pages_free) __real_mk_pages_free;
+__typeof__(mk_pages_resize) __real_mk_pages_resize;
 
-ssize_t __wrap_pread(int descriptor, void *out, size_t bytes, off_t offset) {
+static int64_t read_faultily(bool direct, int descriptor, int64_t offset, int64_t bytes,
+                             void *out) {
     int64_t number = reads++ - first_faulty_read;
-    bool direct = fcntl(descriptor, F_GETFL) & O_DIRECT;
     direct_reads += direct;
     enum fault now = number >= 0 && number < faulty_reads ? fault : NONE;
     if (now == END_OF_FILE) return 0;
     if (now == PARTIAL) bytes = direct ? 512 : (bytes + 1) / 2;
-    errno = now == IO_ERROR ? EIO : now == INTERRUPTED ? EINTR : EINVAL;
+    errno = now == IO_ERROR ? EIO : EINTR;
     bool fails =
         now == IO_ERROR || (now == INTERRUPTED && number % 2) || (now == NO_DIRECT_READS && direct);
-    return fails ? -1 : __real_pread(descriptor, out, bytes, offset);
+    if (fails) return direct ? 0 : -1;
+    return (direct ? __real_mk_read_direct_at : __real_mk_read_at)(descriptor, offset, bytes, out);
 }
 
-int __real_munmap(void *data, size_t bytes);
-void *__real_mremap(void *data, size_t bytes, size_t new_bytes, int flags);
-
-int __wrap_munmap(void *data, size_t bytes) {
-    note_unmapping();
-    return __real_munmap(data, bytes);
+int64_t __wrap_mk_read_at(int descriptor, int64_t offset, int64_t bytes, void *out) {
+    return read_faultily(false, descriptor, offset, bytes, out);
 }
 
-void *__wrap_mremap(void *data, size_t bytes, size_t new_bytes, int flags) {
-    note_unmapping();
-    return __real_mremap(data, bytes, new_bytes, flags);
+int64_t __wrap_mk_read_direct_at(int descriptor, int64_t offset, int64_t bytes, void *out) {
+    return read_faultily(true, descriptor, offset, bytes, out);
+}
+
+void __wrap_mk_pages_free(struct mk_pages *pages) {
+    if (pages->data) note_unmapping();
+    __real_mk_pages_free(pages);
+}
+
+moekit_status __wrap_mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error) {
+    if (pages->data && pages->bytes != bytes) note_unmapping();
+    return __real_mk_pages_resize(pages, bytes, error);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
@@ -96,9 +107,6 @@ static void reads_that_only_stumble_give_the_same_bits(void **state) {
 
 static void only_a_cache_that_is_too_small_reads_directly(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
-    int probe = open(model->path, O_RDONLY | O_DIRECT);
-    if (probe < 0) skip();
-    close(probe);
     direct_reads = 0;
     check_bits(model, 0, cached_layer(model, 0, cache_of(DISK_EXPERTS * buffer_bytes(model)), 1),
                60);
@@ -116,15 +124,14 @@ static void a_file_that_shrinks_is_an_error_until_it_is_whole(void **state) {
     const moekit_layer *layer = cached_layer(model, last, cache, 1);
     const int64_t lengths[] = {model->mapping.bytes - 1, model->mapping.bytes - 5000, 0};
     for (int i = 0; i < MK_COUNT(lengths); i++) {
-        assert_int_equal(ftruncate(model->descriptor, lengths[i]), 0);
+        assert_true(mk_set_length(model->descriptor, lengths[i]));
         REFUSED(forward(layer, 60), "truncated");
     }
     REFUSED(moekit_layer_pin(cached_layer(model, 0, NULL, 1), &(int32_t){0}, 1, &failure), "end");
     OK(moekit_layer_prefetch(layer, &(int32_t){1}, 1, &failure));
     REFUSED(moekit_layer_pin(layer, &(int32_t){1}, 1, &failure), "truncated");
     assert_int_equal(counters_in(cache).pinned_bytes, 0);
-    assert_int_equal(pwrite(model->descriptor, model->contents, model->mapping.bytes, 0),
-                     model->mapping.bytes);
+    assert_true(mk_write_at(model->descriptor, 0, model->mapping.bytes, model->contents));
     check_bits(model, last, layer, 60);
 }
 
@@ -236,6 +243,9 @@ static void threads_share_a_cache(void **state) {
 }
 
 static void a_forked_child_is_refused_and_does_not_hang(void **state) {
+#ifdef _WIN32
+    skip();
+#else
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
     const moekit_layer *layer = cached_layer(model, 0, cache_of(buffer_bytes(model)), 1);
     float *x = random_floats(DISK_HIDDEN, 1);
@@ -245,6 +255,7 @@ static void a_forked_child_is_refused_and_does_not_hang(void **state) {
     int ending = 0;
     assert_int_equal(waitpid(child, &ending, 0), child);
     assert_int_equal(WEXITSTATUS(ending), MOEKIT_ERR_UNSUPPORTED);
+#endif
 }
 
 int main(void) {

@@ -2,17 +2,20 @@
 #include "cache/profile.h"
 #include "cache/trace.h"
 #include "disk_model.h"
+#include "os/process.h"
 #include <stdio.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 #include <unistd.h>
+#ifndef _WIN32
+#include <sys/wait.h>
+#endif
 
 static const char TRACE[] = "trace";
 static const char PROFILE[] = "profile";
 static const int32_t expert = 3;
 
 static void write_text(const char *path, const char *text) {
-    FILE *file = fopen(path, "w");
+    FILE *file = fopen(path, "wb");
     assert_true(file && fputs(text, file) >= 0 && fclose(file) == 0);
 }
 
@@ -24,8 +27,12 @@ static int64_t size_of(const char *path) {
 static void neither_replaces_another_kind_of_file(void **state) {
     struct disk_model *model = disk_model_of(false, MOEKIT_PRECISION_FAST);
     write_text("config.json", "{\"model_type\": \"olmoe\"}\n");
+#ifdef _WIN32 /* where making a link takes a privilege */
+    const char *const names[] = {model->path, "config.json"};
+#else
     assert_int_equal(symlink(model->path, "link"), 0);
     const char *const names[] = {model->path, "link", "config.json"};
+#endif
     for (int i = 0; i < 2 * MK_COUNT(names); i++) {
         moekit_cache_options options = moekit_default_cache_options();
         *(i % 2 ? &options.trace : &options.profile) = names[i / 2];
@@ -81,10 +88,10 @@ static void a_save_adds_only_what_is_new(void **state) {
 
     /* A save that fails keeps its counts for the next one. */
     OK(use_experts(first, &expert, 1));
-    assert_int_equal(rename(PROFILE, "aside"), 0);
+    assert_true(mk_rename(PROFILE, "aside"));
     write_text(PROFILE, "damaged");
     REFUSED(moekit_cache_save(caches[0], &failure), "no moekit-profile");
-    assert_int_equal(rename("aside", PROFILE), 0);
+    assert_true(mk_rename("aside", PROFILE));
     OK(moekit_cache_save(caches[0], &failure));
     assert_int_equal(profiled_tokens(), 4);
 
@@ -123,9 +130,19 @@ static bool count_and_save_often(void) {
 }
 
 static void processes_that_save_at_once_lose_nothing(void **state) {
+#ifdef _WIN32
+    char own_path[MK_PATH_MAX];
+    assert_true(mk_program_path(own_path));
+    intptr_t children[PROCESSES];
+    for (int i = 0; i < PROCESSES; i++)
+        children[i] = _spawnl(_P_NOWAIT, own_path, "child", "save", NULL);
+    for (int i = 0, status = -1; i < PROCESSES; i++)
+        assert_true(_cwait(&status, children[i], 0) != -1 && !status);
+#else
     for (int i = 0; i < PROCESSES; i++)
         if (fork() == 0) _exit(!count_and_save_often());
     for (int i = 0, status = -1; i < PROCESSES; i++) assert_true(wait(&status) > 0 && !status);
+#endif
     assert_int_equal(profiled_tokens(), PROCESSES * SAVES);
     unlink(PROFILE);
 }
@@ -157,7 +174,7 @@ static void an_interrupted_call_is_not_traced(void **state) {
     moekit_status status = use_experts(layer, &expert, 1);
     moekit_set_interrupt_check(NULL, NULL);
     assert_int_equal(status, MOEKIT_ERR_INTERRUPTED);
-    assert_int_equal(ftruncate(model->descriptor, 0), 0);
+    assert_true(mk_set_length(model->descriptor, 0));
     REFUSED(use_experts(layer, &(int32_t){0}, 1), "truncated");
     OK(moekit_cache_save(cache, &failure));
     struct mk_recording recording;
@@ -183,9 +200,8 @@ static void unknown_keys_may_be_long_or_deep_or_look_familiar(void **state) {
     unlink(TRACE);
 }
 
-int main(void) {
-    char scratch[] = "cache-files-XXXXXX";
-    if (!mkdtemp(scratch) || chdir(scratch) != 0) return EXIT_FAILURE;
+int main(int argc, char **argv) {
+    if (argc > 1) return !count_and_save_often();
     const struct CMUnitTest tests[] = {
         TEST(neither_replaces_another_kind_of_file),
         TEST(nor_one_that_appears_later),
@@ -197,7 +213,5 @@ int main(void) {
         TEST(an_interrupted_call_is_not_traced),
         TEST(unknown_keys_may_be_long_or_deep_or_look_familiar),
     };
-    int failed = cmocka_run_group_tests(tests, NULL, NULL);
-    /* The folder is empty unless a lock or a temporary file was left behind. */
-    return chdir("..") != 0 || rmdir(scratch) != 0 || failed;
+    return cmocka_run_group_tests(tests, enter_new_folder, leave_empty_folder);
 }

@@ -3,8 +3,10 @@
 #include "support.h"
 #include <fenv.h>
 #include <pthread.h>
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 static const struct preset odd = {.hidden = 70,
                                   .intermediate_size = 37,
@@ -153,6 +155,9 @@ static void workers_follow_the_callers_floating_point_mode(void **state) {
 }
 
 static void a_forked_child_can_go_on(void **state) {
+#ifdef _WIN32
+    skip();
+#else
     const moekit_layer *layer =
         layer_of(&weights_of(&odd, "F32")->spec, options_with(MOEKIT_PRECISION_FAST, 2, NULL));
     float *x = random_floats(9 * odd.hidden, 1);
@@ -167,6 +172,7 @@ static void a_forked_child_can_go_on(void **state) {
     int status = -1;
     assert_int_equal(waitpid(child, &status, 0), child);
     assert_int_equal(status, 0);
+#endif
 }
 
 static void the_output_may_replace_the_input(void **state) {

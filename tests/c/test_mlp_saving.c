@@ -3,9 +3,7 @@
 #include "checkpoint/safetensors.h"
 #include "mlp_support.h"
 #include <errno.h>
-#include <ftw.h>
 #include <stdio.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 static const char FOLDER[] = "model";
@@ -36,18 +34,19 @@ static bool step_fails(void) {
 static const moekit_mlp *intruder; /* is saved between a reader's two files */
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
-__typeof__(rename) __real_rename;
-__typeof__(renameat2) __real_renameat2;
+__typeof__(mk_rename) __real_mk_rename, __real_mk_exchange_paths;
 __typeof__(mk_safetensors_add) __real_mk_safetensors_add;
 
-int __wrap_fsync(int descriptor) { return step_fails() ? -1 : 0; }
+bool __wrap_mk_sync_stream(FILE *stream) { return fflush(stream) == 0 && !step_fails(); }
 
-int __wrap_rename(const char *from, const char *to) {
-    return step_fails() ? -1 : __real_rename(from, to);
+void __wrap_mk_sync_folder(const char *folder) { step_fails(); }
+
+bool __wrap_mk_rename(const char *from, const char *to) {
+    return !step_fails() && __real_mk_rename(from, to);
 }
 
-int __wrap_renameat2(int from_in, const char *from, int to_in, const char *to, unsigned flags) {
-    return step_fails() ? -1 : __real_renameat2(from_in, from, to_in, to, flags);
+bool __wrap_mk_exchange_paths(const char *one, const char *other) {
+    return !step_fails() && __real_mk_exchange_paths(one, other);
 }
 
 moekit_status __wrap_mk_safetensors_add(struct mk_checkpoint *checkpoint, const char *path,
@@ -58,15 +57,26 @@ moekit_status __wrap_mk_safetensors_add(struct mk_checkpoint *checkpoint, const 
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
-static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place) {
-    return remove(path);
+// NOLINTNEXTLINE(misc-no-recursion)
+static void walk(const char *path, void (*visit)(const char *path)) {
+    struct mk_folder_entries entries = {0};
+    if (!mk_path_is_link(path)) mk_list_folder(path, &entries);
+    for (int i = 0; i < entries.count; i++) {
+        char inner[MK_PATH_MAX];
+        snprintf(inner, sizeof inner, "%s/%s", path, entries.names[i]);
+        walk(inner, visit);
+    }
+    mk_folder_entries_free(&entries);
+    visit(path);
 }
 
-static void remove_tree(const char *path) { nftw(path, remove_entry, 4, FTW_DEPTH | FTW_PHYS); }
-
-static int is_temporary(const char *path, const struct stat *facts, int kind, struct FTW *place) {
-    return strstr(path, ".moekit-") != NULL;
+static void remove_entry(const char *path) {
+    if (!mk_remove_file(path)) mk_remove_folder(path);
 }
+
+static void remove_tree(const char *path) { walk(path, remove_entry); }
+
+static void refuse_temporary(const char *path) { assert_null(strstr(path, ".moekit-")); }
 
 static void write_text(const char *path, const char *text) {
     FILE *file = fopen(path, "w");
@@ -88,7 +98,7 @@ static void check_save(bool has_folder, const moekit_mlp *before, const moekit_m
     int refusals = 0;
     for (bool all_tried = false; !all_tried;) {
         remove_tree(FOLDER);
-        if (has_folder) assert_int_equal(mkdir(FOLDER, 0750), 0);
+        if (has_folder) assert_true(mk_make_folder(FOLDER) && mk_set_permissions(FOLDER, 0750));
         if (before) OK(moekit_mlp_save(before, FOLDER, &failure));
         watch = (struct watch){before, after, .failing = watch.failing + 1};
         bool saved = moekit_mlp_save(after, FOLDER, &failure) == MOEKIT_OK;
@@ -98,12 +108,14 @@ static void check_save(bool has_folder, const moekit_mlp *before, const moekit_m
         assert_true(saved || (!all_tried && strstr(failure.message, strerror(ENOSPC))));
         assert_true(folder_holds(saved ? after : before));
         assert_int_equal(access("model/config.json", F_OK) == 0, saved || before);
-        assert_int_equal(nftw(".", is_temporary, 4, FTW_PHYS), 0);
+        walk(".", refuse_temporary);
     }
     watch.failing = 0;
     assert_true(refusals >= 2);
-    struct stat facts;
-    assert_true(stat(FOLDER, &facts) == 0 && (!has_folder || (facts.st_mode & 0777) == 0750));
+#ifndef _WIN32
+    struct mk_file_info info;
+    assert_true(mk_path_info(FOLDER, &info) && (!has_folder || (info.permissions & 0777) == 0750));
+#endif
 }
 
 static void a_new_folder(void **state) { check_save(false, NULL, variant(2, 1)); }
@@ -119,22 +131,27 @@ static void a_reader_never_mixes_two_saves(void **state) {
 }
 
 static void a_link_stays_a_link(void **state) {
+#ifdef _WIN32 /* where making a link takes a privilege */
+    skip();
+#else
     remove_tree(FOLDER);
     OK(moekit_mlp_save(variant(1, 1), FOLDER, &failure));
     assert_int_equal(symlink(FOLDER, "latest"), 0);
     OK(moekit_mlp_save(variant(2, 2), "latest", &failure));
     assert_true(folder_holds(variant(2, 2)));
+    assert_true(mk_remove_file("latest"));
+#endif
 }
 
 static void what_killed_saves_left_is_no_obstacle(void **state) {
     remove_tree(FOLDER);
     OK(moekit_mlp_save(variant(1, 1), FOLDER, &failure));
     write_text("model/.moekit-12-0", "half a file");
-    assert_int_equal(mkdir("model/.moekit-13-0", 0700), 0);
+    assert_true(mk_make_folder("model/.moekit-13-0"));
     write_text("model/.moekit-13-0/.moekit-13-1", "half a file");
     OK(moekit_mlp_save(variant(2, 2), FOLDER, &failure));
     assert_true(folder_holds(variant(2, 2)));
-    assert_int_equal(nftw(".", is_temporary, 4, FTW_PHYS), 0);
+    walk(".", refuse_temporary);
     write_text("model/.moekit-notes", "mine");
     REFUSED(moekit_mlp_save(variant(1, 1), FOLDER, &failure), "would lose '.moekit-notes'");
 }
@@ -165,10 +182,12 @@ static void nothing_else_is_lost(void **state) {
     REFUSED(moekit_mlp_save(mlp, FOLDER, &failure), "would hide the new weights");
 }
 
+static int remove_model(void **state) {
+    remove_tree(FOLDER);
+    return leave_empty_folder(state);
+}
+
 int main(void) {
-    char scratch[] = P_tmpdir "/moekit-saving-XXXXXX";
-    umask(022);
-    if (!mkdtemp(scratch) || chdir(scratch) != 0) return EXIT_FAILURE;
     const struct CMUnitTest tests[] = {
         TEST(a_new_folder),
         TEST(an_empty_folder),
@@ -179,7 +198,5 @@ int main(void) {
         TEST(what_killed_saves_left_is_no_obstacle),
         TEST(nothing_else_is_lost),
     };
-    int failed = cmocka_run_group_tests(tests, NULL, NULL);
-    remove_tree(scratch);
-    return failed;
+    return cmocka_run_group_tests(tests, enter_new_folder, remove_model);
 }

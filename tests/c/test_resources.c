@@ -1,11 +1,8 @@
-/* Memory and allocations. The linker routes the library's calls of malloc, calloc and mmap through
- * this file. */
+/* Memory and allocations. The linker routes the library's allocations through this file. */
 #include "format/format.h"
 #include "store/store.h"
 #include "support.h"
 #include <stdio.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 static _Atomic int64_t allocations;
 static _Atomic int64_t failing_allocation = -1;
@@ -15,7 +12,7 @@ static bool allocation_fails(void) { return allocations++ == failing_allocation;
 // NOLINTBEGIN(bugprone-reserved-identifier)
 void *__real_malloc(size_t bytes);
 void *__real_calloc(size_t count, size_t bytes);
-void *__real_mmap(void *address, size_t bytes, int protection, int flags, int file, off_t offset);
+void *__real_mk_map_memory(int64_t bytes, int64_t alignment);
 
 void *__wrap_malloc(size_t bytes) { return allocation_fails() ? NULL : __real_malloc(bytes); }
 
@@ -23,9 +20,8 @@ void *__wrap_calloc(size_t count, size_t bytes) {
     return allocation_fails() ? NULL : __real_calloc(count, bytes);
 }
 
-void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int file, off_t offset) {
-    return allocation_fails() ? MAP_FAILED
-                              : __real_mmap(address, bytes, protection, flags, file, offset);
+void *__wrap_mk_map_memory(int64_t bytes, int64_t alignment) {
+    return allocation_fails() ? NULL : __real_mk_map_memory(bytes, alignment);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
@@ -145,12 +141,12 @@ static void packing_adds_at_most_a_tenth_but_for_shifted_tables(void **state) {
 
 static void a_file_that_shrinks_is_an_error_until_it_is_whole_again(void **state) {
     enum { BYTES = 16 * 32 * 4 };
-    char path[] = "shrinking-XXXXXX";
-    int descriptor = mkstemp(path);
-    assert_int_equal(ftruncate(descriptor, BYTES), 0);
+    char path[32];
+    name_scratch(path, "shrunk");
+    int descriptor = mk_open_for_writing(path);
+    assert_true(mk_set_length(descriptor, BYTES));
     struct mk_file file;
     OK(mk_file_open(&file, path, &failure));
-    unlink(path);
     struct mk_store store;
     OK(mk_store_create(&store, 1, &failure));
     struct mk_source *source = &store.weights->source;
@@ -159,15 +155,16 @@ static void a_file_that_shrinks_is_an_error_until_it_is_whole_again(void **state
     OK(mk_source_complete(source, 16, 32, false, &failure));
     OK(mk_store_reserve(&store, 0, &failure));
 
-    assert_int_equal(ftruncate(descriptor, BYTES - 1), 0);
+    assert_true(mk_set_length(descriptor, BYTES - 1));
     REFUSED(mk_store_load(&store, NULL, 1, 2, &failure), "truncated");
     assert_false(mk_weights_ready(store.weights));
-    assert_int_equal(ftruncate(descriptor, BYTES), 0);
+    assert_true(mk_set_length(descriptor, BYTES));
     OK(mk_store_load(&store, NULL, 1, 2, &failure));
     assert_true(mk_weights_ready(store.weights));
     mk_store_free(&store);
     mk_file_close(&file);
-    close(descriptor);
+    mk_close(descriptor);
+    mk_remove_file(path);
 }
 
 int main(void) {

@@ -187,7 +187,7 @@ static void pinned_threads_do_not_shrink_in_vain(void **state) {
 
 int main(int argc, char **argv) {
     /* Set this late, it is read by moekit but not by OpenMP, which would follow the load. */
-    if (argc > 1) setenv("OMP_DYNAMIC", "true", true);
+    if (argc > 1) putenv("OMP_DYNAMIC=true");
     const struct CMUnitTest tests[] = {
         TEST(concurrent_callers_do_each_unit_once),
         TEST(a_task_may_have_loops_of_its_own),

@@ -79,6 +79,9 @@ static void *decode_all(void *argument) {
 }
 
 static void print_status(const char *moment) {
+#ifdef _WIN32
+    return; /* it has no such file */
+#endif
     FILE *status = fopen("/proc/self/status", "r");
     require(status, "read the process's status");
     for (char line[256]; fgets(line, sizeof line, status);)

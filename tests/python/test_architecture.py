@@ -45,12 +45,15 @@ def test_a_folder_includes_only_those_before_it():
 
 
 def test_plug_ins_and_examples_use_only_the_public_headers():
-    used = {
-        part_of(header)
-        for path, header in includes()
-        if path.parts[0] in ("plugins", "examples") and part_of(header) != part_of(path)
-    }
-    assert used == {"include/moekit"}
+    """The plug-in is built with the library, so it shares its layer over the operating system."""
+    allowed = {"plugins": {"include/moekit", "src/base", "src/os"}, "examples": {"include/moekit"}}
+    for top, parts in allowed.items():
+        used = {
+            part_of(header)
+            for path, header in includes()
+            if path.parts[0] == top and part_of(header) != part_of(path)
+        }
+        assert used == parts
 
 
 def test_no_headers_include_each_other():
@@ -60,12 +63,11 @@ def test_no_headers_include_each_other():
 
 ISO_C = """assert ctype errno fenv float inttypes limits math signal stdalign stdarg stdatomic
     stdbool stddef stdint stdio stdlib string time"""
-# MinGW has the first two, and src/os/windows provides the third.
-ON_EVERY_SYSTEM = "getopt strings pthread"
+ON_EVERY_SYSTEM = "getopt strings pthread"  # MinGW has them too
 COMPILERS_AND_LIBRARIES = (
     r"\w*intrin|arm_\w+|cpuid|mpi|xxhash|(moekit|json-c|simde|sanitizer)/.*|cuda_\w+|mma"
 )
-SYSTEMS = ("posix", "linux", "macos", "windows")
+SYSTEMS = {"posix", "linux", "macos", "windows", "launcher"}
 
 
 def test_only_the_folders_of_systems_include_their_headers():
@@ -73,9 +75,9 @@ def test_only_the_folders_of_systems_include_their_headers():
     found = [
         f"{path} includes <{name}>"
         for path in SOURCES
-        if path.parts[0] in ("include", "src", "cli") and not set(path.parts) & set(SYSTEMS)
+        if path.parts[0] in ("include", "src", "cli", "plugins") and not SYSTEMS & set(path.parts)
         for name in re.findall(r"^ *# *include <(.+)>", (ROOT / path).read_text(), re.M)
         if not re.fullmatch(rf"({portable})\.h", name)
-        and not (name == "omp.h" and path.is_relative_to("src/threads"))
+        and not (name == "omp.h" and part_of(path) in ("src/threads", "plugins/llama.cpp"))
     ]
     assert not found

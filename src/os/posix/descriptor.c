@@ -90,6 +90,10 @@ FILE *mk_open_standard_output(void) {
 
 bool mk_sync_stream(FILE *stream) { return fflush(stream) == 0 && mk_sync(fileno(stream)); }
 
+void mk_lock_stream(FILE *stream) { flockfile(stream); }
+
+void mk_unlock_stream(FILE *stream) { funlockfile(stream); }
+
 int mk_lock_path(const char *path) {
     for (;;) {
         int descriptor = mk_open_for_writing(path);

@@ -53,6 +53,10 @@ int mk_start_background(pthread_t *thread, size_t stack_bytes, void *(*run)(void
     return fault;
 }
 
+void mk_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void)) {
+    pthread_atfork(before, in_parent, in_child);
+}
+
 void mk_yield(void) { sched_yield(); }
 
 void mk_sleep(double seconds) {
@@ -76,10 +80,6 @@ bool mk_own_module_path(char path[MK_PATH_MAX]) {
 
 void *mk_library_open(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
 
-void *mk_library_open_global(const char *name) { return dlopen(name, RTLD_NOW | RTLD_GLOBAL); }
-
 const char *mk_library_error(void) { return dlerror(); }
 
-void *mk_library_symbol(void *library, const char *name) {
-    return dlsym(library ? library : RTLD_DEFAULT, name);
-}
+void *mk_library_symbol(void *library, const char *name) { return dlsym(library, name); }
