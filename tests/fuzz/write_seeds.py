@@ -109,7 +109,7 @@ def write_packed(folder, program):
     small = gguf_models.QWEN3.but(intermediate_size=8)
     scattered = hf_models.QUANTIZED["gptq-act-order"]
     cases = [
-        (gguf_models.Model(small.but(shared=True)), ()),
+        (gguf_models.Model(gguf_models.GATED.but(intermediate_size=8)), ()),
         (gguf_models.Model(gguf_models.ARCHITECTURES["gpt-oss"]), ()),
         (
             gguf_models.Model(small.but(hidden=256, types=("IQ2_XS", "Q4_K", "F16"))),
