@@ -128,7 +128,7 @@ format: $(VENV)/has-lint
 	$(VENV)/bin/ruff format .
 
 include python/rules.mk plugins/llama.cpp/rules.mk tests/mpi/rules.mk tests/gpu/rules.mk
-include tests/cpus/rules.mk tests/released/rules.mk tests/windows/rules.mk
+include tests/cpus/rules.mk tests/released/rules.mk tests/windows/rules.mk packaging/rules.mk
 
 clean:
 	rm -rf $(BUILD)

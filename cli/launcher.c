@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "os/process.h"
+#include "sibling.h"
 #include <errno.h>
 #include <limits.h>
 #include <moekit/cluster.h>
@@ -9,11 +10,8 @@
 #include <stdlib.h>
 
 int hand_over_to_mpi(char **argv) {
-    static const char sibling[] = "moekit-mpi";
-    char path[MK_PATH_MAX + sizeof sibling] = "";
-    bool found = mk_program_path(path);
-    memcpy(path + (found ? mk_base_name(path) - path : 0), sibling, sizeof sibling);
-    if (found) mk_replace_program(path, argv);
+    char path[MK_PATH_MAX] = "moekit-mpi";
+    if (sibling_path("moekit-mpi", path)) mk_replace_program(path, argv);
     moekit_error error;
     mk_set_error(&error, MOEKIT_ERR_UNSUPPORTED, "cannot start %s: %s", path, strerror(errno));
     fprintf(stderr,

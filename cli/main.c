@@ -2,6 +2,7 @@
 #include "checkpoint/paths.h"
 #include "command.h"
 #include "device.h"
+#include "hub.h"
 #include "launcher.h"
 #include "mpi/world.h"
 #include "os/process.h"
@@ -28,7 +29,8 @@ static void print_help(FILE *stream) {
         "       moekit report TRACE [options]\n"
         "       moekit families [--json]\n\n"
         "Runs the Mixture-of-Experts layers of a checkpoint. MODEL is a GGUF file (any part of a\n"
-        "split one), a checkpoint folder, or a safetensors or index file in one.\n\n",
+        "split one), a checkpoint folder, or a safetensors or index file in one. If moekit was\n"
+        "installed with pip, it can also be a Hugging Face id: OWNER/NAME[/FILE.gguf].\n\n",
         stream);
     for (int i = 0; i < MK_COUNT(commands); i++)
         fprintf(stream, "  %-9s%s\n", commands[i]->name, commands[i]->summary);
@@ -44,20 +46,6 @@ static void print_version(void) {
     putchar('\n');
 }
 
-/* Python takes `owner/name` from the Hugging Face Hub, so people try that here too. */
-static bool looks_like_model_id(const char *model) {
-    static const char WORD[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
-    char owner[128];
-    size_t length = strspn(model, WORD);
-    if (length == 0 || length >= sizeof owner || model[length] != '/') return false;
-    const char *name = model + length + 1;
-    static const char *const endings[] = {".gguf", ".safetensors", ".json"};
-    for (int i = 0; i < MK_COUNT(endings); i++)
-        if (mk_has_suffix(name, endings[i])) return false;
-    snprintf(owner, sizeof owner, "%.*s", (int)length, model);
-    return *name && !name[strspn(name, WORD)] && !mk_path_exists(owner);
-}
-
 static int run(const struct command *command, const struct process_group *processes, int argc,
                char **argv) {
     moekit_error error;
@@ -71,13 +59,15 @@ static int run(const struct command *command, const struct process_group *proces
         print_command_help(command);
         return EXIT_SUCCESS;
     }
+    bool is_id = !command->operand && arguments.model && is_model_id(arguments.model);
+    if (is_id && processes == &single_process) hand_over_to_hub(arguments.model, argc, argv);
     if (refuse_overwrites(command, &arguments, &error) == MOEKIT_OK &&
         run_with_device(command, &arguments, &error) == MOEKIT_OK)
         return EXIT_SUCCESS;
     progress_clear();
     fflush(stdout);
     fprintf(stderr, "moekit: %s\n", error.message);
-    if (!command->operand && arguments.model && looks_like_model_id(arguments.model))
+    if (is_id && !mk_has_suffix(arguments.model, ".gguf"))
         fprintf(stderr, "For a Hugging Face model, name the folder that 'hf download %s' gives.\n",
                 arguments.model);
     return EXIT_FAILURE;

@@ -30,8 +30,14 @@ install(TARGETS moekit_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
 if(TARGET ggml-moekit) # which installs itself
   add_dependencies(moekit_command ggml-moekit)
 endif()
-# json-c's licence travels with its code. This is where Debian and Ubuntu keep it.
-install(FILES /usr/share/doc/libjson-c-dev/copyright OPTIONAL
-        DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME LICENSE.json-c)
-install(FILES /usr/share/doc/libxxhash-dev/copyright OPTIONAL
-        DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME LICENSE.xxhash)
+
+# The licences of the libraries inside travel with their code. Debian and Homebrew keep them here.
+foreach(library json-c xxhash)
+  find_file(MOEKIT_LICENCE_${library} NAMES copyright COPYING LICENSE NO_DEFAULT_PATH
+            NO_CMAKE_FIND_ROOT_PATH PATHS /usr/share/doc/lib${library}-dev
+            /opt/homebrew/opt/${library} /usr/local/opt/${library})
+  if(MOEKIT_LICENCE_${library})
+    install(FILES ${MOEKIT_LICENCE_${library}} DESTINATION ${SKBUILD_METADATA_DIR}/licenses
+            RENAME LICENSE.${library})
+  endif()
+endforeach()

@@ -9,5 +9,6 @@
 #include <moekit/resident.h>
 #include <moekit/stages.h>
 #include <moekit/train.h>
+#include <moekit/version.h>
 
 #endif

@@ -40,6 +40,14 @@ def is_split(filename: str) -> bool:
     return bool(_PART_NUMBER.search(filename)) and not filename.endswith("-of-00001.gguf")
 
 
+def locate(path: Any, subfolder: str = "", filename: str | None = None, **keywords: Any) -> Any:
+    """The path on disk of a checkpoint, after downloading it if `path` is a model id."""
+    path, filename = split_file(path, filename)
+    if is_model_id(path):
+        path = download(path, subfolder, filename, **keywords)
+    return os.path.join(path, *filter(None, (subfolder, filename)))
+
+
 def download(model_id: str, subfolder: str, filename: str | None, **keywords: Any) -> Path:
     """Returns the snapshot's folder. Repositories often hold the same weights in several forms,
     so only the files of one are fetched."""
@@ -62,8 +70,8 @@ def download(model_id: str, subfolder: str, filename: str | None, **keywords: An
         ) from error
     if not (snapshot / subfolder / "config.json").exists():
         raise FileNotFoundError(
-            f"{posixpath.join(model_id, subfolder)} has no config.json; name a GGUF file with "
-            "filename=, or a folder with subfolder="
+            f"{posixpath.join(model_id, subfolder)} has no config.json; name one of its GGUF files "
+            f"as {model_id}/FILE.gguf, or in Python give filename= or subfolder="
         )
     folder = snapshot / subfolder
     for patterns in _candidates(folder):

@@ -199,15 +199,13 @@ def open(
     the defaults of the model's layers.
     """
     to_struct(options)  # before a long download
-    path, filename = _hub.split_file(path, filename)
-    if _hub.is_model_id(path):
-        path = _hub.download(
-            str(path),
-            subfolder,
-            filename,
-            revision=revision,
-            cache_dir=cache_dir,
-            token=token,
-            local_files_only=local_files_only,
-        )
-    return Model(os.path.join(path, *filter(None, (subfolder, filename))), **options)
+    path = _hub.locate(
+        path,
+        subfolder,
+        filename,
+        revision=revision,
+        cache_dir=cache_dir,
+        token=token,
+        local_files_only=local_files_only,
+    )
+    return Model(path, **options)

@@ -10,7 +10,7 @@ CPU_TESTS := test_activations test_bf16_dots test_kernels test_train_matmuls
 .PHONY: arm-build simde-build test-cpus test-arm test-x86 bench-loops
 
 $(ARM)-libraries:
-	tests/cpus/arm_libraries $@
+	scripts/unpack-debs $@ arm64 libjson-c5 libjson-c-dev libcmocka0 libcmocka-dev
 
 $(SIMDE):
 	@scripts/need conda

@@ -17,11 +17,14 @@ COMMIT = "a" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
-    """One private repository, `acme/tiny`, whose files are on the branch `next` alone."""
+    """One private repository, `acme/tiny`, whose files are on the branch `next` alone. The
+    same files are on the main branch of `acme/latest`."""
 
     def answer(self):
         path, files = unquote(urlparse(self.path).path), self.server.files
         path = path.replace(f"/{COMMIT}", "/next")
+        if "/acme/latest/" in path:
+            path = path.replace("/latest/", "/tiny/").replace("/main", "/next")
         if self.headers["Authorization"] != "Bearer secret" or "/acme/tiny/" not in path:
             return 404, b"", {"X-Error-Code": "RepoNotFound"}
         if path == "/api/models/acme/tiny/revision/next":

@@ -1,6 +1,9 @@
 """The wheel in the folder that MOEKIT_WHEELS names, installed in a new environment."""
 
+import json
 import os
+import re
+import subprocess
 import sys
 import sysconfig
 import venv
@@ -9,6 +12,7 @@ from pathlib import Path
 import pytest
 import tiny_models
 from support import ROOT, output_of, run_python
+from test_hub import endpoint  # noqa: F401
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +39,24 @@ def test_it_runs_a_layer(environment, tmp_path):
     printed = run_python(code, python=environment / "bin/python", cwd=folder, PYTHONPATH=None)
     assert int(printed) == 3 * 64
     assert "qwen3_moe" in output_of(environment / "bin/moekit", "inspect", folder)
+
+
+def test_its_command_takes_a_model_id(environment, endpoint, tmp_path):  # noqa: F811
+    hub = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": "secret"}
+
+    def moekit(*arguments):
+        command = environment / "bin/moekit", *arguments
+        return subprocess.run(command, env=hub, cwd=tmp_path, capture_output=True, text=True)
+
+    done = moekit("inspect", "--json", "acme/latest/model-00001-of-00002.gguf")
+    assert json.loads(done.stdout)["family"] == "qwen3moe", done.stderr
+    for name, phrase in (("latest", "acme/latest/FILE.gguf"), ("other", "is not a path here")):
+        done = moekit("inspect", f"acme/{name}")
+        assert done.returncode == 1
+        assert re.fullmatch(f"moekit: .*{phrase}.*", done.stderr.splitlines()[-1])
+
+    (tmp_path / "acme").mkdir()  # which makes the same words a path
+    assert "No such file" in moekit("inspect", "acme/latest").stderr
 
 
 def test_it_needs_no_json_c_and_shows_none(environment):

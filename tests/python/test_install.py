@@ -39,6 +39,43 @@ def test_pkg_config_finds_it(prefix, tmp_path, compiler):
     assert output_of(program, LD_LIBRARY_PATH=folder.parent) == OWN_WEIGHTS_OUTPUT
 
 
+def test_the_static_library(prefix, tmp_path):
+    source, folder = ROOT / "examples/own_weights.c", next(prefix.rglob("pkgconfig"))
+    flags = output_of(
+        "pkg-config", "--static", "--cflags", "--libs", "moekit", PKG_CONFIG_PATH=folder
+    )
+    flags = flags.replace("-lmoekit", "-l:libmoekit.a").split()
+    output_of("cc", source, *flags, "-o", tmp_path / "by_pkg_config")
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.21)
+        project(static C)
+        find_package(moekit REQUIRED COMPONENTS static)
+        add_executable(by_cmake {source})
+        target_link_libraries(by_cmake moekit::static)
+    """)
+    output_of("cmake", "-S", tmp_path, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    output_of("cmake", "--build", tmp_path)
+    for program in (tmp_path / "by_pkg_config", tmp_path / "by_cmake"):
+        assert "libmoekit" not in output_of("ldd", program)
+        assert output_of(program) == OWN_WEIGHTS_OUTPUT
+
+    # An archive cannot hide its names, so they must keep out of a program's way.
+    listed = output_of("nm", "-gj", "--defined-only", folder.parent / "libmoekit.a").split()
+    assert {name.partition("_")[0] for name in listed if not name.endswith(":")} == {"mk", "moekit"}
+
+
+def test_the_version_macros_are_the_librarys(prefix, tmp_path):
+    version = output_of(prefix / "bin/moekit", "--version").split()[1]
+    (tmp_path / "version.c").write_text(f"""
+        #include <moekit/moekit.h>
+        #if MOEKIT_VERSION == MOEKIT_MAKE_VERSION({version.replace(".", ",")})
+        MOEKIT_VERSION_STRING
+        #endif
+    """)
+    expanded = output_of("cc", "-E", "-P", f"-I{prefix}/include", tmp_path / "version.c")
+    assert expanded.split()[-1] == f'"{version}"'
+
+
 def test_it_exports_its_headers_and_never_prints_or_exits(prefix):
     check_symbols(next(prefix.rglob("libmoekit.so.0")), core_headers(prefix))
     assert output_of(prefix / "bin/moekit", "--version").startswith("moekit 0.")

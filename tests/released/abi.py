@@ -119,7 +119,8 @@ class Interface:
                 yield f"sizeof({alias.get('name')} *)"
         text = header_text(self.headers)
         for name, value in re.findall(r"^#define (MOEKIT_\w+) (\d+|INT64_MAX)", text, re.M):
-            yield f"{name} == {value}"
+            if not name.startswith("MOEKIT_VERSION_"):
+                yield f"{name} == {value}"
         for name in re.findall(r"^(?:MOEKIT_API|static inline) [^(]*\b(moekit_\w+)\(", text, re.M):
             yield f"sizeof(&{name})"
 
