@@ -22,7 +22,8 @@ if(processor MATCHES "x86_64|AMD64|amd64")
   kernel_flags(amx ${avx512} -mavx512vnni) # the tile instructions are assembly, and need no flag
   if(MOEKIT_AVX2_ONLY)
     list(FILTER sources EXCLUDE REGEX "/src/kernels/x86/[^/]*_(avx512[^/]*|avx_vnni|amx)[.]c$")
-    set_source_files_properties(src/kernels/kernels.c PROPERTIES COMPILE_DEFINITIONS MK_AVX2_ONLY)
+    set_source_files_properties(src/kernels/kernels.c src/kernels/x86/chains.c
+                                PROPERTIES COMPILE_DEFINITIONS MK_AVX2_ONLY)
   endif()
 else()
   list(FILTER sources EXCLUDE REGEX "/src/kernels/x86/")

@@ -82,7 +82,7 @@ def test_a_layer_streams_under_a_budget_with_the_same_bits(gguf):
     least = int(re.search(r"holds an expert is (\d+)K", run(*gguf.words("--memory", 1)).stderr)[1])
     records = ["--profile", gguf.folder / "p.jsonl", "--trace", gguf.folder / "t.jsonl"]
     done = succeed(*gguf.words("--memory", f"{2 * least}K", "--counters", *records))
-    assert int(re.search(r"(\d+) evictions", done.stderr)[1]) > 0
+    assert int(re.search(r"(\d+) evict", done.stderr)[1]) > 0
     assert gguf.output.read_bytes() == whole
     report = succeed(COMMAND, "report", gguf.folder / "t.jsonl", "--json")
     assert json.loads(report.stdout)

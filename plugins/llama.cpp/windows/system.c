@@ -51,11 +51,14 @@ static void run_at_exit(void) {
 }
 
 /* A library's atexit() runs only after Windows has killed the other threads, whatever they held.
- * The program's own list runs before that, and the plug-in can join it if they share a C library.
+ * The program's own list runs before that, so the plug-in joins those of both C libraries too.
  */
 void system_at_exit(void (*function)(void)) {
     module_at((const void *)function);
     if (at_exit_count == 0) {
+        int (*old_atexit)(void (*)(void)) =
+            mk_library_symbol(mk_library_find("msvcrt.dll"), "atexit");
+        if (old_atexit) old_atexit(run_at_exit);
         _crt_atexit(run_at_exit);
         atexit(run_at_exit);
     }
