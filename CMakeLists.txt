@@ -48,7 +48,7 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h CMAKE_FIND_ROOT_PATH_BOTH REQUIRED)
 configure_file(${XXHASH_INCLUDE_DIR}/xxhash.h xxhash/xxhash.h COPYONLY)
 set_property(SOURCE src/store/checksum.c PROPERTY COMPILE_OPTIONS -isystem ${PROJECT_BINARY_DIR}/xxhash)
 # A wheel carries json-c inside it.
-set(json $<IF:$<BOOL:${SKBUILD}>,json-c::json-c-static,json-c::json-c>)
+set(json $<IF:$<AND:$<BOOL:${SKBUILD}>,$<TARGET_EXISTS:json-c::json-c-static>>,json-c::json-c-static,json-c::json-c>)
 set(dependencies OpenMP::OpenMP_C Threads::Threads ${json} m ${system_libraries})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)

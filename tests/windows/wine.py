@@ -34,5 +34,5 @@ def run(*words, cwd=None, timeout=120, **settings):
 
 def succeed(*words, **options):
     done = run(*words, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0, f"status {done.returncode}: {done.stdout}{done.stderr}"
     return done
