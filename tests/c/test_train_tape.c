@@ -119,7 +119,7 @@ static void mistakes_are_refused(void **state) {
     moekit_layer *other = NULL;
     options.precision = MOEKIT_PRECISION_BF16;
     REFUSED(moekit_layer_create_trainable(&m->spec, &options, &other, &failure), "no bf16");
-    OK(mk_spec_layer(&m->spec, (struct mk_shard){0, 2, 1}, false, NULL, &other, &failure));
+    OK(mk_spec_layer(&m->spec, (struct mk_shard){.parts = 2}, false, NULL, &other, &failure));
     REFUSED(forward(at_end(other, release_layer), tape, b, r.y), "spread over ranks");
 }
 

@@ -229,7 +229,7 @@ static void what_a_device_cannot_do_is_refused(void **state) {
     options = on_device(MOEKIT_PRECISION_FAST);
     REFUSED(moekit_linear_create(spec->up, &options, &(moekit_linear *){NULL}, &failure),
             "only layers");
-    REFUSED(mk_spec_layer(spec, (struct mk_shard){0, 2, 1}, false, &options, &layer, &failure),
+    REFUSED(mk_spec_layer(spec, (struct mk_shard){.parts = 2}, false, &options, &layer, &failure),
             "MPI");
     layer = layer_of(spec, options);
     REFUSED(moekit_backward(layer, workspace, NULL, NULL, NULL, 0, NULL, &failure), "on a device");
