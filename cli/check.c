@@ -163,6 +163,7 @@ const struct command check_command = {
         "real differences, compares the routing weights, and names a usual mistake if one\n"
         "explains the error.\n"
         "The exit status is 0 if the layers agree, and 1 if not.",
+    .print_more_help = print_mistakes,
     .required = BIT(LAYER) | BIT(INPUT) | BIT(AGAINST),
     .optional =
         BIT(EXPERTS) | BIT(WEIGHTS) | BIT(TOKEN_IDS) | BIT(TOLERANCE) | BIT(JSON) | COMPUTE_FLAGS,

@@ -107,3 +107,14 @@ moekit_status diagnose(const struct comparison *c, struct diagnosis *diagnosis,
     moekit_layer_free(on_cpu);
     return status;
 }
+
+void print_mistakes(void) {
+    const struct mistake *const lists[] = {routing_mistakes, expert_mistakes, activation_mistakes,
+                                           sum_mistakes};
+    printf("\nThe mistakes that it looks for, one at a time, with an example of each:\n");
+    for (int i = 0; i < MK_COUNT(lists); i++)
+        for (const struct mistake *mistake = lists[i]; mistake->key; mistake++)
+            if (mistake == lists[i] || strcmp(mistake->key, mistake[-1].key) != 0)
+                printf("  %-23s %s\n", mistake->key, mistake->text);
+    printf("  %-23s %s\n", "constant-factor", "the output, or a part of it, is off by a factor");
+}

@@ -14,4 +14,7 @@ struct diagnosis {
 moekit_status diagnose(const struct comparison *comparison, struct diagnosis *diagnosis,
                        moekit_error *error);
 
+/* Lists the mistakes that diagnose() can name, for --help. */
+void print_mistakes(void);
+
 #endif
