@@ -66,10 +66,11 @@ def gigabytes(key: str) -> float:
 @torch.inference_mode()
 def time_generate(model: Any, prompt_tokens: int, new_tokens: int) -> Figures:
     torch.manual_seed(0)
-    prompt, clock = torch.randint(random_qwen3.VOCABULARY, (1, prompt_tokens)), Clock()
+    prompt, clock = torch.randint(model.config.vocab_size, (1, prompt_tokens)), Clock()
     model.generate(prompt[:, :4], max_new_tokens=3)
     start = time.perf_counter()
-    model.generate(prompt, max_new_tokens=new_tokens, do_sample=False, streamer=clock)
+    length = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    model.generate(prompt, **length, do_sample=False, streamer=clock)
     seconds, first, last = time.perf_counter() - start, clock.times[1], clock.times[new_tokens]
     rates = prompt_tokens / (first - start), (new_tokens - 1) / (last - first)
     return Figures(seconds, *rates, gigabytes("VmHWM"), gigabytes("RssAnon"))
@@ -108,7 +109,7 @@ def print_table(rounds: dict[str, list[Figures]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where the checkpoint is written, once")
+    parser.add_argument("folder", type=Path, help="a checkpoint, or where to write the random one")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--new", type=int, default=32)
