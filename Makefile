@@ -129,6 +129,7 @@ format: $(VENV)/has-lint
 
 include python/rules.mk plugins/llama.cpp/rules.mk tests/mpi/rules.mk tests/gpu/rules.mk
 include tests/cpus/rules.mk tests/released/rules.mk tests/windows/rules.mk packaging/rules.mk
+include tests/docs/rules.mk
 
 clean:
 	rm -rf $(BUILD)

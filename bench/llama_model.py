@@ -1,4 +1,8 @@
-"""Writes Qwen3-30B-A3B with fewer layers and random weights, for llama-bench."""
+"""Writes Qwen3-30B-A3B with fewer layers and random weights, for llama-bench.
+
+The vocabulary is cut by the same factor as the layers, so that the output head keeps its share of
+the work.
+"""
 
 from pathlib import Path
 

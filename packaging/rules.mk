@@ -1,4 +1,4 @@
-# The packages that a release publishes. docs/packages.md describes them.
+# The packages that a release publishes. docs/install.md describes them.
 DIST ?= dist
 ARCHITECTURES ?= x86_64 aarch64
 DIST_TEST_FLAGS ?=

@@ -73,6 +73,17 @@ typedef struct moekit_error {
 
 #define MOEKIT_MAX_SLOTS MOEKIT_MAX_TOP_K /* its earlier name */
 
+/* How the experts' activations are rounded. Routers and residual streams never round theirs.
+ *
+ * FAST gives int8 activations a scale for each 32 values or fewer, or for each 256 if the
+ * weights have two levels of scales, as K-quants do. FINE uses one for each 32 there too, except
+ * for the codebook types other than IQ1_S. Both round NF4's 16 values to multiples of 1/124.
+ *
+ * BF16 rounds the input and each projection's result to nearest even. The activation is formed
+ * in f32, multiplied by the routing weight, and rounded before the down projection. If that
+ * projection has a bias, the routing weight comes after it instead. The experts are added in f32
+ * by ascending id, with the shared one last, and the sum is rounded once. A CPU's BF16
+ * instructions are used only for BF16 and FP8 weights, and take subnormal numbers as zeros. */
 typedef enum moekit_precision {
     MOEKIT_PRECISION_FAST = 0,      /* block-quantised int8 activations for integer weights */
     MOEKIT_PRECISION_F32 = 1,       /* f32 activations on vector kernels */
@@ -81,6 +92,8 @@ typedef enum moekit_precision {
     MOEKIT_PRECISION_FINE = 4,      /* FAST, with finer activation scales for K-quants */
 } moekit_precision;
 
+/* Both round to nearest, without calibration. FP8 counts as a float, and is converted too. INT4
+ * keeps its accuracy for weights down to about 1e-5. */
 typedef enum moekit_quantize {
     MOEKIT_QUANTIZE_NONE = 0,
     MOEKIT_QUANTIZE_INT8 = 1,

@@ -1,5 +1,13 @@
 /* One budget of memory for the experts of any number of layers. What does not fit is read from its
- * file when a token needs it. The budget changes no bit of any result. */
+ * file when a token needs it. The budget changes no bit of any result.
+ *
+ * The budget covers the packed experts, including the shared ones. Outside it are the routers,
+ * latent projections and norms, about 2 KB for each expert, and 8 to 32 reader threads with 3
+ * MiB each. A reader's buffer grows to a whole matrix if that is stored transposed, as in GPTQ
+ * and AWQ. So that a batch reads each expert only once, the workspace may grow to 1 GiB.
+ *
+ * Reads bypass the system's page cache, unless all experts fit or the file system cannot do
+ * that. */
 #ifndef MOEKIT_CACHE_H
 #define MOEKIT_CACHE_H
 
@@ -16,7 +24,9 @@ extern "C" {
  * are powers of 1024, with or without "iB" or "B". "auto" gives 0. */
 MOEKIT_API moekit_status moekit_parse_memory(const char *text, int64_t *bytes, moekit_error *error);
 
-/* The budget that a cache with a `memory` of 0 and this `reserve` would get now, in bytes. */
+/* The budget that a cache with a `memory` of 0 and this `reserve` would get now, in bytes. It
+ * leaves a margin of an eighth of the free memory, or 1 GiB if that is more, but at most a
+ * third. */
 MOEKIT_API int64_t moekit_automatic_budget(int64_t reserve);
 
 typedef struct moekit_cache_options {

@@ -4,7 +4,15 @@
  * moekit_device_forward() takes arrays that are on the device already, and your stream.
  *
  * A call repeats bit for bit. Few tokens and many take different kernels, so unlike on the CPU a
- * token's last bits depend on how many share the call, and on the budget. */
+ * token's last bits depend on how many share the call, and on the budget.
+ *
+ * Weights go to the device on a layer's first call, or in moekit_layer_load(). Scratch memory
+ * takes at most about 1 GiB. After MOEKIT_ERR_MEMORY, the layer and the workspace stay usable.
+ *
+ * Pins, moekit_grouped_matmul(), linears and DSA scores are refused on a device, and prefetching
+ * does nothing. moekit_logits(), moekit_shared_weights(), and a residual's separate write, norm
+ * and combine run on the CPU. The tuned CUDA kernels pad both sizes of a matrix to multiples of
+ * 128, and give results that are not finite if a scale is 2^27 or more. */
 #ifndef MOEKIT_DEVICE_H
 #define MOEKIT_DEVICE_H
 
@@ -130,7 +138,8 @@ static inline moekit_device_call moekit_default_device_call(void) {
  *
  * Once a workspace has seen a call, the same call only launches kernels, and a CUDA graph can
  * capture it. That excludes `on_host`, `routing_stats`, a rule's list, and experts left to the CPU.
- */
+ *
+ * A call that would allocate or copy during a capture is refused before it can spoil the graph. */
 MOEKIT_API moekit_status moekit_device_forward(const moekit_layer *layer,
                                                moekit_workspace *workspace,
                                                const moekit_device_call *call, moekit_error *error);

@@ -28,7 +28,9 @@ typedef moekit_group_score moekit_group_rank; /* its earlier name */
 
 /* The routing rule. A token's logits become scores, and each score plus its correction bias is that
  * expert's selection score. The `top_k` experts with the highest selection scores are chosen. Their
- * scores, without the bias, become the routing weights. */
+ * scores, without the bias, become the routing weights.
+ *
+ * Ties go to the lower group and the lower id. A `renormalize_epsilon` of 0 means 1e-20. */
 typedef struct moekit_routing {
     size_t size;
     int64_t experts;
@@ -107,7 +109,12 @@ static inline moekit_mapping moekit_default_mapping(void) {
  *     ids, w = routing(router * router_norm(x))
  *     z      = input_norm(latent_in * x)
  *     s      = the sum over the chosen e of w_e * output_norm(expert_e(z))
- *     y      = final_norm(latent_out * sum_norm(s) + shared_output_norm(shared(x))) */
+ *     y      = final_norm(latent_out * sum_norm(s) + shared_output_norm(shared(x)))
+ *
+ * The latent matrices load when the layer is made, and neither a cache nor `quantize` applies to
+ * them. With `final_norm`, the routed and the shared experts cannot be run separately. With
+ * `weight_on_input`, gate and up take no bias. Identity experts go with neither `output_norm`
+ * nor fixed experts. */
 typedef struct moekit_layer_spec {
     size_t size;
     const moekit_routing *routing;

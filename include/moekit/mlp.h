@@ -49,7 +49,13 @@ MOEKIT_API moekit_status moekit_mlp_open(const char *path, const moekit_options 
 
 /* Writes config.json and model.safetensors, without AdamW's state. Whenever it fails or is killed,
  * the folder holds the old model or the new one, whole. It makes the folder, but not its parents.
- * It refuses parameters that are not finite, and a folder with another kind of checkpoint. */
+ * It refuses parameters that are not finite, and a folder with another kind of checkpoint.
+ *
+ * To replace a model that has other sizes or settings, it swaps the whole folder. It refuses
+ * that if the folder holds other files or is the working folder, or if the file system cannot
+ * swap two names. On Windows, the folder is missing for a moment. Do not save different models
+ * to one folder at the same time. A killed save can leave a file or folder named .moekit-*,
+ * which is safe to delete. */
 MOEKIT_API moekit_status moekit_mlp_save(const moekit_mlp *mlp, const char *folder,
                                          moekit_error *error);
 

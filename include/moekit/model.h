@@ -8,7 +8,9 @@
 extern "C" {
 #endif
 
-/* A row of the library's table of model families. Its texts are constants. */
+/* A row of the library's table of model families. Its texts are constants.
+ *
+ * A multimodal model that has no row opens as the family of its language model's config. */
 typedef struct moekit_family_info {
     size_t size;
     const char *name; /* such as "Gemma 4" */

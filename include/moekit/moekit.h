@@ -1,5 +1,7 @@
 /* moekit: the Mixture-of-Experts layer. This header brings in checkpoints, layers, stages, the
- * cache and training. */
+ * cache and training.
+ *
+ * Include the others by name. All of them compile as C99 and as C++. */
 #ifndef MOEKIT_MOEKIT_H
 #define MOEKIT_MOEKIT_H
 

@@ -4,7 +4,12 @@
  * A collective call must be made by every rank, in the same order, by one thread at a time. If it
  * fails on one rank it fails on all, with the status and message of the lowest that failed, and
  * they may go on to the next call. Only a NULL `mpi` and a failure of MPI itself are not passed on.
- */
+ *
+ * A rank that is lost is left to the launcher. Only the calling thread uses MPI, so
+ * MPI_THREAD_FUNNELED is enough. These layers have no backward pass.
+ *
+ * In CMake, use find_package(moekit-mpi) and moekit::mpi. For pkg-config, the name is
+ * moekit-mpi. */
 #ifndef MOEKIT_MPI_H
 #define MOEKIT_MPI_H
 

@@ -9,6 +9,12 @@
 extern "C" {
 #endif
 
+/* The bonus comes first, and is capped at 40. It multiplies the score and not the correction
+ * bias, or is added to the logit where logits select. It affects neither the choice of groups
+ * nor the routing weights. A layer that routes by token id can only skip.
+ *
+ * After skipping, the remaining weights are renormalised, with their sum held to at least 2^-14.
+ * In a model that does not renormalise, they are scaled to the total that all picks had. */
 typedef struct moekit_resident_rule {
     size_t size;
     /* If above 0, resident experts are selected as if their scores were multiplied by

@@ -1,6 +1,22 @@
 /* Residual streams around a layer. A token is `streams` vectors of the layer's hidden size, one
  * after another. Reading mixes them into the layer's input, and writing adds its output back. All
- * of it is computed in f32 whatever the precision, because the router sees the result. */
+ * of it is computed in f32 whatever the precision, because the router sees the result.
+ *
+ * With H streams R, and rms(v) = v / sqrt(mean(v^2) + epsilon), a gated residual computes:
+ *
+ *     n     = rms(R[c]) * norm, for each stream c
+ *     low   = silu(down * n / H)
+ *     x     = the mean over the streams of n * sigmoid(up * low)
+ *     R[c] += 2 sigmoid(inject * n / H)[c] * y
+ *
+ * In a Sinkhorn residual, mix * rms(all of R) is scaled and shifted to give `pre`, `post` and a
+ * matrix C, which is balanced so that its rows and columns sum to 1. Then:
+ *
+ *     x    = rms(the sum of pre[c] * R[c]) * norm
+ *     R[j] = post[j] * y + the sum of C[i, j] * R[i]
+ *
+ * Writing and norming take no workspace, so they run on the thread count in the residual's
+ * options. */
 #ifndef MOEKIT_RESIDUAL_H
 #define MOEKIT_RESIDUAL_H
 

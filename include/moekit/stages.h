@@ -1,6 +1,10 @@
 /* The stages of moekit_forward(), each callable alone. `ids` and `weights` (the routing weights)
  * are [tokens, top_k]. A slot is one of a token's top_k places, and an id of -1 leaves it empty. A
- * request is one slot of one token. */
+ * request is one slot of one token.
+ *
+ * moekit_experts() is the fast way to run everything after routing. In fast and f32 precision,
+ * sorting, the grouped matmuls, activating and combining give the same bits, but they leave a
+ * layer's latent projections and norms to you. */
 #ifndef MOEKIT_STAGES_H
 #define MOEKIT_STAGES_H
 

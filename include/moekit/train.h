@@ -1,5 +1,10 @@
 /* Training: a forward pass that fills a tape, the backward pass, and the router's losses.
- * On one instruction set and precision, gradients have the same bits for any thread count. */
+ * On one instruction set and precision, gradients have the same bits for any thread count.
+ *
+ * One step is moekit_tape_forward(), your loss, moekit_backward() and your update of the
+ * weights. Any layer takes a tape, and frozen matrices of any format pass gradients on.
+ * Gradients are always f32, and go straight through any rounding in the forward pass. A value at
+ * or past an activation's limit gets no gradient. */
 #ifndef MOEKIT_TRAIN_H
 #define MOEKIT_TRAIN_H
 
@@ -15,14 +20,18 @@ extern "C" {
  * correction bias in place, at any strides, so they must outlive the layer. The other matrices are
  * frozen and packed as usual, and so are matrices in a mapping, and experts under `quantize` or a
  * cache. The layer works with every call that takes one. It cannot have a device or bf16 precision.
- */
+ *
+ * It is tuned for batches. To generate tokens, make an ordinary layer from the trained weights. */
 MOEKIT_API moekit_status moekit_layer_create_trainable(const moekit_layer_spec *spec,
                                                        const moekit_options *options,
                                                        moekit_layer **layer, moekit_error *error);
 
 /* What the backward pass needs from one forward pass: copies of the input and the routing, and the
  * gate and up projections' outputs. Each forward pass replaces the last, and allocates only if the
- * tape must grow. */
+ * tape must grow.
+ *
+ * Those outputs take 8 * top_k * intermediate_size bytes for each token. A tape holds up to 2^26
+ * tokens. */
 typedef struct moekit_tape moekit_tape;
 
 /* With `recompute` the tape leaves out the projections' outputs, and the backward pass computes
@@ -57,7 +66,11 @@ MOEKIT_API moekit_status moekit_tape_routing(const moekit_tape *tape, int64_t to
 /* Where the gradients of a matrix, or of one projection of all routed experts, go. In bytes,
  *   weight (e, i, j) lies at  weights + e * expert_stride + i * row_stride + j * column_stride
  *   bias (e, i) at            bias + e * bias_expert_stride + i * bias_stride
- * A stride of 0 means densely packed, [experts, rows, columns] and [experts, rows]. */
+ * A stride of 0 means densely packed, [experts, rows, columns] and [experts, rows].
+ *
+ * For transformers' fused [E, 2F, D], give gate and up an `expert_stride` of 8 * F * D, and
+ * start up at float F * D. For gpt-oss's [E, D, 2F], also give a `row_stride` of 8 and a
+ * `column_stride` of 8 * F, and start up at float 1. */
 typedef struct moekit_matrix_gradient {
     float *weights;
     int64_t expert_stride, row_stride, column_stride;

@@ -1,4 +1,8 @@
-# The llama.cpp plug-in's commands, for the root Makefile. docs/llama.cpp.md describes them.
+# The llama.cpp plug-in's commands, for the root Makefile.
+#
+# test-llama.cpp runs on conda-forge's build, which needs micromamba, or with LLAMA_HOST=pinned on
+# the benchmark's. LLAMA_BUILD names a build of that one that you already have. The other tests run
+# on ggml 1.0.0.
 LLAMA_HOST ?= conda
 LLAMA_BUILD ?= $(BUILD)/ggml/llama
 QUICK_LLAMA ?= $(BUILD)/ggml/quick/bin

@@ -1,7 +1,14 @@
 """The Mixture-of-Experts layer, on NumPy arrays and torch tensors.
 
-layer = moekit.open(path).layer(3)
-y = layer(x)
+    layer = moekit.open(path).layer(3)
+    y = layer(x)
+
+An object that owns weights is freed with its last reference, by `close()`, or at the end of a
+`with` block. An `out=` argument takes a float array or tensor of the result's shape, and may be the
+input. Other libraries' arrays are read in place through DLPack.
+
+The names of release 0.1, such as `slots` for `top_k` and `width` for `intermediate_size`, still
+work. `dataclasses.asdict` and `vars` give those names, so that existing programs find their keys.
 """
 
 import importlib

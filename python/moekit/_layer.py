@@ -74,6 +74,24 @@ class Layer(LayerBase):
 
     A `trainable` layer packs no matrix of floats: every call reads the current values of the
     arrays, and of `routing.correction_bias`.
+
+    A layer that goes on reading torch tensors looks at them before each call. It is made again if
+    one has moved, as after `share_memory_()`, or has been written in place under a cache or
+    `device_memory`, and it then loses its pins and earlier tapes. It cannot see a write through
+    `.data` or NumPy. A tensor with a new shape or dtype, or whose memory is gone, raises
+    ValueError. No other thread may move a tensor during a call.
+
+    Under torch's autograd, the layer itself, `logits` and `route` pass gradients to x, and
+    `experts` to x and the weights. `backward()` raises NotImplementedError after any other call,
+    after `logits` or `route` behind a `router_norm`, with lossy routing, and with a `device` that
+    has no `device_cache`. The same four calls are operators under torch.compile, unless they are
+    given `out` or `tape`. A compiled graph does not keep its layers alive, and cannot be exported.
+
+    With `device="cuda"`, the layer itself, `route` and `experts` take CUDA tensors, and queue their
+    work on torch's current stream. Tensors on any other device are copied to the host and back.
+    To capture a CUDA graph, first make the same call on the same stream. Keep the layer and the
+    calling thread alive as long as the graph, and replay it on that stream, because it shares
+    their scratch memory. Replays are not counted in `routing_stats`.
     """
 
     _bare: bool  # of a checkpoint's layer

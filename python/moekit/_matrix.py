@@ -64,7 +64,13 @@ def _stored(name: str, value: Any, format: str | None = None) -> tuple[NDArray[A
 class Matrix:
     """A matrix [outputs, inputs] in any format, as include/moekit/matrix.h describes it.
 
-    It refers to its arrays, and copies only those whose strides C does not support.
+    It refers to its arrays, and copies only those whose strides C does not support. An integer
+    array may hold the bits of any `format` or `scale_format`, such as "BF16" or "E8M0". `group` is
+    the rows and columns that share a scale. Give `shape` if padding hides it. For example:
+
+        Matrix(blocks, "Q4_K")
+        Matrix(fp8_tensor, scales=scales, group=(128, 128))
+        Matrix(qweight.T, "GPTQ4", scales=scales.T, offsets=qzeros.T, group=(1, 128))
     """
 
     def __init__(

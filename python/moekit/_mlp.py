@@ -49,6 +49,11 @@ class Mlp(Resource[MlpHandle]):
     """A softmax router over MLP experts, drawn from a seed or read by `Mlp.open`.
 
     Threads may run it at once, but `MlpTape.backward` and `step` change it, and need exclusive use.
+    It takes arrays and CPU tensors, but is no part of torch's autograd. One step of training is:
+
+        y = mlp(x, tape=tape)
+        tape.backward(2 * (y - target) / y.size)
+        mlp.step(lr=1e-3)
     """
 
     @old_keywords(slots="top_k")

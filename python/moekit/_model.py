@@ -25,7 +25,11 @@ from ._resource import Resource
 
 
 class Model(Resource[ModelHandle]):
-    """A checkpoint's headers, from `moekit.open`. Its layers stay usable after it is closed."""
+    """A checkpoint's headers, from `moekit.open`. Its layers stay usable after it is closed.
+
+    Its attributes are `path`, `family`, `container`, `layer_count` and `moe_layers`. A pickled
+    model or layer leaves out its `trace`, so that a worker does not replace its parent's.
+    """
 
     def __init__(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> None:
         to_struct(options)
@@ -197,6 +201,10 @@ def open(
 
     An id may go on to name a GGUF file, as in "owner/name/model.gguf". The options become
     the defaults of the model's layers.
+
+    A name of the form "owner/name" is an id unless it exists on disk. Only the files of the one
+    checkpoint that `subfolder` and `filename` select are downloaded. `revision`, `cache_dir`,
+    `token` and `local_files_only` are as in huggingface_hub.
     """
     to_struct(options)  # before a long download
     path = _hub.locate(

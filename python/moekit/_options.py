@@ -14,12 +14,17 @@ from ._structs import MAX_THREADS, Codebooks, Precision, Quantize, value_of
 
 
 class Options(TypedDict, total=False):
+    """The keywords of everything that packs weights. Those of `open` are its layers' defaults.
+
+    A size is a number of bytes, or text such as "8G", "auto" or "unlimited".
+    """
+
     precision: Precision
     quantize: Quantize
     codebooks: Codebooks  # how the IQ1 to IQ3 types are held in memory
     packed: Path | Literal[False] | None  # a packed file; None looks beside the model, False not
-    threads: int | None
-    isa: str | None
+    threads: int | None  # by default torch's count for a tensor, and all usable CPUs for an array
+    isa: str | None  # one of `instruction_sets()`
     device: Any  # "cpu", "cuda", "opencl", "cuda:1" or a torch.device
     device_memory: int | str | None  # a budget for each layer's experts; the CPU runs the rest
     # One budget there for all layers: the caller's cache, or the size of one that a model makes.
@@ -31,16 +36,16 @@ class Options(TypedDict, total=False):
     # The experts' cache: one of the caller's, or one that a model makes for all its layers.
     cache: Cache | None
     memory: int | str | None
-    profile: Path | None
-    trace: Path | None
+    profile: Path | None  # a file of how much each expert is used, which warms the next start
+    trace: Path | None  # a file of every call's experts, for `moekit report`
 
     cluster: Cluster | None  # the ranks over which the routed experts are spread
 
     # Lossy routing that favours the experts in memory, or the ids in `resident`.
     resident_bonus: float
     skip_below: float
-    protect: int
-    exact_tail: int
+    protect: int  # how many of a token's best experts are never changed; 3 by default
+    exact_tail: int  # how many of a call's last tokens are never changed
     resident: Any
 
 

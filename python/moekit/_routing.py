@@ -23,7 +23,10 @@ _AS_IN_C = (
 @old_attributes(slots="top_k", group_rank="group_score")
 @dataclass(frozen=True, eq=False)
 class Routing(Keyed):
-    """A routing rule: `top_k` of `experts` for each token. Its tables are copied."""
+    """A routing rule: `top_k` of `experts` for each token. Its tables are copied.
+
+    `moekit_routing` in include/moekit/layer.h explains each field.
+    """
 
     experts: int
     top_k: int

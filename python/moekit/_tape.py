@@ -52,6 +52,11 @@ class Tape:
     """Filled by `layer(x, tape=tape)` or `layer.experts(..., tape=tape)`, anew by each call.
 
     With `recompute` it leaves out the experts' activations, and `backward` computes them again.
+    Do not change a trainable layer's arrays between the two passes. One step of training is:
+
+        y = layer(x, tape=tape)
+        gradients = tape.backward(dy, ["x", "router", "up"])
+        up -= 0.1 * gradients["up"]
     """
 
     def __init__(self, *, recompute: bool = False) -> None:

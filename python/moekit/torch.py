@@ -71,6 +71,11 @@ class MoE(_Routed, Keyed):
     With a `latent_size` L, the routed experts have L in place of hidden, between `latent_in`
     [L, hidden] and `latent_out` [hidden, L]. The gain of a `Norm` is the first value of a parameter
     with that keyword's name.
+
+    The parameters must be on the CPU, and those that need no gradient cost no work in backward.
+    The rule's `correction_bias` becomes a buffer, which you may change between calls. `gated` is
+    true by default, except for "relu_squared". The other keywords are those of `moekit.Layer` and
+    `moekit.Options`, except that the precision cannot be "bf16".
     """
 
     # The defaults are also those of modules that were pickled without these attributes.
@@ -241,7 +246,10 @@ class MoE(_Routed, Keyed):
 
 
 class FrozenMoE(_Routed):
-    """A layer's experts, frozen in any format, behind a trainable copy of its router."""
+    """A layer's experts, frozen in any format, behind a trainable copy of its router.
+
+    A layer with a `router_norm` is refused.
+    """
 
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer.routing)

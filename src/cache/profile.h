@@ -1,4 +1,8 @@
-/* A profile counts how often each expert has been used, in this run and in earlier ones. */
+/* A profile counts how often each expert has been used, in this run and in earlier ones.
+ *
+ * Its file has a trace's heading and layer lines, with the format "moekit-profile", version 1.
+ * Each layer has two more keys: `tokens`, and `uses` with a count for each expert, the shared one
+ * last. A profile whose numbers of experts differ from the model's is refused. */
 #ifndef MK_CACHE_PROFILE_H
 #define MK_CACHE_PROFILE_H
 

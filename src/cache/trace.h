@@ -1,4 +1,30 @@
-/* A trace records which experts every call used. docs/report.md gives the format. */
+/* A trace records which experts every call used. It is UTF-8 text with one JSON object on each
+ * line: a heading, and then layers and calls in the order in which they happened.
+ *
+ *     {"format":"moekit-trace","version":1}
+ *     {"index":3,"experts":32,"bytes":4096,"shared_bytes":0,"file_bytes":4096,
+ *      "shared_file_bytes":0}
+ *     {"layer":0,"tokens":2,"shared":false,"ids":[4,17,4,9]}
+ *
+ * A layer's line, which is wrapped above, comes before its first call:
+ *
+ *     index               its number in the model
+ *     experts             how many routed experts it has, up to 65,536
+ *     bytes               the memory that its largest routed expert takes
+ *     shared_bytes        the same for the shared expert, or 0
+ *     file_bytes          those two as they are stored, which is what a miss reads
+ *     shared_file_bytes
+ *
+ * A call's line has:
+ *
+ *     layer    which layer line it belongs to, counted from 0; this is not `index`
+ *     tokens   from 1 to 1,048,576
+ *     ids      each token's experts in turn, up to 1,024 for each; -1 is an empty slot
+ *     shared   whether the shared expert ran; false if absent
+ *
+ * Blank lines, CRLF, a byte-order mark and unknown keys are accepted. A trace may have 1 GiB,
+ * lines of 64 MiB and 4,096 layers, and for a report 1,048,576 experts in all. Its first lines
+ * are a trace too, so `head` shortens one. */
 #ifndef MK_CACHE_TRACE_H
 #define MK_CACHE_TRACE_H
 

@@ -1,5 +1,9 @@
-/* The limits of the checkpoint readers. Each is far above any real model, and docs/models.md lists
- * them. */
+/* The limits of the checkpoint readers. Each is far above any real model. A stated size or count
+ * is checked before anything is allocated for it. Each shard keeps a file descriptor open.
+ *
+ * Besides these and the limits in moekit/base.h, a GGUF tensor has at most 4 dimensions, GGUF
+ * keys cannot hold arrays of arrays, and a config has at most 16 different values of
+ * `group_size`. A .npy file has at most 32 dimensions, and a header of 65,535 bytes. */
 #ifndef MK_CHECKPOINT_BOUNDS_H
 #define MK_CHECKPOINT_BOUNDS_H
 

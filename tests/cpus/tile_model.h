@@ -1,5 +1,9 @@
 /* A software model of the AMX instructions that the kernels use, after Intel's manual. Each thread
- * has its own tiles. Where the CPU would fault, the model aborts. */
+ * has its own tiles. Where the CPU would fault, the model aborts.
+ *
+ * To compare it with Bochs 3.0, correct three things there: the encoding of sttilecfg, the order
+ * of its fields, and the sign extension in the int8 products. Bochs lacks XFD, so Linux does not
+ * enable AMX in it. */
 #ifndef MK_TESTS_TILE_MODEL_H
 #define MK_TESTS_TILE_MODEL_H
 

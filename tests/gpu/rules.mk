@@ -1,5 +1,6 @@
 # The GPU back ends' tests. They run the kernels on DEVICE, which is PoCL where there is no GPU, and
-# the CUDA kernels on the emulator.
+# the CUDA kernels on the emulator. There they take a sample of the formats and token counts, unless
+# MOEKIT_THOROUGH=1. `make emulated-cuda` builds a command whose `--device cuda` is the emulator.
 DEVICE ?= opencl
 CONFORMANCE ?= ../shared/conformance
 

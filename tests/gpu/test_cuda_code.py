@@ -1,4 +1,13 @@
-"""What can be checked of the compiled CUDA kernels without a GPU. It needs cuobjdump."""
+"""What can be checked of the compiled CUDA kernels without a GPU. It needs cuobjdump.
+
+The compiler can spoil the kernels in these ways:
+
+- If a wgmma is left in flight over a loop's end, or several heights share their sums, ptxas
+  serialises every wgmma. It says so only in a line with a code from C7500.
+- If weights are loaded with .nc, ptxas moves the loads below the wait for the previous kernel.
+- Registers spill if a loop lies around the switch over layouts, or many values live across it.
+- If the wgmma kernel starts with fewer than 168 registers, handing them over can wait for ever.
+"""
 
 import functools
 import os

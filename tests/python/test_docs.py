@@ -1,16 +1,16 @@
-"""What the manual points at exists: files, headings, make targets and their variables."""
+"""The manual is short and current, and what it points at exists. tests/docs runs its examples."""
 
 import re
-from pathlib import Path
 
 import pytest
+import reference
+from manual import AS_LEADER, BY_CI, GENERATED, LANGUAGES, ROOT, WRITTEN, blocks
 
-ROOT = Path(__file__).resolve().parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+MOST_WORDS = 15_000
 FENCE = r"^ *```.*?^ *```"
 FOLDERS = "bench|cli|cmake|examples|include|plugins|python|requirements|scripts|src|tests"
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", WRITTEN, ids=lambda page: page.name)
 
 
 def prose(page):
@@ -18,9 +18,8 @@ def prose(page):
 
 
 def code(page):
-    """Fenced blocks, indented lines and spans."""
-    pieces = re.findall(rf"{FENCE}|^    [^\n]*|`[^`]+`", page.read_text(), re.M | re.S)
-    return "\n".join(pieces)
+    """Fenced blocks and spans."""
+    return "\n".join(re.findall(rf"{FENCE}|`[^`]+`", page.read_text(), re.M | re.S))
 
 
 def links(page):
@@ -46,7 +45,7 @@ def makefiles():
     return "\n".join([text, *((ROOT / name).read_text() for name in included)])
 
 
-@each_page
+@pytest.mark.parametrize("page", WRITTEN + GENERATED, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_resolve(page):
     assert not [link for link in links(page) if not resolves(page, link)]
 
@@ -70,4 +69,44 @@ def test_make_knows_its_targets_and_variables(page):
 
 def test_the_readme_lists_every_page():
     readme = ROOT / "README.md"
-    assert set(PAGES) - {ROOT / link for link in links(readme)} == {readme}
+    assert {*WRITTEN, *GENERATED} - {ROOT / link for link in links(readme)} == {readme}
+
+
+def test_the_written_pages_are_short():
+    """Words are counted as `wc -w` counts them, so code and the rules of tables count too."""
+    assert sum(len(page.read_text().split()) for page in WRITTEN) < MOST_WORDS
+
+
+def test_the_generated_pages_are_current(moekit):
+    wanted = reference.pages(moekit.program)
+    assert sorted(wanted) == GENERATED
+    stale = [path.name for path, text in wanted.items() if path.read_text() != text]
+    assert not stale, "run `make docs`"
+
+
+@each_page
+def test_every_block_is_run_or_says_why_not(page):
+    assert page.read_text().count("```") == 2 * len(blocks(page))
+    assert not re.findall(r"^(?: {4}|\t|~~~).*", prose(page), re.M), "code needs a ``` fence"
+    for block in blocks(page):
+        assert block.is_excused or (block.mark in ("", AS_LEADER) and block.language in LANGUAGES)
+        for line in block.code.splitlines() if block.mark == BY_CI else ():
+            assert f" {line.partition('#')[0].strip()}\n" in (ROOT / ".ci/run").read_text()
+
+
+def sources(*folders):
+    suffixes = (".c", ".h", ".py", ".mk")
+    paths = (path for folder in folders for path in (ROOT / folder).rglob("*"))
+    return "\n".join(path.read_text() for path in paths if path.suffix in suffixes)
+
+
+def test_every_environment_variable_is_described():
+    read = set(re.findall(r'"(MOEKIT_[A-Z_]+)"', sources("src", "cli", "plugins")))
+    described = set(re.findall(r"MOEKIT_\w+", "\n".join(map(code, WRITTEN))))
+    assert "MOEKIT_MEMORY" in read
+    assert not read - described
+
+
+def test_the_sources_name_only_pages_that_exist():
+    named = set(re.findall(r"\bdocs/[\w./-]+\.md", sources(*FOLDERS.split("|"))))
+    assert not [name for name in named if not (ROOT / name).exists()]

@@ -3,11 +3,10 @@
 import json
 import re
 
-import family_table
 import gguf_models
 import hf_models
 import pytest
-from test_docs import ROOT
+from manual import ROOT
 
 
 @pytest.fixture
@@ -17,11 +16,6 @@ def families(moekit):
 
 def names(families, key, refused):
     return {name for row in families if bool(row["refusal"]) == refused for name in row[key]}
-
-
-def test_the_page_is_current(moekit):
-    listing = moekit("families", "--json").stdout
-    assert family_table.PAGE.read_text() == family_table.updated_page(listing)
 
 
 def test_the_readme_claims_no_more(families):

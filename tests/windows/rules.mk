@@ -1,4 +1,8 @@
-# The build for Windows, and its tests under Wine. docs/systems.md describes them.
+# The build for Windows, and its tests under Wine.
+#
+# test-windows runs the system's C tests, the command's tests and the conformance cases.
+# test-windows-all adds every C test and every precision. test-windows-hosts runs the plug-in in
+# llama.cpp, and the wheel in Python.
 WINDOWS := $(BUILD)/windows
 WINDOWS_LIBRARIES := $(BUILD)/windows-libraries
 WINDOWS_LLAMA := $(BUILD)/windows-llama.cpp

@@ -87,11 +87,19 @@ def from_pretrained(
     model that streams starts reading each layer's likely experts as the layer before ends.
 
     `device_map` and the model's `to` put all but the experts on torch's device. If moekit can drive
-    that device, the experts get a `device_cache` there, unless `device` says otherwise.
+    that device, the experts get a `device_cache` there, unless `device` says otherwise. It takes
+    what is free at the first call, less an eighth of the card for the KV cache. With several GPUs,
+    it is on the first. A map cannot name the disk. The experts stay on the CPU in precisions that
+    a device lacks, if transformers loaded them, and with a warning if moekit cannot open the card.
+
+    Code that reads the `weight` of a packed linear layer turns it into a frozen parameter, and
+    torch runs that layer from then on. `num_parameters()` and `get_memory_footprint()` count the
+    packed weights. A config override that changes the experts' sizes or activation is refused.
 
     Keywords are `moekit.Options`, or else go to `auto_class.from_pretrained`. The model's `moekit`
     attribute is its `moekit.Model`, or None for a family whose files moekit cannot read: there
-    transformers loads the experts, and moekit then packs them.
+    transformers loads the experts, and moekit then packs them. Such a model cannot be pickled or
+    streamed.
     """
     is_placed = "device" in keywords or keywords.get("cluster") is not None
     follows = not (is_placed or isinstance(keywords.get("device_cache"), DeviceCache))

@@ -10,7 +10,9 @@ static const struct mk_cuda_tiling gemv = {MK_CUDA_GEMV, .gate_up_warps = 4, .do
                                            .prefetch_percent = 25};
 
 /* A call takes the first usable row whose load it does not exceed. The load is the mean number of
- * an expert's requests. bench/gpu_tilings.c measures the candidates. */
+ * an expert's requests. bench/gpu_tilings.c measures the candidates.
+ *
+ * The entries are estimates, since nobody has run that on a card yet. */
 static const struct {
     int64_t load;
     struct mk_cuda_tiling tiling;
