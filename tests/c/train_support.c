@@ -18,7 +18,8 @@ const struct preset awkward = {.hidden = 70,
 
 int64_t count_of(const struct model *m, int target) {
     if (!m->matrices[target]) return 0;
-    return target > ROUTER && target < SHARED_ROUTER ? m->routing.experts : 1;
+    if (target <= ROUTER || target >= SHARED_ROUTER) return 1;
+    return m->routing.experts - m->spec.identity_experts;
 }
 
 struct model *model_from(moekit_layer_spec spec) {
