@@ -306,6 +306,10 @@ static void *map_beside_the_last(int64_t bytes) {
 moekit_status mk_pages_resize(struct mk_pages *pages, int64_t bytes, moekit_error *error) {
     MK_UNPOISON(pages->data, pages->bytes);
     if (pages->bytes == bytes) return MOEKIT_OK;
+#ifdef __SANITIZE_THREAD__
+    /* ThreadSanitizer does not see mremap(), and would take an address's new use for a race. */
+    mk_pages_free(pages);
+#endif
     void *data = pages->data ? mremap(pages->data, pages->bytes, bytes, MREMAP_MAYMOVE)
                              : map_beside_the_last(bytes);
     if (data == MAP_FAILED) {
