@@ -37,7 +37,7 @@ static void check_point(const struct load *load, const struct point *point) {
 static void report_trace(const char *path) {
     moekit_error error = {0};
     struct analysis analysis;
-    struct report_options options = {.trace = path, .budget = 1 << 14, .threads = 1};
+    struct report_options options = {.trace = path, .machine.ram_budget = 1 << 14, .threads = 1};
     if (fuzz_succeeded(analyse(&analysis, &options, &error), &error)) {
         for (int i = 0; i < analysis.point_count; i++)
             check_point(&analysis.load, &analysis.points[i]);
