@@ -1,8 +1,9 @@
 /* `vpermt2w` looks 32 indices up in 64 entries of the grid. An index's higher bits then choose
  * among the results. */
 enum { VECTOR_BYTES = 64 };
-#define VECTOR_INDEX_BITS 10 /* a larger grid takes more permutations than its indices take loads  \
-                              */
+
+/* A larger grid would take more permutations than its indices take loads. */
+#define VECTOR_INDEX_BITS 10
 
 #include "kernels/expansion_loops.h"
 #include "kernels/x86/intrinsics.h"
