@@ -32,8 +32,12 @@ export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 cmake = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null && \
         cmake --build $(1) --parallel $(JOBS) --target $(3)
 
+# Kernels take most of a build's time, and a sanitizer learns nothing from those that cannot run here.
+AVX2_ONLY = $(if $(shell grep -sEm1 'avx512f|avx_vnni' /proc/cpuinfo),OFF,ON)
+
 # $(call sanitized,TARGETS)
 sanitized = $(call cmake,$(BUILD)/sanitized,-DMOEKIT_TESTS=ON -DMOEKIT_SANITIZE=ON \
+            -DMOEKIT_AVX2_ONLY=$(AVX2_ONLY) \
             -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -g1',$(1))
 
 .PHONY: all demo digits test test-threads conformance developer-build static-library lint format clean
@@ -73,7 +77,8 @@ test: developer-build $(VENV)/has-test $(BUILD)/digits.csv
 
 test-threads:
 	@scripts/need build test
-	@$(call cmake,$(BUILD)/threads,-DMOEKIT_TESTS=ON -DMOEKIT_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
+	@$(call cmake,$(BUILD)/threads,-DMOEKIT_TESTS=ON -DMOEKIT_CUDA=OFF -DMOEKIT_AVX2_ONLY=ON \
+	    -DCMAKE_BUILD_TYPE=None \
 	    -DCMAKE_C_FLAGS='-O1 -g1 -fsanitize=thread -DMK_SANITIZED',test_cache_faults test_threads)
 	ctest --test-dir $(BUILD)/threads --output-on-failure -R 'cache_faults|threads'
 
