@@ -115,7 +115,8 @@ static moekit_status make_layer(struct block *block, const moekit_options *optio
     moekit_matrix gain;
     moekit_norm output_norm = moekit_default_norm();
     if (block->form.output_gain) {
-        gain = moekit_dense_matrix(MOEKIT_F32, 1, spec.down->rows, block->form.output_gain->data);
+        int64_t width = block->stacks[MOEKIT_DOWN]->tensor->ne[1];
+        gain = moekit_dense_matrix(MOEKIT_F32, 1, width, block->form.output_gain->data);
         output_norm.gain = &gain;
         output_norm.epsilon = block->form.output_epsilon;
         output_norm.gain_first = true;

@@ -133,7 +133,7 @@ static bool covers_exactly(const struct pattern *pattern, struct ggml_cgraph *gr
         node_t node = ggml_graph_node(graph, i);
         if (i < last && (node->flags & GGML_TENSOR_FLAG_OUTPUT)) return false;
         if (is_view(node)) continue;
-        if (node == partial_sum) partial_sum = node->src[0];
+        if (partial_sum && node == partial_sum) partial_sum = node->src[0];
         else if (is_listed(&pattern->taken, node)) found++;
         else return false;
     }

@@ -41,7 +41,7 @@ moekit_status moekit_cache_create(const moekit_cache_options *options, moekit_ca
     moekit_status status = build(made, options, error);
     if (status == MOEKIT_OK) *cache = made;
     else moekit_cache_free(made);
-    return status;
+    return status; // NOLINT(clang-analyzer-unix.Malloc): that was the only reference
 }
 
 static moekit_status check_process(const moekit_cache *cache, moekit_error *error) {

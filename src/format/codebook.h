@@ -88,6 +88,7 @@ struct mk_index_lines {
 };
 
 MK_INLINE struct mk_index_lines mk_index_lines(struct mk_codebook book) {
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): only a format with a codebook gets here
     int64_t pairs = MK_SUPERBLOCK / book.entry_columns / 2;
     int64_t signs = book.index_bits * pairs / 16;
     int64_t sign_lines = book.signs == MK_SIGNS_BY_GROUP   ? 0
@@ -122,6 +123,7 @@ enum { MK_D_BYTES = 2 * MK_PANEL }; /* of a panel's super-block */
 
 /* Returns the bytes of a super-block's nibbles, which follow its d. */
 MK_INLINE int64_t mk_nibble_bytes(struct mk_codebook book) {
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): only a format with a codebook gets here
     return MK_SUPERBLOCK / book.group * MK_PANEL / 2;
 }
 

@@ -82,6 +82,7 @@ static void the_option_chooses_the_size(void **state) {
 
 static int64_t free_memory = INT32_MAX;
 
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
 int64_t __wrap_mk_free_memory(const char *root) { return free_memory; }
 
 static void put_number(FILE *file, uint64_t number, int bytes) { fwrite(&number, bytes, 1, file); }

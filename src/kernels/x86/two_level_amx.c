@@ -202,6 +202,7 @@ MK_INLINE void multiply_stages(struct loop loop, const struct mk_packed *w, int6
     struct stage stage = before;
     struct mk_tile_fetcher fetcher = {0};
     for (int i = 0; i < DEPTH; i++) begin_panel(w, &superblocks[i], i ? 0 : tokens, sums);
+    if (w->kblocks < 1) return; /* the first turn must begin the super-block that `before` names */
     mk_shape_tiles(tokens, MK_LINE);
     for (int64_t index = 0, t = 0, turn = 0; turn < 2 || before.tokens.rows; turn++) {
         struct superblock *superblock = &superblocks[(uint64_t)index % DEPTH];
