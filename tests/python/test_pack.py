@@ -257,7 +257,13 @@ class Slow:
         """Returns a process that is stopped, and has written some matrices but not all."""
         for _ in range(20):
             self.output.unlink(missing_ok=True)
-            process = subprocess.Popen(self.command, stderr=subprocess.PIPE, text=True)
+            process = subprocess.Popen(
+                self.command,
+                stderr=subprocess.PIPE,
+                text=True,
+                # A background job ignores SIGINT, and its children would too.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
             while process.poll() is None and not self.is_midway():
                 time.sleep(0.001)
             process.send_signal(signal.SIGSTOP)
