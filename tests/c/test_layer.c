@@ -154,6 +154,8 @@ static void workers_follow_the_callers_floating_point_mode(void **state) {
     assert_memory_equal(got, want, 2000 * odd.hidden * sizeof(float));
 }
 
+/* This must come before any test with more threads. OpenMP ends its surplus workers in the
+ * background, and one that is ending may hold ASan's allocator lock, which then hangs the child. */
 static void a_forked_child_can_go_on(void **state) {
 #ifdef _WIN32
     skip();
@@ -162,6 +164,7 @@ static void a_forked_child_can_go_on(void **state) {
         layer_of(&weights_of(&odd, "F32")->spec, options_with(MOEKIT_PRECISION_FAST, 2, NULL));
     float *x = random_floats(9 * odd.hidden, 1);
     float *want = forward(layer, x, 9);
+    forward(layer, random_floats(2000 * odd.hidden, 1), 2000); /* so that there is a worker */
     pid_t child = fork();
     if (child == 0) {
         alarm(60);
@@ -254,6 +257,7 @@ static void a_loaded_layer_no_longer_needs_its_source(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
+        TEST(a_forked_child_can_go_on),
         TEST(every_format_matches_the_reference),
         TEST(formats_mix_freely),
         TEST(every_activation_matches_the_reference),
@@ -261,7 +265,6 @@ int main(void) {
         TEST(a_token_does_not_depend_on_the_others),
         TEST(the_thread_count_changes_no_bit),
         TEST(workers_follow_the_callers_floating_point_mode),
-        TEST(a_forked_child_can_go_on),
         TEST(the_output_may_replace_the_input),
         TEST(a_token_that_is_not_finite_stays_so_and_alone),
         TEST(threads_may_share_a_layer_that_is_still_loading),
