@@ -105,7 +105,43 @@ static uint16_t to_two_levels(float values[GROUPS], uint8_t bytes[GROUPS]) {
     return half;
 }
 
-static void quantize_int4(const float *w, const float *importance, const struct mk_row *out) {
+/* Each column takes over a part of the mean error that the columns before it have left. This is
+ * GPTQ's rule, for inputs whose second moments are a diagonal plus the means' outer product. */
+void mk_importance_complete(const struct mk_importance *importance, int64_t columns) {
+    double later = 1; /* how cheaply the later columns could cancel an error instead */
+    for (int64_t i = columns - 1; importance->means && i >= 0; i--) {
+        double mean = importance->means[i];
+        double variance = importance->variances[i];
+        if (!(variance > 0)) continue;
+        importance->gains[i] = (float)(mean / (variance * later + mean * mean));
+        later += mean * mean / variance;
+    }
+}
+
+/* A row on its way to int4. */
+struct progress {
+    const struct mk_importance *importance;
+    int64_t column;   /* of the next super-block */
+    float mean_error; /* the sum of mean * error so far */
+};
+
+static void round_against_error(const float *w, struct grid grid, int64_t column,
+                                struct progress *progress, int32_t *codes) {
+    const float *means = progress->importance->means + column;
+    const float *gains = progress->importance->gains + column;
+    float inverse = grid.scale >= FLT_MIN ? 1 / grid.scale : 0;
+    float error = progress->mean_error;
+    for (int i = 0; i < GROUP; i++) {
+        float code = (w[i] - grid.minimum) * inverse + 0.5F - gains[i] * inverse * error;
+        code = code > 0 ? code : 0;
+        codes[i] = (int32_t)(code < 15 ? code : 15);
+        error += means[i] * (grid.minimum - w[i]) + means[i] * grid.scale * (float)codes[i];
+    }
+    progress->mean_error = isfinite(error) ? error : 0;
+}
+
+static void quantize_int4(const float *w, struct progress *progress, const struct mk_row *out) {
+    const struct mk_importance *importance = progress->importance;
     float scales[GROUPS];
     float depths[GROUPS];
     for (int64_t g = 0; g < GROUPS; g++) {
@@ -113,25 +149,31 @@ static void quantize_int4(const float *w, const float *importance, const struct 
         scales[g] = grid.scale;
         depths[g] = fabsf(grid.minimum);
     }
-    if (importance) mk_search_grids(w, importance, scales, depths);
+    if (importance) mk_search_grids(w, importance->variances + progress->column, scales, depths);
     out->super_scales[0] = to_two_levels(scales, out->scales);
     out->super_scales[1] = to_two_levels(depths, out->offsets);
     for (int64_t g = 0; g < GROUPS; g++) {
         int32_t codes[GROUP];
-        round_to_grid(w + g * GROUP, (struct grid){scales[g], -depths[g]}, 15, codes);
+        struct grid grid = {scales[g], -depths[g]};
+        if (importance && importance->means)
+            round_against_error(w + g * GROUP, grid, progress->column + g * GROUP, progress, codes);
+        else round_to_grid(w + g * GROUP, grid, 15, codes);
         for (int i = 0; i < GROUP; i++) out->codes[g * GROUP + i] = (uint8_t)codes[i];
     }
+    progress->column += MK_SUPERBLOCK;
 }
 
-void mk_quantize_row(const struct mk_layout *layout, const float *weights, const float *importance,
-                     int64_t columns, const struct mk_row *out) {
+void mk_quantize_row(const struct mk_layout *layout, const float *weights,
+                     const struct mk_importance *importance, int64_t columns,
+                     const struct mk_row *out) {
     if (layout->bits == 8) {
         for (int64_t i = 0; i < columns; i += GROUP)
             quantize_int8(weights + i, out->codes + i, out->scales + i / GROUP * 2);
         return;
     }
+    struct progress progress = {.importance = importance};
     for (int64_t i = 0; i < columns; i += MK_SUPERBLOCK)
-        quantize_int4(weights + i, importance ? importance + i : NULL,
+        quantize_int4(weights + i, &progress,
                       &(struct mk_row){out->codes + i, out->scales + i / GROUP,
                                        out->offsets + i / GROUP,
                                        out->super_scales + i / MK_SUPERBLOCK * 2});

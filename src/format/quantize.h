@@ -13,12 +13,23 @@ extern const char *const mk_quantize_names[], *const mk_codebooks_names[];
  * already. */
 const struct mk_layout *mk_quantized_layout(const struct mk_layout *stored, moekit_quantize to);
 
+/* What calibration found out about each column's inputs. The error e of a row then changes its
+ * output by about the sum of variance * e^2, plus the square of the sum of mean * e. Only ratios
+ * matter. The arrays are padded with zeros to a multiple of MK_SUPERBLOCK. */
+struct mk_importance {
+    float *variances;     /* or mean squares, if the means are not known */
+    float *means, *gains; /* both NULL if they are not; mk_importance_complete() fills the gains */
+};
+
+void mk_importance_complete(const struct mk_importance *importance, int64_t columns);
+
 /* `weights` must be padded with zeros to a multiple of MK_SUPERBLOCK. A group that has a NaN or an
  * infinity gets a scale that is not finite.
  *
- * `importance` is NULL, or padded likewise. It gives each column's mean squared input, at any
- * scale. int4 then searches for the scales and minimums that change the outputs least. */
-void mk_quantize_row(const struct mk_layout *layout, const float *weights, const float *importance,
-                     int64_t columns, const struct mk_row *out);
+ * With an `importance`, which may be NULL, int4 searches for the scales, minimums and codes that
+ * change the outputs least. */
+void mk_quantize_row(const struct mk_layout *layout, const float *weights,
+                     const struct mk_importance *importance, int64_t columns,
+                     const struct mk_row *out);
 
 #endif

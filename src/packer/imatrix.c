@@ -6,8 +6,9 @@
 #include "checkpoint/gguf_header.h"
 #include "os/file_window.h"
 #include "store/checksum.h"
+#include <stdlib.h>
 
-#define SUMS ".in_sum2"
+#define SQUARES ".in_sum2"
 
 static const char EXPECTED[] = "an importance matrix of llama.cpp's";
 
@@ -33,13 +34,13 @@ static moekit_status take(const struct mk_file *file, int64_t *position, int64_t
 static moekit_status read_legacy_entry(struct mk_imatrix *imatrix, int64_t *position,
                                        moekit_error *error) {
     const struct mk_file *file = &imatrix->file;
-    char name[MK_MAX_NAME_BYTES + sizeof SUMS];
+    char name[MK_MAX_NAME_BYTES + sizeof SQUARES];
     int32_t length = 0;
     int32_t calls_and_count[2];
     MK_TRY(take(file, position, sizeof length, &length, error));
     if (length < 1 || length > MK_MAX_NAME_BYTES) return mk_fail_foreign(file, EXPECTED, error);
     MK_TRY(take(file, position, length, name, error));
-    memcpy(name + length, SUMS, sizeof SUMS);
+    memcpy(name + length, SQUARES, sizeof SQUARES);
     MK_TRY(take(file, position, sizeof calls_and_count, calls_and_count, error));
     int64_t count = calls_and_count[1];
     if (count < 0) return mk_fail_foreign(file, EXPECTED, error);
@@ -78,43 +79,87 @@ void mk_imatrix_close(struct mk_imatrix *imatrix) {
     mk_file_close(&imatrix->file);
 }
 
-moekit_status mk_imatrix_find(const struct mk_imatrix *imatrix, struct mk_imatrix_key key,
-                              const struct mk_tensor **entry, moekit_error *error) {
-    /* Gate and up read the same input, so either's entry serves, as does that of the two fused. */
-    static const char *const names[][3] = {[MOEKIT_GATE] = {"gate", "gate_up", "up"},
-                                           [MOEKIT_UP] = {"up", "gate_up", "gate"},
-                                           [MOEKIT_DOWN] = {"down"}};
-    *entry = NULL;
-    for (int i = 0; i < MK_COUNT(names[0]) && names[key.projection][i] && !*entry; i++) {
-        char name[96];
-        snprintf(name, sizeof name, "blk.%" PRId64 ".ffn_%s_%s.weight" SUMS, key.layer,
-                 names[key.projection][i], key.shared ? "shexp" : "exps");
-        *entry = mk_tensors_find(&imatrix->entries, name);
-    }
-    const struct mk_tensor *found = *entry;
+static moekit_status find_tensor(const struct mk_imatrix *imatrix, struct mk_imatrix_key key,
+                                 const char *projection, const char *suffix,
+                                 const struct mk_tensor **tensor, moekit_error *error) {
+    char name[96];
+    snprintf(name, sizeof name, "blk.%" PRId64 ".ffn_%s_%s.weight%s", key.layer, projection,
+             key.shared ? "shexp" : "exps", suffix);
+    const struct mk_tensor *found = *tensor = mk_tensors_find(&imatrix->entries, name);
     if (!found || (found->format == MOEKIT_F32 && found->elements == key.experts * key.columns &&
-                   (found->ndim == 1 || found->shape[found->ndim - 1] == key.columns)))
+                   (found->ndim < 2 || found->shape[found->ndim - 1] == key.columns)))
         return MOEKIT_OK;
     return mk_fail(error, MOEKIT_ERR_FORMAT,
                    "%s: '%s' is not %" PRId64 " x %" PRId64
                    " floats, so the importance matrix is of another model",
-                   imatrix->file.path, found->name, key.experts, key.columns);
+                   imatrix->file.path, name, key.experts, key.columns);
 }
 
-/* An expert's values share one count of tokens, and only their ratios matter, so it is not read. */
-moekit_status mk_imatrix_read(const struct mk_tensor *entry, int64_t expert, int64_t columns,
-                              float *importance, bool *measured, moekit_error *error) {
-    int64_t bytes = columns * (int64_t)sizeof *importance;
-    *measured = false;
-    if (entry)
-        MK_TRY(mk_file_read(entry->file, entry->offset + expert * bytes, bytes, importance, error));
-    for (int64_t i = 0; entry && i < columns; i++) {
-        if (!(importance[i] >= 0 && importance[i] < INFINITY))
-            return mk_fail(error, MOEKIT_ERR_FORMAT,
-                           "%s: '%s' holds %g for expert %" PRId64 ", which is no sum of squares",
-                           entry->file->path, entry->name, importance[i], expert);
-        *measured |= importance[i] != importance[0];
+moekit_status mk_imatrix_find(const struct mk_imatrix *imatrix, struct mk_imatrix_key key,
+                              struct mk_imatrix_entry *entry, moekit_error *error) {
+    /* Gate and up read the same input, so either's entry serves, as does that of the two fused. */
+    static const char *const names[][4] = {[MOEKIT_GATE] = {"gate", "gate_up", "up"},
+                                           [MOEKIT_UP] = {"up", "gate_up", "gate"},
+                                           [MOEKIT_DOWN] = {"down"}};
+    *entry = (struct mk_imatrix_entry){0};
+    for (const char *const *name = names[key.projection]; *name; name++) {
+        MK_TRY(find_tensor(imatrix, key, *name, SQUARES, &entry->squares, error));
+        if (!entry->squares) continue;
+        MK_TRY(find_tensor(imatrix, key, *name, ".in_sum", &entry->sums, error));
+        key.columns = 1;
+        if (entry->sums) MK_TRY(find_tensor(imatrix, key, *name, ".counts", &entry->counts, error));
+        if (!entry->counts) entry->sums = NULL;
+        break;
     }
-    for (int64_t i = 0; !*measured && i < columns; i++) importance[i] = 1;
+    return MOEKIT_OK;
+}
+
+static moekit_status read_row(const struct mk_tensor *tensor, int64_t expert, int64_t columns,
+                              bool is_signed, float *values, moekit_error *error) {
+    int64_t bytes = columns * (int64_t)sizeof *values;
+    MK_TRY(mk_file_read(tensor->file, tensor->offset + expert * bytes, bytes, values, error));
+    for (int64_t i = 0; i < columns; i++)
+        if (!isfinite(values[i]) || (values[i] < 0 && !is_signed))
+            return mk_fail(error, MOEKIT_ERR_FORMAT,
+                           "%s: '%s' holds %g for expert %" PRId64 ", which is no sum of %s",
+                           tensor->file->path, tensor->name, values[i], expert,
+                           is_signed ? "inputs" : "squares");
+    return MOEKIT_OK;
+}
+
+/* Turns the sums into means and variances, both for inputs that are sqrt(count) times as large.
+ * Other text has other means, and few tokens give poor ones, so only a part of each is relied on.
+ */
+static void separate_means(const struct mk_importance *importance, int64_t columns, double count) {
+    const double most_trust = 0.8;
+    const double few_tokens = 16;
+    double trust = most_trust * count / (count + few_tokens);
+    for (int64_t i = 0; i < columns; i++) {
+        double sum = importance->means[i];
+        double square = trust * fmin(sum * sum / count, importance->variances[i]);
+        importance->means[i] = (float)copysign(sqrt(square), sum);
+        importance->variances[i] -= (float)square;
+    }
+}
+
+moekit_status mk_imatrix_read(const struct mk_imatrix_entry *entry, int64_t expert, int64_t columns,
+                              struct mk_importance *importance, bool *measured,
+                              moekit_error *error) {
+    int64_t padded = mk_round_up(columns, MK_SUPERBLOCK);
+    float *values = calloc(3 * padded, sizeof *values);
+    *importance = (struct mk_importance){.variances = values};
+    *measured = false;
+    if (!values) return mk_fail_memory(error, "a matrix's importance");
+    if (entry->squares) MK_TRY(read_row(entry->squares, expert, columns, false, values, error));
+    for (int64_t i = 0; i < columns; i++) *measured |= values[i] != values[0];
+    for (int64_t i = 0; !*measured && i < columns; i++) values[i] = 1;
+    float count = 0;
+    if (*measured && entry->sums) MK_TRY(read_row(entry->counts, expert, 1, false, &count, error));
+    if (count < 1) return MOEKIT_OK;
+    importance->means = values + padded;
+    importance->gains = values + 2 * padded;
+    MK_TRY(read_row(entry->sums, expert, columns, true, importance->means, error));
+    separate_means(importance, columns, count);
+    mk_importance_complete(importance, columns);
     return MOEKIT_OK;
 }

@@ -1,10 +1,12 @@
 /* llama.cpp's importance matrices, in GGUF or in its earlier binary format. For each column of each
- * expert's matrices they give the sum or the mean of the squared inputs over some text. */
+ * expert's matrices they give the sum or the mean of the squared inputs over some text. Newer GGUF
+ * files have the sum of the inputs too. */
 #ifndef MK_PACKER_IMATRIX_H
 #define MK_PACKER_IMATRIX_H
 
 #include "checkpoint/json.h"
 #include "checkpoint/tensors.h"
+#include "format/quantize.h"
 #include <moekit/stages.h>
 
 /* Only the list of entries is held in memory. They point into this struct, so it must not move. */
@@ -26,13 +28,19 @@ struct mk_imatrix_key {
     int64_t experts, columns;
 };
 
-/* Gives NULL if there is no entry for the key, and refuses one of another size. */
-moekit_status mk_imatrix_find(const struct mk_imatrix *imatrix, struct mk_imatrix_key key,
-                              const struct mk_tensor **entry, moekit_error *error);
+/* Each is NULL if the file lacks it. It has `sums` only together with `counts`. */
+struct mk_imatrix_entry {
+    const struct mk_tensor *squares, *sums, *counts;
+};
 
-/* Writes one expert's `columns` values. Without an entry, or if the text never chose the expert,
- * they are all equal and `measured` is false. */
-moekit_status mk_imatrix_read(const struct mk_tensor *entry, int64_t expert, int64_t columns,
-                              float *importance, bool *measured, moekit_error *error);
+/* Refuses tensors of another size. */
+moekit_status mk_imatrix_find(const struct mk_imatrix *imatrix, struct mk_imatrix_key key,
+                              struct mk_imatrix_entry *entry, moekit_error *error);
+
+/* Gives one expert's importance; free its `variances`, after a failure too. Without an entry, or if
+ * the text never chose the expert, all columns count equally and `measured` is false. */
+moekit_status mk_imatrix_read(const struct mk_imatrix_entry *entry, int64_t expert, int64_t columns,
+                              struct mk_importance *importance, bool *measured,
+                              moekit_error *error);
 
 #endif

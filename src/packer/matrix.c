@@ -14,7 +14,7 @@ struct work {
     struct mk_record record;
     struct mk_file_window window;
     struct mk_pages run;
-    float *importance;
+    struct mk_importance importance;
 };
 
 static moekit_status read_importance(struct work *work, moekit_error *error) {
@@ -23,10 +23,8 @@ static moekit_status read_importance(struct work *work, moekit_error *error) {
     struct mk_layout stored = mk_matrix_layout(matrix, mk_source_parts(job->source));
     if (!work->header->calibrated || !mk_quantized_layout(&stored, work->header->quantize))
         return MOEKIT_OK;
-    work->importance = calloc(mk_round_up(matrix->columns, MK_SUPERBLOCK), sizeof(float));
-    if (!work->importance) return mk_fail_memory(error, "a matrix's importance");
     bool measured = false;
-    MK_TRY(mk_imatrix_read(job->importance, job->expert, matrix->columns, work->importance,
+    MK_TRY(mk_imatrix_read(&job->importance, job->expert, matrix->columns, &work->importance,
                            &measured, error));
     job->uncalibrated = !measured;
     return MOEKIT_OK;
@@ -61,7 +59,7 @@ static bool take_earlier_run(struct work *work) {
 static moekit_status write_run(struct work *work, moekit_error *error) {
     const struct mk_matrix_job *job = work->job;
     struct mk_weights weights = {*job->source, work->header->quantize, .buffer = work->run.data};
-    weights.source.importance = work->importance;
+    if (work->importance.variances) weights.source.importance = &work->importance;
     MK_TRY(mk_weights_pack(&weights, 1, &work->window, error));
     MK_UNPOISON(weights.buffer, job->bytes); /* the gaps between its parts go too, as zeros */
     work->record.offsets = mk_packed_offsets(&weights.packed, weights.buffer);
@@ -88,7 +86,7 @@ moekit_status mk_write_matrix(const struct mk_draft *draft, const struct mk_pack
     moekit_status status = job->bytes ? fill_record(&work, error) : MOEKIT_OK;
     mk_file_window_free(&work.window);
     mk_pages_free(&work.run);
-    free(work.importance);
+    free(work.importance.variances);
     MK_TRY(status);
     work.record.seal = mk_record_seal(&work.record, header->checksum, job->record_position);
     return mk_draft_write(draft, job->record_position, sizeof work.record, &work.record, error);

@@ -9,7 +9,7 @@
 struct mk_matrix_job {
     const struct mk_source *source; /* may be absent */
     int64_t expert;                 /* its row in `importance` */
-    const struct mk_tensor *importance;
+    struct mk_imatrix_entry importance;
     int64_t record_position, layer_start; /* in the file */
     int64_t offset, bytes;                /* as in its record */
 

@@ -41,7 +41,7 @@ static moekit_status find_importance(struct packer *packer, int64_t expert,
                                  job->source->matrix.columns};
     job->expert = shared ? 0 : expert;
     MK_TRY(mk_imatrix_find(&packer->imatrix, key, &job->importance, error));
-    packer->imatrix_matches |= job->importance != NULL;
+    packer->imatrix_matches |= job->importance.squares != NULL;
     return MOEKIT_OK;
 }
 

@@ -21,8 +21,8 @@ struct mk_source {
      * that belongs to the model's formula, where the factor may be taken by the format. */
     bool rescaled;
     float multiplier;
-    const float *importance;        /* for mk_quantize_row(); only the packer sets it */
-    struct mk_prepacked *prepacked; /* if a packed file holds its packed form */
+    const struct mk_importance *importance; /* for mk_quantize_row(); only the packer sets it */
+    struct mk_prepacked *prepacked;         /* if a packed file holds its packed form */
 };
 
 static inline bool mk_source_exists(const struct mk_source *source) {

@@ -44,7 +44,7 @@ static void panels_have_the_bytes_of_rows(void **state) {
 
 enum { WIDTH = 16 * MK_SUPERBLOCK };
 
-static float *through_int4(const float *weights, const float *importance) {
+static float *through_int4(const float *weights, const struct mk_importance *importance) {
     const struct mk_layout *layout =
         mk_quantized_layout(&mk_format(MOEKIT_F32)->layout, MOEKIT_QUANTIZE_INT4);
     struct mk_row row = {take(WIDTH), take(WIDTH), take(WIDTH), take(WIDTH)};
@@ -66,10 +66,35 @@ static void calibration_lowers_the_weighted_error(void **state) {
     for (int c = 0; c < MK_COUNT(cases); c++) {
         float *importance = random_floats(WIDTH, cases[c].spread);
         for (int i = 0; i < WIDTH; i++) importance[i] = expf(importance[i]);
-        double ratio = weighted_error(weights, through_int4(weights, importance), importance) /
-                       weighted_error(weights, through_int4(weights, NULL), importance);
+        double ratio =
+            weighted_error(weights,
+                           through_int4(weights, &(struct mk_importance){.variances = importance}),
+                           importance) /
+            weighted_error(weights, through_int4(weights, NULL), importance);
         if (!(ratio < cases[c].most)) STOP("a spread of %g leaves %g", cases[c].spread, ratio);
     }
+}
+
+static void known_means_cancel_the_mean_error(void **state) {
+    struct mk_importance known = {TAKE(float, WIDTH), random_floats(WIDTH, 0.5F),
+                                  TAKE(float, WIDTH)};
+    const struct mk_importance unknown = {.variances = known.variances};
+    for (int i = 0; i < WIDTH; i++) known.variances[i] = 1;
+    mk_importance_complete(&known, WIDTH);
+    double spread[2] = {0};
+    double shift[2] = {0};
+    for (int row = 0; row < 16; row++) {
+        const float *weights = random_floats(WIDTH, 1);
+        for (int knows = 0; knows < 2; knows++) {
+            const float *decoded = through_int4(weights, knows ? &known : &unknown);
+            double sum = 0;
+            for (int i = 0; i < WIDTH; i++) sum += known.means[i] * (decoded[i] - weights[i]);
+            shift[knows] += sum * sum;
+            spread[knows] += weighted_error(weights, decoded, known.variances);
+        }
+    }
+    assert_true(shift[1] < 0.05 * shift[0]);
+    assert_true(spread[1] < 1.02 * spread[0]);
 }
 
 static void calibration_takes_unusual_groups(void **state) {
@@ -85,7 +110,7 @@ static void calibration_takes_unusual_groups(void **state) {
     }
     weights[WIDTH - 1] = NAN;
     weights[WIDTH - 1 - MK_SUPERBLOCK] = INFINITY;
-    const float *decoded = through_int4(weights, importance);
+    const float *decoded = through_int4(weights, &(struct mk_importance){.variances = importance});
     for (int i = 0; i < 32; i++) assert_true(decoded[i] == 0);
     check_rows("weights", decoded + 32, weights + 32, WIDTH / 32 - 17, 32, 0.2);
     assert_false(isfinite(decoded[WIDTH - 1]));
@@ -96,6 +121,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(panels_have_the_bytes_of_rows),
         TEST(calibration_lowers_the_weighted_error),
+        TEST(known_means_cancel_the_mean_error),
         TEST(calibration_takes_unusual_groups),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

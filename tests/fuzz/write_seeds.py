@@ -102,7 +102,7 @@ def write_records(folder):
 def write_packed(folder, program):
     """Model N is packed-models/N, and its first file's name begins with N too."""
     means = {"blk.1.ffn_up_exps.weight": np.arange(8.0).reshape(2, 4)}
-    write_gguf_imatrix(folder / "imatrix" / "gguf", means)
+    write_gguf_imatrix(folder / "imatrix" / "gguf", means, inputs=[1, -1])
     write_legacy_imatrix(folder / "imatrix" / "legacy", means)
     means = {"blk.1.ffn_up_exps.weight": np.arange(512.0).reshape(8, 64)}
     imatrix = write_legacy_imatrix(folder / "packed-models" / "imatrix", means)

@@ -84,6 +84,8 @@ def test_transformers_gathers_importance_and_loads_what_was_packed_with_it(plain
         gate, up = (own @ both.T).chunk(2, -1)
         for kind, rows in {"gate": own, "up": own, "down": gate * gate.sigmoid() * up}.items():
             name = f"blk.1.ffn_{kind}_exps.weight"
+            spread = float(rows.abs().sum(0).max()) / 100
+            np.testing.assert_allclose(found[f"{name}.in_sum"][expert], rows.sum(0), atol=spread)
             assert found[f"{name}.counts"][expert] == len(own)
             np.testing.assert_allclose(found[f"{name}.in_sum2"][expert], rows.square().sum(0), 1e-2)
 

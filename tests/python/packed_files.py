@@ -34,12 +34,14 @@ def runs_of(data, layer):
     return runs
 
 
-def write_gguf_imatrix(path, means, count=4.0):
-    """`means` has [experts, columns] by tensor name."""
+def write_gguf_imatrix(path, means, count=256.0, inputs=None):
+    """`means` has the mean squares, [experts, columns], by name. `inputs` has the plain means."""
     writer = gguf.GGUFWriter(path, "")
     writer.add_string("general.type", "imatrix")
     for name, values in means.items():
         writer.add_tensor(f"{name}.in_sum2", np.float32(values * count))
+        if inputs is not None:
+            writer.add_tensor(f"{name}.in_sum", np.float32(np.resize(inputs, values.shape) * count))
         writer.add_tensor(f"{name}.counts", np.full((len(values), 1), count, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -389,6 +389,20 @@ def test_both_formats_of_importance_matrix_lower_the_error(moekit, calibration, 
     assert worst_error(legacy, result(*named, precision="reference")) < 2e-5
 
 
+def test_the_inputs_means_lower_it_further(moekit, calibration, tmp_path):
+    rng, errors = np.random.default_rng(5), []
+    mean = rng.normal(size=320)
+    np.save(moekit.input, np.float32(mean + 0.3 * rng.normal(size=(TOKENS, 320))))
+    exact = moekit.result(calibration.model)
+    squares = {k: np.resize(mean**2 + 0.09, v.shape) for k, v in calibration.means.items()}
+    for inputs in (None, mean):
+        options = (*INT4, "--imatrix", write_gguf_imatrix(tmp_path / "im", squares, inputs=inputs))
+        named = ("--packed", pack(moekit, calibration.model, tmp_path / "out", *options))
+        output_bytes(moekit, calibration.model, "--precision", "f32", *named)
+        errors.append(np.linalg.norm(np.load(moekit.output) - exact))
+    assert errors[1] < 0.8 * errors[0]
+
+
 def test_importance_matrices_that_do_not_fit(moekit, calibration, tmp_path):
     def refused(imatrix, phrase):
         options = (*INT4, "--imatrix", imatrix)

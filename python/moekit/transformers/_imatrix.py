@@ -20,13 +20,13 @@ _UINT32, _STRING, _ARRAY, _F32_TENSOR = 4, 8, 9, 0  # GGUF's numbers for types
 
 
 class _Sums:
-    """For each expert of a layer, its tokens and the sums of their squared inputs."""
+    """For each expert of a layer, its tokens and the sums of their inputs and of the squares."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer, info = layer, layer.info
         self.counts = np.zeros((info.experts, 1))
-        self.inputs = np.zeros((info.experts, info.latent_size or info.hidden))
-        self.activated = np.zeros((info.experts, info.intermediate_size))
+        self.inputs = np.zeros((2, info.experts, info.latent_size or info.hidden))
+        self.activated = np.zeros((2, info.experts, info.intermediate_size))
 
     def add(self, _module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         given = dict(zip(("hidden_states", "top_k_index"), arguments, strict=False)) | keywords
@@ -39,14 +39,15 @@ class _Sums:
         for expert in np.flatnonzero(np.diff(offsets)):
             own = slice(offsets[expert], offsets[expert + 1])
             self.counts[expert] += own.stop - own.start
-            self.inputs[expert] += np.square(rows[own]).sum(0)
-            self.activated[expert] += np.square(activated[own]).sum(0)
+            for sums, values in ((self.inputs, rows[own]), (self.activated, activated[own])):
+                sums[:, expert] += values.sum(0), np.square(values).sum(0)
 
     def tensors(self, index: int) -> Iterable[tuple[str, NDArray[Any]]]:
         sums = {"gate": self.inputs, "up": self.inputs, "down": self.activated}
         for projection in list(sums)[0 if self.layer.info.gated else 1 :]:
             name = f"blk.{index}.ffn_{projection}_exps.weight"
-            yield f"{name}.in_sum2", sums[projection]
+            yield f"{name}.in_sum", sums[projection][0]
+            yield f"{name}.in_sum2", sums[projection][1]
             yield f"{name}.counts", self.counts
 
 
