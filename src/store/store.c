@@ -1,7 +1,7 @@
 #include "store/store.h"
 
 #include "format/format.h"
-#include "format/panels.h"
+#include "format/panels/panels.h"
 #include "os/system.h"
 #include "store/reader.h"
 #include "threads/fork.h"
@@ -88,12 +88,12 @@ static moekit_status pack_row(struct packer *packer, const struct mk_packed *pac
 /* Packs the whole panels of a format that has a packer for them, and counts their rows. */
 static moekit_status pack_panels(struct mk_reader *reader, const struct mk_packed *packed,
                                  int64_t *rows, moekit_error *error) {
-    const moekit_strided_view *view = &reader->matrix.weights;
-    mk_panel_packer *pack = reader->quantizing ? NULL : mk_panel_packer_for(view->format);
+    const moekit_matrix *matrix = &reader->matrix;
+    mk_panel_packer *pack = reader->quantizing ? NULL : mk_panel_packer_for(matrix, packed);
     for (; pack && *rows + MK_PANEL <= packed->rows; *rows += MK_PANEL) {
         const uint8_t *stored = NULL;
         MK_TRY(mk_reader_find_rows(reader, *rows, MK_PANEL, &stored, error));
-        pack(packed, *rows / MK_PANEL, stored, view->row_stride);
+        pack(packed, *rows / MK_PANEL, stored, matrix->weights.row_stride);
     }
     return MOEKIT_OK;
 }

@@ -2,7 +2,7 @@
 #include "base/random.h"
 #include "base/sanitizer.h"
 #include "format/format.h"
-#include "format/panels.h"
+#include "format/panels/panels.h"
 #include "format/quantize.h"
 #include "format/split.h"
 #include "store/store.h"
@@ -10,9 +10,10 @@
 
 static void panels_have_the_bytes_of_rows(void **state) {
     enum { ROWS = 2 * MK_PANEL + 5, COLUMNS = 3 * MK_SUPERBLOCK };
-    int tested = 0;
-    for (moekit_format format = 0; moekit_format_name(format); format++) {
-        if (!mk_panel_packer_for(format)) continue;
+#define FORMAT(format, packer) format,
+    static const moekit_format formats[] = {MK_PANEL_PACKERS(FORMAT)};
+    for (int f = 0; f < MK_COUNT(formats); f++) {
+        moekit_format format = formats[f];
         int64_t stride = moekit_row_bytes(format, COLUMNS) + 3;
         int64_t stored_bytes = ROWS * stride - 3;
         uint8_t *stored = take(stored_bytes);
@@ -21,25 +22,28 @@ static void panels_have_the_bytes_of_rows(void **state) {
         matrix.weights.row_stride = stride;
         struct mk_weights weights = {0};
         OK(mk_source_from_matrix(&weights.source, &matrix, &failure));
+        weights.source.indexed = true;
         int64_t bytes = mk_weights_place(&weights, 1, NULL);
         weights.buffer = memset(take(bytes), 0, bytes);
         OK(mk_weights_pack(&weights, 1, &(struct mk_file_window){0}, &failure));
         MK_UNPOISON(weights.buffer, bytes);
+        assert_non_null(mk_panel_packer_for(&weights.source.matrix, &weights.packed));
 
         uint8_t *wanted = memset(take(bytes), 0, bytes);
         struct mk_packed by_rows = weights.packed;
         struct mk_packed_offsets offsets = mk_packed_offsets(&by_rows, weights.buffer);
         assert_true(mk_packed_offsets_fit(&by_rows, false, &offsets, bytes));
         mk_packed_attach(&by_rows, false, &offsets, wanted);
-        struct mk_row row = {take(COLUMNS), take(COLUMNS), take(COLUMNS), take(COLUMNS)};
+        struct mk_row row = {take(COLUMNS * sizeof(float)), take(COLUMNS), take(COLUMNS),
+                             take(COLUMNS)};
         for (int64_t i = 0; i < ROWS; i++) {
             mk_split_row(&weights.source.matrix, &by_rows.layout, i, stored + i * stride, &row);
-            mk_pack_row(&by_rows, i, &row, NULL);
+            if (by_rows.indexed)
+                mk_pack_indexed_row(&by_rows, i, mk_format(format), stored + i * stride);
+            else mk_pack_row(&by_rows, i, &row, NULL);
         }
         assert_memory_equal(weights.buffer, wanted, bytes);
-        tested++;
     }
-    assert_int_equal(tested, 3);
 }
 
 enum { WIDTH = 16 * MK_SUPERBLOCK };
