@@ -18,6 +18,9 @@ OPTIONS ?=
 # For `make bench-kernels`.
 FORMATS ?= Q4_K,MXFP4,Q8_0,BF16
 
+# For `make bench-misses`.
+FORMAT ?= Q4_K
+
 # For `make bench-streaming`: the memory that it leaves itself. It writes four times as much.
 MEMORY ?= 1G
 
@@ -104,7 +107,7 @@ bench-streaming: $(BUILD)/ggml/lib
 
 bench-misses: $(BUILD)/ggml/lib
 	@$(call with_ggml,misses)
-	$(BUILD)/bench/misses $(BUILD)/misses.gguf $(BUILD)/misses.packed 3; \
+	$(BUILD)/bench/misses $(BUILD)/misses.gguf $(BUILD)/misses.packed $(FORMAT); \
 	    status=$$?; rm -f $(BUILD)/misses.gguf $(BUILD)/misses.packed; exit $$status
 
 bench-formats bench-residual: bench-%: developer-build

@@ -85,6 +85,16 @@ static moekit_status pack_row(struct packer *packer, const struct mk_packed *pac
     return MOEKIT_OK;
 }
 
+/* A panel packer reads 16 short rows side by side, which the CPU does not prefetch well. Bytes that
+ * have just come from a disk arrive sooner if they are first read in their order. Prefetch
+ * instructions gained only half as much as these loads. */
+static void touch_panel(const moekit_matrix *matrix, const volatile uint8_t *stored) {
+    int64_t row_bytes = moekit_row_bytes(matrix->weights.format, matrix->columns);
+    for (int row = 0; row < MK_PANEL; row++)
+        for (int64_t at = 0; at < row_bytes; at += MK_LINE)
+            (void)stored[row * matrix->weights.row_stride + at];
+}
+
 /* Packs the whole panels of a format that has a packer for them, and counts their rows. */
 static moekit_status pack_panels(struct mk_reader *reader, const struct mk_packed *packed,
                                  int64_t *rows, moekit_error *error) {
@@ -93,6 +103,7 @@ static moekit_status pack_panels(struct mk_reader *reader, const struct mk_packe
     for (; pack && *rows + MK_PANEL <= packed->rows; *rows += MK_PANEL) {
         const uint8_t *stored = NULL;
         MK_TRY(mk_reader_find_rows(reader, *rows, MK_PANEL, &stored, error));
+        touch_panel(matrix, stored);
         pack(packed, *rows / MK_PANEL, stored, matrix->weights.row_stride);
     }
     return MOEKIT_OK;
