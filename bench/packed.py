@@ -5,6 +5,7 @@ of perplexity.py, which is Python's language reference. Files that exist in FOLD
 """
 
 import argparse
+import gc
 import json
 import statistics
 import subprocess
@@ -21,7 +22,7 @@ import moekit
 import moekit.transformers
 
 LICENCE, PAGE = Path("/usr/share/common-licenses/GPL-3"), "0edf4c3:docs/architecture.md"
-CHARACTERS, ROUNDS = 16000, 3
+CHARACTERS, ROUNDS = 16000, 7
 
 
 def prepare(name: str, folder: Path) -> Path:
@@ -50,6 +51,7 @@ def perplexity(name: str, packed: Path) -> None:
 
 
 def first_token(name: str, **options: Any) -> tuple[float, Any]:
+    gc.collect()  # or the time would include freeing the model before this one
     start = time.perf_counter()
     model = moekit.transformers.from_pretrained(name, **options)
     model.generate(torch.arange(PROMPT)[None] + 100, max_new_tokens=1, do_sample=False)
@@ -57,6 +59,7 @@ def first_token(name: str, **options: Any) -> tuple[float, Any]:
 
 
 def start(name: str, packed: Path) -> None:
+    name = str(moekit.open(name).path)  # given an id, transformers would wait for the hub each time
     first_token(name, packed=packed)  # which imports the model's code
     first_token(name, quantize="int4", packed=False)  # which fills the page cache
     ratios = []

@@ -187,5 +187,6 @@ moekit_status mk_pack_all(const struct mk_settings *settings, struct mk_store *s
                           moekit_error *error) {
     if (settings->precision == MOEKIT_PRECISION_REFERENCE) return MOEKIT_OK;
     MK_TRY(mk_store_reserve(store, 0, error));
+    if (store->count == 1) store->weights->threads = settings->threads;
     return mk_store_load(store, NULL, store->count, settings->threads, error);
 }

@@ -95,18 +95,37 @@ static void touch_panel(const moekit_matrix *matrix, const volatile uint8_t *sto
             (void)stored[row * matrix->weights.row_stride + at];
 }
 
-/* Packs the whole panels of a format that has a packer for them, and counts their rows. */
-static moekit_status pack_panels(struct mk_reader *reader, const struct mk_packed *packed,
-                                 int64_t *rows, moekit_error *error) {
-    const moekit_matrix *matrix = &reader->matrix;
-    mk_panel_packer *pack = reader->quantizing ? NULL : mk_panel_packer_for(matrix, packed);
-    for (; pack && *rows + MK_PANEL <= packed->rows; *rows += MK_PANEL) {
+struct panel_loop {
+    struct mk_reader *reader;
+    const struct mk_packed *packed;
+    mk_panel_packer *pack;
+};
+
+static moekit_status pack_panel_range(const void *context, struct mk_range range,
+                                      moekit_error *error) {
+    const struct panel_loop *loop = context;
+    const moekit_matrix *matrix = &loop->reader->matrix;
+    for (int64_t panel = range.begin; panel < range.end; panel++) {
         const uint8_t *stored = NULL;
-        MK_TRY(mk_reader_find_rows(reader, *rows, MK_PANEL, &stored, error));
+        MK_TRY(mk_reader_find_rows(loop->reader, panel * MK_PANEL, MK_PANEL, &stored, error));
         touch_panel(matrix, stored);
-        pack(packed, *rows / MK_PANEL, stored, matrix->weights.row_stride);
+        loop->pack(loop->packed, panel, stored, matrix->weights.row_stride);
     }
     return MOEKIT_OK;
+}
+
+/* Packs the whole panels of a format that has a packer for them, and counts their rows. Threads can
+ * share the reader only if the source is in memory, since it then needs no window. */
+static moekit_status pack_panels(struct mk_reader *reader, const struct mk_weights *weights,
+                                 int64_t *rows, moekit_error *error) {
+    const struct mk_packed *packed = &weights->packed;
+    struct panel_loop loop = {reader, packed, mk_panel_packer_for(&reader->matrix, packed)};
+    if (!loop.pack || reader->quantizing) return MOEKIT_OK;
+    int64_t panels = packed->rows / MK_PANEL;
+    *rows = panels * MK_PANEL;
+    if (weights->threads < 2 || weights->source.places[MK_WEIGHTS].file)
+        return pack_panel_range(&loop, (struct mk_range){0, panels, 0}, error);
+    return mk_parallel_try(weights->threads, panels, pack_panel_range, &loop, error);
 }
 
 /* Two interleaved matrices are packed row by row through one window, so their bytes are read
@@ -117,7 +136,7 @@ static moekit_status pack_rows(struct packer *packers, struct mk_weights *weight
     packers[0].reader.end = packers[count - 1].reader.end;
     packers[count - 1].reader.begin = packers[0].reader.begin;
     int64_t row = 0;
-    if (count == 1) MK_TRY(pack_panels(&packers->reader, &weights->packed, &row, error));
+    if (count == 1) MK_TRY(pack_panels(&packers->reader, weights, &row, error));
     for (; row < weights->packed.rows; row++)
         for (int i = 0; i < count; i++)
             MK_TRY(pack_row(&packers[i], &weights[i].packed, row, error));

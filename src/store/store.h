@@ -16,6 +16,7 @@ struct mk_weights {
     struct mk_packed packed; /* valid once loaded */
     uint8_t *buffer;
     bool mapped; /* the buffer is a read-only part of a packed file */
+    int threads; /* that may pack it together; 0 where each thread has a matrix of its own */
     atomic_bool loaded;
     pthread_mutex_t loading;
     /* Without a cache, which keeps its own counts. An expert's uses are in its first matrix. */

@@ -20,7 +20,7 @@ static void panels_have_the_bytes_of_rows(void **state) {
         for (int64_t i = 0; i < stored_bytes; i++) stored[i] = (uint8_t)mk_random_bits(&seed);
         moekit_matrix matrix = moekit_dense_matrix(format, ROWS, COLUMNS, stored);
         matrix.weights.row_stride = stride;
-        struct mk_weights weights = {0};
+        struct mk_weights weights = {.threads = f % 3};
         OK(mk_source_from_matrix(&weights.source, &matrix, &failure));
         weights.source.indexed = true;
         int64_t bytes = mk_weights_place(&weights, 1, NULL);

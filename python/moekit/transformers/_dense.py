@@ -25,8 +25,9 @@ class _Matmul(_linear.Linear):
     """Pickles as its place in the checkpoint, as a layer does."""
 
     def __init__(self, stored: StoredMatrix, options: Options) -> None:
-        super().__init__(stored.matrix(), **options)
-        self._stored, self.bytes = stored, stored.bytes()
+        matrix, size = stored.matrix_and_bytes()
+        super().__init__(matrix, **options)
+        self._stored, self.bytes = stored, size
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Matmul, (self._stored, self._options)

@@ -35,10 +35,10 @@ class StoredMatrix:
     scales: Place | None = None  # for FP8
     block: tuple[int, int] = _DEFAULT_BLOCK
 
-    def matrix(self) -> Matrix:
+    def matrix_and_bytes(self) -> tuple[Matrix, int]:
         weights = self.weights.read()
         if self.scales is None:
-            return Matrix(weights)
+            return Matrix(weights), weights.nbytes
         scales, (rows, columns) = self.scales.read(), weights.shape
         if scales.numel() == 1:
             group, scales = (rows, columns), scales.reshape(1, 1)
@@ -48,15 +48,13 @@ class StoredMatrix:
             group = self.block
         try:
             exponents = "E8M0" if scales.dtype == torch.uint8 else None
-            return Matrix(weights, scales=scales, scale_format=exponents, group=group)
+            matrix = Matrix(weights, scales=scales, scale_format=exponents, group=group)
         except ValueError as error:
             raise ValueError(f"{self.scales.file}: {self.scales.key}: {error}") from error
+        return matrix, weights.nbytes + scales.nbytes
 
     def dequantize(self) -> torch.Tensor:
-        return torch.from_numpy(ops.dequantize(self.matrix()))
-
-    def bytes(self) -> int:
-        return sum(place.read().nbytes for place in (self.weights, self.scales) if place)
+        return torch.from_numpy(ops.dequantize(self.matrix_and_bytes()[0]))
 
     def has_one_scale(self) -> bool:
         return self.scales is None or self.scales.read().numel() == 1
