@@ -36,7 +36,7 @@ def added_time(model_path: str) -> None:
         for layer in pair:
             layer.load()
     generator = np.random.default_rng(0)
-    for tokens, calls in (1, 960), (512, 12):
+    for tokens, calls in (1, 960), (512, 120):
         seconds, before = np.zeros((calls, 2)), cluster.info
         for call in range(calls):
             pair = pairs[call % len(pairs)]
