@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hf_models import QWEN3, Model
 from oracle import worst_error
+from packed_files import with_every_layer, write_gguf_imatrix
 from residual_models import CASES, HIDDEN, WIDTH, add_tensors, make_model
 from test_bitsandbytes import CONFIG, nf4
 
@@ -53,6 +54,23 @@ def test_quantising_and_resident_rules(tmp_path):
     np.save(tmp_path / "resident.npy", np.array([1, 2]))
     rule = ["--resident", tmp_path / "resident.npy", "--resident-bonus", 2, "--protect", 0]
     assert Runner(tmp_path).matches("--quantize", "int8", *rule, "--exact-tail", 3) == (TOKENS, 0)
+
+
+@pytest.mark.parametrize(
+    "split", [(), ("--device-memory", "30K"), ("--device-cache", "100K")], ids=str
+)
+def test_the_device_takes_calibrated_experts_from_a_packed_file(tmp_path, split):
+    """Only the file has these weights: quantising the model again would give others."""
+    runner = Runner(tmp_path)
+    runner.words[1] = with_every_layer(Model(QWEN3)).save(tmp_path / "whole")
+    squares = np.random.default_rng(1).lognormal(0, 2, (8, HIDDEN))
+    imatrix = write_gguf_imatrix(tmp_path / "imatrix", {"blk.1.ffn_up_exps.weight": squares})
+    options = "--quantize", "int4", "--imatrix", imatrix, "--output", tmp_path / "packed"
+    assert command("pack", runner.words[1], *options).returncode == 0
+    runner.matches("--quantize", "int4", device_options=split)
+    uncalibrated = np.load(runner.output)
+    runner.matches("--packed", tmp_path / "packed", device_options=split)
+    assert worst_error(np.load(runner.output), uncalibrated) > 1e-3
 
 
 def test_a_profile_puts_the_most_used_experts_on_the_device(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from host import logits
 from test_lifetime import EXPERT_KIB, LARGE
+from test_server import complete, server
 from whole_models import FAMILIES, GPT_OSS, Model
 
 MPIRUN = Path(__file__).parents[1] / "mpi/mpirun"
@@ -42,6 +43,17 @@ def test_ranks_change_no_bit(tmp_path, recipe, mode):
     led, alone = led_logits(model, *mode, servers=[[model]] * 2), logits(model, *mode)
     np.testing.assert_array_equal(led.logits, alone.logits.ravel())
     assert led.calls == alone.calls
+
+
+def test_llama_server_answers_through_three_servers_and_ends_them(qwen3):
+    def launch(leader):
+        return [MPIRUN, "-n", "1", *leader, ":", "-n", "3", host.OWN / "moekit", "serve", qwen3]
+
+    with server(qwen3) as port:
+        wanted = complete(port)["tokens"]
+    with server(qwen3, launch=launch) as port:
+        assert complete(port)["tokens"] == wanted
+    assert "spread over 4 ranks" in qwen3.with_name("log").read_text()
 
 
 def test_ranks_hold_shares_by_their_memory(tmp_path):

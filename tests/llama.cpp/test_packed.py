@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from host import logits
 from packed_files import runs_of
-from whole_models import FAMILIES, GPT_OSS, Model
+from whole_models import FAMILIES, GPT_OSS, QWEN3, Model, with_every_expert
 
 
 def pack(model, output, *options):
@@ -48,3 +48,18 @@ def test_a_damaged_file_fails_by_name(tmp_path):
     done = host.run(host.BUILT / "logits", tmp_path / "logits", model)
     assert done.returncode != 0
     assert "experts.moekit: the packed file is damaged" in done.stderr
+
+
+@pytest.mark.skipif(host.NAME != "conda", reason="only that host comes with the program")
+def test_both_kinds_of_file_from_llama_imatrix_calibrate(tmp_path):
+    model, text = Model(with_every_expert(QWEN3)).save(tmp_path), tmp_path / "text"
+    text.write_text("Sphinx of black quartz, judge my vow. " * 4)
+    uncalibrated = logits(model, MOEKIT_QUANTIZE="int4").logits
+    for kind in ("gguf", "dat"):
+        imatrix = tmp_path / f"imatrix.{kind}"
+        arguments = "-m", model, "-f", text, "-c", 32, "--output-format", kind, "-o", imatrix
+        done = host.run(host.PROGRAMS / "llama-imatrix", *arguments, plugin=None)
+        assert done.returncode == 0, done.stderr
+        packed = pack(model, tmp_path / "packed", "--quantize=int4", "--imatrix", imatrix)
+        calibrated = logits(model, MOEKIT_PACKED=packed).logits
+        assert 0 < np.linalg.norm(calibrated - uncalibrated) < 0.2 * np.linalg.norm(uncalibrated)

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import signal
 import subprocess
@@ -41,14 +42,20 @@ def wait_for(condition):
 
 
 @contextmanager
-def server(model, *options, plugin=host.OWN, ending=signal.SIGINT, **settings):
-    """Yields the port, which the server picks itself. Its log lies beside the model."""
+def server(model, *options, plugin=host.OWN, ending=signal.SIGINT, launch=list, **settings):
+    """Yields the port, which the server picks itself. Its log lies beside the model.
+
+    `launch` turns the server's command into the one to start.
+    """
     log = model.with_name("log")
     arguments = ["-m", model, "--host", "127.0.0.1", "--port", "0", "-t", "2", *options]
     arguments += ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    pid = model.with_name("pid")
+    noting_its_pid = "sh", "-c", 'echo $$ >"$0" && exec "$@"', pid
+    command = host.command(PROGRAMS / "llama-server", *arguments, plugin=plugin)
     with log.open("w") as stream:
         process = subprocess.Popen(
-            host.command(PROGRAMS / "llama-server", *arguments, plugin=plugin),
+            launch([*noting_its_pid, *command]),
             env=host.environment(MOEKIT_STATS="1", **settings),
             stdout=stream,
             stderr=stream,
@@ -61,7 +68,7 @@ def server(model, *options, plugin=host.OWN, ending=signal.SIGINT, **settings):
 
     try:
         yield wait_for(healthy_port)
-        process.send_signal(ending)
+        os.kill(int(pid.read_text()), ending)
         assert process.wait(60) == (0 if ending == signal.SIGINT else -ending)
     finally:
         process.kill()

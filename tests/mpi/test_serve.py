@@ -12,6 +12,7 @@ import pytest
 from conftest import INT8_BY_256
 from installation import BUILD
 from oracle import worst_error
+from packed_files import runs_of, with_every_layer
 from ranks import build_setting, launch, run_words, take_outputs
 
 GLM = hf_models.FAMILIES["glm4_moe"]
@@ -63,6 +64,23 @@ def test_it_writes_the_bytes_of_one_process(moekit, tmp_path, model, servers, to
     wanted = alone(moekit, path, *options)
     done = launch(run_words(moekit, path, *options), *[serve_words(moekit, path)] * servers)
     assert take_outputs(moekit, done) == wanted
+
+
+def test_each_rank_maps_or_streams_its_own_packed_file(moekit, tmp_path):
+    path = with_every_layer(hf_models.Model(GLM)).save(tmp_path / "model")
+    write_tokens(moekit, 100, GLM.hidden)
+    int4, packed = ("--quantize", "int4"), path / "int4.moekit"
+    wanted = alone(moekit, path, *int4)
+    assert moekit("pack", path, "--output", packed, *int4).returncode == 0
+    streaming = serve_words(moekit, path, "--memory", "128K")
+    for leader, server in ((), serve_words(moekit, path)), (("--memory", "128K"), streaming):
+        done = launch(run_words(moekit, path, *int4, *leader), server)
+        assert take_outputs(moekit, done) == wanted
+    with packed.open("r+b") as file:
+        file.seek(runs_of(file.read(), 1)[0, 0, 0])  # the servers have the first experts
+        file.write(b"damage")
+    done = launch(run_words(moekit, path, *int4), serve_words(moekit, path))
+    check_refused(moekit, done, "rank 1: .*int4.moekit: the packed file is damaged")
 
 
 def test_ranks_that_lack_memory_stream(moekit, glm):

@@ -10,6 +10,7 @@ import hf_models
 import numpy as np
 import pytest
 from oracle import worst_error
+from packed_files import runs_of
 from wine import BUILD, COMMAND, PLUGINS, UNUSUAL, path_of, run, succeed
 
 TOKENS = 16
@@ -87,6 +88,22 @@ def test_a_layer_streams_under_a_budget_with_the_same_bits(gguf):
     report = succeed(COMMAND, "report", gguf.folder / "t.jsonl", "--json")
     assert json.loads(report.stdout)
     assert not list(gguf.folder.glob(".moekit*"))
+
+
+def test_a_packed_file_is_mapped_streamed_and_checked(gguf):
+    int4, packed = ("--quantize", "int4"), gguf.path.with_name(f"{UNUSUAL}.moekit")
+    succeed(*gguf.words(*int4))
+    wanted = gguf.output.read_bytes()
+    for _ in range(2):  # the second replaces the first
+        succeed(COMMAND, "pack", gguf.path, "--output", packed, *int4)
+    for budget in (), ("--memory", "256K"):
+        succeed(*gguf.words(*int4, *budget))
+        assert gguf.output.read_bytes() == wanted
+    with packed.open("r+b") as file:
+        for offset in runs_of(file.read(), 1)[:4, 0, 0]:
+            file.seek(offset)
+            file.write(b"damage")
+    assert f"{UNUSUAL}.moekit: the packed file is damaged" in run(*gguf.words(*int4)).stderr
 
 
 def test_another_spelling_of_an_input_is_not_overwritten(gguf):
