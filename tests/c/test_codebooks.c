@@ -133,8 +133,9 @@ static int64_t write_model(const char *path) {
                                    : WIDTH * moekit_row_bytes(MOEKIT_IQ2_XXS, WIDTH));
     }
     int64_t end = mk_round_up(ftell(file), ALIGNMENT) + bytes;
+    assert_int_equal(fseeko(file, end - 1, SEEK_SET), 0);
+    put_number(file, 0, 1);
     assert_int_equal(fclose(file), 0);
-    assert_int_equal(truncate(path, end), 0);
     return bytes;
 }
 
