@@ -122,8 +122,8 @@ def main() -> None:
     print(f"{torch.get_num_threads()} threads, medians of {arguments.rounds} rounds\n", flush=True)
 
     rounds = defaultdict(list)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["moekit.transformers"])
+    # In a forked process, moekit could not share torch's threads, as it does in a user's script.
+    context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for way in list(WAYS) * arguments.rounds:
             job = pool.submit(measure, way, arguments.folder, arguments.prompt, arguments.new)
