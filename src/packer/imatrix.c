@@ -153,8 +153,9 @@ moekit_status mk_imatrix_read(const struct mk_imatrix_entry *entry, int64_t expe
     if (entry->squares) MK_TRY(read_row(entry->squares, expert, columns, false, values, error));
     for (int64_t i = 0; i < columns; i++) *measured |= values[i] != values[0];
     for (int64_t i = 0; !*measured && i < columns; i++) values[i] = 1;
+    if (!*measured || !entry->sums) return MOEKIT_OK;
     float count = 0;
-    if (*measured && entry->sums) MK_TRY(read_row(entry->counts, expert, 1, false, &count, error));
+    MK_TRY(read_row(entry->counts, expert, 1, false, &count, error));
     if (count < 1) return MOEKIT_OK;
     importance->means = values + padded;
     importance->gains = values + 2 * padded;

@@ -122,7 +122,7 @@ MK_INLINE mk_lanes scattered_d(const mk_lanes *words) {
 MK_INLINE void pack_superblock(enum mk_codebook_id id, const uint8_t *block, int64_t stride,
                                int64_t block_bytes, struct mk_index_place place) {
     const int64_t d_bytes = id == mk_codebook_iq1_m ? 0 : 2;
-    const int half = MK_SUPERBLOCK / mk_codebook(id).group / 2;
+    const int half = (int)(mk_nibble_bytes(mk_codebook(id)) / MK_PANEL); /* of the groups */
     union mk_panel_word nibbles[MOST_NIBBLE_ROWS];
     union mk_panel_word d;
     for (int64_t v = 0; v < MK_PANEL_VECTORS; v++) {
